@@ -1,0 +1,95 @@
+"""Stand-ins for a module's methods that can be taken off, and that copies do not inherit.
+
+They live on the instance, so the module keeps its class. Torch's hooks would not do: a pair of
+them cannot close a context after Ctrl-C, and they travel with every copy.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+_COPY_METHODS = ("__deepcopy__", "__reduce_ex__")
+
+
+class Override:
+    """Replaces one method of one module. Subclasses define `__call__`, which calls `inner`."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name = module, name
+        self.inner: Callable[..., Any] = getattr(module, name)
+        self.shadowed = vars(module).get(name)
+        self.removed = False
+        # Keeps the signature, which transformers reads to decide what to pass.
+        functools.update_wrapper(self, self.inner, updated=())
+        vars(module)[name] = self
+        vars(module)["__deepcopy__"] = _PlainCopy(module, _deepcopy)
+        vars(module)["__reduce_ex__"] = _PlainCopy(module, _reduce)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def remove(self) -> None:
+        """Take it off. If somebody has wrapped it since, it stays and must check `removed`."""
+        self.removed = True
+        attributes = vars(self.module)
+        _peel(attributes, self.name, lambda override: override.removed)
+        if not any(isinstance(value, Override) for value in attributes.values()):
+            for name in _COPY_METHODS:
+                attributes.pop(name, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Reached only through somebody's own wrapper, whose copy then wraps the plain method.
+        return functools.partial, (self.inner,)
+
+
+def overrides_of(module: nn.Module, name: str) -> Iterator[Override]:
+    """The stack of stand-ins for one method, outermost first."""
+    method = vars(module).get(name)
+    while isinstance(method, Override):
+        yield method
+        method = method.shadowed
+
+
+def _peel(attributes: dict[str, Any], name: str, goes: Callable[[Override], bool]) -> None:
+    while isinstance(top := attributes.get(name), Override) and goes(top):
+        if top.shadowed is None:
+            del attributes[name]
+        else:
+            attributes[name] = top.shadowed
+
+
+@contextmanager
+def _plain(module: nn.Module) -> Iterator[None]:
+    attributes = vars(module)
+    ours = {k: v for k, v in attributes.items() if isinstance(v, Override | _PlainCopy)}
+    try:
+        for name in _COPY_METHODS:
+            attributes.pop(name, None)
+        for name in ours:
+            _peel(attributes, name, lambda _: True)
+        yield
+    finally:
+        attributes.update(ours)
+
+
+def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    return copy.deepcopy(module, memo)
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    make, arguments, state, *rest = (*module.__reduce_ex__(protocol), None)
+    # The state is read after the stand-ins are back, so it must not be the live dictionary.
+    return (make, arguments, copy.copy(state), *rest[:-1])
+
+
+class _PlainCopy:
+    def __init__(self, module: nn.Module, copier: Callable[[nn.Module, Any], Any]) -> None:
+        self.module, self.copier = module, copier
+
+    def __call__(self, argument: Any) -> Any:
+        with _plain(self.module):
+            return self.copier(self.module, argument)

@@ -1,0 +1,168 @@
+"""Every private or version-dependent PyTorch call, so that a new release breaks one file."""
+
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim import optimizer as optimizer_module
+from torch.overrides import TorchFunctionMode
+
+_C: Any = torch._C
+_BACKWARD_OWNER = "halfstep.backward_owner"
+
+# Module methods that an instance attribute can stand in for.
+LOAD_METHOD = "_load_from_state_dict"
+CALL_METHOD = "_call_impl"
+REPLICATE_METHOD = "_replicate_for_data_parallel"
+ASSIGN_FLAG = "assign_to_params_buffers"
+
+NormBase = nn.modules.batchnorm._NormBase
+disable_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
+disable_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+
+
+def top_function_mode(kind: type) -> Any:
+    """The innermost active torch function mode of this class, or None."""
+    for index in range(_C._len_torch_function_stack() - 1, -1, -1):
+        mode: TorchFunctionMode = _C._get_function_stack_at(index)
+        if isinstance(mode, kind):
+            return mode
+    return None
+
+
+def see_through(function: Any) -> Callable[..., Any]:
+    """A copy of a Python-level torch function that runs its body under the active mode.
+
+    The original hands itself to the mode, which is then off for all that the body calls.
+    `torch.overrides.redispatch_function` can replace this once the oldest torch we serve has it.
+    """
+    names = {**function.__globals__, "has_torch_function": lambda _: False}
+    copy = types.FunctionType(
+        function.__code__, names, function.__name__, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def in_backward() -> bool:
+    return not torch.compiler.is_compiling() and _C._current_graph_task_id() != -1
+
+
+def backward_owner() -> object:
+    return _C._get_obj_in_tls(_BACKWARD_OWNER) if _C._is_key_in_tls(_BACKWARD_OWNER) else None
+
+
+@contextmanager
+def owning_backward(owner: object) -> Iterator[None]:
+    """Name who runs this backward. Unlike a context variable, it reaches the device threads."""
+    outer = backward_owner()
+    _C._stash_obj_in_tls(_BACKWARD_OWNER, owner)
+    try:
+        yield
+    finally:
+        if outer is None and hasattr(_C, "_remove_obj_from_tls"):
+            _C._remove_obj_from_tls(_BACKWARD_OWNER)
+        else:
+            _C._stash_obj_in_tls(_BACKWARD_OWNER, outer)
+
+
+AccumulateGrad: type = _C._functions.AccumulateGrad
+
+
+def gradient_dtype(node: Any, slot: int) -> torch.dtype:
+    """The dtype in which autograd sums what flows into one input of a backward node."""
+    return node._input_metadata[slot].dtype
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored values of a sparse tensor, coalesced or not."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Exchange all but the Python identity of two tensors.
+
+    Assigning `.data` of another dtype would drop the gradient accumulator, and DDP's hooks with
+    it. `torch.utils.swap_tensors` refuses tensors that a graph still refers to.
+    """
+    _C._swap_tensor_impl(first, second)
+
+
+def can_hook_saved_tensors() -> bool:
+    """False where our hooks would shadow someone else's, or torch forbids them."""
+    return (
+        not torch.compiler.is_compiling()
+        and _C._autograd._saved_tensors_hooks_is_enabled()
+        and _C._autograd._top_saved_tensors_default_hooks(False) is None
+    )
+
+
+def cpu_multiplies_in(dtype: torch.dtype) -> bool:
+    """Whether this CPU has a matrix unit for a 16-bit dtype, and torch will use it."""
+    mkldnn: Any = torch.backends.mkldnn
+    if not (mkldnn.is_available() and mkldnn.enabled):
+        return False
+    features = torch.cpu.get_capabilities()
+    if dtype is torch.float16:
+        return bool(features.get("amx_fp16")) and torch.ops.mkldnn._is_mkldnn_fp16_supported()
+    present = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return present and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Unlike `named_parameters`, with every name of a tied parameter."""
+    return {name: value for name, value in module._parameters.items() if value is not None}
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: value
+        for name, value in module._buffers.items()
+        if value is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def has_step_hooks(optimizer: Optimizer, ours: int) -> bool:
+    """Whether anybody but us, who hold `ours` hooks, watches `optimizer.step`."""
+    return bool(
+        len(optimizer._optimizer_step_pre_hooks) > ours
+        or optimizer._optimizer_step_post_hooks
+        or optimizer_module._global_optimizer_pre_hooks
+        or optimizer_module._global_optimizer_post_hooks
+    )
+
+
+def has_patched_step(optimizer: Optimizer) -> bool:
+    """Whether `step` was replaced on the instance, other than by a scheduler's call counter."""
+    step = vars(optimizer).get("step")
+    return step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
+    """Tell torch's schedulers that the update came first, or they warn about the order."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def gradient_hooks(tensor: Tensor) -> Sequence[object]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def is_transforming() -> bool:
+    """Whether torch.compile or torch.func is tracing, where shapes cannot depend on data."""
+    return torch.compiler.is_compiling() or _C._are_functorch_transforms_active()

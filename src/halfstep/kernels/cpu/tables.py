@@ -1,0 +1,92 @@
+"""Turn tensors into tables of addresses. What the spans assume about memory is checked here."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from halfstep.kernels import reference
+from halfstep.kernels.cpu import spans
+from halfstep.kernels.cpu.formats import BF16, FP16, FP32
+from halfstep.kernels.cpu.launch import launch
+from halfstep.kernels.interface import AdamRule, Rule, Slot
+
+_KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
+
+
+def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
+    packed = [tensor if _is_dense(tensor) else tensor.contiguous() for tensor in tensors]
+    span = {
+        dtype: spans.sum_squares(_KINDS.get(dtype, FP32)).address
+        for dtype in {tensor.dtype for tensor in packed}
+    }
+    rows: list[tuple[int, ...]] = [
+        (span[t.dtype], t.numel() if t.dtype in _KINDS else 0, t.data_ptr()) for t in packed
+    ]
+    sums = torch.from_numpy(launch(rows))
+    if not span.keys() <= _KINDS.keys():
+        others = [index for index, tensor in enumerate(packed) if tensor.dtype not in _KINDS]
+        sums[others] = reference.sum_squares([packed[index] for index in others])
+    return sums
+
+
+def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor) -> None:
+    if not applied.item():
+        return
+    if isinstance(rule, AdamRule):
+        factory, variant = spans.adam, rule.amsgrad
+    else:
+        factory, variant = spans.sgd, rule.momentum != 0
+    rows: list[tuple[int, ...]] = []
+    grads, weights, steps, scattered = [], [], [], []
+    for slot in slots:
+        weight, extra, grad, moments, step = slot
+        strides = weight.stride()
+        state = moments if extra is None else (extra, *moments)
+        if not _is_dense(weight) or not all(_same_order(t, weight, strides) for t in state):
+            scattered.append(slot)
+            continue
+        if not _same_order(grad, weight, strides):
+            grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
+        grads.append(grad)  # a copy must outlive the launch
+        weights.append(weight)
+        if step is not None:
+            steps.append(step.data_ptr())
+        rows.append(
+            (
+                factory(_KINDS[weight.dtype], _KINDS[grad.dtype], variant).address,
+                weight.numel(),
+                grad.data_ptr(),
+                weight.data_ptr(),
+                0 if extra is None else extra.data_ptr(),
+                0 if step is None else steps[-1],
+                *[moment.data_ptr() for moment in moments],
+            )
+        )
+    if steps:
+        advance = spans.advance_step().address
+        launch([(advance, 1, step) for step in steps])
+    if rows:
+        launch(rows, (-multiplier.item() if rule.maximize else multiplier.item(), *rule))
+        # Lets autograd notice a graph that still needs the old weights.
+        torch.autograd.graph.increment_version(weights)
+    reference.update(rule, scattered, multiplier, applied)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one stretch of memory, in whatever order."""
+    if tensor.is_contiguous():
+        return True
+    filled = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != filled:
+            return False
+        filled *= size
+    return True
+
+
+def _same_order(tensor: Tensor, weight: Tensor, strides: tuple[int, ...]) -> bool:
+    return tensor.stride() == strides or all(
+        size == 1 or ours == theirs
+        for size, ours, theirs in zip(weight.shape, strides, tensor.stride(), strict=True)
+    )
