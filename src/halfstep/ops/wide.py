@@ -1,0 +1,98 @@
+"""Wide arithmetic: store 16 bits, compute in fp32, round the result once.
+
+A CPU without a 16-bit matrix unit emulates one, many times slower than it runs fp32. Here torch's
+own fp32 operation does the work, so every option and double backward come with it, and backward
+needs no cast policy. Saved-tensor hooks keep the 16-bit operand in place of its widened copy.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfstep import _torch
+from halfstep._nested import map_nested
+
+TILE = 1 << 22  # elements of a weight that are widened at once
+
+
+class _Saved(NamedTuple):
+    tensor: Tensor
+    version: int
+    view: tuple[Any, ...] | None  # where the saved tensor lay in the widened copy of `tensor`
+
+
+def _unpack(saved: _Saved) -> Tensor:
+    if _torch.version(saved.tensor) != saved.version:  # hooks switch off autograd's own check
+        raise RuntimeError(
+            f"A tensor of shape {list(saved.tensor.shape)} that backward needs has been modified "
+            "by an inplace operation since the forward pass. Edit a clone of it, or call backward "
+            "before the weights are updated."
+        )
+    return saved.tensor if saved.view is None else saved.tensor.float().as_strided(*saved.view)
+
+
+class _Widening:
+    """A context in which the copies that `widen` makes are not kept for backward."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._sources: dict[int, Tensor] = {}
+        self._hooked = torch.is_grad_enabled() and _torch.can_hook_saved_tensors()
+        self._copies: list[Tensor] = []  # held, so that no other storage takes their identity
+
+    def __enter__(self) -> "_Widening":
+        hooks = torch.autograd.graph.saved_tensors_hooks
+        self._hooks: Any = hooks(self._pack, _unpack) if self._hooked else nullcontext()
+        self._hooks.__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._hooks.__exit__(*error)
+        self._hooks = None
+        self._sources.clear()  # the graph holds on to this object
+        self._copies.clear()
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype is not self._dtype:
+            return tensor
+        wide = tensor.float()
+        if self._hooked and _has_storage(wide):
+            self._sources[_torch.storage_id(wide)] = tensor
+            self._copies.append(wide)
+        return wide
+
+    def _pack(self, saved: Tensor) -> _Saved:
+        source = self._sources.get(_torch.storage_id(saved)) if _has_storage(saved) else None
+        if source is None:
+            return _Saved(saved.detach(), _torch.version(saved), None)
+        view = (saved.shape, saved.stride(), saved.storage_offset())
+        return _Saved(source.detach(), _torch.version(source), view)
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+    """`func` on operands of the 16-bit `dtype`."""
+    with _Widening(dtype) as context:
+        args, kwargs = map_nested(context.widen, (args, kwargs))
+        result = func(*args, **kwargs)
+    return map_nested(lambda tensor: tensor.to(dtype), result)
+
+
+def linear_in_tiles(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` for a weight, such as a vocabulary head, too large to widen whole."""
+    rows = max(1, TILE // weight.shape[1])
+    tiles = weight.split(rows)
+    biases = [None] * len(tiles) if bias is None else bias.expand(len(weight)).split(rows)
+    wide_input = input.float()  # shared, so that the tiles' gradients add up in fp32
+    outputs = [
+        call(F.linear, (wide_input, tile, part), {}, weight.dtype)
+        for tile, part in zip(tiles, biases, strict=True)
+    ]
+    return torch.cat(outputs, -1)

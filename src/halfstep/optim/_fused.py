@@ -1,0 +1,145 @@
+"""Translate the groups and state of torch's Adam, AdamW and SGD for the kernels.
+
+The state keeps torch's keys, so checkpoints move freely between the two.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep.kernels import AdamRule, Kernels, Rule, SGDRule, Slot
+from halfstep.weights.masters import Masters, laid_out_like
+
+Group = dict[str, Any]
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ADAM_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+
+class FusedUpdate:
+    """One step of one optimizer. Making it checks the groups and sorts out the weights.
+
+    Attributes:
+        left_over: The weights with gradients that the kernels do not serve: sparse, complex,
+            fp64, tensor subclasses, or among `aliased`.
+    """
+
+    def __init__(self, optimizer: Optimizer, aliased: Container[Tensor]) -> None:
+        self._state = optimizer.state
+        self._groups: list[tuple[Rule, list[tuple[Tensor, Tensor]]]] = []
+        self.left_over: list[Tensor] = []
+        for group in optimizer.param_groups:
+            served = []
+            for weight in dict.fromkeys(group["params"]):  # a tied weight may be listed twice
+                grad = weight.grad
+                if grad is None:
+                    continue
+                if _is_plain(weight, grad) and not (aliased and weight in aliased):
+                    served.append((weight, grad))
+                else:
+                    self.left_over.append(weight)
+            self._groups.append((_rule(optimizer, group), served))
+
+    def apply(
+        self, masters: Masters, kernels: Kernels, multiplier: Tensor, applied: Tensor
+    ) -> None:
+        if self._creates_state() and not applied:  # a skipped first step leaves no state behind
+            return
+        launches = [part for group in self._groups for part in self._slots(masters, *group)]
+        for rule, slots in launches:
+            kernels.update(rule, slots, multiplier, applied)
+
+    def _creates_state(self) -> bool:
+        return any(
+            keys and self._state.get(weight, {}).get(keys[0]) is None
+            for rule, served in self._groups
+            if (keys := _moment_keys(rule))
+            for weight, _ in served
+        )
+
+    def _slots(
+        self, masters: Masters, rule: Rule, served: list[tuple[Tensor, Tensor]]
+    ) -> Iterator[tuple[Rule, list[Slot]]]:
+        keys, is_adam = _moment_keys(rule), isinstance(rule, AdamRule)
+        by_novelty: dict[bool, list[Slot]] = defaultdict(list)
+        for weight, grad in served:
+            state = self._state[weight] if keys else {}
+            first = bool(keys) and not is_adam and state.get(keys[0]) is None
+            step = _step_count(state, weight) if is_adam else None
+            moments = [_moment(state, key, weight) for key in keys]
+            by_novelty[first].append(Slot(weight, masters.ensure(weight), grad, moments, step))
+        for first, slots in by_novelty.items():
+            yield (rule._replace(first=first) if isinstance(rule, SGDRule) else rule), slots
+
+
+def _is_plain(weight: Tensor, grad: Tensor) -> bool:
+    return (
+        (type(weight) is nn.Parameter or type(weight.data) is Tensor)
+        and type(grad) is Tensor
+        and weight.dtype in _DTYPES
+        and grad.dtype in _DTYPES
+        and grad.layout is torch.strided
+        and grad.shape == weight.shape
+        and not grad.is_neg()
+    )
+
+
+def _rule(optimizer: Optimizer, group: Group) -> Rule:
+    lr, decay = float(group["lr"]), float(group["weight_decay"])
+    maximize = bool(group.get("maximize"))
+    rule: Rule
+    if isinstance(optimizer, torch.optim.SGD):
+        momentum, dampening = float(group["momentum"]), float(group["dampening"])
+        rule = SGDRule(lr, momentum, dampening, decay, bool(group["nesterov"]), maximize, False)
+    else:
+        beta1, beta2 = map(float, group["betas"])
+        decoupled, amsgrad = bool(group["decoupled_weight_decay"]), bool(group["amsgrad"])
+        rule = AdamRule(lr, beta1, beta2, float(group["eps"]), decay, decoupled, amsgrad, maximize)
+    if not math.isfinite(sum(rule)):
+        raise ValueError(
+            f"A setting of the optimizer is not finite: {rule}. No weight was changed. Check the "
+            "scheduler, and whatever else writes to param_groups."
+        )
+    return rule
+
+
+def _moment_keys(rule: Rule) -> tuple[str, ...]:
+    if isinstance(rule, AdamRule):
+        return _ADAM_MOMENTS if rule.amsgrad else _ADAM_MOMENTS[:2]
+    return ("momentum_buffer",) if rule.momentum else ()
+
+
+def _moment(state: dict[str, Any], key: str, weight: Tensor) -> Tensor:
+    """The kernels work on raw memory, so nothing about a stored tensor is taken on trust."""
+    moment = state.get(key)
+    if moment is None:
+        moment = state[key] = torch.zeros_like(weight, dtype=torch.float32)
+    elif moment.shape != weight.shape:
+        raise ValueError(
+            f"The optimizer's {key!r} has shape {list(moment.shape)}, but its parameter has "
+            f"{list(weight.shape)}. Load the state of this model, or delete this entry."
+        )
+    elif (
+        moment.dtype is not torch.float32
+        or moment.layout is not torch.strided
+        or moment.stride() != weight.stride()
+        or moment.device != weight.device
+    ):
+        moment = state[key] = laid_out_like(weight, moment.to_dense(), torch.float32)
+    return moment
+
+
+def _step_count(state: dict[str, Any], weight: Tensor) -> Tensor:
+    step = state.get("step", 0)
+    if (
+        not isinstance(step, Tensor)
+        or step.dtype is not torch.float32
+        or step.device != weight.device
+    ):
+        step = state["step"] = torch.tensor(float(step), dtype=torch.float32, device=weight.device)
+    return step

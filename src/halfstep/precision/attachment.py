@@ -1,0 +1,126 @@
+"""Work out what a policy means for each module of some models, and put it on and off."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from halfstep import _torch, errors
+from halfstep._overrides import Override
+from halfstep.precision.casts import CASTABLE, HALF
+from halfstep.precision.entry import Fp32Entry, PolicyEntry
+from halfstep.precision.mode import CastMode, active_mode
+from halfstep.precision.policy import Policy, compute_dtypes, selects
+
+
+class PolicyAttachment:
+    """Making one checks the policy against the models; only `attach` changes them."""
+
+    def __init__(self, models: Sequence[nn.Module], policy: Policy) -> None:
+        self.policy = policy
+        self.dtypes = compute_dtypes(policy)
+        self.casts = self.dtypes != {torch.float32}
+        self._models = models
+        self._mode = CastMode(policy)
+        self._entries: list[Override] = []
+        self._computes_in: dict[nn.Module, torch.dtype] = {}
+        self._boundaries: set[nn.Module] = set()
+        self._resolve_overrides()
+        scripted = [m for m in self._computes_in if isinstance(m, torch.jit.ScriptModule)]
+        if scripted and self.casts:
+            raise TypeError(
+                "The model holds a TorchScript module, whose operations no cast policy can see. "
+                "Prepare the eager module, or use precision='fp32'."
+            )
+
+    def _resolve_overrides(self) -> None:
+        unused = {key for key, _ in self.policy.modules if isinstance(key, str)}
+        names = []
+        for model in self._models:
+            by_name: dict[str, torch.dtype] = {}
+            for name, module in model.named_modules(remove_duplicate=False):
+                chosen = [(k, to) for k, to in self.policy.modules if selects(k, name, module)]
+                unused -= {key for key, _ in chosen}
+                inherited = by_name.get(name.rpartition(".")[0], self.policy.compute)
+                by_name[name] = chosen[-1][1] if chosen else inherited
+                parent = model.get_submodule(name.rpartition(".")[0])
+                # A container is never called, so its children open the region in its place.
+                if chosen or (parent in self._boundaries and not _has_forward(parent)):
+                    self._boundaries.add(module)
+                    self._computes_in[module] = by_name[name]
+                self._computes_in.setdefault(module, by_name[name])
+            names += by_name
+        if unused:
+            raise ValueError(
+                f"The policy names {errors.listing(sorted(unused))}, which no module matches. "
+                "Patterns match whole names from `model.named_modules()`, as in '*.mlp'."
+                + errors.suggestion(min(unused), names)
+            )
+
+    def weight_dtypes(self) -> dict[Tensor, torch.dtype]:
+        """The dtype to store each plain floating parameter in."""
+        wanted: dict[Tensor, torch.dtype] = {}
+        for module, compute in self._computes_in.items():
+            for weight in _torch.own_parameters(module).values():
+                if weight.dtype not in CASTABLE or type(weight.data) is not Tensor:
+                    continue
+                already_small = weight.dtype is compute and not weight.requires_grad
+                narrow = self.policy.weights in HALF and weight.layout is torch.strided
+                dtype = compute if narrow or already_small else torch.float32
+                wanted[weight] = dtype if wanted.get(weight, dtype) is dtype else torch.float32
+        return wanted
+
+    def attach(self) -> None:
+        kind = PolicyEntry if self.casts else Fp32Entry
+        for module in self._computes_in if self.casts else self._models:
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            root, boundary = module in self._models, module in self._boundaries
+            dtype = self._computes_in[module]
+            for name in _entry_points(module):
+                self._entries.append(
+                    kind(module, name, self._mode, dtype, root=root, boundary=boundary)
+                )
+
+    def detach(self) -> None:
+        while self._entries:
+            self._entries.pop().remove()
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.casts or active_mode() is not None:
+                stack.enter_context(self._mode)
+                stack.enter_context(self._mode.computing_in(self.policy.compute))
+            yield
+
+    def for_backward(self) -> AbstractContextManager[object]:
+        """Keeps the policy on for the plain functions that a stock checkpoint replays."""
+        return self._mode if self.casts and active_mode() is not self._mode else nullcontext()
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module) or type(module).forward is not nn.Module.forward
+
+
+def _entry_points(module: nn.Module) -> list[str]:
+    """The methods in which the module's 16-bit weights can meet fp32 tensors."""
+    names = ["forward"] if _has_forward(module) else []
+    if _torch.has_forward_hooks(module):  # such as spectral_norm's
+        names.append(_torch.CALL_METHOD)
+    weights = set(_torch.own_parameters(module))
+    if not weights:
+        return names
+    for kind in type(module).__mro__:
+        if kind.__module__.partition(".")[0] == "torch":
+            continue
+        for name, method in vars(kind).items():
+            if name.startswith("_") or name in names or not inspect.isfunction(method):
+                continue
+            code = getattr(inspect.unwrap(method), "__code__", None)
+            reads_weight = code is not None and not weights.isdisjoint(code.co_names)
+            if reads_weight and inspect.getattr_static(module, name) is method:
+                names.append(name)
+    return names

@@ -1,0 +1,107 @@
+"""Enter the policy whenever a module is called, from wherever."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep import _torch
+from halfstep._nested import map_nested
+from halfstep._overrides import Override
+from halfstep.precision.casts import HALF
+from halfstep.precision.mode import CastMode, active_mode
+
+
+class PolicyEntry(Override):
+    """Stands in for a method of a module that computes in `dtype`.
+
+    A `boundary` has a dtype of its own. Any other module follows its caller, who may have
+    switched casts off.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        name: str,
+        mode: CastMode,
+        dtype: torch.dtype,
+        *,
+        root: bool,
+        boundary: bool,
+    ) -> None:
+        super().__init__(module, name)
+        self.mode, self.dtype, self.root, self.boundary = mode, dtype, root, boundary
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.removed:
+            return self.inner(*args, **kwargs)
+        active = active_mode()
+        if _torch.in_backward():  # a replay, with the flags of the place where it was recorded
+            outermost = torch.is_autocast_cache_enabled()
+            follows = not (outermost or self.root)
+        else:
+            outermost = active is None
+            follows = active is self.mode
+        if follows and not self.boundary:
+            if active is self.mode:
+                return self.inner(*args, **kwargs)
+            with self.mode:
+                return self.inner(*args, **kwargs)
+        with (
+            nullcontext() if active is self.mode else self.mode,
+            self.mode.computing_in(self.dtype),
+        ):
+            if self.dtype in HALF:
+                result = self.inner(*args, **kwargs)
+            else:
+                result = _call_in_fp32(self.inner, args, kwargs)
+        return self._widened(result, args, kwargs) if outermost else result
+
+    def _widened(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = {id(item) for item in (*args, *kwargs.values()) if not isinstance(item, Tensor)}
+        is_call = self.name in ("forward", _torch.CALL_METHOD)
+
+        def widen(tensor: Tensor) -> Tensor:
+            handed_out = isinstance(tensor, nn.Parameter) and not is_call
+            return tensor.float() if tensor.dtype in HALF and not handed_out else tensor
+
+        def is_cache(key: object, item: object) -> bool:
+            named = isinstance(key, str) and ("cache" in key or key.startswith("past_key"))
+            return named or id(item) in given or type(item).__name__.endswith("Cache")
+
+        return result if is_cache(None, result) else map_nested(widen, result, skip=is_cache)
+
+
+class Fp32Entry(PolicyEntry):
+    """For a run that casts nothing: it has only to keep another run's policy out."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        casting = active_mode() is not None or _torch.in_backward()
+        if casting and not torch.is_autocast_cache_enabled():
+            return super().__call__(*args, **kwargs)
+        return self.inner(*args, **kwargs)
+
+
+def _call_in_fp32(method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Widen the tensor arguments, so that sums between operations are in fp32 too."""
+    copies: dict[int, tuple[Tensor, Tensor, int]] = {}
+
+    def widen(value: Any) -> Any:
+        if type(value) is tuple:  # lists and dicts may be caches, which must keep their identity
+            return tuple(map(widen, value))
+        if not isinstance(value, Tensor) or value.dtype not in HALF:
+            return value
+        if id(value) not in copies:
+            with torch.inference_mode(False), torch.set_grad_enabled(tracking):
+                copy = value.float()  # an inference tensor would not count its edits
+            copies[id(value)] = (value, copy, _torch.version(copy))
+        return copies[id(value)][1]
+
+    tracking = torch.is_grad_enabled()
+    result = method(*widen(args), **{key: widen(value) for key, value in kwargs.items()})
+    for original, copy, version in copies.values():
+        if _torch.version(copy) != version:
+            original.copy_(copy)
+    return result

@@ -1,0 +1,124 @@
+"""The torch function mode that applies the table.
+
+The mode holds the rules. Whether casts are on, and to which dtype, is kept in torch's own autocast
+flags, because model code and `torch.utils.checkpoint` already speak that language: a region under
+`torch.autocast(..., enabled=False)` stays in fp32, and a replay gets its dtype back. Torch's cast
+cache is off within the policy, which also marks a replay as having started inside it.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from halfstep import _torch, errors
+from halfstep.precision import rules, table
+from halfstep.precision.casts import HALF, operands
+from halfstep.precision.policy import Policy
+
+_Entry = tuple[rules.Rule, torch.dtype | Literal["compute"] | None]
+_ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
+    (table.MATRIX, (rules.matrix, "compute")),
+    (table.PRODUCTS, (rules.product, "compute")),
+    (table.RECURRENT, (rules.recurrent, "compute")),
+    (table.ATTENTION, (rules.attention, "compute")),
+    (table.FLOAT, (rules.plain, torch.float32)),
+    (table.PROMOTE, (rules.plain, None)),
+    (table.WRITE, (rules.write, None)),
+    (table.ACCUMULATE, (rules.accumulate, None)),
+    (table.GATHER, (rules.gather, None)),
+    (table.LOOKUP, (rules.lookup, None)),
+    (table.STATISTICS, (rules.statistics, None)),
+    (table.FILL, (rules.fill, None)),
+)
+_IGNORE_DTYPE = (rules.gather, rules.fill)
+
+
+class CastMode(TorchFunctionMode):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self._native = _native_dtypes()
+        by_name = {name: entry for names, entry in _ROWS for name in names}
+        for name, dtype in policy.operations:
+            rule = by_name.get(name, (rules.plain, None))[0]
+            by_name[name] = (rules.plain if rule in _IGNORE_DTYPE else rule, dtype)
+        self._entries = {
+            function: entry for name, entry in by_name.items() for function in table.spellings(name)
+        }
+        self._attention = _torch.see_through(F.multi_head_attention_forward)
+        self._differentiators = {
+            function: _torch.see_through(function)
+            for function in (torch.autograd.backward, torch.autograd.grad)
+        }
+        self._indirect = {F.multi_head_attention_forward, Tensor.backward, *self._differentiators}
+        accelerator = torch.accelerator.current_accelerator()
+        self._device_types = ("cpu",) if accelerator is None else ("cpu", accelerator.type)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        entry = self._entries.get(func)
+        if entry is None:
+            if func in self._indirect:
+                return self._look_inside(func, args, kwargs or {})
+            return func(*args, **kwargs) if kwargs else func(*args)
+        rule, dtype = entry
+        kwargs = kwargs or {}
+        if dtype is not None:
+            kind = self._device_type(args, kwargs)
+            if not torch.is_autocast_enabled(kind):
+                dtype = None
+            elif dtype == "compute":
+                dtype = torch.get_autocast_dtype(kind)
+        with _torch.disable_autocast():
+            return rule(func, args, kwargs, dtype, self._native)  # type: ignore[arg-type]
+
+    def _device_type(self, args: Any, kwargs: dict[str, Any]) -> str:
+        if len(self._device_types) == 1:
+            return "cpu"
+        on_host = all(tensor.is_cpu for tensor in operands((*args, *kwargs.values())))
+        return self._device_types[not on_host]
+
+    def _look_inside(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Stay on during functions that would otherwise hide their operations from us."""
+        if func is F.multi_head_attention_forward:
+            with self:
+                return self._attention(*args, **kwargs)
+        if func is Tensor.backward:
+            func, kwargs = torch.autograd.backward, dict(kwargs)
+            kwargs["grad_tensors"] = kwargs.pop("gradient", None)
+        # Backward formulas must not be cast; a checkpoint's replay sets the flags for itself.
+        with self, self.computing_in(torch.float32, outside=True):
+            return self._differentiators[func](*args, **kwargs)
+
+    @contextmanager
+    def computing_in(self, dtype: torch.dtype, outside: bool = False) -> Iterator[None]:
+        kinds = self._device_types
+        before = [(torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in kinds]
+        cached = torch.is_autocast_cache_enabled()
+        try:
+            torch.set_autocast_cache_enabled(outside)
+            for kind in kinds:
+                torch.set_autocast_enabled(kind, dtype in HALF)
+                if dtype in HALF:
+                    torch.set_autocast_dtype(kind, dtype)
+            yield
+        finally:
+            torch.set_autocast_cache_enabled(cached)
+            for kind, (enabled, previous) in zip(kinds, before, strict=True):
+                torch.set_autocast_enabled(kind, enabled)
+                torch.set_autocast_dtype(kind, previous)
+
+
+active_mode = functools.partial(_torch.top_function_mode, CastMode)
+
+
+def _native_dtypes() -> frozenset[torch.dtype]:
+    """Chosen from the CPU's features and never from a timing, so that runs repeat."""
+    forced = errors.forced("HALFSTEP_ARITHMETIC", ("native", "wide"))
+    if forced is not None:
+        return frozenset(HALF if forced == "native" else ())
+    return frozenset(filter(_torch.cpu_multiplies_in, HALF))

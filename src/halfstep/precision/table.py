@@ -1,0 +1,98 @@
+"""The one table of operations, the same on every device.
+
+A name covers all its spellings: `torch.exp`, `Tensor.exp`, `torch.nn.functional`, `torch.special`,
+`torch.linalg`, `torch.fft` and operators. What is not listed follows its inputs.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+# In 16 bits: the work that matrix units speed up.
+MATRIX = _names("""
+    linear bilinear addmm addmv addr addbmm baddbmm mv tensordot multi_dot chain_matmul inner
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution
+    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
+""")
+PRODUCTS = _names("matmul mm bmm einsum")
+RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
+ATTENTION = _names("scaled_dot_product_attention")
+
+# In fp32: what overflows or loses its small terms in 16 bits, or has no 16-bit kernel.
+FLOAT = _names("""
+    exp exp2 expm1 log log2 log10 log1p logit pow square reciprocal rsqrt erfinv softplus logsigmoid
+    acos asin cosh sinh tan lgamma digamma xlogy logaddexp logsumexp logcumsumexp
+    softmax softmin log_softmax gumbel_softmax
+    sum nansum mean nanmean prod cumsum cumprod var std var_mean std_mean trace dot vdot vecdot
+    quantile nanquantile cov corrcoef
+    index_add index_put index_reduce scatter_add scatter_reduce segment_reduce
+    layer_norm group_norm rms_norm local_response_norm normalize _weight_norm
+    norm vector_norm matrix_norm frobenius_norm nuclear_norm renorm
+    dist cdist pdist pairwise_distance cosine_similarity
+    cross_entropy linear_cross_entropy nll_loss binary_cross_entropy kl_div ctc_loss
+    binary_cross_entropy_with_logits mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss
+    gaussian_nll_loss cosine_embedding_loss hinge_embedding_loss margin_ranking_loss
+    multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss soft_margin_loss
+    triplet_margin_loss triplet_margin_with_distance_loss
+    interpolate grid_sample affine_grid avg_pool3d adaptive_avg_pool3d lp_pool1d lp_pool2d lp_pool3d
+    polar complex view_as_complex stft fake_quantize_per_tensor_affine
+    fake_quantize_per_channel_affine
+    fft fft2 fftn ifft ifft2 ifftn rfft rfft2 rfftn irfft irfft2 irfftn hfft ihfft
+    cholesky cholesky_ex cholesky_solve cholesky_inverse inv inv_ex inverse pinv pinverse
+    det logdet slogdet solve solve_ex solve_triangular triangular_solve lstsq lu lu_factor lu_solve
+    qr geqrf orgqr ormqr householder_product svd svdvals eig eigh eigvals eigvalsh cond
+    matrix_rank matrix_exp matrix_power tensorinv tensorsolve
+    spmm _sparse_mm _sparse_addmm
+""")
+
+# In the widest dtype among the inputs: these refuse a mixture, or treat it differently by device.
+PROMOTE = _names("""
+    cat concat concatenate stack lerp cross addcmul addcdiv atan2 prelu index_copy scatter
+    masked_scatter allclose isclose heaviside
+    pad max_pool3d adaptive_max_pool3d max_unpool2d max_unpool3d
+    fractional_max_pool2d fractional_max_pool3d
+""")
+
+# In place: the other operands take the dtype of the tensor that is written.
+WRITE = _names("""
+    __setitem__ index_copy_ masked_scatter_ scatter_ put_ lerp_ addmm_ addmv_ addr_ baddbmm_ addbmm_
+""")
+# The same, but repeats are summed in fp32 and rounded once.
+ACCUMULATE = _names("index_add_ index_put_ index_reduce_ scatter_add_ scatter_reduce_")
+# In the source's dtype, with the gradients of repeated entries summed in fp32.
+GATHER = _names("__getitem__ index_select gather take take_along_dim repeat_interleave")
+LOOKUP = _names("embedding embedding_bag")
+# In the input's dtype, with statistics and affine weights in fp32.
+STATISTICS = _names("batch_norm instance_norm")
+# A fill value beyond the range of a 16-bit tensor becomes its largest number.
+FILL = _names("masked_fill masked_fill_")
+
+_NAMESPACES = (torch, torch.Tensor, F, torch.special, torch.linalg, torch.fft)
+_ELSEWHERE = {
+    "matmul": (torch.Tensor.__matmul__, torch.Tensor.__rmatmul__),
+    "pow": (torch.Tensor.__pow__, torch.Tensor.__rpow__),
+    "sub": (torch.Tensor.__rsub__,),
+    "div": (torch.Tensor.__rdiv__,),
+    "_sparse_mm": (torch.sparse.mm,),
+    "_sparse_addmm": (torch.sparse.addmm,),
+}
+
+
+def spellings(name: str) -> list[Any]:
+    """Every function that reaches a torch function mode under this name."""
+    found = [getattr(namespace, name, None) for namespace in _NAMESPACES]
+    functions = [item for item in found if callable(item) and not isinstance(item, type)]
+    return [*functions, *_ELSEWHERE.get(name, ())]
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", repr(function))
+    for prefix in ("linalg_", "special_", "fft_"):
+        name = name.removeprefix(prefix)
+    return {"log_sigmoid": "logsigmoid"}.get(name, name.strip("_") if name[:2] == "__" else name)

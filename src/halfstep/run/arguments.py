@@ -1,0 +1,111 @@
+"""Check the arguments of `prepare`, before anything is changed."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep import errors
+from halfstep.optim._stand_ins import weights_of
+from halfstep.scaling import LossScaler
+from halfstep.weights.gradients import is_watched
+from halfstep.weights.storage import is_stored, parameter_names
+
+_WRAPPERS = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
+
+
+def _as_list(option: str, given: Any, kind: type, wanted: str) -> list[Any]:
+    items = list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not isinstance(item, kind):
+            raise TypeError(
+                f"{option} must be {wanted} or a list of them, not {type(item).__name__}."
+            )
+    if len(set(map(id, items))) != len(items):
+        raise ValueError(f"The same {option} is listed twice. List each one once.")
+    return items
+
+
+def check_models(model: Any) -> list[nn.Module]:
+    models = _as_list("model", model, nn.Module, "a torch.nn.Module")
+    if not models:
+        raise ValueError("The list of models is empty. Pass at least one torch.nn.Module.")
+    names = parameter_names(models)
+    modules = [module for root in models for module in root.modules()]
+    for module in modules:
+        if any(kind.__name__ in _WRAPPERS for kind in type(module).__mro__):
+            raise TypeError(
+                f"The model is wrapped in {type(module).__name__}, which halfstep.prepare does not "
+                "support. Prepare the plain model."
+            )
+    if unready := [n for w, n in names.items() if nn.parameter.is_lazy(w) or w.is_meta]:
+        raise ValueError(
+            f"{errors.listing(unready, 3)} have no values yet. Run one forward pass for lazy "
+            "modules, or load the weights of a model on the meta device, before halfstep.prepare."
+        )
+    if any(map(is_stored, modules)) or any(map(is_watched, names)):
+        raise ValueError(
+            "This model, or a part of it, is already prepared. Use the run that the first "
+            "halfstep.prepare returned, or call its detach() first. Models that share modules go "
+            "into one call, as a list."
+        )
+    return models
+
+
+def check_optimizers(optimizer: Any, names: dict[Tensor, str]) -> list[Optimizer]:
+    if optimizer is None:
+        return []
+    optimizers = _as_list("optimizer", optimizer, Optimizer, "a torch.optim.Optimizer")
+    stepped = [weight for each in optimizers for weight in weights_of(each)]
+    if optimizers and not any(weight in names for weight in stepped):
+        raise ValueError(
+            "The optimizer shares no parameter with the model. Build it from this model's "
+            "`model.parameters()`, after any copying or replacing of layers."
+        )
+    if any(map(is_watched, stepped)):
+        raise ValueError(
+            "The optimizer holds parameters that are already prepared. Call detach() on their run "
+            "first, or prepare all the models in one call, as a list."
+        )
+    return optimizers
+
+
+def check_schedulers(scheduler: Any, optimizers: Sequence[Optimizer]) -> list[Any]:
+    if scheduler is None:
+        return []
+    schedulers = _as_list("scheduler", scheduler, object, "a scheduler")
+    for each in schedulers:
+        kind = type(each).__name__
+        if not callable(getattr(each, "step", None)) or isinstance(each, Optimizer):
+            raise TypeError(f"scheduler must be a learning-rate scheduler, not {kind}.")
+        try:
+            inspect.signature(each.step).bind()
+        except TypeError:
+            raise ValueError(
+                f"{kind}.step() needs an argument, which run.step() cannot supply. Leave it out of "
+                "halfstep.prepare, and step it yourself."
+            ) from None
+        if not optimizers or getattr(each, "optimizer", optimizers[0]) not in optimizers:
+            raise ValueError(
+                f"The {kind} belongs to an optimizer that is not in this run. Pass that one too."
+            )
+    return schedulers
+
+
+def check_clip_norm(clip_norm: Any) -> float | None:
+    limit = 0.0 if clip_norm is None else errors.number("clip_norm", clip_norm, 0)
+    return limit if 0 < limit < math.inf else None
+
+
+def check_scaler(scaler: Any, *, uses_fp16: bool) -> LossScaler:
+    if scaler is None:
+        return LossScaler(enabled=uses_fp16)
+    if not isinstance(scaler, LossScaler):
+        raise TypeError(
+            f"scaler must be a halfstep.LossScaler, not {type(scaler).__name__}. It takes the "
+            "arguments of torch's GradScaler, and loads its state."
+        )
+    return scaler

@@ -1,0 +1,5 @@
+"""Loss scaling."""
+
+from halfstep.scaling.scaler import LossScaler
+
+__all__ = ["LossScaler"]

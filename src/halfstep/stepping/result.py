@@ -1,0 +1,33 @@
+"""What `Run.step` returns."""
+
+from torch import Tensor
+
+
+class Step:
+    """The outcome of one step. Each value is read from the device only when it is asked for."""
+
+    __slots__ = ("_applied", "_grad_norm", "_loss_scale")
+
+    def __init__(self, applied: Tensor, grad_norm: Tensor, loss_scale: Tensor | None) -> None:
+        self._applied, self._grad_norm, self._loss_scale = applied, grad_norm, loss_scale
+
+    @property
+    def applied(self) -> bool:
+        """False if a gradient was not finite, and the step was skipped."""
+        return bool(self._applied)
+
+    @property
+    def grad_norm(self) -> float:
+        """The 2-norm over all that was stepped: unscaled, and before clipping."""
+        return float(self._grad_norm)
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor that this step's losses were multiplied by."""
+        return 1.0 if self._loss_scale is None else float(self._loss_scale)
+
+    def __repr__(self) -> str:
+        return (
+            f"Step(applied={self.applied}, grad_norm={self.grad_norm:.6g}, "
+            f"loss_scale={self.loss_scale:g})"
+        )

@@ -1,0 +1,1 @@
+"""What halfstep holds for a model's tensors: masters, gradients, ties and running statistics."""

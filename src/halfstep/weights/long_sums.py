@@ -1,0 +1,86 @@
+"""Find the places in a backward graph where many gradients meet, and sum them in fp32.
+
+Autograd adds what flows into a tensor in that tensor's dtype, and a bf16 sum of ones stops at 256.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import _torch
+from halfstep.kernels.formats import HALF_DTYPES
+
+Edge = tuple[Any, int]  # a backward node, and one of its inputs or outputs
+
+# One extra rounding is harmless, and a tied embedding would pay dearly to avoid it.
+_MOST_USES_OF_A_WEIGHT = 2
+# Above what a residual stream or a gate has, so that ordinary activations cost nothing.
+_MOST_USES_OF_A_RESULT = 8
+
+
+def sources(loss: Tensor) -> dict[Edge, list[Edge]]:
+    """For each input of each node that backward will reach, the outputs that feed it."""
+    found: dict[Edge, list[Edge]] = defaultdict(list)
+    waiting = [] if loss.grad_fn is None else [loss.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        for output, edge in enumerate(node.next_functions):
+            target = edge[0]
+            if target is not None:
+                found[edge].append((node, output))
+                if target not in seen:
+                    seen.add(target)
+                    waiting.append(target)
+    return found
+
+
+def widen_sums(
+    graph: dict[Edge, list[Edge]], widen_weight: Callable[[Tensor], bool], hooks: ExitStack
+) -> None:
+    """`widen_weight` says whether it gave a leaf an fp32 gradient. `hooks` undoes the rest."""
+    for (node, slot), feeds in graph.items():
+        if len(feeds) <= _MOST_USES_OF_A_WEIGHT:
+            continue
+        if isinstance(node, _torch.AccumulateGrad) and widen_weight(node.variable):  # type: ignore[attr-defined]
+            continue
+        if len(feeds) > _MOST_USES_OF_A_RESULT and _torch.gradient_dtype(node, slot) in HALF_DTYPES:
+            total = _WideSum(len(feeds))
+            for source, output in feeds:
+                hooks.enter_context(source.register_hook(partial(total.divert, output)))
+            hooks.enter_context(node.register_prehook(partial(total.flush, slot)))
+
+
+class _WideSum:
+    """Diverts the gradients on their way to one tensor, and lets the last one carry their sum."""
+
+    def __init__(self, terms: int) -> None:
+        self._to_come = terms
+        self._opened = False
+        self._total: Tensor | None = None
+
+    def divert(self, output: int, grads: tuple[Any, ...], _: object) -> tuple[Any, ...] | None:
+        self._to_come -= 1
+        grad = grads[output]
+        if grad is None or grad.layout is not torch.strided:
+            return None
+        if not self._opened:  # goes through, because `flush` cannot add to an absent gradient
+            self._opened = True
+            return None
+        self._total = grad.float() if self._total is None else self._total + grad
+        carried = None
+        if not self._to_come:
+            carried, self._total = self._total.to(grad.dtype), None
+        return (*grads[:output], carried, *grads[output + 1 :])
+
+    def flush(self, slot: int, grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """For when the last term turned out to be absent."""
+        if self._total is None:
+            return None
+        whole, self._total = (self._total + grads[slot]).to(grads[slot].dtype), None
+        return (*grads[:slot], whole, *grads[slot + 1 :])
