@@ -2,7 +2,7 @@
 
 import importlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import cast
 
 import torch
@@ -50,13 +50,15 @@ class Kernels:
     def update(
         self, rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor
     ) -> None:
-        for device, indices in _by_device(slot.weight for slot in slots).items():
+        for device, indices in _by_device([slot.weight for slot in slots]).items():
             self.backend(device).update(
                 rule, [slots[i] for i in indices], multiplier.to(device), applied.to(device)
             )
 
 
-def _by_device(tensors: Iterable[Tensor]) -> dict[torch.device, list[int]]:
+def _by_device(tensors: Sequence[Tensor]) -> Mapping[torch.device, Sequence[int]]:
+    if tensors and all([tensor.is_cpu for tensor in tensors]):  # noqa: C419 (a list is faster)
+        return {tensors[0].device: range(len(tensors))}
     places = defaultdict(list)
     for index, tensor in enumerate(tensors):
         places[tensor.device].append(index)

@@ -35,7 +35,11 @@ Rule = AdamRule | SGDRule
 
 
 class Slot(NamedTuple):
-    """The tensors of one parameter, all of one shape and on one device."""
+    """The tensors of one parameter, all of one shape and on one device.
+
+    Kernels work on raw memory and rely on this: a 16-bit weight has its extra, and the extra and
+    the moments are laid out as `torch.empty_like(weight)` is.
+    """
 
     weight: Tensor
     extra: Tensor | None  # what completes a 16-bit weight to its master; see `formats`

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from halfstep import _torch
 from halfstep._nested import map_nested
+from halfstep.kernels.formats import HALF_DTYPES
 
 TILE = 1 << 22  # elements of a weight that are widened at once
 
@@ -38,8 +39,7 @@ def _unpack(saved: _Saved) -> Tensor:
 class _Widening:
     """A context in which the copies that `widen` makes are not kept for backward."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self) -> None:
         self._sources: dict[int, Tensor] = {}
         self._hooked = torch.is_grad_enabled() and _torch.can_hook_saved_tensors()
         self._copies: list[Tensor] = []  # held, so that no other storage takes their identity
@@ -57,7 +57,7 @@ class _Widening:
         self._copies.clear()
 
     def widen(self, tensor: Tensor) -> Tensor:
-        if tensor.dtype is not self._dtype:
+        if tensor.dtype not in HALF_DTYPES:
             return tensor
         wide = tensor.float()
         if self._hooked and _has_storage(wide):
@@ -77,12 +77,16 @@ def _has_storage(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
-    """`func` on operands of the 16-bit `dtype`."""
-    with _Widening(dtype) as context:
+def in_fp32(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """`func` on fp32 copies of its 16-bit operands, which backward makes again."""
+    with _Widening() as context:
         args, kwargs = map_nested(context.widen, (args, kwargs))
-        result = func(*args, **kwargs)
-    return map_nested(lambda tensor: tensor.to(dtype), result)
+        return func(*args, **kwargs)
+
+
+def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:
+    """`func` on operands of the 16-bit `dtype`, with a result of that dtype."""
+    return map_nested(lambda tensor: tensor.to(dtype), in_fp32(func, args, kwargs))
 
 
 def linear_in_tiles(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -48,7 +48,8 @@ class FusedUpdate:
     def apply(
         self, masters: Masters, kernels: Kernels, multiplier: Tensor, applied: Tensor
     ) -> None:
-        if self._creates_state() and not applied:  # a skipped first step leaves no state behind
+        # A skipped first step must leave no state behind, which is worth one wait for a device.
+        if (applied.is_cpu or self._creates_state()) and not applied:
             return
         launches = [part for group in self._groups for part in self._slots(masters, *group)]
         for rule, slots in launches:
@@ -70,8 +71,9 @@ class FusedUpdate:
         for weight, grad in served:
             state = self._state[weight] if keys else {}
             first = bool(keys) and not is_adam and state.get(keys[0]) is None
-            step = _step_count(state, weight) if is_adam else None
-            moments = [_moment(state, key, weight) for key in keys]
+            layout = weight.shape, weight.stride(), weight.device
+            step = _step_count(state, layout[2]) if is_adam else None
+            moments = [_moment(state, key, weight, layout) for key in keys]
             by_novelty[first].append(Slot(weight, masters.ensure(weight), grad, moments, step))
         for first, slots in by_novelty.items():
             yield (rule._replace(first=first) if isinstance(rule, SGDRule) else rule), slots
@@ -114,32 +116,27 @@ def _moment_keys(rule: Rule) -> tuple[str, ...]:
     return ("momentum_buffer",) if rule.momentum else ()
 
 
-def _moment(state: dict[str, Any], key: str, weight: Tensor) -> Tensor:
+def _moment(state: dict[str, Any], key: str, weight: Tensor, layout: tuple[Any, ...]) -> Tensor:
     """The kernels work on raw memory, so nothing about a stored tensor is taken on trust."""
     moment = state.get(key)
     if moment is None:
         moment = state[key] = torch.zeros_like(weight, dtype=torch.float32)
-    elif moment.shape != weight.shape:
-        raise ValueError(
-            f"The optimizer's {key!r} has shape {list(moment.shape)}, but its parameter has "
-            f"{list(weight.shape)}. Load the state of this model, or delete this entry."
-        )
     elif (
         moment.dtype is not torch.float32
-        or moment.layout is not torch.strided
-        or moment.stride() != weight.stride()
-        or moment.device != weight.device
+        or moment.is_sparse
+        or (moment.shape, moment.stride(), moment.device) != layout
     ):
+        if moment.shape != weight.shape:
+            raise ValueError(
+                f"The optimizer's {key!r} has shape {list(moment.shape)}, but its parameter has "
+                f"{list(weight.shape)}. Load the state of this model, or delete this entry."
+            )
         moment = state[key] = laid_out_like(weight, moment.to_dense(), torch.float32)
     return moment
 
 
-def _step_count(state: dict[str, Any], weight: Tensor) -> Tensor:
+def _step_count(state: dict[str, Any], device: torch.device) -> Tensor:
     step = state.get("step", 0)
-    if (
-        not isinstance(step, Tensor)
-        or step.dtype is not torch.float32
-        or step.device != weight.device
-    ):
-        step = state["step"] = torch.tensor(float(step), dtype=torch.float32, device=weight.device)
+    if type(step) is not Tensor or step.dtype is not torch.float32 or step.device != device:
+        step = state["step"] = torch.tensor(float(step), dtype=torch.float32, device=device)
     return step

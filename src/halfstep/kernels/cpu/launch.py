@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from itertools import chain
 from typing import Any
 
 import numba
@@ -14,7 +15,7 @@ from halfstep.kernels.cpu.intrinsics import call_span
 from halfstep.kernels.cpu.spans import SIZE, SPAN
 
 _CHUNK = 1 << 15  # fixed, so that sums do not depend on the thread count
-_LEAST_TO_SHARE = 2 * _CHUNK
+_LEAST_TO_SHARE = 8 * _CHUNK  # below it, waking the threads costs more than they save
 _SIGNATURE = "float64[::1](int64[:, ::1], float64[::1])"
 _ONE_AT_A_TIME = threading.Lock()  # Numba's fallback thread pool aborts on concurrent launches
 
@@ -48,11 +49,15 @@ def _driver(parallel: bool) -> Any:
     return compiled(functools.partial(njit, _SIGNATURE), drive, parallel, parallel=parallel)
 
 
-def launch(rows: list[tuple[int, ...]], scalars: tuple[float, ...] = ()) -> np.ndarray:
+def as_table(rows: list[tuple[int, ...]]) -> np.ndarray:
+    return np.fromiter(chain.from_iterable(rows), np.int64).reshape(len(rows), -1)
+
+
+def launch(table: np.ndarray, scalars: tuple[float, ...] = ()) -> np.ndarray:
     """Returns, for each row, the sum of what its span returned."""
-    table, given = np.array(rows, np.int64), np.array(scalars, np.float64)
+    given = np.array(scalars, np.float64)
     threads = torch.get_num_threads()
-    if threads == 1 or table[:, SIZE].sum() < _LEAST_TO_SHARE:
+    if threads == 1 or sum(table[:, SIZE].tolist()) < _LEAST_TO_SHARE:
         return _driver(False)(table, given)
     with _ONE_AT_A_TIME:
         users = numba.get_num_threads()

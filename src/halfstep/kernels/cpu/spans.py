@@ -92,10 +92,10 @@ def sgd(weight_kind: int, grad_kind: int, with_momentum: bool) -> Any:
 
 @functools.cache
 def advance_step() -> Any:
-    """Adds 1 to the count in the row's first address: torch takes microseconds for each."""
+    """Adds 1 to a row's step count: torch takes microseconds for each."""
 
     def advance_step(row: int, start: int, stop: int, scalars: int) -> Any:
-        pointer(pointer(row, int64)[GRAD], float32)[0] += float32(1)
+        pointer(pointer(row, int64)[STEP], float32)[0] += float32(1)
         return 0.0
 
     return compiled(_span, advance_step)

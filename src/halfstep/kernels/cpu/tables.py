@@ -1,4 +1,4 @@
-"""Turn tensors into tables of addresses. What the spans assume about memory is checked here."""
+"""Turn tensors into tables of addresses."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from halfstep.kernels import reference
 from halfstep.kernels.cpu import spans
 from halfstep.kernels.cpu.formats import BF16, FP16, FP32
-from halfstep.kernels.cpu.launch import launch
+from halfstep.kernels.cpu.launch import as_table, launch
 from halfstep.kernels.interface import AdamRule, Rule, Slot
 
 _KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
@@ -23,7 +23,7 @@ def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
     rows: list[tuple[int, ...]] = [
         (span[t.dtype], t.numel() if t.dtype in _KINDS else 0, t.data_ptr()) for t in packed
     ]
-    sums = torch.from_numpy(launch(rows))
+    sums = torch.from_numpy(launch(as_table(rows)))
     if not span.keys() <= _KINDS.keys():
         others = [index for index, tensor in enumerate(packed) if tensor.dtype not in _KINDS]
         sums[others] = reference.sum_squares([packed[index] for index in others])
@@ -37,37 +37,40 @@ def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tenso
         factory, variant = spans.adam, rule.amsgrad
     else:
         factory, variant = spans.sgd, rule.momentum != 0
+    span_of: dict[tuple[torch.dtype, torch.dtype], int] = {}
     rows: list[tuple[int, ...]] = []
-    grads, weights, steps, scattered = [], [], [], []
+    grads, weights, scattered = [], [], []
     for slot in slots:
         weight, extra, grad, moments, step = slot
-        strides = weight.stride()
-        state = moments if extra is None else (extra, *moments)
-        if not _is_dense(weight) or not all(_same_order(t, weight, strides) for t in state):
-            scattered.append(slot)
-            continue
-        if not _same_order(grad, weight, strides):
-            grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
+        if not (weight.is_contiguous() and grad.is_contiguous()):
+            if not _is_dense(weight):
+                scattered.append(slot)
+                continue
+            if grad.stride() != weight.stride():
+                grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
         grads.append(grad)  # a copy must outlive the launch
         weights.append(weight)
-        if step is not None:
-            steps.append(step.data_ptr())
+        dtypes = weight.dtype, grad.dtype
+        if dtypes not in span_of:
+            span_of[dtypes] = factory(_KINDS[weight.dtype], _KINDS[grad.dtype], variant).address
         rows.append(
             (
-                factory(_KINDS[weight.dtype], _KINDS[grad.dtype], variant).address,
+                span_of[dtypes],
                 weight.numel(),
                 grad.data_ptr(),
                 weight.data_ptr(),
                 0 if extra is None else extra.data_ptr(),
-                0 if step is None else steps[-1],
-                *[moment.data_ptr() for moment in moments],
+                0 if step is None else step.data_ptr(),
+                *map(Tensor.data_ptr, moments),
             )
         )
-    if steps:
-        advance = spans.advance_step().address
-        launch([(advance, 1, step) for step in steps])
     if rows:
-        launch(rows, (-multiplier.item() if rule.maximize else multiplier.item(), *rule))
+        table = as_table(rows)
+        if isinstance(rule, AdamRule):
+            counts = table.copy()
+            counts[:, spans.SPAN], counts[:, spans.SIZE] = spans.advance_step().address, 1
+            launch(counts)
+        launch(table, (-multiplier.item() if rule.maximize else multiplier.item(), *rule))
         # Lets autograd notice a graph that still needs the old weights.
         torch.autograd.graph.increment_version(weights)
     reference.update(rule, scattered, multiplier, applied)
@@ -83,10 +86,3 @@ def _is_dense(tensor: Tensor) -> bool:
             return False
         filled *= size
     return True
-
-
-def _same_order(tensor: Tensor, weight: Tensor, strides: tuple[int, ...]) -> bool:
-    return tensor.stride() == strides or all(
-        size == 1 or ours == theirs
-        for size, ours, theirs in zip(weight.shape, strides, tensor.stride(), strict=True)
-    )
