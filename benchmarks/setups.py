@@ -1,0 +1,82 @@
+"""The ways to train a workload. Each uses AdamW, and clips the gradients' norm to 1."""
+
+import ast
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from workloads import Workload
+
+import halfstep
+
+_LEARNING_RATE = 1e-4
+_AUTOCAST = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Stock:
+    """Stock PyTorch with fused AdamW, and optionally autocast and a checkpoint for each block."""
+
+    def __init__(self, workload: Workload, autocast: str | None = None, checkpoint: bool = False):
+        if autocast not in _AUTOCAST:
+            raise ValueError(f"autocast must be bf16 or fp16, not {autocast!r}.")
+        if not isinstance(checkpoint, bool):
+            raise ValueError(f"checkpoint must be True or False, not {checkpoint!r}.")
+        self._workload, self._dtype = workload, _AUTOCAST[autocast]
+        self._weights = list(workload.model.parameters())
+        self._optimizer = torch.optim.AdamW(self._weights, lr=_LEARNING_RATE, fused=True)
+        self._scaler = torch.amp.GradScaler("cpu", enabled=autocast == "fp16")
+        for block in workload.blocks if checkpoint else ():
+            block.forward = partial(
+                torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False
+            )
+
+    def forward_and_backward(self) -> Tensor:
+        with torch.autocast("cpu", dtype=self._dtype, enabled=self._dtype is not None):
+            loss = self._workload.forward()
+        self._scaler.scale(loss).backward()
+        return loss.detach()
+
+    def update(self) -> None:
+        self._scaler.unscale_(self._optimizer)
+        torch.nn.utils.clip_grad_norm_(self._weights, max_norm=1.0)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+
+
+class Halfstep:
+    def __init__(self, workload: Workload, **options: Any):
+        self._workload = workload
+        optimizer = torch.optim.AdamW(workload.model.parameters(), lr=_LEARNING_RATE)
+        self.run = halfstep.prepare(workload.model, optimizer, **{"clip_norm": 1.0, **options})
+
+    def forward_and_backward(self) -> Tensor:
+        loss = self._workload.forward()
+        self.run.backward(loss)
+        return loss.detach()
+
+    def update(self) -> None:
+        self.run.step()
+
+
+Trainer = Stock | Halfstep
+_KINDS = {"stock": Stock, "halfstep": Halfstep}
+
+
+def parse(set_up: str) -> Callable[[Workload], Trainer]:
+    """Reads `KIND` or `KIND:KEY=VALUE,...`. A key alone stands for `KEY=True`."""
+    kind, _, listed = set_up.partition(":")
+    if kind not in _KINDS:
+        raise ValueError(f"A set-up starts with 'stock' or 'halfstep', not {kind!r}.")
+    pairs = (option.partition("=") for option in listed.split(",") if option)
+    return partial(_KINDS[kind], **{key: _value(text or "True") for key, _, text in pairs})
+
+
+def _value(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        return text

@@ -1,0 +1,141 @@
+"""Measure a training step on the CPU, in several set-ups. Ratios are to the first.
+
+    python benchmarks/step.py gpt stock stock:autocast=bf16 halfstep:precision=bf16
+
+Set-ups:
+    stock[:autocast=bf16|fp16][,checkpoint]   PyTorch with fused AdamW; fp32 by default
+    halfstep[:KEY=VALUE,...]                  any keyword arguments of halfstep.prepare
+
+Times come from rounds in one process, in each of which every set-up takes a step. The update is
+all that follows backward. Memory (Linux only) comes from a new process for each set-up: how far
+the model and four steps raise the resident memory at its peak.
+"""
+
+import argparse
+import ctypes
+import gc
+import multiprocessing
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+import setups
+import workloads
+from reporting import print_table, proc_field
+
+_UNTIMED_ROUNDS = 3
+_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+
+
+@dataclass
+class Times:
+    """Seconds, for each round."""
+
+    steps: list[float] = field(default_factory=list)
+    updates: list[float] = field(default_factory=list)
+    last_loss: float = float("nan")
+
+
+def time_steps(workload: str, set_ups: Sequence[str], rounds: int = 9) -> list[Times]:
+    trainers = [setups.parse(each)(workloads.build(workload)) for each in set_ups]
+    for trainer in trainers:
+        _train(trainer, _UNTIMED_ROUNDS)
+    results = [Times() for _ in trainers]
+    for _ in range(rounds):
+        for trainer, times in zip(trainers, results, strict=True):
+            started = perf_counter()
+            loss = trainer.forward_and_backward()
+            update_started = perf_counter()
+            trainer.update()
+            finished = perf_counter()
+            times.steps.append(finished - started)
+            times.updates.append(finished - update_started)
+            times.last_loss = loss.item()
+    return results
+
+
+def ratio(seconds: Sequence[float], baseline: Sequence[float]) -> float:
+    """Taken round by round, so that a change in the machine's load cancels."""
+    return median(ours / theirs for ours, theirs in zip(seconds, baseline, strict=True))
+
+
+def peak_bytes(workload: str, set_up: str) -> int | None:
+    """None on systems other than Linux. Call it under `if __name__ == "__main__"`."""
+    if sys.platform != "linux":
+        return None
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_peak_bytes_here, workload, set_up).result()
+
+
+def _peak_bytes_here(workload: str, set_up: str) -> int:
+    # Left alone, glibc keeps a varying amount of freed memory, which would count as used.
+    libc = ctypes.CDLL(None)
+    if glibc := hasattr(libc, "malloc_trim"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**16)
+
+    def settle() -> int:
+        gc.collect()
+        if glibc:
+            libc.malloc_trim(0)
+        return _status_bytes("VmRSS")
+
+    start = setups.parse(set_up)
+    # Load the libraries and the kernels first: their size does not grow with the model.
+    _train(start(workloads.build("tiny")), 2)
+    workloads.build(workload)
+    idle = settle()
+    trainer = start(workloads.build(workload))
+    settle()
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far; see proc(5)
+    _train(trainer, 4)
+    return _status_bytes("VmHWM") - idle
+
+
+def _status_bytes(name: str) -> int:
+    return 1024 * int(proc_field("self/status", name).removesuffix("kB"))
+
+
+def _train(trainer: setups.Trainer, steps: int) -> None:
+    for _ in range(steps):
+        trainer.forward_and_backward()
+        trainer.update()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("workload", choices=workloads.WORKLOADS)
+    parser.add_argument("set_ups", nargs="+", metavar="SETUP")
+    parser.add_argument("--rounds", type=int, default=9, help="timed rounds (default: 9)")
+    parser.add_argument("--only", choices=["time", "memory"], help="leave the other out")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    for each in options.set_ups:
+        try:
+            setups.parse(each)(workloads.build("tiny"))
+        except (TypeError, ValueError) as error:
+            parser.error(f"{each!r}: {error}")
+
+    columns = {options.workload: [f"`{each}`" for each in options.set_ups]}
+    if options.only != "memory":
+        results = time_steps(options.workload, options.set_ups, options.rounds)
+        base = results[0]
+        columns["Step, ms"] = [f"{median(each.steps) * 1e3:.1f}" for each in results]
+        columns["Step ratio"] = [f"{ratio(each.steps, base.steps):.2f}" for each in results]
+        columns["Update ratio"] = [f"{ratio(each.updates, base.updates):.2f}" for each in results]
+        columns["Last loss"] = [f"{each.last_loss:.3f}" for each in results]
+    if options.only != "time":
+        peaks = [peak_bytes(options.workload, each) for each in options.set_ups]
+        columns["Peak, MiB"] = [f"{peak / 2**20:.0f}" if peak else "n/a" for peak in peaks]
+        columns["Peak ratio"] = [f"{peak / peaks[0]:.2f}" if peak else "n/a" for peak in peaks]
+    print_table(list(columns), zip(*columns.values(), strict=True))
+
+
+if __name__ == "__main__":
+    main()

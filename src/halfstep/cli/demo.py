@@ -1,0 +1,109 @@
+"""`halfstep demo`: train a small transformer on a text, beside stock PyTorch."""
+
+import argparse
+from functools import partial
+from typing import Any
+
+import torch
+from rich import box
+from rich.table import Table
+
+import halfstep
+from halfstep.cli.comparison import Entrant, compare
+from halfstep.cli.language import ByteTransformer, Corpus, continuation
+from halfstep.cli.terminal import CommandError, PlainConsole, training_progress
+from halfstep.cli.text import default_text, read_text
+from halfstep.cli.trainers import HalfstepTrainer, SetUp, StockTrainer, held_out_loss
+from halfstep.precision import resolve_precision
+
+_WIDTH, _DEPTH, _CONTEXT = 192, 3, 64
+_SAMPLE_BYTES = 200
+_DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+def register(commands: Any) -> None:
+    summary = "train a small transformer on a text, beside stock PyTorch"
+    parser = commands.add_parser("demo", help=summary, description=summary, allow_abbrev=False)
+    parser.add_argument(
+        "file", nargs="?", metavar="FILE", help="a text file (default: Python's language reference)"
+    )
+    parser.add_argument(
+        "--steps", type=_step_count, default=400, help="how many to train for (default: 400)"
+    )
+    parser.add_argument(
+        "--precision",
+        default="bf16",
+        help="bf16, fp16, bf16-mixed, fp16-mixed, fp32 or auto (default: bf16)",
+    )
+    parser.set_defaults(execute=execute)
+
+
+def execute(options: argparse.Namespace) -> int:
+    text = default_text() if options.file is None else read_text(options.file)
+    set_ups = _set_ups({"precision": options.precision})
+    corpus = Corpus(text, _CONTEXT)
+    torch.manual_seed(0)
+    model = ByteTransformer(_WIDTH, _DEPTH, _CONTEXT)
+
+    console = PlainConsole()
+    millions = sum(weight.numel() for weight in model.parameters()) / 1e6
+    source = options.file or "Python's language reference"
+    console.say(f"Text: {source}, {len(text):,} characters")
+    console.say(f"Model: a transformer with {millions:.1f}M parameters, on the CPU")
+    console.say("Measuring memory, then training. The first run also compiles the kernels.")
+    try:
+        with training_progress(console, options.steps) as on_step:
+            entrants = compare(set_ups, model, corpus, options.steps, on_step)
+    except FloatingPointError as error:
+        raise CommandError(str(error)) from None
+
+    _show_results(console, entrants, corpus)
+    console.say()
+    console.say(f"What the model from {entrants[-1].name} writes:")
+    sample = continuation(entrants[-1].trainer.model, corpus.held_out, _SAMPLE_BYTES)
+    console.say(" ".join(sample.split()))
+    return 0
+
+
+def _step_count(given: str) -> int:
+    if not given.strip().isdecimal() or int(given) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {given!r}")
+    return int(given)
+
+
+def _set_ups(options: dict[str, Any]) -> dict[str, SetUp]:
+    """The table's rows, with ours last. `options` go to `halfstep.prepare`."""
+    try:  # on a stand-in, so that a bad option or environment variable is refused at once
+        stand_in = torch.nn.Linear(1, 1)
+        halfstep.prepare(stand_in, torch.optim.AdamW(stand_in.parameters()), **options).detach()
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    policy = resolve_precision(options["precision"], [torch.device("cpu")])
+    ours = _DTYPE_NAMES[policy.compute] + ("" if policy.weights is policy.compute else "-mixed")
+    half = torch.float16 if policy.compute is torch.float16 else torch.bfloat16
+    return {
+        "PyTorch fp32": StockTrainer,
+        f"PyTorch autocast {_DTYPE_NAMES[half]}": partial(StockTrainer, dtype=half),
+        f"halfstep {ours}": partial(HalfstepTrainer, **options),
+    }
+
+
+def _show_results(console: PlainConsole, entrants: list[Entrant], corpus: Corpus) -> None:
+    table = Table("", box=box.SIMPLE_HEAD)
+    for heading in ("Loss", "Step time", "Memory"):
+        table.add_column(heading, justify="right")
+    base = entrants[0]
+    for each in entrants:
+        table.add_row(
+            each.name,
+            "-" if each.stopped else f"{held_out_loss(each.trainer, corpus.held_out):.3f}",
+            f"{each.median_seconds * 1e3:.0f} ms  {each.median_seconds / base.median_seconds:.2f}x",
+            f"{each.peak_bytes / 2**20:.1f} MiB  {each.peak_bytes / base.peak_bytes:.2f}x",
+        )
+    console.print(table)
+    for each in entrants:
+        if each.stopped:
+            console.say(f"{each.name} was stopped after step {len(each.step_seconds)}: too slow.")
+    console.say("All start from the same weights, see the same batches and take turns.")
+    console.say("Loss: on held-out text, in nats a byte. Step time: the median.")
+    console.say("Memory: the peak of all tensors (weights, optimizer, gradients, activations).")

@@ -1,0 +1,55 @@
+"""Write to a terminal, or to a pipe or a file in its place."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_LINES_IN_A_LOG = 10
+
+
+class CommandError(Exception):
+    """A mistake that the user can mend: shown as one line, without a traceback."""
+
+
+class PlainConsole(Console):
+    """Reads no markup in what it prints, and leaves a closed pipe to `main`."""
+
+    def __init__(self) -> None:
+        super().__init__(markup=False, emoji=False, highlight=False)
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        raise BrokenPipeError
+
+    def say(self, text: str = "") -> None:
+        self.print(printable(text))
+
+
+def printable(text: str) -> str:
+    """One line without control characters, which standard output can encode."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+@contextmanager
+def training_progress(console: PlainConsole, steps: int) -> Iterator[Callable[[int, float], None]]:
+    """Yields a function of steps done and loss. It draws a bar, or else prints a few lines."""
+
+    def log(done: int, loss: float) -> None:
+        if done * _LINES_IN_A_LOG % steps < _LINES_IN_A_LOG:
+            console.say(f"step {done}/{steps}  loss {loss:.3f}")
+
+    if not console.is_interactive:
+        yield log
+        return
+    columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+    # No thread that redraws: it would take time from the steps that are being measured.
+    with Progress(*columns, TimeRemainingColumn(), console=console, auto_refresh=False) as bar:
+        task = bar.add_task("", total=steps)
+        yield lambda done, loss: bar.update(
+            task, completed=done, description=f"loss {loss:.3f}", refresh=True
+        )
