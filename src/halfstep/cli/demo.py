@@ -73,12 +73,13 @@ def _step_count(given: str) -> int:
 
 def _set_ups(options: dict[str, Any]) -> dict[str, SetUp]:
     """The table's rows, with ours last. `options` go to `halfstep.prepare`."""
-    try:  # on a stand-in, so that a bad option or environment variable is refused at once
+    try:
+        policy = resolve_precision(options["precision"], [torch.device("cpu")])
+        # On a stand-in, so that a bad option or environment variable is refused at once.
         stand_in = torch.nn.Linear(1, 1)
         halfstep.prepare(stand_in, torch.optim.AdamW(stand_in.parameters()), **options).detach()
     except ValueError as error:
         raise CommandError(str(error)) from None
-    policy = resolve_precision(options["precision"], [torch.device("cpu")])
     ours = _DTYPE_NAMES[policy.compute] + ("" if policy.weights is policy.compute else "-mixed")
     half = torch.float16 if policy.compute is torch.float16 else torch.bfloat16
     return {

@@ -31,7 +31,9 @@ def default_text() -> str:
     except ImportError:
         raise CommandError("This Python lacks its manual (pydoc_data). Give a text file.") from None
     # Topics overlap, and a repeated paragraph could land in the held-out part too.
-    paragraphs = (part for name in sorted(topics) for part in topics[name].split("\n\n"))
+    paragraphs = (
+        part.strip("\n") for name in sorted(topics) for part in topics[name].split("\n\n")
+    )
     return "\n\n".join(dict.fromkeys(paragraphs))
 
 

@@ -1,0 +1,118 @@
+import math
+import os
+import re
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import halfstep
+from halfstep.cli import comparison, main
+from halfstep.cli.language import ByteTransformer, Corpus
+from halfstep.cli.text import default_text
+from halfstep.cli.trainers import StockTrainer
+
+DEMO = [sys.executable, "-m", "halfstep", "demo"]
+ROW = re.compile(r"^ *(\S.*?) +(\S+) +\d+ ms +\S+x +(\S+) MiB +\S+x", re.MULTILINE)
+
+
+def test_the_demo_learns_what_fp32_does_in_less_memory(tmp_path):
+    file = tmp_path / "[bold]caf\u00e9\x1b[31m.txt"
+    file.write_text(default_text()[:20_000], encoding="utf-16", newline="\r\n")
+    environment = {**os.environ, "HALFSTEP_ARITHMETIC": "wide", "PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(
+        [*DEMO, file.name, "--steps", "10", "--precision", "BFloat16"],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert r"[bold]caf\xe9\x1b[31m.txt, 20,000 characters" in done.stdout
+    assert "step 10/10" in done.stdout
+    assert "\x1b" not in done.stdout
+    rows = {name: figures for name, *figures in ROW.findall(done.stdout.replace("|", " "))}
+    assert list(rows) == ["PyTorch fp32", "PyTorch autocast bf16", "halfstep bf16"]
+    stock_loss, stock_memory = map(float, rows["PyTorch fp32"])
+    loss, memory = map(float, rows["halfstep bf16"])
+    assert loss == pytest.approx(stock_loss, rel=0.01)
+    assert loss < 0.7 * math.log(256)
+    assert memory < 0.9 * stock_memory
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["missing\n.txt"], "does not exist"),
+        (["."], "is a folder"),
+        ([os.devnull], "is empty"),
+        (["--precision", "bf17"], "Unknown precision 'bf17'"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_work(arguments, cause, capsys):
+    assert main(["demo", *arguments]) == 1
+    output, errors = capsys.readouterr()
+    assert output == ""
+    assert cause in errors
+    assert errors.count("\n") == 1
+
+
+@pytest.mark.parametrize("steps", ["0", "-3", "1.5", "many"])
+def test_steps_must_be_a_positive_whole_number(steps, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["demo", "--steps", steps])
+    assert "whole number" in capsys.readouterr().err
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"halfstep {halfstep.__version__}\n"
+
+
+def test_ctrl_c_gives_no_traceback():
+    with subprocess.Popen(
+        DEMO,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # ignored in `job &`
+    ) as demo:
+        demo.stdout.readline()
+        demo.send_signal(signal.SIGINT)
+        _, errors = demo.communicate()
+    assert (demo.returncode, errors) == (130, "halfstep: interrupted\n")
+
+
+def test_a_closed_pipe_gives_no_traceback():
+    with subprocess.Popen(DEMO, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as demo:
+        demo.stdout.close()
+        errors = demo.stderr.read()
+    assert (demo.returncode, errors) == (141, b"")
+
+
+def test_peak_memory_is_16_bytes_a_parameter_when_activations_are_few():
+    model = ByteTransformer(width=256, depth=2, context=1)
+    parameters = sum(weight.numel() for weight in model.parameters())
+    for _ in range(2):  # one measurement leaves nothing for the next to count
+        peak = comparison.peak_tensor_bytes(StockTrainer, model, torch.tensor([[1, 2]]))
+        assert peak == pytest.approx(16 * parameters, rel=0.02)
+
+
+def test_a_slow_rival_is_stopped_but_never_the_baseline_or_ours(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(comparison, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+
+    class Slow(StockTrainer):
+        def step(self, batch, learning_rate):
+            clock.now += 2
+            return super().step(batch, learning_rate)
+
+    set_ups = {"base": StockTrainer, "slow": Slow, "quick": StockTrainer, "ours": Slow}
+    model, corpus = ByteTransformer(64, 1, 8), Corpus(default_text(), 8)
+    entrants = comparison.compare(set_ups, model, corpus, 5, lambda done, loss: None)
+    assert [len(each.step_seconds) for each in entrants] == [5, 2, 5, 5]
+    assert [each.stopped for each in entrants] == [False, True, False, False]
