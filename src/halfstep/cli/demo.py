@@ -28,7 +28,7 @@ def register(commands: Any) -> None:
         "file", nargs="?", metavar="FILE", help="a text file (default: Python's language reference)"
     )
     parser.add_argument(
-        "--steps", type=_step_count, default=400, help="how many to train for (default: 400)"
+        "--steps", type=_step_count, default=300, help="how many to train for (default: 300)"
     )
     parser.add_argument(
         "--precision",
