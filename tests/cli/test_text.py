@@ -36,6 +36,12 @@ def test_western_code_pages_give_the_same_text(read):
     assert read(WINDOWS.encode("cp1252")) == WINDOWS
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+@pytest.mark.parametrize("start", ["a \0b", "ab \0"])
+def test_a_stray_zero_does_not_pass_for_utf16(read, start, encoding):
+    assert read((start + LATIN).encode(encoding)) == start + LATIN
+
+
 def test_decomposed_accents_give_the_same_text(read):
     assert read(unicodedata.normalize("NFD", LATIN).encode()) == LATIN
 

@@ -75,7 +75,9 @@ def _decode(data: bytes) -> str:
     for bom, encoding in _BOMS:
         if data.startswith(bom):
             return _strictly(data, encoding)
-    if b"\0" in data:
+    # A stray zero in 8-bit text must not make it pass for UTF-16.
+    as_narrow = (data[:_SAMPLE].decode(encoding, "replace") for encoding in ("utf-8", "cp1252"))
+    if b"\0" in data and not any(map(_looks_like_text, as_narrow)):
         return _decode_wide(data)
     try:
         return data.decode("utf-8")
