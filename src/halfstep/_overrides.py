@@ -81,9 +81,9 @@ def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
-    make, arguments, state, *rest = (*module.__reduce_ex__(protocol), None)
+    reduced: Any = module.__reduce_ex__(protocol)
     # The state is read after the stand-ins are back, so it must not be the live dictionary.
-    return (make, arguments, copy.copy(state), *rest[:-1])
+    return (*reduced[:2], *map(copy.copy, reduced[2:3]), *reduced[3:])
 
 
 class _PlainCopy:

@@ -1,5 +1,7 @@
 """Every private or version-dependent PyTorch call, so that a new release breaks one file."""
 
+import inspect
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 _C: Any = torch._C
 _BACKWARD_OWNER = "halfstep.backward_owner"
@@ -52,6 +55,34 @@ def in_backward() -> bool:
     return not torch.compiler.is_compiling() and _C._current_graph_task_id() != -1
 
 
+_REENTRANT_CODE = checkpoint.CheckpointFunction.forward.__code__
+_NON_REENTRANT_CODE = inspect.unwrap(checkpoint.checkpoint).__code__
+
+
+def may_be_in_checkpoint() -> bool:
+    """A quick test: one kind hooks saved tensors, and the other is an `autograd.Function`."""
+    return not torch.compiler.is_compiling() and (
+        _C._autograd._top_saved_tensors_default_hooks(False) is not None
+        or not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    )
+
+
+def checkpoint_replays() -> Iterator[tuple[Any, str]]:
+    """Where each stock checkpoint around the caller keeps what it will replay, innermost first.
+
+    Torch has no way to ask. This can go once a checkpoint restores torch function modes itself.
+    """
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _REENTRANT_CODE:
+            yield frame.f_locals["ctx"], "run_function"
+        elif frame.f_code is _NON_REENTRANT_CODE:
+            steps = getattr(frame.f_locals.get("gen"), "gi_frame", None)
+            if steps is not None and "new_frame" in steps.f_locals:
+                yield steps.f_locals["new_frame"], "recompute_fn"
+        frame = frame.f_back
+
+
 def backward_owner() -> object:
     return _C._get_obj_in_tls(_BACKWARD_OWNER) if _C._is_key_in_tls(_BACKWARD_OWNER) else None
 
@@ -70,7 +101,9 @@ def owning_backward(owner: object) -> Iterator[None]:
             _C._stash_obj_in_tls(_BACKWARD_OWNER, outer)
 
 
-AccumulateGrad: type = _C._functions.AccumulateGrad
+AccumulateGrad: Any = _C._functions.AccumulateGrad
+# The node of a reentrant checkpoint, which calls its `run_function` and starts a backward of that.
+ReentrantCheckpoint: Any = checkpoint.CheckpointFunction._backward_cls
 
 
 def gradient_dtype(node: Any, slot: int) -> torch.dtype:
@@ -98,6 +131,16 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     it. `torch.utils.swap_tensors` refuses tensors that a graph still refers to.
     """
     _C._swap_tensor_impl(first, second)
+
+
+def unset_grad_dtype(leaf: Tensor) -> None:
+    """Have `grad_dtype` follow the dtype again, which only that of a new tensor does."""
+    fresh = leaf.detach().requires_grad_(leaf.requires_grad)
+    fresh.grad = leaf.grad
+    swap_contents(leaf, fresh)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(leaf, name)) is not None:
+            setattr(leaf, name, hooks)  # registers them with the new contents
 
 
 def can_hook_saved_tensors() -> bool:

@@ -94,10 +94,13 @@ def _indexed(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[tuple
 def _pop_extra(state: dict[Any, Any], key: Any, index: Any) -> SavedExtra | None:
     """Edits `state`, but none of its entries."""
     entry = state.pop(f"master.{index}", None) or state.get(key)
+    if not isinstance(entry, dict):
+        return None
     for dtype, name in _EXTRA_KEYS.items():
-        if isinstance(entry, dict) and name in entry:
+        if name in entry:
+            rest = {k: v for k, v in entry.items() if k not in (name, _CHECKSUM_KEY)}
             if entry is state.get(key):
-                state[key] = {k: v for k, v in entry.items() if k not in (name, _CHECKSUM_KEY)}
+                state[key] = rest
             if entry[name].dtype not in HALF_DTYPES:
                 return SavedExtra(dtype, entry[name], entry[_CHECKSUM_KEY])
             warnings.warn(

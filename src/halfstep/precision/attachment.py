@@ -37,7 +37,7 @@ class PolicyAttachment:
 
     def _resolve_overrides(self) -> None:
         unused = {key for key, _ in self.policy.modules if isinstance(key, str)}
-        names = []
+        names: list[str] = []
         for model in self._models:
             by_name: dict[str, torch.dtype] = {}
             for name, module in model.named_modules(remove_duplicate=False):

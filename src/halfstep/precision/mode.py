@@ -7,8 +7,8 @@ cache is off within the policy, which also marks a replay as having started insi
 """
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -67,6 +67,10 @@ class CastMode(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         rule, dtype = entry
         kwargs = kwargs or {}
+        if torch.is_autocast_cache_enabled() and self._replays_stock_autocast():
+            return func(*args, **kwargs)
+        if _torch.may_be_in_checkpoint():
+            self._join_replays()
         if dtype is not None:
             kind = self._device_type(args, kwargs)
             if not torch.is_autocast_enabled(kind):
@@ -75,6 +79,18 @@ class CastMode(TorchFunctionMode):
                 dtype = torch.get_autocast_dtype(kind)
         with _torch.disable_autocast():
             return rule(func, args, kwargs, dtype, self._native)  # type: ignore[arg-type]
+
+    def _replays_stock_autocast(self) -> bool:
+        """Whether this is a checkpoint's replay of code that ran outside the policy."""
+        return _torch.in_backward() and any(map(torch.is_autocast_enabled, self._device_types))
+
+    def _join_replays(self) -> None:
+        """Have the stock checkpoints around this call replay under the mode, in any backward."""
+        for holder, name in _torch.checkpoint_replays():
+            replay = getattr(holder, name)
+            if isinstance(replay, _Replay):
+                break
+            setattr(holder, name, _Replay(self, replay))
 
     def _device_type(self, args: Any, kwargs: dict[str, Any]) -> str:
         if len(self._device_types) == 1:
@@ -114,6 +130,15 @@ class CastMode(TorchFunctionMode):
 
 
 active_mode = functools.partial(_torch.top_function_mode, CastMode)
+
+
+class _Replay:
+    def __init__(self, mode: CastMode, function: Callable[..., Any]) -> None:
+        self._mode, self._function = mode, function
+
+    def __call__(self, *args: Any) -> Any:
+        with self._mode if active_mode() is None else nullcontext():
+            return self._function(*args)
 
 
 def _native_dtypes() -> frozenset[torch.dtype]:

@@ -118,11 +118,12 @@ def accumulate(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Na
     target = args[0]
     if target.dtype not in HALF:
         return write(func, args, kwargs, dtype, native)
-    return target.copy_(plain(func, args, kwargs, torch.float32, native))
+    args, kwargs = cast_call(args, kwargs, torch.float32)  # edited, so backward must keep the copy
+    return target.copy_(func(*args, **kwargs))
 
 
 def gather(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
-    source = args[0] if args else kwargs.get("input")
+    source: Any = args[0] if args else kwargs.get("input")
     if not (_learns_in_half(source) and _may_repeat(func, args)):
         return func(*args, **kwargs)
     index = args[1] if func is Tensor.__getitem__ else None

@@ -53,6 +53,11 @@ class Run:
                 f"run.backward() needs the loss as a tensor, not {type(loss).__name__}. Pass it "
                 "before any .item(), and take it out of the model's output first."
             )
+        if not loss.requires_grad:
+            raise RuntimeError(
+                "The loss does not require grad. Compute it outside torch.no_grad(), with no "
+                ".detach(), from parameters that are not all frozen."
+            )
         self._stepper.backward(
             loss,
             self._casts.for_backward(),

@@ -42,8 +42,9 @@ def write(path: PathLike, state: dict[str, Any]) -> None:
 
 
 def _write_draft(draft: Path, state: dict[str, Any], shown: str) -> None:
+    checksums = config.patch({"save.compute_crc32": True})  # type: ignore[attr-defined]
     try:
-        with draft.open("xb") as file, config.patch({"save.compute_crc32": True}):
+        with draft.open("xb") as file, checksums:
             torch.save(state, file)
             file.flush()
             os.fsync(file.fileno())

@@ -151,6 +151,7 @@ class Snapshots:
         step = state["unfinished_step"]
         missing = {"gradients", "overflows", "scale", "unscaled", "statistics"} - step.keys()
         unknown = {*state["masters"], *step["gradients"]} - set(names.values())
+        missing |= {"enabled", "state"} - state["scaler"].keys()
         if missing or state["random"].keys() != {"cpu", "cuda"}:
             raise KeyError(*missing or ["random"])
         if unknown:

@@ -187,6 +187,7 @@ class Stepper:
     def _step_by_closure(self, bound: BoundOptimizer, closure: Callable[[], Any]) -> Step:
         """For an optimizer that decides itself where and how often to evaluate."""
         history: list[Measurement] = []
+        plain = _plain_arithmetic(grad=True)
 
         def measure() -> Tensor:
             history.append(self.measure([bound]))
@@ -206,7 +207,6 @@ class Stepper:
                 plain = _plain_arithmetic(grad=True)
             return loss, measure()
 
-        plain = _plain_arithmetic(grad=True)
         try:
             given = any(weight.grad is not None for weight in bound.weights)
             bound.step_with_closure(evaluate, measure() if given else torch.ones(()))

@@ -4,7 +4,7 @@ Gradients live only in `.grad`, so `zero_grad()` on the model or the optimizer r
 """
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
@@ -85,22 +85,40 @@ class Gradients:
             loss = wide * self.scale.to(loss.device)
         with ExitStack() as stack:
             if self._narrow or self._scaling:
-                self._hook_graph(loss, stack)
+                self._hook_graph(loss, stack, set(), frozenset())
             stack.enter_context(_torch.owning_backward(self))
             stack.enter_context(policy)
             loss.backward(**options)
         if self._scaling:
             self._versions = {t: _stamp(t.grad) for t in self.names if t.grad is not None}
 
-    def _hook_graph(self, loss: Tensor, hooks: ExitStack) -> None:
-        graph = long_sums.sources(loss)
+    def _hook_graph(
+        self, outputs: Any, hooks: ExitStack, unscaling: set[Any], relays: frozenset[Tensor]
+    ) -> None:
+        """`unscaling`: the nodes that do so already. `relays`: leaves that pass gradients on."""
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        roots = [t.grad_fn for t in outputs if isinstance(t, Tensor) and t.grad_fn is not None]
+        graph = long_sums.sources(dict.fromkeys(roots))
         long_sums.widen_sums(graph, self.widen, hooks)
-        if self.scale is not None:
-            # Nobody else would unscale these: inputs, and tensors that another optimizer steps.
-            unscale = partial(_scaled_by, self.scale.reciprocal())
-            for node, _ in graph:
-                if isinstance(node, _torch.AccumulateGrad) and node.variable not in self.names:  # type: ignore[attr-defined]
-                    hooks.enter_context(node.register_prehook(unscale))  # type: ignore[attr-defined]
+
+        def replay(function: Callable[..., Any], *inputs: Any) -> Any:
+            result = function(*inputs)
+            detached = {value for value in inputs if isinstance(value, Tensor)}
+            self._hook_graph(result, hooks, unscaling, relays | detached)
+            return result
+
+        node: Any
+        for node in {*roots, *(node for node, _ in graph)}:
+            if type(node) is _torch.ReentrantCheckpoint:  # its graph exists only once it replays
+                hooks.callback(setattr, node, "run_function", node.run_function)
+                node.run_function = partial(replay, node.run_function)
+            elif self.scale is not None and type(node) is _torch.AccumulateGrad:
+                # Nobody else would unscale inputs, and tensors that another optimizer steps.
+                leaf = node.variable
+                if leaf not in self.names and leaf not in relays and node not in unscaling:
+                    unscaling.add(node)
+                    unscale = partial(_scaled_by, self.scale.reciprocal())
+                    hooks.enter_context(node.register_prehook(unscale))
 
     def widen(self, tensor: Tensor) -> bool:
         """Have a 16-bit parameter's gradient add up in fp32 until the step ends."""

@@ -4,7 +4,7 @@ Autograd adds what flows into a tensor in that tensor's dtype, and a bf16 sum of
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -23,10 +23,10 @@ _MOST_USES_OF_A_WEIGHT = 2
 _MOST_USES_OF_A_RESULT = 8
 
 
-def sources(loss: Tensor) -> dict[Edge, list[Edge]]:
+def sources(roots: Iterable[Any]) -> dict[Edge, list[Edge]]:
     """For each input of each node that backward will reach, the outputs that feed it."""
     found: dict[Edge, list[Edge]] = defaultdict(list)
-    waiting = [] if loss.grad_fn is None else [loss.grad_fn]
+    waiting = list(roots)
     seen = set(waiting)
     while waiting:
         node = waiting.pop()
@@ -47,7 +47,7 @@ def widen_sums(
     for (node, slot), feeds in graph.items():
         if len(feeds) <= _MOST_USES_OF_A_WEIGHT:
             continue
-        if isinstance(node, _torch.AccumulateGrad) and widen_weight(node.variable):  # type: ignore[attr-defined]
+        if isinstance(node, _torch.AccumulateGrad) and widen_weight(node.variable):
             continue
         if len(feeds) > _MOST_USES_OF_A_RESULT and _torch.gradient_dtype(node, slot) in HALF_DTYPES:
             total = _WideSum(len(feeds))

@@ -85,7 +85,7 @@ class RunningStatistics:
         self._before = None
         if state is not None:
             self.remember()
-            now = self._before or {}
+            now: dict[tuple[int, str], tuple[Tensor, Tensor]] = self._before or {}
             self._before = {key: (now[key][0], old) for key, old in state.items() if key in now}
 
 

@@ -69,7 +69,10 @@ class WeightStorage:
         while self._overrides:
             self._overrides.pop().remove()
         for weight in self._dtypes:
+            was_narrow = weight.dtype in HALF_DTYPES
             self.masters.store_as(weight, torch.float32, with_master=False)
+            if was_narrow:  # or a later `model.double()` would keep fp32 gradients
+                _torch.unset_grad_dtype(weight)
             for name in _COPY_METHODS:
                 vars(weight).pop(name, None)
         self._flatten_recurrent_weights()
