@@ -1,0 +1,146 @@
+"""A stock checkpoint replays under the policy that it recorded under."""
+
+import functools
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    Calls,
+    assert_no_policy_is_active,
+    assert_same,
+    gradients,
+    prepare,
+    probe,
+    true_gradients,
+    with_sgd,
+)
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import halfstep
+
+
+def function(model, x):
+    return F.linear(F.linear(x, model.w).softmax(-1), model.w).exp()
+
+
+def in_fp32(model, x, wrap):
+    with torch.autocast("cpu", enabled=False):
+        return wrap(model.block, x)
+
+
+def nested(model, x, wrap):
+    return wrap(lambda x: function(model, wrap(model.block, x)), x)
+
+
+INSIDE = {
+    "module": lambda m, x, wrap: wrap(m.block, x).exp(),
+    "function": lambda m, x, wrap: wrap(lambda x: function(m, x), x),
+    "function calling a module": lambda m, x, wrap: wrap(lambda x: m.block(x).exp(), x),
+    "attention": lambda m, x, wrap: wrap(lambda x: m.attention(x, x, x)[0], x),
+    "nested": nested,
+    "nested functions": lambda m, x, wrap: wrap(
+        lambda x: wrap(lambda x: function(m, x), x).sin(), x
+    ),
+    "casts off": in_fp32,
+}
+
+
+def under_stock_autocast(model, x, wrap):
+    with torch.autocast("cpu", torch.bfloat16):
+        return wrap(lambda x: (model.block(x) @ x.T).softmax(-1).exp(), x)
+
+
+OUTSIDE = {
+    "under stock autocast": under_stock_autocast,
+    "whole model": lambda m, x, wrap: wrap(lambda x: m(x, lambda f, x: f(x)), x),
+    "submodule": lambda m, x, wrap: wrap(m.block, x),
+    "function of submodules": lambda m, x, wrap: wrap(lambda x: m.block(m.block(x) @ x.T @ x), x),
+}
+
+
+def gradients_with(wrap, place, precision, backward):
+    torch.manual_seed(0)
+    model = Calls(
+        INSIDE.get(place, INSIDE["module"]),
+        w=torch.randn(8, 8) / 3,
+        block=nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Dropout(0.2), nn.Linear(8, 8)),
+        attention=nn.MultiheadAttention(8, 2),
+    )
+    run = prepare(model, None, precision, scaler=halfstep.LossScaler(enabled=False))
+    x = torch.randn(4, 8, requires_grad=True)
+    loss = probe(OUTSIDE[place](model, x, wrap) if place in OUTSIDE else model(x, wrap))
+    if backward == "grad":
+        return torch.autograd.grad(loss, [x, *model.parameters()], allow_unused=True)
+    run.backward(loss) if backward == "run" else loss.backward()
+    return x.grad, {name: grad.to(model.w.dtype) for name, grad in gradients(model).items()}
+
+
+@pytest.mark.parametrize(
+    ("reentrant", "backward"),
+    [(True, "run"), (True, "bare"), (False, "run"), (False, "bare"), (False, "grad")],
+)
+@pytest.mark.parametrize("place", [*INSIDE, *OUTSIDE])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "fp16"])
+def test_checkpointing_changes_no_gradient(place, reentrant, backward, precision, arithmetic):
+    def wrap(function, x):
+        return checkpoint(function, x, use_reentrant=reentrant)
+
+    expected = gradients_with(lambda function, x: function(x), place, precision, backward)
+    assert_same(gradients_with(wrap, place, precision, backward), expected)
+    assert_no_policy_is_active()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_long_sums_inside_a_checkpoint_are_in_fp32(reentrant, narrow):
+    def forward(model, x):
+        def uses(x):
+            return sum((x * model.w).sum() for _ in range(1001))
+
+        return checkpoint(uses, x, use_reentrant=reentrant)
+
+    model = Calls(forward, w=torch.ones(1))
+    run = with_sgd(model, narrow)
+    found = true_gradients(run, model, model(torch.ones(1, requires_grad=True)))
+    assert found["w"].item() == 1001
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("also_outside", [False, True])
+def test_a_tensor_of_no_run_gets_its_true_gradient(also_outside, reentrant, precision):
+    def forward(model, x):
+        wrap = functools.partial(checkpoint, use_reentrant=reentrant)
+        x = wrap(lambda x: wrap(lambda x: x * model.w * free, x) * free, x)
+        return wrap(lambda x: x * free, x)
+
+    free, x = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    model = Calls(forward, w=torch.full((1,), 3.0))
+    run = with_sgd(model, precision)
+    loss = model(x) + free if also_outside else model(x)
+    run.backward(loss, retain_graph=True)
+    assert true_gradients(run, model, loss) == {"w": 2}
+    assert (free.grad, x.grad) == (18 + 2 * also_outside, 6)
+
+
+def test_a_checkpoint_keeps_no_activation_alive(narrow):
+    inner = []
+
+    def block(x):
+        inner.append(weakref.ref((h := F.linear(x, model.w)).untyped_storage()))
+        return h.sin()
+
+    model = Calls(lambda m, x: checkpoint(block, x, use_reentrant=False), w=torch.ones(2, 2))
+    run = with_sgd(model, narrow)
+    gc.disable()
+    try:
+        x = torch.ones(2, requires_grad=True) * 2
+        loss, given = model(x).sum(), weakref.ref(x)
+        assert inner[0]() is None
+        run.backward(loss)
+        del x, loss
+        assert given() is None
+    finally:
+        gc.enable()

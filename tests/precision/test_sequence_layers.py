@@ -1,0 +1,106 @@
+"""Recurrent and attention layers, which take kernel paths of their own."""
+
+import pytest
+import torch
+from support import (
+    assert_learns_like_fp32,
+    compute_dtype,
+    probe,
+    relative_error,
+    tolerance,
+    with_sgd,
+)
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:LSTM with projections", "ignore:The PyTorch API of nested tensors"
+)
+
+RECURRENT = {
+    "rnn": lambda: nn.RNN(5, 6),
+    "relu rnn": lambda: nn.RNN(5, 6, nonlinearity="relu", bias=False),
+    "gru": lambda: nn.GRU(5, 6, 2, bidirectional=True),
+    "lstm": lambda: nn.LSTM(5, 6, 2, bidirectional=True),
+    "projected lstm": lambda: nn.LSTM(5, 6, proj_size=3),
+}
+
+
+def first(result):
+    return first(result[0]) if isinstance(result, tuple) else result
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+@pytest.mark.parametrize("name", RECURRENT)
+def test_recurrent_layers(name, packed, narrow, arithmetic):
+    model, x = RECURRENT[name](), torch.randn(7, 3, 5)
+    x = pack_padded_sequence(x, [4, 7, 2], enforce_sorted=False) if packed else x
+
+    def loss(model):
+        _, state = model(x)
+        output, state = model(x, state)
+        assert first(output).dtype is first(state).dtype is torch.float32
+        return probe(first(output)) + probe(first(state))
+
+    run, _ = assert_learns_like_fp32(model, loss, narrow, slack=2)
+    with run.autocast(), torch.no_grad():
+        output, state = model(x)
+    assert first(output).dtype is first(state).dtype is compute_dtype(narrow)
+
+
+@pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+def test_cells(kind, narrow, arithmetic):
+    xs = torch.randn(6, 3, 5)
+
+    def loss(cell):
+        state = None
+        for x in xs:
+            state = cell(x, state)
+        return probe(first(state))
+
+    assert_learns_like_fp32(kind(5, 6), loss, narrow)
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_a_long_sequence_sums_its_gradients_in_fp32(kind, narrow, arithmetic):
+    x = torch.ones(1000, 1, 2)
+    assert_learns_like_fp32(kind(2, 4), lambda m: m(x)[0].mean() * 8, narrow)
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+@pytest.mark.parametrize("options", [{}, {"kdim": 8, "vdim": 8, "add_bias_kv": True}])
+def test_multihead_attention(options, need_weights, narrow, arithmetic):
+    model = nn.MultiheadAttention(8, 2, batch_first=True, **options)
+    x, bias = torch.randn(2, 5, 8), torch.randn(5, 5)
+    padding = torch.zeros(2, 5).index_fill(1, torch.tensor(4), -torch.inf)
+
+    def loss(model):
+        return probe(model(x, x, x, padding, need_weights, attn_mask=bias)[0])
+
+    assert_learns_like_fp32(model, loss, narrow)
+
+
+def test_the_table_holds_inside_multihead_attention(narrow, arithmetic):
+    model, x = nn.MultiheadAttention(8, 2), torch.randn(5, 2, 8)
+    with with_sgd(model, narrow).autocast():
+        output, weights = model(x, x, x, average_attn_weights=False)
+    assert (output.dtype, weights.dtype) == (compute_dtype(narrow), torch.float32)
+
+
+def test_transformer_in_training_and_evaluation(precision, arithmetic):
+    model = nn.Transformer(16, 2, 1, 1, 32, dropout=0.0, activation="gelu", batch_first=True)
+    source, target = torch.randn(2, 6, 16), torch.randn(2, 4, 16)
+    padding = torch.arange(6) >= torch.tensor([[6], [4]])
+    masks = {
+        "tgt_mask": model.generate_square_subsequent_mask(4),
+        "src_key_padding_mask": padding,
+        "memory_key_padding_mask": padding,
+    }
+    _, plain = assert_learns_like_fp32(
+        model, lambda m: probe(m(source, target, **masks)), precision
+    )
+    for without_grad in (torch.no_grad, torch.inference_mode):
+        with without_grad():
+            found, expected = (m.eval()(source, target, **masks) for m in (model, plain))
+        assert found.dtype is torch.float32
+        assert relative_error(found, expected) < tolerance(precision)

@@ -1,0 +1,60 @@
+"""The same promises on a GPU."""
+
+import pytest
+import torch
+from support import (
+    assert_learns_like_fp32,
+    assert_same,
+    loss_of,
+    mlp,
+    prepare,
+    probe,
+    train,
+)
+from torch import nn
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def start(precision, **options):
+    model = mlp(**options).cuda()
+    return prepare(model, torch.optim.AdamW(model.parameters()), precision, clip_norm=1), model
+
+
+def test_gradients_follow_fp32(narrow):
+    x = torch.randn(5, 3, 8, device="cuda")
+    assert_learns_like_fp32(mlp(norm=True).cuda(), loss_of, narrow)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu").cuda()
+    assert_learns_like_fp32(layer, lambda m: probe(m(x)), narrow)
+
+
+def test_a_skipped_step_changes_no_weight_or_statistic(precision):
+    run, model = start(precision, norm=True)
+    train(run, model, [0])
+    before = run.export()
+    run.backward(loss_of(model) * torch.nan)
+    assert not run.step().applied
+    assert_same(run.export(), before)
+
+
+def test_a_fused_step_does_not_wait_for_the_device(precision):
+    run, model = start(precision)
+    train(run, model, range(2))
+    run.backward(loss_of(model))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step = run.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert step.applied
+
+
+def test_a_resumed_run_is_bit_identical(precision, tmp_path):
+    run, model = start(precision, dropout=0.1)
+    train(run, model, range(2))
+    run.save(tmp_path / "run.pt")
+    train(run, model, [2])
+    resumed, twin = start(precision, dropout=0.1, seed=1)
+    resumed.load(tmp_path / "run.pt")
+    train(resumed, twin, [2])
+    assert_same(resumed.export(), run.export())
