@@ -1,5 +1,6 @@
 """Every private or version-dependent PyTorch call, so that a new release breaks one file."""
 
+import ctypes
 import inspect
 import sys
 import types
@@ -84,21 +85,30 @@ def checkpoint_replays() -> Iterator[tuple[Any, str]]:
 
 
 def backward_owner() -> object:
-    return _C._get_obj_in_tls(_BACKWARD_OWNER) if _C._is_key_in_tls(_BACKWARD_OWNER) else None
+    return _C._get_obj_in_tls(_BACKWARD_OWNER)[0] if _C._is_key_in_tls(_BACKWARD_OWNER) else None
 
 
 @contextmanager
 def owning_backward(owner: object) -> Iterator[None]:
     """Name who runs this backward. Unlike a context variable, it reaches the device threads."""
     outer = backward_owner()
-    _C._stash_obj_in_tls(_BACKWARD_OWNER, owner)
+    _stash_owner(owner)
     try:
         yield
     finally:
         if outer is None and hasattr(_C, "_remove_obj_from_tls"):
             _C._remove_obj_from_tls(_BACKWARD_OWNER)
         else:
-            _C._stash_obj_in_tls(_BACKWARD_OWNER, outer)
+            _stash_owner(outer)
+
+
+def _stash_owner(owner: object) -> None:
+    """Torch 2.11 releases a reference here that it never took, which would free a live object."""
+    box = [owner]  # new, so that no other thread moves its count
+    references = sys.getrefcount(box)
+    _C._stash_obj_in_tls(_BACKWARD_OWNER, box)
+    if sys.getrefcount(box) == references:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
 
 
 AccumulateGrad: Any = _C._functions.AccumulateGrad
