@@ -18,6 +18,8 @@ _COPY_METHODS = ("__deepcopy__", "__reduce_ex__")
 class Override:
     """Replaces one method of one module. Subclasses define `__call__`, which calls `inner`."""
 
+    inherited = False  # if true, copies keep it, and the subclass's `__reduce__` says how
+
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.name = module, name
         self.inner: Callable[..., Any] = getattr(module, name)
@@ -46,6 +48,10 @@ class Override:
         return functools.partial, (self.inner,)
 
 
+def has_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module) or type(module).forward is not nn.Module.forward
+
+
 def overrides_of(module: nn.Module, name: str) -> Iterator[Override]:
     """The stack of stand-ins for one method, outermost first."""
     method = vars(module).get(name)
@@ -70,7 +76,12 @@ def _plain(module: nn.Module) -> Iterator[None]:
         for name in _COPY_METHODS:
             attributes.pop(name, None)
         for name in ours:
+            heir = next(
+                (o for o in overrides_of(module, name) if o.inherited and not o.removed), None
+            )
             _peel(attributes, name, lambda _: True)
+            if heir is not None:
+                attributes[name] = heir
         yield
     finally:
         attributes.update(ours)

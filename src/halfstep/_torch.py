@@ -1,6 +1,7 @@
 """Every private or version-dependent PyTorch call, so that a new release breaks one file."""
 
 import ctypes
+import functools
 import inspect
 import sys
 import types
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _C: Any = torch._C
 _BACKWARD_OWNER = "halfstep.backward_owner"
@@ -26,6 +28,7 @@ ASSIGN_FLAG = "assign_to_params_buffers"
 
 NormBase = nn.modules.batchnorm._NormBase
 disable_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
+disable_dispatch_modes: Callable[[], AbstractContextManager[None]] = _C._DisableTorchDispatch
 disable_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 
 
@@ -84,32 +87,35 @@ def checkpoint_replays() -> Iterator[tuple[Any, str]]:
         frame = frame.f_back
 
 
-def backward_owner() -> object:
-    return _C._get_obj_in_tls(_BACKWARD_OWNER)[0] if _C._is_key_in_tls(_BACKWARD_OWNER) else None
+def scoped_value(key: str) -> object:
+    return _C._get_obj_in_tls(key)[0] if _C._is_key_in_tls(key) else None
 
 
 @contextmanager
-def owning_backward(owner: object) -> Iterator[None]:
-    """Name who runs this backward. Unlike a context variable, it reaches the device threads."""
-    outer = backward_owner()
-    _stash_owner(owner)
+def scoping(key: str, value: object) -> Iterator[None]:
+    """Like a context variable, but it reaches the threads on which devices run backward."""
+    outer = scoped_value(key)
+    _stash(key, value)
     try:
         yield
     finally:
         if outer is None and hasattr(_C, "_remove_obj_from_tls"):
-            _C._remove_obj_from_tls(_BACKWARD_OWNER)
+            _C._remove_obj_from_tls(key)
         else:
-            _stash_owner(outer)
+            _stash(key, outer)
 
 
-def _stash_owner(owner: object) -> None:
+def _stash(key: str, value: object) -> None:
     """Torch 2.11 releases a reference here that it never took, which would free a live object."""
-    box = [owner]  # new, so that no other thread moves its count
+    box = [value]  # new, so that no other thread moves its count
     references = sys.getrefcount(box)
-    _C._stash_obj_in_tls(_BACKWARD_OWNER, box)
+    _C._stash_obj_in_tls(key, box)
     if sys.getrefcount(box) == references:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
 
+
+backward_owner = functools.partial(scoped_value, _BACKWARD_OWNER)
+owning_backward = functools.partial(scoping, _BACKWARD_OWNER)
 
 AccumulateGrad: Any = _C._functions.AccumulateGrad
 # The node of a reentrant checkpoint, which calls its `run_function` and starts a backward of that.
@@ -154,12 +160,48 @@ def unset_grad_dtype(leaf: Tensor) -> None:
 
 
 def can_hook_saved_tensors() -> bool:
-    """False where our hooks would shadow someone else's, or torch forbids them."""
-    return (
-        not torch.compiler.is_compiling()
-        and _C._autograd._saved_tensors_hooks_is_enabled()
-        and _C._autograd._top_saved_tensors_default_hooks(False) is None
-    )
+    return not torch.compiler.is_compiling() and _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The pack and unpack hooks in force. Only the innermost pair is ever called."""
+    return _C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def top_dispatch_mode(kind: type) -> Any:
+    for index in range(_C._len_torch_dispatch_stack() - 1, -1, -1):
+        if isinstance(mode := _C._get_dispatch_stack_at(index), kind):
+            return mode
+    return None
+
+
+def schema(operation: Any) -> Any:
+    return operation._schema
+
+
+def graph_is_retained() -> bool:
+    """Whether the backward that is running leaves its graph for another."""
+    return _C._autograd._get_current_graph_task_keep_graph()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_by(node: Any) -> Iterator[Any]:
+    """What a backward node holds, as it holds it: no unpack hook is run."""
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            try:
+                found = getattr(node, name)
+            except RuntimeError:  # already freed, which backward will report
+                continue
+            for saved in found if isinstance(found, tuple) else (found,):
+                yield getattr(saved, "data", None)
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:

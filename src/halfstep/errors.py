@@ -59,3 +59,11 @@ def count(option: str, value: object) -> int:
     if not checked.is_integer():
         raise ValueError(f"{option} must be a whole number, not {value!r}.")
     return int(checked)
+
+
+def edited(user: str, shape: Sequence[int]) -> RuntimeError:
+    return RuntimeError(
+        f"A tensor of shape {list(shape)} that {user} needs for backward has been modified by an "
+        "inplace operation since the forward pass. Write `x = x + y` for `x += y`, edit a clone, "
+        "or call backward before the weights are updated."
+    )

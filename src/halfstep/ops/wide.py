@@ -13,27 +13,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep import _torch
+from halfstep import _torch, errors
 from halfstep._nested import map_nested
 from halfstep.kernels.formats import HALF_DTYPES
 
 TILE = 1 << 22  # elements of a weight that are widened at once
 
 
+def _keep(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), _torch.version(tensor)
+
+
+def _take(kept: tuple[Tensor, int]) -> Tensor:
+    tensor, version = kept
+    if _torch.version(tensor) != version:  # hooks switch off autograd's own check
+        raise errors.edited("an operation", tensor.shape)
+    return tensor
+
+
 class _Saved(NamedTuple):
-    tensor: Tensor
-    version: int
-    view: tuple[Any, ...] | None  # where the saved tensor lay in the widened copy of `tensor`
+    packed: Any
+    unpack: Callable[[Any], Tensor]
+    view: tuple[Any, ...] | None  # where the saved tensor lay in the widened copy
 
 
 def _unpack(saved: _Saved) -> Tensor:
-    if _torch.version(saved.tensor) != saved.version:  # hooks switch off autograd's own check
-        raise RuntimeError(
-            f"A tensor of shape {list(saved.tensor.shape)} that backward needs has been modified "
-            "by an inplace operation since the forward pass. Edit a clone of it, or call backward "
-            "before the weights are updated."
-        )
-    return saved.tensor if saved.view is None else saved.tensor.float().as_strided(*saved.view)
+    tensor = saved.unpack(saved.packed)
+    return tensor if saved.view is None else tensor.float().as_strided(*saved.view)
 
 
 class _Widening:
@@ -45,6 +51,8 @@ class _Widening:
         self._copies: list[Tensor] = []  # held, so that no other storage takes their identity
 
     def __enter__(self) -> "_Widening":
+        # Ours would shadow those of a checkpoint or a region, so we hand everything on to them.
+        self._outer = (self._hooked and _torch.saved_tensor_hooks()) or (_keep, _take)
         hooks = torch.autograd.graph.saved_tensors_hooks
         self._hooks: Any = hooks(self._pack, _unpack) if self._hooked else nullcontext()
         self._hooks.__enter__()
@@ -52,7 +60,7 @@ class _Widening:
 
     def __exit__(self, *error: Any) -> None:
         self._hooks.__exit__(*error)
-        self._hooks = None
+        self._hooks, self._outer = None, (_keep, _take)
         self._sources.clear()  # the graph holds on to this object
         self._copies.clear()
 
@@ -67,10 +75,10 @@ class _Widening:
 
     def _pack(self, saved: Tensor) -> _Saved:
         source = self._sources.get(_torch.storage_id(saved)) if _has_storage(saved) else None
+        pack, unpack = self._outer
         if source is None:
-            return _Saved(saved.detach(), _torch.version(saved), None)
-        view = (saved.shape, saved.stride(), saved.storage_offset())
-        return _Saved(source.detach(), _torch.version(source), view)
+            return _Saved(pack(saved), unpack, None)
+        return _Saved(pack(source), unpack, (saved.shape, saved.stride(), saved.storage_offset()))
 
 
 def _has_storage(tensor: Tensor) -> bool:

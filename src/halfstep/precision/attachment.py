@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import _torch, errors
-from halfstep._overrides import Override
+from halfstep._overrides import Override, has_forward
 from halfstep.precision.casts import CASTABLE, HALF
 from halfstep.precision.entry import Fp32Entry, PolicyEntry
 from halfstep.precision.mode import CastMode, active_mode
@@ -47,7 +47,7 @@ class PolicyAttachment:
                 by_name[name] = chosen[-1][1] if chosen else inherited
                 parent = model.get_submodule(name.rpartition(".")[0])
                 # A container is never called, so its children open the region in its place.
-                if chosen or (parent in self._boundaries and not _has_forward(parent)):
+                if chosen or (parent in self._boundaries and not has_forward(parent)):
                     self._boundaries.add(module)
                     self._computes_in[module] = by_name[name]
                 self._computes_in.setdefault(module, by_name[name])
@@ -101,13 +101,9 @@ class PolicyAttachment:
         return self._mode if self.casts and active_mode() is not self._mode else nullcontext()
 
 
-def _has_forward(module: nn.Module) -> bool:
-    return "forward" in vars(module) or type(module).forward is not nn.Module.forward
-
-
 def _entry_points(module: nn.Module) -> list[str]:
     """The methods in which the module's 16-bit weights can meet fp32 tensors."""
-    names = ["forward"] if _has_forward(module) else []
+    names = ["forward"] if has_forward(module) else []
     if _torch.has_forward_hooks(module):  # such as spectral_norm's
         names.append(_torch.CALL_METHOD)
     weights = set(_torch.own_parameters(module))

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from halfstep.kernels import Kernels
+from halfstep.memory.attachment import MemoryAttachment
 from halfstep.optim._binding import inherit_masters
 from halfstep.optim._optimizers import check_state
 from halfstep.precision import Policy, PolicyAttachment, resolve_precision
@@ -15,6 +16,7 @@ from halfstep.run import arguments
 from halfstep.run.running import Run
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Stepper
+from halfstep.stepping.footprint import FootprintCounter
 from halfstep.weights.gradients import Gradients
 from halfstep.weights.statistics import RunningStatistics
 from halfstep.weights.storage import WeightStorage, parameter_names
@@ -26,6 +28,7 @@ def prepare(
     *,
     precision: str | torch.dtype | Policy = "auto",
     state: str = "exact",
+    memory: str | float | None = None,
     clip_norm: float | None = None,
     scheduler: Any = None,
     scaler: LossScaler | None = None,
@@ -42,6 +45,8 @@ def prepare(
             or "fp16" for 16-bit weights with fp32 masters; or a `Policy`. "auto" is "bf16-mixed",
             or "fp16-mixed" on a GPU without bf16.
         state: "exact", for fp32 masters and moments.
+        memory: None keeps what autograd saves, and "min" recomputes all that it can. Bytes, or
+            text such as "6GiB" or "80%", bound the peak of the whole step.
         clip_norm: The limit on the norm of all gradients that are stepped. None and 0 mean none.
         scheduler: One or a list, stepped once for each update that is applied.
         scaler: A `LossScaler`. By default losses are scaled only where fp16 is in use.
@@ -62,6 +67,7 @@ def prepare(
     casts = PolicyAttachment(models, resolve_precision(precision, devices))
     scaler = arguments.check_scaler(scaler, uses_fp16=torch.float16 in casts.dtypes)
     storage = WeightStorage(models, casts.weight_dtypes())
+    regions = MemoryAttachment(models, memory)
     kernels = Kernels()
     for device in devices if optimizers else ():
         kernels.backend(device)  # so that a broken install fails now
@@ -77,4 +83,5 @@ def prepare(
     gradients.watch(names)
     stepper = Stepper(gradients, statistics, storage.masters, kernels, scaler, clip_norm)
     stepper.bind(optimizers, schedulers)
-    return Run((model, optimizer), models, casts, storage, stepper)
+    regions.attach(FootprintCounter(models, storage.masters, stepper))
+    return Run((model, optimizer), models, casts, storage, stepper, regions)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep._nested import map_nested
+from halfstep.memory.attachment import MemoryAttachment
 from halfstep.precision import PolicyAttachment
 from halfstep.saving import files
 from halfstep.saving.snapshot import Snapshots, plain_numbers
@@ -27,9 +28,11 @@ class Run:
         casts: PolicyAttachment,
         storage: WeightStorage,
         stepper: Stepper,
+        memory: MemoryAttachment,
     ) -> None:
         self._given, self._models = given, models
         self._casts, self._storage, self._stepper = casts, storage, stepper
+        self._memory = memory
         self._snapshots = Snapshots(models, storage, stepper)
         self._detached = False
 
@@ -58,14 +61,16 @@ class Run:
                 "The loss does not require grad. Compute it outside torch.no_grad(), with no "
                 ".detach(), from parameters that are not all frozen."
             )
-        self._stepper.backward(
-            loss,
-            self._casts.for_backward(),
-            gradient=gradient,
-            retain_graph=retain_graph,
-            create_graph=create_graph,
-            inputs=inputs,
-        )
+        retained = create_graph if retain_graph is None else retain_graph
+        with self._memory.backward(loss, retained, self._stepper.discard):
+            self._stepper.backward(
+                loss,
+                self._casts.for_backward(),
+                gradient=gradient,
+                retain_graph=retain_graph,
+                create_graph=create_graph,
+                inputs=inputs,
+            )
 
     def unscale(self) -> None:
         """Make each `.grad` the true gradient, to log or edit. `step` uses the edits."""
@@ -90,6 +95,7 @@ class Run:
                 f"The argument of run.step() is a closure, not {type(closure).__name__}. To step "
                 "one optimizer, write run.step(optimizer=...)."
             )
+        self._memory.before_update()
         return self._stepper.step(closure, optimizer)
 
     def autocast(self) -> AbstractContextManager[None]:
@@ -129,6 +135,7 @@ class Run:
     def detach(self) -> tuple[Any, Any]:
         """End the run. Returns the model and the optimizer as they were passed, plain and fp32."""
         if not self._detached:
+            self._memory.detach()
             self._stepper.release()
             self._casts.detach()
             self._storage.detach()

@@ -180,6 +180,12 @@ class Stepper:
                     scheduler.step()
         return Step(measured.finite, measured.norm, measured.scale)
 
+    def discard(self) -> None:
+        """Forget the step that is under way, as if its batches had never been seen."""
+        with _plain_arithmetic():
+            self.statistics.settle(torch.tensor(False))
+        self.clear()
+
     def clear(self) -> None:
         self.gradients.clear()
         self.overflows = {}

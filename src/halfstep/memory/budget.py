@@ -1,0 +1,262 @@
+"""Hold each pass within a budget: measure a new shape once, then follow its plan.
+
+A pass is all the forward calls up to a backward. One that is measured keeps nothing, so the budget
+holds from the first step on.
+"""
+
+import math
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from halfstep import _torch
+from halfstep.memory import planning, storages
+from halfstep.memory.closing import Closed
+from halfstep.memory.holders import Resident
+from halfstep.memory.meter import Meter
+from halfstep.memory.saved import Inspector, Replayer
+from halfstep.memory.sizes import format_size
+
+_CLOSE_ENOUGH = 0.75  # a batch at least this share of a measured one's size uses its plan
+_MOST_PROFILES = 64
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+class Footprint(NamedTuple):
+    """The bytes of a step apart from its activations, with state that is yet to be made."""
+
+    weights: int
+    state: int  # masters and the optimizer's
+    gradients: int
+    accumulated: int  # gradients, when several backward calls add up
+    update: int  # temporaries
+    accumulating: bool  # whether there are gradients now
+    tensors: Sequence[Tensor]  # the weights, buffers and state that exist
+
+
+@dataclass
+class Profile:
+    shapes: Shapes
+    calls: dict[Hashable, planning.Call]
+    with_gradients: list[int]
+    without_gradients: list[int]
+    plans: dict[tuple[bool, int], dict[Hashable, set[int]]] = field(default_factory=dict)
+
+    def covers(self, shapes: Shapes) -> bool:
+        return len(shapes) == len(self.shapes) and all(
+            len(new) == len(old) and all(a <= b for a, b in zip(new, old, strict=True))
+            for new, old in zip(shapes, self.shapes, strict=True)
+        )
+
+    def peaks(self, footprint: Footprint) -> tuple[int, list[int]]:
+        """The bytes that are there all through the pass, and the peaks on top of them."""
+        fixed = footprint.weights + footprint.state
+        if footprint.accumulating:
+            return fixed + footprint.accumulated, self.without_gradients
+        return fixed, self.with_gradients
+
+
+@dataclass
+class _Pass:
+    shapes: Shapes
+    footprint: Footprint
+    profile: Profile | None = None
+    kept: dict[Hashable, set[int]] = field(default_factory=dict)
+    meter: Meter | None = None
+    calls: dict[Hashable, planning.Call] = field(default_factory=dict)
+    counts: Counter[Hashable] = field(default_factory=Counter)
+    replayers: list[weakref.ref[Replayer]] = field(default_factory=list)
+    graphs: list[weakref.ref[Any]] = field(default_factory=list)
+
+
+class _Token:
+    """Lives as long as the graph of a call."""
+
+
+class Budget:
+    def __init__(
+        self, limit: int, device: torch.device, footprint: Callable[[], Footprint]
+    ) -> None:
+        self.limit, self._device, self._footprint = limit, device, footprint
+        self.profiles: list[Profile] = []
+        self.measurements = 0
+        self._pass: _Pass | None = None
+        self._depth = 0
+        self._refusal: str | None = None
+
+    def call(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a model or a region as a part of the current pass."""
+        if self._depth or _torch.in_backward():
+            return forward(*args, **kwargs)
+        with storages.unobserved():
+            inputs = storages.tensors_in((args, kwargs))
+            if self._pass is None or not any(ref() for ref in self._pass.graphs):
+                self._pass = self._begin(tuple(tuple(t.shape) for t in inputs if not t.is_nested))
+        current = self._pass
+        with ExitStack() as stack:
+            if current.meter is not None:
+                stack.enter_context(current.meter).track_all(inputs)
+            self._depth += 1
+            try:
+                result = forward(*args, **kwargs)
+            finally:
+                self._depth -= 1
+        with storages.unobserved():
+            for node in {t.grad_fn for t in storages.tensors_in(result)} - {None}:
+                token = node.metadata.setdefault(_Token, _Token())  # type: ignore[union-attr]
+                current.graphs.append(weakref.ref(token))
+        return result
+
+    def _begin(self, shapes: Shapes) -> _Pass:
+        current = _Pass(shapes, self._footprint())
+        covering = [profile for profile in self.profiles if profile.covers(shapes)]
+        profile = min(covering, key=lambda each: _volume(each.shapes), default=None)
+        if profile is not None:
+            current.profile, current.kept = profile, self._plan(profile, current.footprint)
+            complete = all(len(current.kept[k]) == len(c.sizes) for k, c in profile.calls.items())
+            if complete or _volume(shapes) >= _CLOSE_ENOUGH * _volume(profile.shapes):
+                return current
+        return _Pass(
+            shapes, current.footprint, meter=Meter(self._device, current.footprint.tensors)
+        )
+
+    def _plan(self, profile: Profile, footprint: Footprint) -> dict[Hashable, set[int]]:
+        fixed, peaks = profile.peaks(footprint)
+        key = footprint.accumulating, fixed
+        if key not in profile.plans:
+            if len(profile.plans) > 4:
+                profile.plans.clear()
+            calls = list(profile.calls.values())
+            profile.plans[key] = planning.plan(calls, peaks, self.limit - fixed)
+        return profile.plans[key]
+
+    def wants_timings(self) -> bool:
+        return self._depth > 0 and self._pass is not None and self._pass.meter is not None
+
+    def choose(self, region: object, closed: Closed) -> None:
+        current, replayer = self._pass, closed.replayer
+        if current is None or not self._depth:
+            replayer.drop(closed.sizes)
+            return
+        current.counts[region] += 1
+        key = region, current.counts[region]
+        current.replayers.append(weakref.ref(replayer))
+        if current.profile is not None and not _as_measured(current.profile.calls.get(key), closed):
+            self._give_up_plan(current)
+        replayer.drop(closed.sizes.keys() - current.kept.get(key, ()))
+        if current.meter is not None:
+            self._note(current, current.meter, key, closed)
+
+    def _give_up_plan(self, current: _Pass) -> None:
+        """The pass has outgrown its measurement: free all now, and measure the next one."""
+        self.profiles = [profile for profile in self.profiles if profile is not current.profile]
+        current.profile, current.kept = None, {}
+        for ref in current.replayers:
+            if (replayer := ref()) is not None:
+                replayer.drop(replayer.users)
+
+    def _note(self, current: _Pass, meter: Meter, key: Hashable, closed: Closed) -> None:
+        replayer = closed.replayer
+        for holder in replayer.holders.values():
+            if isinstance(holder, Resident):
+                meter.track(holder.storage)
+        seconds = closed.seconds or []
+        call = planning.Call(
+            key, closed.structure, closed.sizes, replayer.program, seconds, meter.mark()
+        )
+        current.calls[key] = call
+        targets, metered = set(replayer.dropped), weakref.ref(meter)
+
+        def on_backward() -> Inspector | None:
+            meter = metered()
+            if meter is None:
+                return None
+            call.end = meter.mark()
+
+            def inspect(_: int, alive: dict[int, UntypedStorage]) -> None:
+                for storage in alive.values():
+                    meter.track(storage)
+                # Under a plan, those yet to be made may have been kept, and be here already.
+                meter.sample(sum(call.sizes.get(value, 0) for value in targets - alive.keys()))
+
+            return inspect
+
+        replayer.on_backward = on_backward
+
+    @contextmanager
+    def backward(self, loss: Tensor, retained: bool, discard: Callable[[], None]) -> Iterator[None]:
+        """End the pass. If it did not fit, `discard` what it has left behind, and raise."""
+        current, self._pass, self._refusal = self._pass, None, None
+        with ExitStack() as hooks:
+            if current is not None and current.meter is not None:
+                with storages.unobserved():
+                    current.meter.watch_backward(loss, hooks)
+            yield
+        if current is None:
+            return
+        if current.meter is not None:
+            current.profile = self._learn(current, current.meter, retained)
+        if current.profile is not None:
+            self._check(current.profile, current.footprint, discard)
+
+    def _learn(self, current: _Pass, meter: Meter, retained: bool) -> Profile:
+        for call in current.calls.values() if retained else ():
+            call.end = None
+        planning.rank_options(list(current.calls.values()))
+        profile = Profile(
+            current.shapes, current.calls, meter.with_gradients, meter.without_gradients
+        )
+        self.profiles = [*self.profiles[1 - _MOST_PROFILES :], profile]
+        self.measurements += 1
+        return profile
+
+    def _check(self, profile: Profile, footprint: Footprint, discard: Callable[[], None]) -> None:
+        fixed, peaks = profile.peaks(footprint)
+        gradients = footprint.accumulated if footprint.accumulating else footprint.gradients
+        at_update = footprint.weights + footprint.state + gradients + footprint.update
+        least = max(fixed + max(peaks), at_update)
+        if least <= self.limit:
+            return
+        self.profiles = [each for each in self.profiles if each is not profile]
+        rest = least - footprint.weights - footprint.state - gradients
+        discard()
+        self._refusal = (
+            f"The memory budget of {format_size(self.limit)} cannot be met: this step needs at "
+            f"least {format_size(least, round_up=True)}. Weights take "
+            f"{format_size(footprint.weights)}, masters and optimizer state "
+            f"{format_size(footprint.state)}, gradients {format_size(gradients)}, and activations "
+            f"and temporaries {format_size(rest)} more. No weight was changed, and the gradients "
+            "are discarded. Raise memory=, use smaller batches, or choose a 16-bit precision."
+        )
+        raise torch.OutOfMemoryError(self._refusal)
+
+    def before_update(self) -> None:
+        refusal, self._refusal = self._refusal, None
+        if refusal is not None:
+            raise torch.OutOfMemoryError(refusal)
+        unfinished = self._pass is not None and self._pass.meter is not None
+        if unfinished and not self.measurements:
+            warnings.warn(
+                "The memory budget is planned during run.backward(), which this step did not call, "
+                "so every step recomputes all that it can. Replace `loss.backward()` with it.",
+                stacklevel=3,
+            )
+        self._pass = None
+
+
+def _as_measured(call: planning.Call | None, closed: Closed) -> bool:
+    if call is None or call.structure != closed.structure:
+        return False
+    return all(size <= call.sizes.get(value, 0) for value, size in closed.sizes.items())
+
+
+def _volume(shapes: Shapes) -> int:
+    return max((math.prod(shape) for shape in shapes), default=0)

@@ -1,0 +1,92 @@
+"""Find a model's regions without help: its repeated blocks, else its children."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from halfstep._overrides import has_forward
+from halfstep.memory.regions import is_recomputed
+
+# With fewer repeats than this, a block that has blocks of its own is a stage, as in a ResNet.
+# With more it is a layer, and its own are experts or the like.
+_FEWEST_LAYERS = 6
+_FEWEST_TO_CUT = 4
+
+
+class Found(NamedTuple):
+    name: str
+    module: nn.Module
+    layers: list[nn.Module]  # for a flat module: its region is cut before some of these
+
+    @property
+    def cut_every(self) -> int:
+        """The square root balances what the cuts keep against what one stretch replays."""
+        return math.ceil(math.sqrt(len(self.layers)))
+
+
+def find_regions(model: nn.Module) -> list[Found]:
+    found = list(_search("", model))
+    if not found and _can_wrap(model):
+        found = [Found("", model, [])]
+    return list({each.module: each for each in found}.values())
+
+
+def _search(name: str, module: nn.Module) -> Iterator[Found]:
+    if is_recomputed(module):
+        yield Found(name, module, [])
+        return
+    parts = list(_parts(name, module))
+    layers = [part for _, part in parts if next(part.parameters(), None) is not None]
+    plain_layers = [layer for layer in layers if not _is_composite(layer)]
+    if _can_wrap(module) and len(plain_layers) >= _FEWEST_TO_CUT and not _has_blocks(module):
+        yield Found(name, module, [layer for layer in layers if _can_wrap(layer)])
+        return
+    repeats = Counter(type(part) for _, part in parts)
+    for part_name, part in parts:
+        is_layer = repeats[type(part)] >= _FEWEST_LAYERS
+        is_flat = repeats[type(part)] == 1 and isinstance(part, nn.Sequential)
+        if not is_layer and (_has_blocks(part) or is_flat):
+            inside = list(_search(part_name, part))
+            yield from inside
+            if inside:
+                continue
+        if _can_wrap(part) and (_is_composite(part) or is_recomputed(part)):
+            yield Found(part_name, part, [])
+
+
+def _parts(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The children that get called: containers count as what they hold."""
+    for key, child in module.named_children():
+        full = f"{name}.{key}" if name else key
+        if not has_forward(child):
+            yield from _parts(full, child)
+        elif not isinstance(child, ParametrizationList):
+            yield full, child
+
+
+def _is_composite(module: nn.Module) -> bool:
+    """Whether it makes activations of its own, beside its output."""
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return True
+    own_code = not type(module).__module__.startswith("torch.nn.")
+    return any(_parts("", module)) or (own_code and next(module.parameters(), None) is not None)
+
+
+def _has_blocks(module: nn.Module) -> bool:
+    """Whether, at any depth, a list holds two composite modules of one class."""
+    for parent in module.modules():
+        if isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict) or parent is module:
+            blocks = [part for _, part in _parts("", parent) if any(_parts("", part))]
+            listed = isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+            if max(Counter(map(type, blocks)).values(), default=0) >= (2 if listed else 3):
+                return True
+    return False
+
+
+def _can_wrap(module: nn.Module) -> bool:
+    return has_forward(module) and not isinstance(module, torch.jit.ScriptModule)

@@ -1,0 +1,140 @@
+"""Make a module a region: a stretch of the forward pass whose activations are replayed."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from halfstep import _torch
+from halfstep._overrides import Override, has_forward, overrides_of
+from halfstep.memory import storages
+from halfstep.memory.closing import Verdicts
+from halfstep.memory.offload import Links, Shipment
+from halfstep.memory.recorder import Chooser, Recorder
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_SUSPENDED = "halfstep.regions_suspended"
+
+
+def recompute(module: Module, *, offload: bool = False) -> Module:
+    """Have a module keep only its inputs for backward, and work out the rest again then.
+
+    Its Python code still runs once, and gradients are the same to the bit. The change is made in
+    place; the module is returned.
+
+    Args:
+        module: Any module. Regions may nest.
+        offload: Move what it keeps to pinned host memory. On the CPU this does nothing.
+    """
+    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise TypeError(
+            f"halfstep.recompute needs an eager torch.nn.Module, not {type(module).__name__}. Put a "
+            "function in a module's forward, and pass the modules of a list one by one."
+        )
+    if not has_forward(module):
+        raise TypeError(
+            f"{type(module).__name__} is a container that is never called. Pass its modules to "
+            "halfstep.recompute one by one."
+        )
+    if not isinstance(offload, bool):
+        raise TypeError(f"offload must be True or False, not {offload!r}.")
+    region = region_of(module) or Region(module, type(module).__name__)
+    region.inherited = True
+    region.links = Links() if offload else None
+    return module
+
+
+def region_of(module: nn.Module) -> "Region | None":
+    found = overrides_of(module, "forward")
+    return next((o for o in found if isinstance(o, Region) and not o.removed), None)
+
+
+def is_recomputed(module: nn.Module) -> bool:
+    return region_of(module) is not None
+
+
+def stop_recomputing(module: nn.Module) -> None:
+    region = region_of(module)
+    if region is not None:
+        region.remove()
+
+
+def suspended() -> AbstractContextManager[None]:
+    """Within this, regions run plainly on this thread."""
+    return _torch.scoping(_SUSPENDED, True)
+
+
+def can_record() -> bool:
+    return (
+        torch.is_grad_enabled()
+        and not _torch.is_transforming()
+        and _torch.can_hook_saved_tensors()
+        and not torch.jit.is_tracing()
+        and not _torch.scoped_value(_SUSPENDED)
+    )
+
+
+class Region(Override):
+    def __init__(self, module: nn.Module, label: str) -> None:
+        super().__init__(module, "forward")
+        self.label = label
+        self.verdicts = Verdicts()
+        self.links: Links | None = None
+        self.chooser: Chooser | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.removed or not torch.is_grad_enabled():
+            return self.inner(*args, **kwargs)
+        if torch.compiler.is_compiling():  # the compiler has its own way to recompute
+            return checkpoint(self.inner, *args, use_reentrant=False, **kwargs)
+        if not can_record():
+            return self.inner(*args, **kwargs)
+        shipment = None
+        if self.links is not None:
+            with storages.unobserved():
+                own = (*self.module.parameters(), *self.module.buffers())
+                weights = {id(t.untyped_storage()) for t in own if storages.has_storage(t)}
+                shipment = Shipment(self.links, weights, storages.tensors_in((args, kwargs)))
+        recorder = Recorder(self.label, self.verdicts, self.chooser, shipment)
+        return recorder.run(functools.partial(self.inner, *args, **kwargs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.removed or not self.inherited:
+            return super().__reduce__()
+        users_own = _stack_from(self)[-1].shadowed
+        return _revive, (self.module, users_own, self.links is not None)
+
+
+def _stack_from(override: Override) -> list[Override]:
+    below = override.shadowed
+    return [override, *_stack_from(below)] if isinstance(below, Override) else [override]
+
+
+def _revive(module: nn.Module, forward: Callable[..., Any] | None, offload: bool) -> Region:
+    """Pickles name this function, so its place and its arguments must never change."""
+    if forward is not None:
+        vars(module)["forward"] = forward
+    region = Region(module, type(module).__name__)
+    region.inherited, region.links = True, Links() if offload else None
+    return region
+
+
+class Cut(Override):
+    """Splits the region of a flat model, which has no blocks, before every n-th layer."""
+
+    def __init__(self, layer: nn.Module, region: Region, every: int) -> None:
+        super().__init__(layer, "forward")
+        self.region, self.every = region, every
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        recorder = None if torch.compiler.is_compiling() else _torch.top_dispatch_mode(Recorder)
+        if recorder is not None and recorder.verdicts is self.region.verdicts:
+            if recorder.layers_called and recorder.layers_called % self.every == 0:
+                recorder.cut((args, kwargs))
+            recorder.layers_called += 1
+        return self.inner(*args, **kwargs)

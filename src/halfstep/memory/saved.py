@@ -1,0 +1,145 @@
+"""What autograd holds in place of a saved tensor, and how it gets the tensor back."""
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from halfstep import _torch, errors
+from halfstep.memory import storages
+from halfstep.memory.holders import Holder
+from halfstep.memory.program import Program
+from halfstep.memory.storages import Layout
+from halfstep.memory.tape import Cell
+
+Inspector = Callable[[int, dict[int, UntypedStorage]], None]
+
+
+class Saved:
+    """Starts out holding the tensor. Later a holder or a replay may take over."""
+
+    __slots__ = (
+        *("__weakref__", "cell", "holder", "layout", "lent", "region", "replayed", "replayer"),
+        *("shared", "tensor", "version", "weight"),
+    )
+    layout: Layout
+
+    def __init__(self, tensor: Tensor, cell: Cell | None, region: str) -> None:
+        self.tensor: Tensor | None = tensor.detach()  # itself, an output would make a cycle
+        self.weight = storages.is_weight(tensor)
+        self.version = _torch.version(tensor)
+        self.cell, self.region = cell, region
+        self.holder: Holder | None = None
+        self.replayer: Replayer | None = None
+        self.replayed: UntypedStorage | None = None
+        self.lent: weakref.ref[UntypedStorage] | None = None
+        self.shared = False  # by an inner region, which asks for it more than once
+
+    def is_edited(self) -> bool:
+        return self.tensor is not None and _torch.version(self.tensor) != self.version
+
+    def give_up(self, holder: Holder | None = None) -> None:
+        if self.tensor is not None and not self.is_edited():  # else it stays, to raise
+            self.layout = storages.layout_of(self.tensor)
+            self.tensor, self.holder = None, holder
+
+    def unpack(self) -> Tensor:
+        if self.replayer is None and self.holder is None:
+            return self._own_tensor()
+        with storages.unobserved():
+            storage = None if self.replayer is None else self.replayer.fetch(self)
+            if self.holder is not None:
+                storage = self.holder.load()
+            return self._own_tensor() if storage is None else storages.view(storage, self.layout)
+
+    def load(self) -> UntypedStorage:
+        """As the `Holder` of an inner region's input."""
+        return self.unpack().untyped_storage()
+
+    def _own_tensor(self) -> Tensor:
+        assert self.tensor is not None
+        if self.is_edited():
+            raise errors.edited(self.region, self.tensor.shape)
+        return self.tensor
+
+
+class Replayer:
+    """Owns a region's program and what it starts from. Only the `Saved` keep it alive."""
+
+    def __init__(self, region: str, program: Program) -> None:
+        self.region, self.program = region, program
+        self.holders: dict[int, Holder] = {}  # all that a replay may start from
+        self.users: dict[int, list[weakref.ref[Saved]]] = {}  # by value that can be dropped
+        self.dropped: set[int] = set()
+        self.on_backward: Callable[[], Inspector | None] | None = None
+        self._fingerprints: dict[int, Tensor] = {}
+        self._lock = threading.RLock()  # each device runs backward on a thread of its own
+        self._started = False
+
+    def drop(self, values: Collection[int]) -> None:
+        """Free these; they will be replayed. Possible until backward reaches the region."""
+        if self._started:
+            return
+        values = {value for value in values if value in self.users and value not in self.dropped}
+        originals = {value: self.holders.pop(value) for value in values}
+        self.dropped |= values
+        order, _ = self.program.needed(values, self.holders)
+        for value in self.program.last_results(order, values):
+            storage = originals[value].load()
+            if storage.device.type == "cpu":  # elsewhere the comparison would stall the device
+                self._fingerprints[value] = storages.fingerprint(storage)
+        for saved in self._saved(values):
+            saved.give_up()
+
+    def fetch(self, saved: Saved) -> UntypedStorage | None:
+        """The replayed storage; None if `saved` has been kept."""
+        with self._lock:
+            in_backward = _torch.in_backward()
+            retained = not in_backward or _torch.graph_is_retained()
+            wants = saved.tensor is None and saved.holder is None
+            storage = saved.replayed
+            if storage is None and saved.lent is not None:
+                storage = saved.lent()
+            if (wants and storage is None) or (not self._started and in_backward):
+                self._replay(retained)
+                storage = saved.replayed
+                if not in_backward:
+                    self._forget()
+                elif retained:
+                    _torch.after_backward(self._forget)
+            if retained and storage is not None and not saved.shared:
+                saved.replayed, saved.lent = None, weakref.ref(storage)
+            return storage if wants else None
+
+    def _replay(self, retained: bool) -> None:
+        inspect = None if self.on_backward is None else self.on_backward()
+        targets = {value for value in self.dropped if any(self._saved([value]))}
+        order, starts = self.program.needed(targets, self.holders)
+        held = {value: self.holders[value].load() for value in starts}
+        with torch.enable_grad():  # some kernels make what backward needs only then
+            made = self.program.replay(order, held, targets, inspect)
+        for value, expected in self._fingerprints.items():
+            if value in made and not torch.equal(storages.fingerprint(made[value]), expected):
+                raise RuntimeError(
+                    f"Replaying {self.region} gave other values than its forward pass, so its "
+                    "gradients would be wrong. Since then an input or a weight was modified in "
+                    "place through `.data`, NumPy or a custom kernel, or a setting such as the "
+                    "thread count has changed. Make such changes after backward."
+                )
+        for value in targets:
+            for saved in self._saved([value]):
+                saved.replayed = made[value]
+        self._started = True
+        if not retained:
+            self.holders, self.program, self._fingerprints = {}, Program(), {}
+
+    def _forget(self) -> None:
+        """What a retained graph did not ask for is made again if it ever does."""
+        if self.program.operations:
+            for saved in self._saved(self.dropped):
+                saved.replayed = None
+
+    def _saved(self, values: Iterable[int]) -> list[Saved]:
+        return [saved for value in values for ref in self.users[value] if (saved := ref())]
