@@ -128,7 +128,10 @@ def gradient_dtype(node: Any, slot: int) -> torch.dtype:
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor counts nothing
+        return 0
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -201,7 +204,8 @@ def saved_by(node: Any) -> Iterator[Any]:
 
 
 def view_base(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
+    base = tensor._base
+    return tensor if base is None else base
 
 
 def cpu_multiplies_in(dtype: torch.dtype) -> bool:

@@ -16,6 +16,8 @@ from halfstep.memory.operations import traits_of
 from halfstep.memory.saved import Saved
 from halfstep.memory.tape import Tape
 
+_NEGLIGIBLE = 128  # times smaller than a region's largest tensor
+
 
 class Chooser(Protocol):
     """Decides what a region keeps, by calling `drop` on the replayer."""
@@ -55,7 +57,7 @@ class Recorder(_torch.TorchDispatchMode):
 
     def pack(self, tensor: Tensor) -> Saved:
         with _torch.disable_function_modes(), _torch.disable_dispatch_modes():
-            if not storages.is_plain(tensor):
+            if storages.is_weight(tensor) or not storages.is_plain(tensor):
                 return Saved(tensor, None, self._name)
             saved = Saved(tensor, self._tape.cell_of(tensor), self._name)
         self._saved.append(weakref.ref(saved))
@@ -71,7 +73,9 @@ class Recorder(_torch.TorchDispatchMode):
             del tape, saved
             moves = self._outer is not None or self._shipment is not None
             if self._chooser is None or moves:
-                closed.replayer.drop(closed.sizes)
+                # Statistics and the like free nothing, and may take a whole operation to replay.
+                least = 0 if moves else max(closed.sizes.values(), default=0) // _NEGLIGIBLE
+                closed.replayer.drop([v for v, size in closed.sizes.items() if size >= least])
             if moves:
                 self._move_out(closed)
             if self._chooser is not None:
@@ -90,7 +94,7 @@ class Recorder(_torch.TorchDispatchMode):
             if isinstance(holder, Resident) and not holder.weight:
                 holders[value] = self._new_holder(holder.storage, holder.witness) or holder
         for saved in closed.staying:
-            if saved.tensor is not None and not saved.weight:
+            if saved.tensor is not None:
                 moved = self._new_holder(saved.tensor.untyped_storage(), saved.tensor)
                 if moved is not None:
                     saved.give_up(moved)

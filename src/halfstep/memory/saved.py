@@ -22,13 +22,12 @@ class Saved:
 
     __slots__ = (
         *("__weakref__", "cell", "holder", "layout", "lent", "region", "replayed", "replayer"),
-        *("shared", "tensor", "version", "weight"),
+        *("shared", "tensor", "version"),
     )
     layout: Layout
 
     def __init__(self, tensor: Tensor, cell: Cell | None, region: str) -> None:
         self.tensor: Tensor | None = tensor.detach()  # itself, an output would make a cycle
-        self.weight = storages.is_weight(tensor)
         self.version = _torch.version(tensor)
         self.cell, self.region = cell, region
         self.holder: Holder | None = None
@@ -48,6 +47,9 @@ class Saved:
     def unpack(self) -> Tensor:
         if self.replayer is None and self.holder is None:
             return self._own_tensor()
+        if self.replayed is not None and self.replayer is not None and self.replayer.finished:
+            with _torch.disable_function_modes(), _torch.disable_dispatch_modes():
+                return storages.view(self.replayed, self.layout)
         with storages.unobserved():
             storage = None if self.replayer is None else self.replayer.fetch(self)
             if self.holder is not None:
@@ -74,9 +76,11 @@ class Replayer:
         self.users: dict[int, list[weakref.ref[Saved]]] = {}  # by value that can be dropped
         self.dropped: set[int] = set()
         self.on_backward: Callable[[], Inspector | None] | None = None
-        self._fingerprints: dict[int, Tensor] = {}
+        self._fingerprints: dict[int, list[Tensor]] = {}
+        self._schedule: tuple[list[int], set[int]] | None = None
         self._lock = threading.RLock()  # each device runs backward on a thread of its own
         self._started = False
+        self.finished = False  # for good: all that is still wanted has been handed out
 
     def drop(self, values: Collection[int]) -> None:
         """Free these; they will be replayed. Possible until backward reaches the region."""
@@ -85,8 +89,8 @@ class Replayer:
         values = {value for value in values if value in self.users and value not in self.dropped}
         originals = {value: self.holders.pop(value) for value in values}
         self.dropped |= values
-        order, _ = self.program.needed(values, self.holders)
-        for value in self.program.last_results(order, values):
+        self._schedule = self.program.needed(self.dropped, self.holders)
+        for value in self.program.last_results(self._schedule[0], values):
             storage = originals[value].load()
             if storage.device.type == "cpu":  # elsewhere the comparison would stall the device
                 self._fingerprints[value] = storages.fingerprint(storage)
@@ -115,29 +119,34 @@ class Replayer:
 
     def _replay(self, retained: bool) -> None:
         inspect = None if self.on_backward is None else self.on_backward()
-        targets = {value for value in self.dropped if any(self._saved([value]))}
-        order, starts = self.program.needed(targets, self.holders)
+        targets = {value: group for value in self.dropped if (group := self._saved([value]))}
+        if self._schedule is not None and len(targets) == len(self.dropped):
+            order, starts = self._schedule
+        else:
+            order, starts = self.program.needed(targets, self.holders)
         held = {value: self.holders[value].load() for value in starts}
         with torch.enable_grad():  # some kernels make what backward needs only then
             made = self.program.replay(order, held, targets, inspect)
         for value, expected in self._fingerprints.items():
-            if value in made and not torch.equal(storages.fingerprint(made[value]), expected):
+            found = storages.fingerprint(made[value]) if value in made else expected
+            if len(found) != len(expected) or not all(map(torch.equal, found, expected)):
                 raise RuntimeError(
                     f"Replaying {self.region} gave other values than its forward pass, so its "
                     "gradients would be wrong. Since then an input or a weight was modified in "
                     "place through `.data`, NumPy or a custom kernel, or a setting such as the "
                     "thread count has changed. Make such changes after backward."
                 )
-        for value in targets:
-            for saved in self._saved([value]):
+        for value, group in targets.items():
+            for saved in group:
                 saved.replayed = made[value]
         self._started = True
         if not retained:
             self.holders, self.program, self._fingerprints = {}, Program(), {}
+            self.finished = True
 
     def _forget(self) -> None:
         """What a retained graph did not ask for is made again if it ever does."""
-        if self.program.operations:
+        if not self.finished:
             for saved in self._saved(self.dropped):
                 saved.replayed = None
 

@@ -1,7 +1,5 @@
 """Helpers for raw storages, which is what the tape tracks: a view is only sizes and strides."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,24 +49,26 @@ def copy_of(storage: UntypedStorage) -> UntypedStorage:
 
 
 def same_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
-    if first.nbytes() != second.nbytes():
-        return False
-    return all(map(torch.equal, _words_and_rest(first), _words_and_rest(second)))
+    return first.nbytes() == second.nbytes() and all(
+        map(torch.equal, _parts(first), _parts(second))
+    )
 
 
-def fingerprint(storage: UntypedStorage) -> Tensor:
+def fingerprint(storage: UntypedStorage) -> list[Tensor]:
     """A sum for each 4 KiB, so that moved rows show too. One read, at the speed of memory."""
-    words, rest = _words_and_rest(storage)
-    return torch.cat([words.sum(1).view(torch.uint8), rest])
+    return [part.sum(1) if part.ndim == 2 else part.clone() for part in _parts(storage)]
 
 
-def _words_and_rest(storage: UntypedStorage) -> tuple[Tensor, Tensor]:
+def _parts(storage: UntypedStorage) -> list[Tensor]:
+    """Whole blocks as rows of words, and the bytes left over."""
     blocks, rest = divmod(storage.nbytes(), _BLOCK)
-    words = view(storage, (torch.int64, 0, (blocks, _BLOCK // 8), (_BLOCK // 8, 1)))
-    return words, view(storage, (torch.uint8, blocks * _BLOCK, (rest,), (1,)))
+    parts = [view(storage, (torch.int64, 0, (blocks, _BLOCK // 8), (_BLOCK // 8, 1)))]
+    return [*parts, view(storage, (torch.uint8, blocks * _BLOCK, (rest,), (1,)))] if rest else parts
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -79,12 +79,20 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:
     """For our own work, which no cast policy, autocast or enclosing tape may see."""
-    with (
-        _torch.disable_function_modes(),
-        _torch.disable_dispatch_modes(),
-        _torch.disable_autocast(),
-    ):
-        yield
+
+    __slots__ = ("_guards",)
+
+    def __enter__(self) -> None:
+        self._guards = guards = (
+            _torch.disable_function_modes(),
+            _torch.disable_dispatch_modes(),
+            _torch.disable_autocast(),
+        )
+        for guard in guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)

@@ -1,0 +1,427 @@
+"""`recompute` changes memory and nothing else. The oracle is the same model, unwrapped."""
+
+import copy
+import ctypes
+import gc
+import io
+import pickle
+import random
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from memory.watching import Alive, assert_same, gradients
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import halfstep
+from halfstep.memory.regions import is_recomputed, stop_recomputing, suspended
+
+
+class Block(nn.Module):
+    def __init__(self, middle=None, width=16):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.middle = middle or (lambda self, h: h)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.middle(self, self.up(x))))
+
+
+def mlp(*middle):
+    return nn.Sequential(nn.Linear(16, 64), *middle, nn.GELU(), nn.Linear(64, 16))
+
+
+def both(build, use, wrap=halfstep.recompute):
+    """What `use` returns and the gradients that it leaves, without and with the wrapper."""
+    results = []
+    for wrapped in (False, True):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        model = build()
+        if wrapped:
+            wrap(model)
+        results.append([use(model), gradients(model), list(model.buffers()), torch.get_rng_state()])
+    assert_same(results[1], results[0])
+    return results[1][0]
+
+
+def train(model, steps=2):
+    for _ in range(steps):
+        model(torch.randn(8, 16)).square().sum().backward()
+
+
+def test_only_the_input_is_kept():
+    model, x = halfstep.recompute(mlp()), torch.randn(256, 16)
+    with Alive() as alive:
+        out = model(x)
+    assert alive.now() - out.nbytes < 256
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda: nn.BatchNorm1d(64),
+        lambda: nn.BatchNorm1d(64, momentum=None, affine=False),
+        lambda: nn.Sequential(
+            nn.Unflatten(1, (4, 16)), nn.InstanceNorm1d(4, track_running_stats=True), nn.Flatten()
+        ),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(64, 64)),
+    ],
+)
+def test_statistics_move_once_and_in_forward(norm):
+    def use(model):
+        out = model(torch.randn(8, 16)) + model(torch.randn(8, 16))
+        after_forward = [buffer.clone() for buffer in model.buffers()]
+        out.square().sum().backward()
+        model(torch.randn(8, 16))  # never followed by backward
+        return after_forward
+
+    both(lambda: mlp(norm()), use)
+
+
+def test_frozen_statistics_may_move_before_backward():
+    def use(model):
+        out = model.eval()(torch.randn(8, 16))
+        model.train()(torch.randn(8, 16))
+        out.sum().backward()
+
+    both(lambda: mlp(nn.BatchNorm1d(64)), use)
+
+
+def test_counters_and_hooks_fire_once():
+    def count(self, h):
+        self.tokens += len(h)
+        self.calls.append("forward")
+        h.register_hook(lambda grad: self.calls.append("backward"))
+        return h
+
+    block = halfstep.recompute(Block(count))
+    block.register_buffer("tokens", torch.zeros((), dtype=torch.long))
+    block.calls = []
+    block.down.register_forward_hook(lambda *_: block.calls.append("hook"))
+    train(block, steps=1)
+    assert block.tokens == 8
+    assert block.calls == ["forward", "hook", "backward"]
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda self, h: F.dropout(h),
+        lambda self, h: h * torch.rand(h.shape, generator=self.generator),
+        lambda self, h: h * torch.empty_like(h).bernoulli_(generator=self.generator),
+        lambda self, h: h * torch.tensor([random.random() for _ in range(64)]),
+        lambda self, h: h * torch.from_numpy(np.random.rand(*h.shape)).float(),
+        lambda self, h: F.scaled_dot_product_attention(*[h[None, None]] * 3, dropout_p=0.5)[0, 0],
+    ],
+)
+def test_every_source_of_randomness_is_drawn_once(noise):
+    def build():
+        block = Block(noise)
+        block.generator = torch.Generator().manual_seed(3)
+        return block
+
+    both(build, lambda model: (train(model), model.generator.get_state()))
+
+
+@pytest.mark.parametrize("rows", [8, 512])
+@pytest.mark.parametrize("kind", ["growing", "rebound", "in place", "through data"])
+def test_caches_and_recurrent_state_are_written_once(kind, rows):
+    def remember(self, h):
+        mixed = h + self.state.sum(0)
+        if kind == "growing":
+            self.state = torch.cat([self.state, h[:1]])
+        elif kind == "rebound":
+            self.state = self.state + 1
+        else:
+            (self.state.data if kind == "through data" else self.state).add_(h.detach()[0])
+        return mixed * (self.state + 0)[0]
+
+    def use(model):
+        model.state = torch.ones(rows, 64)
+        model(model(torch.randn(8, 16))).sum().backward()
+        return model.state
+
+    both(lambda: Block(remember), use)
+
+
+@dataclass
+class Parts:
+    main: torch.Tensor
+    rest: dict
+
+
+class Nested(Block):
+    def forward(self, batch, *, scale):
+        out = super().forward(batch["pair"][0] * batch["pair"][1][0]) * scale
+        return Parts(out, {"more": [None, 3, (out.sin(),)], "constant": torch.ones(1)})
+
+
+@pytest.mark.parametrize("frozen_inputs", [False, True])
+def test_any_nesting_of_arguments_and_outputs(frozen_inputs):
+    def use(model):
+        a, b = (torch.randn(8, 16, requires_grad=not frozen_inputs) for _ in range(2))
+        out = model({"pair": (a, [b])}, scale=2.0)
+        assert not out.rest["constant"].requires_grad
+        (out.main.sum() + out.rest["more"][2][0].sum()).backward()
+        return a.grad, b.grad
+
+    both(Nested, use)
+
+
+def test_retained_graphs_partial_gradients_and_double_backward():
+    def use(model):
+        x = torch.randn(8, 16, requires_grad=True)
+        out = model(x).square().sum()
+        (last,) = torch.autograd.grad(out, model[-1].weight, retain_graph=True)
+        (slope,) = torch.autograd.grad(out, x, create_graph=True)
+        out.backward(retain_graph=True)
+        (slope.norm() + out).backward()
+        return last, slope, x.grad
+
+    both(lambda: mlp(nn.BatchNorm1d(64), nn.Dropout()), use)
+
+
+def test_a_retained_graph_does_not_keep_what_was_replayed():
+    model, x = halfstep.recompute(mlp()), torch.randn(256, 16)
+    loss = model(x).sum()
+    seen = []
+    replayer = loss.grad_fn.next_functions[0][0]._raw_saved_mat1.data.replayer
+    replayer.on_backward = lambda: lambda _, alive: seen.extend(map(weakref.ref, alive.values()))
+    torch.autograd.grad(loss, model[-1].weight, retain_graph=True)
+    sizes = {ref().nbytes() for ref in seen if ref() is not None}
+    assert seen and 256 * 64 * 4 not in sizes
+
+
+def test_backward_inside_a_region():
+    def force(self, h):
+        return torch.autograd.grad(h.sin().square().sum(), h, create_graph=True)[0]
+
+    both(lambda: Block(force), train)
+
+
+def test_nested_regions_keep_only_the_outer_input():
+    def wrap(model):
+        for part in (*model, model):
+            halfstep.recompute(part)
+
+    both(
+        lambda: nn.Sequential(*(Block(lambda self, h: F.dropout(h)) for _ in range(3))), train, wrap
+    )
+    model, x = nn.Sequential(Block(), Block(), Block()), torch.randn(512, 16)
+    wrap(model)
+    with Alive() as alive:
+        out = model(x)
+    assert alive.now() - out.nbytes < x.nbytes
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("stock_outside", [False, True])
+def test_beside_stock_checkpointing(reentrant, stock_outside):
+    def inner(self, h):
+        return h if stock_outside else checkpoint(F.dropout, h.sin(), use_reentrant=reentrant)
+
+    def use(model):
+        x = torch.randn(8, 16, requires_grad=True)
+        out = checkpoint(model, x, use_reentrant=reentrant) if stock_outside else model(x)
+        out.square().sum().backward()
+
+    both(lambda: Block(inner), use)
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_stock_autocast_with_a_weight_in_two_regions(cache):
+    def build():
+        first, second = Block(), Block()
+        second.up.weight = first.up.weight
+        return nn.Sequential(first, second)
+
+    def use(model):
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=cache):
+            out = model(torch.randn(8, 16))
+        out.square().sum().backward()
+
+    both(build, use, lambda model: [halfstep.recompute(block) for block in model])
+
+
+def test_another_torch_function_mode_is_not_lost():
+    class Rounding(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return result.bfloat16().float() if func is F.linear else result
+
+    def use(model):
+        with Rounding():
+            out = model(torch.randn(8, 16))
+        out.square().sum().backward()
+
+    both(Block, use)
+
+
+def test_custom_operators_run_once():
+    calls = []
+
+    @torch.library.custom_op("halfstep_tests::noisy", mutates_args=())
+    def noisy(x: torch.Tensor) -> torch.Tensor:
+        calls.append(None)
+        return x + random.random()
+
+    noisy.register_autograd(lambda ctx, grad: grad)
+    both(lambda: Block(lambda self, h: noisy(h)), train)
+    assert len(calls) == 4
+
+
+def poke(tensor, value):
+    ctypes.c_float.from_address(tensor.data_ptr()).value = value
+
+
+def test_what_a_foreign_kernel_fills_is_kept():
+    def fill(self, h):
+        scale = torch.empty(1)
+        poke(scale, random.random())
+        return h + scale
+
+    both(lambda: Block(fill), train)
+
+
+def test_what_a_foreign_kernel_edits_is_kept_and_reported():
+    def edit(self, h):
+        poke(h, 5.0)
+        return h
+
+    with pytest.warns(UserWarning, match="differs from its forward pass"):
+        both(lambda: Block(edit), train)
+
+
+def test_a_foreign_edit_that_starts_later_is_an_error():
+    def edit(self, h):
+        if self.started:
+            poke(h, 5.0)
+        return h
+
+    block = halfstep.recompute(Block(edit))
+    block.started = False
+    train(block)
+    block.started = True
+    with pytest.raises(RuntimeError, match="other values than its forward pass"):
+        train(block)
+
+
+@pytest.mark.parametrize("rows", [8, 1024])
+@pytest.mark.parametrize("target", ["input", "weight", "bias"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda t: t.detach().add_(1),
+        lambda t: t.data.mul_(2),
+        lambda t: np.random.default_rng(0).shuffle(t.detach().numpy()),
+    ],
+)
+def test_an_edit_before_backward_gives_the_original_gradient_or_an_error(rows, target, edit):
+    torch.manual_seed(0)
+    plain, x = mlp().eval(), torch.randn(rows, 16)
+    model = halfstep.recompute(copy.deepcopy(plain))
+    plain((x + 0) * 2).square().sum().backward()
+    model.forward.inner = lambda x, inner=model.forward.inner: inner(x * 2)
+    loss = model(x).square().sum()
+    edit(x if target == "input" else getattr(model[0], target))
+    try:
+        loss.backward()
+    except RuntimeError as error:
+        assert "modified" in str(error)
+    else:
+        assert_same(gradients(model), gradients(plain))
+
+
+def test_an_edit_that_autograd_refuses_is_refused():
+    block = halfstep.recompute(Block(lambda self, h: h.sigmoid().add_(1)))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        train(block)
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(layer):
+    def use(model):
+        for _ in range(3):
+            model(torch.randn(5, 3, 16))[0].square().sum().backward()
+
+    both(lambda: layer(16, 16, num_layers=2, dropout=0.3), use)
+
+
+def through_pickle(model):
+    return pickle.loads(pickle.dumps(model))
+
+
+def through_torch_save(model):
+    torch.save(model, buffer := io.BytesIO())
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle, through_torch_save])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_copy_is_independent_and_still_recomputed(duplicate, prepared):
+    model = nn.Sequential(mlp())
+    names = [name for name, _ in model.named_parameters()]
+    assert halfstep.recompute(model[0]) is model[0]
+    assert type(model[0]) is nn.Sequential
+    assert [name for name, _ in model.named_parameters()] == names == list(model.state_dict())
+    if prepared:
+        halfstep.prepare(model, torch.optim.SGD(model.parameters()), precision="bf16", memory="min")
+    twin = duplicate(duplicate(model))
+    assert is_recomputed(twin[0]) and is_recomputed(model[0])
+    train(twin)
+    assert all(p.grad is not None and p.dtype is torch.float32 for p in twin.parameters())
+    assert all(p.grad is None for p in model.parameters())
+    stop_recomputing(twin[0])
+    assert vars(twin[0]).keys() == vars(mlp()).keys()
+
+
+@pytest.mark.parametrize("ending", ["no backward", "backward", "exception"])
+def test_nothing_outlives_the_graph(ending):
+    def middle(self, h):
+        if ending == "exception":
+            raise KeyboardInterrupt
+        return F.dropout(h).relu_()
+
+    model = halfstep.recompute(nn.Sequential(halfstep.recompute(Block(middle)), Block()))
+    gc.disable()
+    try:
+        with Alive() as alive:
+            try:
+                out = model(torch.randn(64, 16, requires_grad=True) * 1).sum()
+            except KeyboardInterrupt:
+                out = None
+        if ending == "backward":
+            out.backward()
+        del out
+        assert alive.now() == 0
+    finally:
+        gc.enable()
+    assert not torch._C._len_torch_dispatch_stack()
+
+
+def test_without_gradients_or_when_suspended_it_is_a_plain_call():
+    modes = []
+    block = halfstep.recompute(
+        Block(lambda self, h: (modes.append(torch._C._len_torch_dispatch_stack()), h)[1])
+    )
+    for context in (torch.no_grad, torch.inference_mode, suspended, torch.enable_grad):
+        with context():
+            block(torch.randn(8, 16))
+    assert modes == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"module": torch.sin}, "needs an eager torch.nn.Module"),
+        ({"module": nn.ModuleList()}, "one by one"),
+        ({"module": nn.ReLU(), "offload": "cpu"}, "True or False"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(TypeError, match=message):
+        halfstep.recompute(**arguments)

@@ -1,0 +1,57 @@
+"""Measure memory without any of halfstep's own counting."""
+
+import json
+import tempfile
+import weakref
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Alive(TorchDispatchMode):
+    """The storages that operations allocate within the context, for as long as they live."""
+
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if all(each.alias_info is None for each in func._schema.returns):
+            self.made += [weakref.ref(t.untyped_storage()) for t in tensors(result)]
+        return result
+
+    def now(self):
+        return sum({id(s): s.nbytes() for ref in self.made if (s := ref()) is not None}.values())
+
+
+def allocator_peak(work):
+    """The most bytes that `work` has had from torch's allocator at once."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as traced:
+        work()
+    with tempfile.TemporaryDirectory() as folder:
+        traced.export_chrome_trace(path := f"{folder}/trace.json")
+        events = json.loads(Path(path).read_text())["traceEvents"]
+    sizes, now, peak = {}, 0, 0
+    for event in sorted((e for e in events if e["name"] == "[memory]"), key=lambda e: e["ts"]):
+        address, size = event["args"]["Addr"], event["args"]["Bytes"]
+        now += max(size, 0) - sizes.pop(address, 0)
+        sizes[address] = max(size, 0)
+        peak = max(peak, now)
+    return peak
+
+
+def tensors(value):
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def gradients(model):
+    return [None if p.grad is None else p.grad.clone() for p in model.parameters()]
+
+
+def assert_same(ours, theirs):
+    assert tensors(theirs)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
