@@ -26,6 +26,7 @@ from halfstep.memory.sizes import format_size
 
 _CLOSE_ENOUGH = 0.75  # a batch at least this share of a measured one's size uses its plan
 _MOST_PROFILES = 64
+_HEADROOM = 1.005  # on the size that a refusal recommends, for step counts and the like
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -44,16 +45,18 @@ class Footprint(NamedTuple):
 
 @dataclass
 class Profile:
-    shapes: Shapes
+    shapes: list[Shapes]  # of the inputs of each forward call
     calls: dict[Hashable, planning.Call]
     with_gradients: list[int]
     without_gradients: list[int]
     plans: dict[tuple[bool, int], dict[Hashable, set[int]]] = field(default_factory=dict)
 
-    def covers(self, shapes: Shapes) -> bool:
-        return len(shapes) == len(self.shapes) and all(
+    def covers(self, call: int, shapes: Shapes) -> bool:
+        if call >= len(self.shapes) or len(shapes) != len(self.shapes[call]):
+            return False
+        return all(
             len(new) == len(old) and all(a <= b for a, b in zip(new, old, strict=True))
-            for new, old in zip(shapes, self.shapes, strict=True)
+            for new, old in zip(shapes, self.shapes[call], strict=True)
         )
 
     def peaks(self, footprint: Footprint) -> tuple[int, list[int]]:
@@ -66,8 +69,8 @@ class Profile:
 
 @dataclass
 class _Pass:
-    shapes: Shapes
     footprint: Footprint
+    shapes: list[Shapes] = field(default_factory=list)
     profile: Profile | None = None
     kept: dict[Hashable, set[int]] = field(default_factory=dict)
     meter: Meter | None = None
@@ -98,9 +101,13 @@ class Budget:
             return forward(*args, **kwargs)
         with storages.unobserved():
             inputs = storages.tensors_in((args, kwargs))
-            if self._pass is None or not any(ref() for ref in self._pass.graphs):
-                self._pass = self._begin(tuple(tuple(t.shape) for t in inputs if not t.is_nested))
-        current = self._pass
+            shapes = tuple(tuple(tensor.shape) for tensor in inputs if not tensor.is_nested)
+            current = self._pass
+            if current is None or not any(ref() for ref in (*current.graphs, *current.replayers)):
+                current = self._pass = self._begin(shapes)
+            if current.profile and not current.profile.covers(len(current.shapes), shapes):
+                self._give_up_plan(current)
+            current.shapes.append(shapes)
         with ExitStack() as stack:
             if current.meter is not None:
                 stack.enter_context(current.meter).track_all(inputs)
@@ -116,17 +123,15 @@ class Budget:
         return result
 
     def _begin(self, shapes: Shapes) -> _Pass:
-        current = _Pass(shapes, self._footprint())
-        covering = [profile for profile in self.profiles if profile.covers(shapes)]
-        profile = min(covering, key=lambda each: _volume(each.shapes), default=None)
+        current = _Pass(self._footprint())
+        covering = [profile for profile in self.profiles if profile.covers(0, shapes)]
+        profile = min(covering, key=lambda each: _volume(each.shapes[0]), default=None)
         if profile is not None:
             current.profile, current.kept = profile, self._plan(profile, current.footprint)
             complete = all(len(current.kept[k]) == len(c.sizes) for k, c in profile.calls.items())
-            if complete or _volume(shapes) >= _CLOSE_ENOUGH * _volume(profile.shapes):
+            if complete or _volume(shapes) >= _CLOSE_ENOUGH * _volume(profile.shapes[0]):
                 return current
-        return _Pass(
-            shapes, current.footprint, meter=Meter(self._device, current.footprint.tensors)
-        )
+        return _Pass(current.footprint, meter=Meter(self._device, current.footprint.tensors))
 
     def _plan(self, profile: Profile, footprint: Footprint) -> dict[Hashable, set[int]]:
         fixed, peaks = profile.peaks(footprint)
@@ -230,7 +235,7 @@ class Budget:
         discard()
         self._refusal = (
             f"The memory budget of {format_size(self.limit)} cannot be met: this step needs at "
-            f"least {format_size(least, round_up=True)}. Weights take "
+            f"least {format_size(least * _HEADROOM, round_up=True)}. Weights take "
             f"{format_size(footprint.weights)}, masters and optimizer state "
             f"{format_size(footprint.state)}, gradients {format_size(gradients)}, and activations "
             f"and temporaries {format_size(rest)} more. No weight was changed, and the gradients "

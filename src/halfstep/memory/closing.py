@@ -117,8 +117,8 @@ def _verify(
     if blamed:
         warnings.warn(
             f"Replaying {region} differs from its forward pass at {blamed[0]}: an operation is not "
-            "deterministic, or memory is written outside PyTorch. The tensors affected are kept, so "
-            "gradients are right and less memory is saved.",
+            "deterministic, or memory is written outside PyTorch. The tensors affected are kept, "
+            "so gradients are right and less memory is saved.",
             stacklevel=1,
         )
     return frozenset(differing)

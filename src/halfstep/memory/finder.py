@@ -78,14 +78,21 @@ def _is_composite(module: nn.Module) -> bool:
 
 
 def _has_blocks(module: nn.Module) -> bool:
-    """Whether, at any depth, a list holds two composite modules of one class."""
+    """Whether, at any depth, a list holds two blocks of one class.
+
+    A block has two weight matrices or more: a convolution with its norm is only a layer.
+    """
     for parent in module.modules():
         if isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict) or parent is module:
-            blocks = [part for _, part in _parts("", parent) if any(_parts("", part))]
+            blocks = [part for _, part in _parts("", parent) if _matrices(part) >= 2]
             listed = isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict)
             if max(Counter(map(type, blocks)).values(), default=0) >= (2 if listed else 3):
                 return True
     return False
+
+
+def _matrices(module: nn.Module) -> int:
+    return sum(weight.ndim >= 2 for weight in module.parameters())
 
 
 def _can_wrap(module: nn.Module) -> bool:

@@ -33,8 +33,8 @@ def recompute(module: Module, *, offload: bool = False) -> Module:
     """
     if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise TypeError(
-            f"halfstep.recompute needs an eager torch.nn.Module, not {type(module).__name__}. Put a "
-            "function in a module's forward, and pass the modules of a list one by one."
+            f"halfstep.recompute needs an eager torch.nn.Module, not {type(module).__name__}. Put "
+            "a function in a module's forward, and pass the modules of a list one by one."
         )
     if not has_forward(module):
         raise TypeError(

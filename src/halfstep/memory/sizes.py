@@ -58,7 +58,7 @@ def format_size(size: float, *, round_up: bool = False) -> str:
     power = next((p for p in (3, 2, 1) if size >= 10 * 1024**p), 0)
     tenths = size / 1024**power * 10
     number = (math.ceil(tenths) if round_up else round(tenths)) / 10
-    return f"{number:g}{('B', 'KiB', 'MiB', 'GiB')[power]}"
+    return f"{number:.10g}{('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 def capacity(device: torch.device, root: Path = Path("/")) -> int:
