@@ -43,12 +43,27 @@ def test_the_demo_learns_what_fp32_does_in_less_memory(tmp_path):
     assert memory < 0.9 * stock_memory
 
 
+def test_a_memory_setting_is_shown_beside_stock_checkpoints(capsys):
+    assert main(["demo", "--steps", "2", "--precision", "fp32", "--memory", "min"]) == 0
+    rows = {name: figures for name, *figures in ROW.findall(capsys.readouterr().out)}
+    plain, ours = rows["PyTorch fp32"], rows["halfstep fp32, min"]
+    assert ours[0] == plain[0] == rows["PyTorch fp32, checkpoints"][0]
+    assert float(ours[1]) < 0.8 * float(plain[1])
+
+
+def test_a_budget_that_cannot_be_met_gets_one_line(capsys):
+    assert main(["demo", "--steps", "2", "--precision", "fp32", "--memory", "1MiB"]) == 1
+    errors = capsys.readouterr().err
+    assert "needs at least" in errors and errors.count("\n") == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["missing\n.txt"], "does not exist"),
         (["."], "is a folder"),
         ([os.devnull], "is empty"),
+        (["--memory", "6"], "ambiguous"),
         (["--precision", "bf17"], "Unknown precision 'bf17'"),
     ],
 )

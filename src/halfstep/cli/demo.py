@@ -13,7 +13,7 @@ from halfstep.cli.comparison import Entrant, compare
 from halfstep.cli.language import ByteTransformer, Corpus, continuation
 from halfstep.cli.terminal import CommandError, PlainConsole, training_progress
 from halfstep.cli.text import default_text, read_text
-from halfstep.cli.trainers import HalfstepTrainer, SetUp, StockTrainer, held_out_loss
+from halfstep.cli.trainers import HalfstepTrainer, SetUp, StockTrainer, checkpointed, held_out_loss
 from halfstep.precision import resolve_precision
 
 _WIDTH, _DEPTH, _CONTEXT = 192, 3, 64
@@ -35,12 +35,17 @@ def register(commands: Any) -> None:
         default="bf16",
         help="bf16, fp16, bf16-mixed, fp16-mixed, fp32 or auto (default: bf16)",
     )
+    parser.add_argument(
+        "--memory",
+        metavar="SIZE",
+        help="min, or a budget such as 34MiB; adds stock checkpointing to the comparison",
+    )
     parser.set_defaults(execute=execute)
 
 
 def execute(options: argparse.Namespace) -> int:
     text = default_text() if options.file is None else read_text(options.file)
-    set_ups = _set_ups({"precision": options.precision})
+    set_ups = _set_ups({"precision": options.precision, "memory": options.memory})
     corpus = Corpus(text, _CONTEXT)
     torch.manual_seed(0)
     model = ByteTransformer(_WIDTH, _DEPTH, _CONTEXT)
@@ -54,7 +59,7 @@ def execute(options: argparse.Namespace) -> int:
     try:
         with training_progress(console, options.steps) as on_step:
             entrants = compare(set_ups, model, corpus, options.steps, on_step)
-    except FloatingPointError as error:
+    except (FloatingPointError, torch.OutOfMemoryError) as error:
         raise CommandError(str(error)) from None
 
     _show_results(console, entrants, corpus)
@@ -82,11 +87,15 @@ def _set_ups(options: dict[str, Any]) -> dict[str, SetUp]:
         raise CommandError(str(error)) from None
     ours = _DTYPE_NAMES[policy.compute] + ("" if policy.weights is policy.compute else "-mixed")
     half = torch.float16 if policy.compute is torch.float16 else torch.bfloat16
-    return {
+    set_ups: dict[str, SetUp] = {
         "PyTorch fp32": StockTrainer,
         f"PyTorch autocast {_DTYPE_NAMES[half]}": partial(StockTrainer, dtype=half),
-        f"halfstep {ours}": partial(HalfstepTrainer, **options),
     }
+    if options["memory"] is not None:
+        dtype = policy.compute
+        set_ups[f"PyTorch {_DTYPE_NAMES[dtype]}, checkpoints"] = partial(checkpointed, dtype=dtype)
+        ours += f", {options['memory'].strip()}"
+    return {**set_ups, f"halfstep {ours}": partial(HalfstepTrainer, **options)}
 
 
 def _show_results(console: PlainConsole, entrants: list[Entrant], corpus: Corpus) -> None:

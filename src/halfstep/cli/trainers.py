@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import halfstep
 from halfstep.cli.language import next_byte_loss
@@ -42,6 +43,19 @@ class StockTrainer:
         self._scaler.update()
         self._optimizer.zero_grad()
         return loss.item()
+
+
+class _Checkpointed(nn.Sequential):
+    def forward(self, stream: Tensor) -> Tensor:
+        for layer in self:
+            stream = checkpoint(layer, stream, use_reentrant=False)
+        return stream
+
+
+def checkpointed(model: Any, dtype: torch.dtype) -> StockTrainer:
+    """With a stock checkpoint around each layer."""
+    model.layers = _Checkpointed(*model.layers)
+    return StockTrainer(model, dtype)
 
 
 class HalfstepTrainer:
