@@ -38,14 +38,18 @@ class Slot(NamedTuple):
     """The tensors of one parameter, all of one shape and on one device.
 
     Kernels work on raw memory and rely on this: a 16-bit weight has its extra, and the extra and
-    the moments are laid out as `torch.empty_like(weight)` is.
+    the fp32 moments are laid out as `torch.empty_like(weight)` is.
+
+    A slot with a `seed` is compact: its extra is int8, its moments are the contiguous tensors of
+    `packing.layout` for the elements in that same order, and it has a step under any rule.
     """
 
     weight: Tensor
     extra: Tensor | None  # what completes a 16-bit weight to its master; see `formats`
     grad: Tensor
-    moments: Sequence[Tensor]  # fp32
+    moments: Sequence[Tensor]
     step: Tensor | None  # Adam's fp32 count, which the update advances
+    seed: int | None = None  # tells this parameter's random bits from the others'
 
 
 class Backend(Protocol):
@@ -55,4 +59,7 @@ class Backend(Protocol):
     def update(
         self, rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor
     ) -> None:
-        """Step on `grad * multiplier`, unless `applied` is false. Gradients are only read."""
+        """Step on `grad * multiplier`, unless `applied` is false. Gradients are only read.
+
+        The slots are all exact or all compact.
+        """

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.kernels import layout, noise, packing
 from halfstep.kernels.formats import read_master, write_master
 from halfstep.kernels.interface import AdamRule, Rule, SGDRule, Slot
 
@@ -35,18 +36,46 @@ def _sum_rows(values: Tensor) -> Tensor:
 
 
 def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor) -> None:
+    signed = -multiplier if rule.maximize else multiplier
     for slot in slots:
-        master = read_master(slot.weight, slot.extra)
-        grad = slot.grad.float() * (-multiplier if rule.maximize else multiplier)
-        if isinstance(rule, AdamRule):
-            assert slot.step is not None
-            stepped, moments = _adam(rule, master, grad, slot.moments, slot.step + 1)
+        (_update_exact if slot.seed is None else _update_compact)(rule, slot, signed, applied)
+        if slot.step is not None:
             slot.step.add_(applied)
-        else:
-            stepped, moments = _sgd(rule, master, grad, slot.moments)
-        for old, new in zip(slot.moments, moments, strict=True):
-            old.copy_(torch.where(applied, new, old))
-        write_master(slot.weight, slot.extra, torch.where(applied, stepped, master))
+
+
+def _update_exact(rule: Rule, slot: Slot, multiplier: Tensor, applied: Tensor) -> None:
+    master = read_master(slot.weight, slot.extra)
+    stepped, moments = _step(rule, master, slot.grad.float() * multiplier, slot.moments, slot.step)
+    for old, new in zip(slot.moments, moments, strict=True):
+        old.copy_(torch.where(applied, new, old))
+    write_master(slot.weight, slot.extra, torch.where(applied, stepped, master))
+
+
+def _update_compact(rule: Rule, slot: Slot, multiplier: Tensor, applied: Tensor) -> None:
+    assert slot.seed is not None and slot.step is not None
+    order = layout.dim_order(slot.weight)
+    weights, grads = layout.flat(slot.weight, order), layout.flat(slot.grad, order)
+    extras = None if slot.extra is None else layout.flat(slot.extra, order)
+    for start, stop in layout.stretches(len(weights)):
+        weight, extra = weights[start:stop], None if extras is None else extras[start:stop]
+        master, grad = read_master(weight, extra), grads[start:stop].float() * multiplier
+        moments = packing.read(slot.moments, start, stop)
+        stepped, moments = _step(rule, master, grad, moments, slot.step)
+        bits = noise.draw(slot.seed, slot.step + 1, start, stop)
+        packing.write(slot.moments, start, packing.encode(moments, bits), applied)
+        write_master(weight, extra, torch.where(applied, stepped, master), bits)
+    if not layout.is_dense(slot.weight):  # then `weights` may be a copy
+        ordered = slot.weight.permute(order)
+        ordered.copy_(weights.view(ordered.shape))
+
+
+def _step(
+    rule: Rule, master: Tensor, grad: Tensor, moments: Sequence[Tensor], taken: Tensor | None
+) -> tuple[Tensor, list[Tensor]]:
+    if isinstance(rule, AdamRule):
+        assert taken is not None
+        return _adam(rule, master, grad, moments, taken + 1)
+    return _sgd(rule, master, grad, moments)
 
 
 def _adam(
@@ -63,7 +92,8 @@ def _adam(
         result.append(torch.maximum(moments[2], square))
     step_size = (rule.lr / (1 - rule.beta1 ** step.double())).float()
     correction = (1 / (1 - rule.beta2 ** step.double()).sqrt()).float()
-    return master - mean / (result[-1].sqrt() * correction + rule.eps) * step_size, result
+    root = result[-1].double().sqrt().float()  # torch's fp32 root can be off in the last bit
+    return master - mean / (root * correction + rule.eps) * step_size, result
 
 
 def _sgd(

@@ -11,7 +11,7 @@ from typing import Any
 @functools.cache
 def _source_digest() -> str:
     """Numba notices edits only to a kernel's own file, not to the helpers that it inlines."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 

@@ -1,6 +1,7 @@
 """Turn tensors into tables of addresses."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +11,13 @@ from halfstep.kernels.cpu import spans
 from halfstep.kernels.cpu.formats import BF16, FP16, FP32
 from halfstep.kernels.cpu.launch import as_table, launch
 from halfstep.kernels.interface import AdamRule, Rule, Slot
+from halfstep.kernels.layout import is_dense
 
 _KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 
 
 def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
-    packed = [tensor if _is_dense(tensor) else tensor.contiguous() for tensor in tensors]
+    packed = [tensor if is_dense(tensor) else tensor.contiguous() for tensor in tensors]
     span = {
         dtype: spans.sum_squares(_KINDS.get(dtype, FP32)).address
         for dtype in {tensor.dtype for tensor in packed}
@@ -31,9 +33,12 @@ def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor) -> None:
-    if not applied.item():
+    if not (slots and applied.item()):
         return
-    if isinstance(rule, AdamRule):
+    factory: Any
+    if slots[0].seed is not None:
+        factory, variant = spans.compact, len(slots[0].moments) // 2
+    elif isinstance(rule, AdamRule):
         factory, variant = spans.adam, rule.amsgrad
     else:
         factory, variant = spans.sgd, rule.momentum != 0
@@ -41,9 +46,9 @@ def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tenso
     rows: list[tuple[int, ...]] = []
     grads, weights, scattered = [], [], []
     for slot in slots:
-        weight, extra, grad, moments, step = slot
+        weight, extra, grad, moments, step, seed = slot
         if not (weight.is_contiguous() and grad.is_contiguous()):
-            if not _is_dense(weight):
+            if not is_dense(weight):
                 scattered.append(slot)
                 continue
             if grad.stride() != weight.stride():
@@ -61,12 +66,13 @@ def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tenso
                 weight.data_ptr(),
                 0 if extra is None else extra.data_ptr(),
                 0 if step is None else step.data_ptr(),
+                seed or 0,
                 *map(Tensor.data_ptr, moments),
             )
         )
     if rows:
         table = as_table(rows)
-        if isinstance(rule, AdamRule):
+        if slots[0].step is not None:
             counts = table.copy()
             counts[:, spans.SPAN], counts[:, spans.SIZE] = spans.advance_step().address, 1
             launch(counts)
@@ -74,15 +80,3 @@ def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tenso
         # Lets autograd notice a graph that still needs the old weights.
         torch.autograd.graph.increment_version(weights)
     reference.update(rule, scattered, multiplier, applied)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one stretch of memory, in whatever order."""
-    if tensor.is_contiguous():
-        return True
-    filled = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != filled:
-            return False
-        filled *= size
-    return True
