@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from halfstep import _torch
 from halfstep.kernels import Kernels
+from halfstep.optim import _compact
 from halfstep.optim._fused import FusedUpdate
 from halfstep.optim._optimizers import SGD, AdamW, Fused
 from halfstep.optim._stand_ins import StandIns, weights_of
@@ -28,19 +29,39 @@ def inherit_masters(masters: Masters, optimizer: Optimizer) -> None:
         masters.adopt(optimizer._exact.masters)
 
 
+def keeps_compact(optimizer: Optimizer, state: str) -> bool:
+    """Whether the run or the optimizer itself asks for it. Refuses what cannot be served."""
+    for weight in weights_of(optimizer):
+        _compact.check_packed(optimizer.state.get(weight), weight)
+    compact = state == "compact" or (isinstance(optimizer, Fused) and optimizer._is_compact)
+    if compact:
+        _check_compact(optimizer, our_hooks=0)
+    return compact
+
+
+def _check_compact(optimizer: Optimizer, our_hooks: int) -> None:
+    kind = type(optimizer)
+    if kind not in _KNOWN:
+        raise _compact.refusal(f"the optimizer is {f'{kind.__module__}.{kind.__name__}'!r}")
+    if _torch.has_step_hooks(optimizer, ours=our_hooks) or _torch.has_patched_step(optimizer):
+        raise _compact.refusal("something hooks or wraps the optimizer's step()")
+    _compact.check_options(optimizer.param_groups)
+
+
 class BoundOptimizer:
-    def __init__(self, optimizer: Optimizer, masters: Masters, kernels: Kernels) -> None:
+    def __init__(
+        self, optimizer: Optimizer, masters: Masters, kernels: Kernels, *, compact: bool = False
+    ) -> None:
         self.optimizer = optimizer
         self.weights: list[Tensor] = []
         self._masters, self._kernels = masters, kernels
         self._identities: list[int] = []
         self._aliased: set[Tensor] = set()
         self._stepping = False
+        self._exact = ExactState(optimizer, masters, compact=compact)
         if isinstance(optimizer, Fused):
             optimizer._exact.remove()
-            optimizer._exact = self._exact = ExactState(optimizer, masters)
-        else:
-            self._exact = ExactState(optimizer, masters)
+            optimizer._exact = self._exact
         self._exact.adopt(optimizer)
         self._guard = optimizer.register_step_pre_hook(self._refuse_leftover_step)
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
@@ -52,6 +73,9 @@ class BoundOptimizer:
         self._exact.remove()
         if isinstance(self.optimizer, Fused):
             self.optimizer._start()
+        else:
+            self._exact.compact = False
+            self._exact.conform(self.optimizer)
 
     def _refuse_leftover_step(self, *_: object) -> None:
         if not self._stepping:
@@ -67,6 +91,8 @@ class BoundOptimizer:
             return False
         self._identities, self.weights = identities, weights_of(self.optimizer)
         self._aliased = overlapping(self.weights)
+        if self._exact.compact:
+            self._masters.make_compact(self.weights)
         return True
 
     def forget_groups(self) -> None:
@@ -76,6 +102,8 @@ class BoundOptimizer:
     def is_fused(self) -> bool:
         """Whoever hooks or wraps `step` expects it to be called, so the kernels then stand back."""
         optimizer = self.optimizer
+        if self._exact.compact:
+            _check_compact(optimizer, our_hooks=1)
         return (
             type(optimizer) in _KNOWN
             and not _torch.has_step_hooks(optimizer, ours=1)
@@ -84,7 +112,11 @@ class BoundOptimizer:
         )
 
     def plan(self) -> FusedUpdate | None:
-        return FusedUpdate(self.optimizer, self._aliased) if self.is_fused() else None
+        if not self.is_fused():
+            return None
+        plan = FusedUpdate(self.optimizer, self._aliased)
+        plan.check_left_over(self._masters)
+        return plan
 
     def step_own_code(self, plan: FusedUpdate | None, multiplier: Tensor, applied: Tensor) -> None:
         if (plan is None or plan.left_over) and applied:

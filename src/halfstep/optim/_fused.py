@@ -1,8 +1,9 @@
 """Translate the groups and state of torch's Adam, AdamW and SGD for the kernels.
 
-The state keeps torch's keys, so checkpoints move freely between the two.
+Exact state keeps torch's keys, so checkpoints move freely between the two.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterator
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.kernels import AdamRule, Kernels, Rule, SGDRule, Slot
+from halfstep.optim import _compact
+from halfstep.optim._stand_ins import weights_of
 from halfstep.weights.masters import Masters, laid_out_like
 
 Group = dict[str, Any]
@@ -30,7 +33,7 @@ class FusedUpdate:
     """
 
     def __init__(self, optimizer: Optimizer, aliased: Container[Tensor]) -> None:
-        self._state = optimizer.state
+        self._optimizer, self._state = optimizer, optimizer.state
         self._groups: list[tuple[Rule, list[tuple[Tensor, Tensor]]]] = []
         self.left_over: list[Tensor] = []
         for group in optimizer.param_groups:
@@ -45,6 +48,15 @@ class FusedUpdate:
                     self.left_over.append(weight)
             self._groups.append((_rule(optimizer, group), served))
 
+    def check_left_over(self, masters: Masters) -> None:
+        """The optimizer's own code, which steps them, cannot work on compact state."""
+        for weight in self.left_over:
+            if weight in masters.compact:
+                raise _compact.refusal(
+                    f"a parameter of shape {list(weight.shape)} has a sparse gradient, is a tensor "
+                    "subclass, or shares memory with another"
+                )
+
     def apply(
         self, masters: Masters, kernels: Kernels, multiplier: Tensor, applied: Tensor
     ) -> None:
@@ -57,7 +69,7 @@ class FusedUpdate:
 
     def _creates_state(self) -> bool:
         return any(
-            keys and self._state.get(weight, {}).get(keys[0]) is None
+            not _compact.has_moments(self._state.get(weight, {}), keys)
             for rule, served in self._groups
             if (keys := _moment_keys(rule))
             for weight, _ in served
@@ -68,15 +80,42 @@ class FusedUpdate:
     ) -> Iterator[tuple[Rule, list[Slot]]]:
         keys, is_adam = _moment_keys(rule), isinstance(rule, AdamRule)
         by_novelty: dict[bool, list[Slot]] = defaultdict(list)
+        if masters.compact:
+            yield from self._compact_slots(masters, rule, served)
+            served = [pair for pair in served if pair[0] not in masters.compact]
         for weight, grad in served:
             state = self._state[weight] if keys else {}
+            if _compact.ORDER_KEY in state:
+                _compact.unpack(state, weight)
             first = bool(keys) and not is_adam and state.get(keys[0]) is None
             layout = weight.shape, weight.stride(), weight.device
             step = _step_count(state, layout[2]) if is_adam else None
             moments = [_moment(state, key, weight, layout) for key in keys]
             by_novelty[first].append(Slot(weight, masters.ensure(weight), grad, moments, step))
-        for first, slots in by_novelty.items():
-            yield (rule._replace(first=first) if isinstance(rule, SGDRule) else rule), slots
+        yield from _launches(rule, by_novelty)
+
+    def _compact_slots(
+        self, masters: Masters, rule: Rule, served: list[tuple[Tensor, Tensor]]
+    ) -> Iterator[tuple[Rule, list[Slot]]]:
+        keys, is_sgd = _moment_keys(rule), isinstance(rule, SGDRule)
+        by_novelty: dict[bool, list[Slot]] = defaultdict(list)
+        for weight, grad in served:
+            if weight in masters.compact:
+                state = self._state[weight]
+                first = is_sgd and bool(keys) and not _compact.has_moments(state, keys)
+                moments, step = _compact.packed(state, keys, weight), _step_count(state, weight.device)
+                slot = Slot(weight, masters.ensure(weight), grad, moments, step, self._seeds[weight])
+                by_novelty[first].append(slot)
+        return _launches(rule, by_novelty)
+
+    @functools.cached_property
+    def _seeds(self) -> dict[Tensor, int]:
+        return {weight: index for index, weight in enumerate(weights_of(self._optimizer))}
+
+
+def _launches(rule: Rule, by_novelty: dict[bool, list[Slot]]) -> Iterator[tuple[Rule, list[Slot]]]:
+    for first, slots in by_novelty.items():
+        yield (rule._replace(first=first) if isinstance(rule, SGDRule) else rule), slots
 
 
 def _is_plain(weight: Tensor, grad: Tensor) -> bool:
@@ -126,11 +165,7 @@ def _moment(state: dict[str, Any], key: str, weight: Tensor, layout: tuple[Any, 
         or moment.is_sparse
         or (moment.shape, moment.stride(), moment.device) != layout
     ):
-        if moment.shape != weight.shape:
-            raise ValueError(
-                f"The optimizer's {key!r} has shape {list(moment.shape)}, but its parameter has "
-                f"{list(weight.shape)}. Load the state of this model, or delete this entry."
-            )
+        _compact.check_shape(key, moment, weight)
         moment = state[key] = laid_out_like(weight, moment.to_dense(), torch.float32)
     return moment
 

@@ -15,16 +15,24 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep._nested import map_nested
-from halfstep.kernels.formats import HALF_DTYPES
+from halfstep.kernels.formats import COMPACT_EXTRA, HALF_DTYPES
+from halfstep.optim import _compact
+from halfstep.optim._stand_ins import weights_of
 from halfstep.weights.masters import Masters, SavedExtra
 
-_EXTRA_KEYS = {torch.bfloat16: "bf16_remainder", torch.float16: "fp16_master"}
+# By the weight's dtype, and whether the extra is compact.
+_EXTRA_KEYS = {
+    (torch.bfloat16, False): "bf16_remainder",
+    (torch.float16, False): "fp16_master",
+    (torch.bfloat16, True): "bf16_remainder8",
+    (torch.float16, True): "fp16_remainder8",
+}
 _CHECKSUM_KEY = "weight_crc32"
 
 
 class ExactState:
-    def __init__(self, optimizer: Optimizer, masters: Masters) -> None:
-        self.masters = masters
+    def __init__(self, optimizer: Optimizer, masters: Masters, *, compact: bool = False) -> None:
+        self.masters, self.compact = masters, compact
         self._with_masters = True
         self._loading: list[tuple[Tensor, Any, SavedExtra | None]] = []
         self._handles = [
@@ -46,6 +54,18 @@ class ExactState:
                 self.masters.offer(weight, saved)
             if weight in optimizer.state and weight.dtype in (torch.float32, *HALF_DTYPES):
                 optimizer.state[weight] = map_nested(_at_least_fp32, optimizer.state[weight])
+        self.conform(optimizer)
+
+    def conform(self, optimizer: Optimizer) -> None:
+        """Bring masters and moments into the format that this optimizer keeps."""
+        weights = weights_of(optimizer)
+        if self.compact:
+            self.masters.make_compact(weights)
+        for weight in weights:
+            state = optimizer.state.get(weight)
+            if isinstance(state, dict):
+                wanted = self.compact and weight in self.masters.compact
+                (_compact.pack if wanted else _compact.unpack)(state, weight)
 
     @contextmanager
     def without_masters(self) -> Iterator[None]:
@@ -62,21 +82,30 @@ class ExactState:
             saved = self.masters.saved_extra(weight)
             if saved is not None:
                 key = index if state.get(index) else f"master.{index}"
-                extra = {_EXTRA_KEYS[saved.dtype]: saved.extra, _CHECKSUM_KEY: saved.checksum}
+                name = _EXTRA_KEYS[saved.dtype, saved.extra.dtype is COMPACT_EXTRA]
+                extra = {name: saved.extra, _CHECKSUM_KEY: saved.checksum}
                 state[key] = {**state.get(key, {}), **extra}
 
     def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Keep from torch what it would round to the parameter's dtype."""
         state = dict(state_dict["state"])
         self._loading = []
+        if self.compact:
+            _compact.check_options(state_dict["param_groups"])
         for index, weight in _indexed(optimizer, state_dict):
             saved = _pop_extra(state, index, index)
             entry = state.get(index) if weight.dtype in HALF_DTYPES else None
+            if isinstance(state.get(index), dict) and _compact.ORDER_KEY in state[index]:
+                entry = state[index]
+                _compact.check_packed(entry, weight)
+                state[index] = {"step": entry.get("step", 0)}
             self._loading.append((weight, entry, saved))
         return {**state_dict, "state": state}
 
     def _after_load(self, optimizer: Optimizer) -> None:
         loading, self._loading = self._loading, []
+        if self.compact:
+            self.masters.make_compact(weights_of(optimizer))
         self.masters.withdraw_offers([weight for weight, _, _ in loading])
         for weight, entry, saved in loading:
             for key, value in (entry or {}).items():
@@ -84,6 +113,7 @@ class ExactState:
                     optimizer.state[weight][key] = _on_device(value, weight.device)
             if saved is not None:
                 self.masters.offer(weight, saved)
+        self.conform(optimizer)
 
 
 def _indexed(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[tuple[Any, Tensor]]:
@@ -96,11 +126,13 @@ def _pop_extra(state: dict[Any, Any], key: Any, index: Any) -> SavedExtra | None
     entry = state.pop(f"master.{index}", None) or state.get(key)
     if not isinstance(entry, dict):
         return None
-    for dtype, name in _EXTRA_KEYS.items():
+    for (dtype, compact), name in _EXTRA_KEYS.items():
         if name in entry:
             rest = {k: v for k, v in entry.items() if k not in (name, _CHECKSUM_KEY)}
             if entry is state.get(key):
                 state[key] = rest
+            if compact:  # a byte survives any cast
+                return SavedExtra(dtype, entry[name].to(COMPACT_EXTRA), entry[_CHECKSUM_KEY])
             if entry[name].dtype not in HALF_DTYPES:
                 return SavedExtra(dtype, entry[name], entry[_CHECKSUM_KEY])
             warnings.warn(

@@ -142,13 +142,14 @@ def selects(selector: Selector, name: str, module: nn.Module) -> bool:
     return isinstance(module, selector)
 
 
-def resolve_precision(precision: object, devices: Iterable[torch.device]) -> Policy:
-    """The policy that a `precision` argument stands for on these devices."""
+def resolve_precision(precision: object, devices: Iterable[torch.device], *, narrow: bool = False) -> Policy:
+    """The policy that a `precision` argument stands for. `narrow`: "auto" stores 16 bits too."""
     if isinstance(precision, Policy):
         return precision
     word = _word(precision)
     if word == "auto":
-        return Policy("fp16" if any(map(_lacks_bf16, devices)) else "bf16")
+        half = "fp16" if any(map(_lacks_bf16, devices)) else "bf16"
+        word = half if narrow else f"{half}-mixed"
     if word == "16":  # as Lightning reads it
         word = "16-mixed"
     parts = word.split("-")

@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 
 from halfstep.kernels import Kernels
 from halfstep.memory.attachment import MemoryAttachment
-from halfstep.optim._binding import inherit_masters
+from halfstep.optim._binding import inherit_masters, keeps_compact
 from halfstep.optim._optimizers import check_state
+from halfstep.optim._stand_ins import weights_of
 from halfstep.precision import Policy, PolicyAttachment, resolve_precision
 from halfstep.run import arguments
 from halfstep.run.running import Run
@@ -43,8 +44,10 @@ def prepare(
         optimizer: Any optimizer, a list of them, or None for a model that is not trained.
         precision: "fp32"; "bf16-mixed" or "fp16-mixed" for fp32 weights and 16-bit compute; "bf16"
             or "fp16" for 16-bit weights with fp32 masters; or a `Policy`. "auto" is "bf16-mixed",
-            or "fp16-mixed" on a GPU without bf16.
-        state: "exact", for fp32 masters and moments.
+            or "fp16-mixed" on a GPU without bf16; with compact state, "bf16" or "fp16".
+        state: "exact", for fp32 masters and moments, or "compact", for 24-bit masters and 8-bit
+            moments under Adam, AdamW or SGD. A `halfstep.optim` optimizer that was built compact
+            stays so.
         memory: None keeps what autograd saves, and "min" recomputes all that it can. Bytes, or
             text such as "6GiB" or "80%", bound the peak of the whole step.
         clip_norm: The limit on the norm of all gradients that are stepped. None and 0 mean none.
@@ -61,10 +64,12 @@ def prepare(
     names = parameter_names(models)
     optimizers = arguments.check_optimizers(optimizer, names)
     schedulers = arguments.check_schedulers(scheduler, optimizers)
-    check_state(state)
+    state = check_state(state)
+    compact = [each for each in optimizers if keeps_compact(each, state)]
     clip_norm = arguments.check_clip_norm(clip_norm)
     devices = {weight.device for weight in names}
-    casts = PolicyAttachment(models, resolve_precision(precision, devices))
+    policy = resolve_precision(precision, devices, narrow=state == "compact" or bool(compact))
+    casts = PolicyAttachment(models, policy)
     scaler = arguments.check_scaler(scaler, uses_fp16=torch.float16 in casts.dtypes)
     storage = WeightStorage(models, casts.weight_dtypes())
     regions = MemoryAttachment(models, memory)
@@ -74,6 +79,8 @@ def prepare(
 
     for each in optimizers:
         inherit_masters(storage.masters, each)
+    for each in compact:
+        storage.masters.make_compact(names if state == "compact" else weights_of(each))
     storage.attach(training=bool(optimizers))
     casts.attach()
     statistics = RunningStatistics(models, kernels)
@@ -82,6 +89,6 @@ def prepare(
     gradients = Gradients(scaling=scaler.is_enabled(), narrow=casts.casts)
     gradients.watch(names)
     stepper = Stepper(gradients, statistics, storage.masters, kernels, scaler, clip_norm)
-    stepper.bind(optimizers, schedulers)
+    stepper.bind(optimizers, schedulers, compact)
     regions.attach(FootprintCounter(models, storage.masters, stepper))
     return Run((model, optimizer), models, casts, storage, stepper, regions)

@@ -1,7 +1,7 @@
 """Collect a run's state, and put one back, all or nothing. docs/saving.md gives the format."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from halfstep import errors
 from halfstep._nested import map_nested
+from halfstep.kernels.formats import COMPACT_EXTRA, HALF_DTYPES
 from halfstep.stepping import Stepper
 from halfstep.weights.storage import WeightStorage, parameter_names
 
@@ -30,6 +31,7 @@ class Snapshots:
             "format": FORMAT,
             "version": VERSION,
             "models": [self._storage.full_state(m, widen_frozen=False) for m in self._models],
+            "remainders": [self._remainders(model) for model in self._models],
             "masters": [n for w, n in names.items() if self._storage.masters.extra(w) is not None],
             "outside": {names[weight]: self._storage.masters.read(weight) for weight in outside},
             "optimizers": [
@@ -93,6 +95,11 @@ class Snapshots:
             masters.ensure(by_name[name])  # it may have been unfrozen since `prepare`
         for model, weights in zip(self._models, state["models"], strict=True):
             model.load_state_dict(weights)
+        for model, weights, remainders in self._with_remainders(state):
+            ours = model.state_dict(keep_vars=True)
+            for key, remainder in remainders.items():
+                if stepper.optimizers or ours[key].dtype not in HALF_DTYPES:
+                    masters.join(ours[key], weights[key], remainder)
         for name, value in state["outside"].items():
             masters.write(by_name[name], value)
         step = state["unfinished_step"]
@@ -103,6 +110,20 @@ class Snapshots:
             for name, value in step["overflows"].items()
         }
         stepper.statistics.load_state_dict(step["statistics"])
+
+    def _remainders(self, model: nn.Module) -> dict[str, Tensor]:
+        """The bytes that complete a model's 16-bit weights to their compact masters."""
+        masters = self._storage.masters
+        return {
+            key: extra
+            for key, weight in model.state_dict(keep_vars=True).items()
+            if isinstance(weight, Tensor) and weight in masters.compact
+            if (extra := masters.extra(weight)) is not None
+        }
+
+    def _with_remainders(self, state: Mapping[str, Any]) -> Iterator[tuple[nn.Module, Any, Any]]:
+        remainders = state.get("remainders", [{}] * len(self._models))
+        return zip(self._models, state["models"], remainders, strict=True)
 
     def _names(self) -> tuple[dict[Tensor, str], list[Tensor]]:
         """A name for every parameter, and those that are in an optimizer but in no model."""
@@ -133,8 +154,12 @@ class Snapshots:
                     "Call halfstep.prepare as the saved run did. For the weights alone, use "
                     "`model.load_state_dict(torch.load(path)['models'][0])`."
                 )
-        for model, saved in zip(self._models, state["models"], strict=True):
+        for model, saved, remainders in self._with_remainders(state):
             _check_tensors(model.state_dict(), saved)
+            for key, remainder in remainders.items():
+                form = remainder.shape, remainder.dtype
+                if form != (saved[key].shape, COMPACT_EXTRA) or saved[key].dtype not in HALF_DTYPES:
+                    raise TypeError(f"the remainder of {key!r} does not fit its weight")
         for bound, saved in zip(stepper.optimizers, state["optimizers"], strict=True):
             described = self._describe(bound.optimizer, names)
             _check_class("optimizer", described["class"], saved["class"])

@@ -49,8 +49,15 @@ class Stepper:
         # scale was too high all the same.
         self.overflows: dict[Tensor, Tensor] = {}
 
-    def bind(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> None:
-        self.optimizers += [BoundOptimizer(o, self._masters, self._kernels) for o in optimizers]
+    def bind(
+        self,
+        optimizers: Sequence[Optimizer],
+        schedulers: Sequence[Any],
+        compact: Sequence[Optimizer] = (),
+    ) -> None:
+        self.optimizers += [
+            BoundOptimizer(o, self._masters, self._kernels, compact=o in compact) for o in optimizers
+        ]
         self.schedulers += schedulers
         self.refresh()
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from halfstep.kernels import formats
-from halfstep.kernels.formats import EXTRA_DTYPES, HALF_DTYPES
+from halfstep.kernels.formats import COMPACT_EXTRA, EXTRA_DTYPES, HALF_DTYPES
 
 _PIECE = 1 << 18  # elements converted at once, so that the temporaries stay in cache
+_LEAST_COMPACT = 4096  # biases and gains are too small to be worth any rounding
 
 
 class SavedExtra(NamedTuple):
@@ -22,9 +23,14 @@ class SavedExtra(NamedTuple):
 
 
 class Masters:
-    """Reads and writes any weight at full precision, whatever it is stored in."""
+    """Reads and writes any weight at full precision, whatever it is stored in.
+
+    Attributes:
+        compact: The weights whose extra, if they have one, and whose moments are compact.
+    """
 
     def __init__(self) -> None:
+        self.compact: set[Tensor] = set()
         self._extras: dict[Tensor, Tensor] = {}
         self._offers: dict[Tensor, SavedExtra] = {}
 
@@ -33,7 +39,10 @@ class Masters:
         extra = self._extras.get(weight)
         if extra is None:
             return None
-        if extra.dtype is not EXTRA_DTYPES.get(weight.dtype) or extra.shape != weight.shape:
+        fits = extra.dtype is EXTRA_DTYPES.get(weight.dtype) or (
+            extra.dtype is COMPACT_EXTRA and weight.dtype in HALF_DTYPES
+        )
+        if not fits or extra.shape != weight.shape:
             return None  # the user has cast or replaced the weight
         if extra.device != weight.device or extra.stride() != weight.stride():
             extra = self._extras[weight] = laid_out_like(weight, extra, extra.dtype)
@@ -45,8 +54,20 @@ class Masters:
             return None
         extra = self.extra(weight)
         if extra is None:
-            extra = self._extras[weight] = formats.blank_extra(weight.detach())
+            extra = formats.blank_extra(weight.detach(), compact=weight in self.compact)
+            self._extras[weight] = extra
         return extra
+
+    def make_compact(self, weights: Iterable[Tensor]) -> None:
+        """Those of `weights` that are large enough, and of a dtype that has such a format."""
+        for weight in weights:
+            suits = weight.numel() >= _LEAST_COMPACT and weight.dtype in (torch.float32, *HALF_DTYPES)
+            if suits and weight not in self.compact:
+                self.compact.add(weight)
+                extra = self.extra(weight)
+                self._extras.pop(weight, None)
+                if extra is not None:
+                    self.join(weight, weight.detach(), extra)
 
     def read(self, weight: Tensor) -> Tensor:
         """A copy of the weight; in fp32 if it is stored in 16 bits."""
@@ -68,10 +89,20 @@ class Masters:
         for high, low, whole in _pieces(weight.detach(), extra, value.detach()):
             formats.write_master(high, low, whole.to(high.device, torch.float32))
 
+    def join(self, weight: Tensor, high: Tensor, low: Tensor) -> None:
+        """Write the master that a 16-bit value and its extra make, whatever their format."""
+        if low.dtype is not COMPACT_EXTRA:
+            low = low.to(EXTRA_DTYPES[high.dtype])  # torch's loading may have cast it
+        extra = self.ensure(weight)
+        targets = [weight.detach()] if extra is None else [weight.detach(), extra]
+        for upper, lower, part, *rest in _pieces(high, low, *targets):
+            master = formats.read_master(upper.to(part.device), lower.to(part.device))
+            formats.write_master(part, rest[0] if rest else None, master)
+
     def store_as(self, weight: Tensor, dtype: torch.dtype, *, with_master: bool) -> None:
         """Change the dtype in place, keeping the parameter object."""
         if weight.dtype is not dtype:
-            value = self.read(weight)
+            value = self.read(weight) if weight.dtype in HALF_DTYPES else weight.detach()
             grad, weight.grad = weight.grad, None
             self._extras.pop(weight, None)
             weight.data = torch.empty_like(weight, dtype=dtype)
@@ -86,6 +117,7 @@ class Masters:
             self.ensure(weight)
 
     def adopt(self, other: "Masters") -> None:
+        self.compact |= other.compact
         self._extras.update(other._extras)
         self._offers.update(other._offers)
 
@@ -96,10 +128,7 @@ class Masters:
     def offer(self, weight: Tensor, saved: SavedExtra) -> None:
         """Use `saved` if its weight is loaded now, or comes to be before the next step."""
         self._offers[weight] = saved
-        completed = self._completed(weight, weight.detach().to(saved.dtype))
-        if completed is not None:
-            self.ensure(weight)
-            self.write(weight, completed)
+        self._take_offer(weight, weight.detach().to(saved.dtype))
 
     def withdraw_offers(self, weights: Iterable[Tensor] | None = None) -> None:
         for weight in list(self._offers) if weights is None else weights:
@@ -107,20 +136,19 @@ class Masters:
 
     def load(self, weight: Tensor, value: Tensor) -> None:
         """Make `value`, which torch has just copied into the weight, the master."""
-        completed = self._completed(weight, value)
-        if completed is not None:
-            self.ensure(weight)
-            self.write(weight, completed)
-        elif self.extra(weight) is not None and value.data_ptr() != weight.data_ptr():
+        if self._take_offer(weight, value):
+            return
+        if self.extra(weight) is not None and value.data_ptr() != weight.data_ptr():
             self.write(weight, value)
 
-    def _completed(self, weight: Tensor, value: Tensor) -> Tensor | None:
+    def _take_offer(self, weight: Tensor, value: Tensor) -> bool:
         saved = self._offers.get(weight)
         if saved is None or saved.dtype is not value.dtype or saved.extra.shape != value.shape:
-            return None
+            return False
         if _checksum(value) != saved.checksum:
-            return None
-        return formats.read_master(value, saved.extra.to(value.device, EXTRA_DTYPES[value.dtype]))
+            return False
+        self.join(weight, value, saved.extra)
+        return True
 
 
 def laid_out_like(weight: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:

@@ -78,13 +78,17 @@ class WeightStorage:
         self._flatten_recurrent_weights()
 
     def full_state(self, model: nn.Module, *, widen_frozen: bool) -> dict[str, Any]:
-        """The model's `state_dict` with masters in place of 16-bit weights, and ties kept."""
+        """The model's `state_dict` with masters in place of 16-bit weights, and ties kept.
+
+        Without `widen_frozen`, weights with no master or a compact one stay as they are.
+        """
         state = model.state_dict(keep_vars=True)
         made: dict[Tensor, Tensor] = {}
         for key, value in state.items():
             if isinstance(value, Tensor):
                 if value not in made:
-                    wanted = widen_frozen or self.masters.extra(value) is not None
+                    exact = value not in self.masters.compact
+                    wanted = widen_frozen or (exact and self.masters.extra(value) is not None)
                     narrow = isinstance(value, nn.Parameter) and value.dtype in HALF_DTYPES
                     plain = type(value.data) is Tensor
                     read = wanted and narrow and plain
