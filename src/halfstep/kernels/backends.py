@@ -1,15 +1,17 @@
 """Send each tensor to the back end for its device."""
 
+import functools
 import importlib
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from halfstep import errors
-from halfstep.kernels import reference
+from halfstep.kernels import reference, trial
 from halfstep.kernels.interface import Backend, Rule, Slot
 
 
@@ -17,14 +19,17 @@ class Kernels:
     """The back ends that `HALFSTEP_KERNELS` allows, as read when this object is made."""
 
     def __init__(self) -> None:
-        self._forced = errors.forced("HALFSTEP_KERNELS", ("reference", "numba"))
+        self._forced = errors.forced("HALFSTEP_KERNELS", ("reference", "numba", "triton"))
 
     def backend(self, device: torch.device) -> Backend:
         if self._forced == "numba" and device.type != "cpu":
-            raise RuntimeError(
-                f"HALFSTEP_KERNELS=numba serves only the CPU, but a tensor is on {device}. "
-                "Unset it, or set it to 'reference'."
-            )
+            raise _cannot_run("numba", device, "it serves only the CPU")
+        if self._forced == "triton":
+            if (obstacle := _triton_obstacle(device)) is not None:
+                raise _cannot_run("triton", device, obstacle)
+            return _triton()
+        if self._forced is None and device.type == "cuda":
+            return _default_for_cuda(device)
         if self._forced == "reference" or device.type != "cpu":
             return reference
         try:
@@ -54,6 +59,46 @@ class Kernels:
             self.backend(device).update(
                 rule, [slots[i] for i in indices], multiplier.to(device), applied.to(device)
             )
+
+
+def _cannot_run(name: str, device: torch.device, obstacle: str) -> RuntimeError:
+    return RuntimeError(
+        f"HALFSTEP_KERNELS={name} cannot run on {device}: {obstacle}. Unset it, or choose what "
+        "works: 'numba' on the CPU, 'triton' on CUDA (or on the CPU with TRITON_INTERPRET=1), "
+        "'reference' anywhere."
+    )
+
+
+def _triton() -> Any:
+    return importlib.import_module("halfstep.kernels.gpu")
+
+
+@functools.cache
+def _triton_obstacle(device: torch.device) -> str | None:
+    try:
+        backend = _triton()
+    except ImportError as error:
+        return f"Triton did not load ({error}); `pip install triton` adds it"
+    if backend.is_interpreted() and device.type != "cpu":
+        return "with TRITON_INTERPRET=1 it serves only the CPU"
+    if not backend.is_interpreted() and device.type != "cuda":
+        return "it serves only CUDA"
+    try:
+        return trial.fault(backend, device)
+    except Exception as error:  # no C compiler, an old driver, an unknown GPU: each has its own
+        return f"its trial run failed with {error!r}"
+
+
+@functools.cache
+def _default_for_cuda(device: torch.device) -> Backend:
+    if (obstacle := _triton_obstacle(device)) is None:
+        return _triton()
+    warnings.warn(
+        f"halfstep cannot use its Triton back end on {device}: {obstacle}. It steps in plain torch "
+        "instead, which is slower. HALFSTEP_KERNELS=reference chooses that without this warning.",
+        stacklevel=1,
+    )
+    return reference
 
 
 def _by_device(tensors: Sequence[Tensor]) -> Mapping[torch.device, Sequence[int]]:

@@ -103,8 +103,13 @@ class FusedUpdate:
             if weight in masters.compact:
                 state = self._state[weight]
                 first = is_sgd and bool(keys) and not _compact.has_moments(state, keys)
-                moments, step = _compact.packed(state, keys, weight), _step_count(state, weight.device)
-                slot = Slot(weight, masters.ensure(weight), grad, moments, step, self._seeds[weight])
+                moments, step = (
+                    _compact.packed(state, keys, weight),
+                    _step_count(state, weight.device),
+                )
+                slot = Slot(
+                    weight, masters.ensure(weight), grad, moments, step, self._seeds[weight]
+                )
                 by_novelty[first].append(slot)
         return _launches(rule, by_novelty)
 

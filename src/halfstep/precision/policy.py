@@ -142,7 +142,9 @@ def selects(selector: Selector, name: str, module: nn.Module) -> bool:
     return isinstance(module, selector)
 
 
-def resolve_precision(precision: object, devices: Iterable[torch.device], *, narrow: bool = False) -> Policy:
+def resolve_precision(
+    precision: object, devices: Iterable[torch.device], *, narrow: bool = False
+) -> Policy:
     """The policy that a `precision` argument stands for. `narrow`: "auto" stores 16 bits too."""
     if isinstance(precision, Policy):
         return precision

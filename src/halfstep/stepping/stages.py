@@ -56,7 +56,8 @@ class Stepper:
         compact: Sequence[Optimizer] = (),
     ) -> None:
         self.optimizers += [
-            BoundOptimizer(o, self._masters, self._kernels, compact=o in compact) for o in optimizers
+            BoundOptimizer(o, self._masters, self._kernels, compact=o in compact)
+            for o in optimizers
         ]
         self.schedulers += schedulers
         self.refresh()

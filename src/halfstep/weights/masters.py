@@ -61,7 +61,10 @@ class Masters:
     def make_compact(self, weights: Iterable[Tensor]) -> None:
         """Those of `weights` that are large enough, and of a dtype that has such a format."""
         for weight in weights:
-            suits = weight.numel() >= _LEAST_COMPACT and weight.dtype in (torch.float32, *HALF_DTYPES)
+            suits = weight.numel() >= _LEAST_COMPACT and weight.dtype in (
+                torch.float32,
+                *HALF_DTYPES,
+            )
             if suits and weight not in self.compact:
                 self.compact.add(weight)
                 extra = self.extra(weight)

@@ -38,7 +38,9 @@ def as_bits(typing_context: Any, value: Any) -> Any:
 @intrinsic
 def shift_right(typing_context: Any, bits: Any, count: Any) -> Any:
     """In 32 bits. Numba's own shift takes 64, and LLVM narrows it only if the count is fixed."""
-    return types.uint32(types.uint32, types.uint32), lambda _, builder, __, args: builder.lshr(*args)
+    return types.uint32(types.uint32, types.uint32), lambda _, builder, __, args: builder.lshr(
+        *args
+    )
 
 
 @intrinsic(prefer_literal=True)

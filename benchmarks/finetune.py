@@ -1,0 +1,124 @@
+"""Does compact state fine-tune distilgpt2 as fp32 does? Needs transformers.
+
+The text is Python's language reference, and the loss is taken in fp32 on parts that training never
+sees. The learning rate of 1e-4 warms up and decays linearly to zero. Every set-up gets the same
+batches, and dropout is off.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from reporting import print_table
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import halfstep
+from halfstep.cli.language import warm_up_and_decay
+
+NAME, CONTEXT, BATCH_SIZE, RATE = "distilbert/distilgpt2", 32, 2, 1e-4
+UNFINISHED = 3  # the exit status
+
+
+class Stock:
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), fused=True)
+
+    def step(self, loss: Tensor) -> None:
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def save(self, path: Path, step: int) -> None:
+        torch.save((self.model.state_dict(), self.optimizer.state_dict(), step), path)
+
+    def load(self, path: Path) -> int:
+        weights, state, step = torch.load(path)
+        self.model.load_state_dict(weights)
+        self.optimizer.load_state_dict(state)
+        return step
+
+    def detach(self) -> None:
+        pass
+
+
+class Compact:
+    def __init__(self, model: nn.Module) -> None:
+        self.optimizer = torch.optim.AdamW(model.parameters())
+        self._run = halfstep.prepare(model, self.optimizer, state="compact", clip_norm=1.0)
+        self.save, self.load, self.detach = self._run.save, self._run.load, self._run.detach
+
+    def step(self, loss: Tensor) -> None:
+        self._run.backward(loss)
+        self._run.step()
+
+
+def windows() -> tuple[Tensor, Tensor]:
+    """To train on, shuffled, and held out. Topics repeat each other, so each paragraph is kept once."""
+    paragraphs = dict.fromkeys(
+        " ".join(p.split()) for t in topics.values() for p in t.split("\n\n")
+    )
+    encoded = AutoTokenizer.from_pretrained(NAME)([f"{p}\n" for p in paragraphs], verbose=False)
+    ids = torch.tensor([token for paragraph in encoded["input_ids"] for token in paragraph])
+    cut = ids[: len(ids) // CONTEXT * CONTEXT].view(-1, CONTEXT)
+    cut = cut[torch.randperm(len(cut), generator=torch.Generator().manual_seed(0))]
+    return cut[96:], cut[:96]
+
+
+def held_out_loss(set_up: type | None, steps: int, file: Path, deadline: float) -> float:
+    result = file.with_suffix(".loss")
+    if result.exists():
+        return float(result.read_text())
+    training, held_out = windows()
+    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
+    if set_up is not None:
+        trainer = set_up(model)
+        for step in range(trainer.load(file) if file.exists() else 0, steps):
+            batch = training[(torch.arange(BATCH_SIZE) + step * BATCH_SIZE) % len(training)]
+            trainer.optimizer.param_groups[0]["lr"] = RATE * warm_up_and_decay(step, steps)
+            trainer.step(model(batch, labels=batch, use_cache=False).loss)
+            if time.monotonic() > deadline:
+                trainer.save(file, step + 1)
+                print(f"{file.stem}: stopped after step {step + 1}", file=sys.stderr)
+                sys.exit(UNFINISHED)
+        trainer.detach()
+    with torch.no_grad():
+        losses = [model(batch, labels=batch).loss for batch in held_out.split(16)]
+    result.write_text(str(torch.stack(losses).mean().item()))
+    file.unlink(missing_ok=True)
+    return float(result.read_text())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--folder", type=Path, help="keep progress here, and go on from it")
+    parser.add_argument(
+        "--seconds", type=float, default=torch.inf, help="stop early (needs --folder)"
+    )
+    options = parser.parse_args()
+    if options.steps < 1 or (options.folder is None and options.seconds < torch.inf):
+        parser.error("--steps must be at least 1, and --seconds needs --folder")
+    deadline = time.monotonic() + options.seconds
+    set_ups = {"halfstep bf16, compact": Compact, "stock fp32": Stock, "not tuned": None}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.folder or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        losses = {
+            name: held_out_loss(
+                kind, options.steps, folder / f"{name} {options.steps}.pt", deadline
+            )
+            for name, kind in set_ups.items()
+        }
+    base = losses["stock fp32"]
+    rows = [(name, f"{loss:.4f}", f"{loss / base - 1:+.2%}") for name, loss in losses.items()]
+    print_table(("Set-up", "Held-out loss", "Against fp32"), rows)
+
+
+if __name__ == "__main__":
+    main()
