@@ -13,6 +13,7 @@ from halfstep._nested import map_nested
 from halfstep.kernels import Kernels
 from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.scaling.schedule import Schedule, advance
+from halfstep.scaling.skips import SkipWatch
 from halfstep.weights.gradients import is_watched, real_values, true_gradient
 from halfstep.weights.rollback import Overflow, undone_on_error
 
@@ -223,7 +224,7 @@ class LossScaler:
         self._good, self._bad, self._skips = (
             torch.tensor(value, dtype=torch.int32, device=self._device) for value in counters
         )
-        self._most_skips = counters[2]  # what the device's count can be at most
+        self._watch = SkipWatch(counters[2])
 
     def _record(self, finite: Tensor, squares: Tensor, names: Callable[[], Sequence[str]]) -> None:
         """Learn from one step, given the sums of squares of the gradients that `names` lists."""
@@ -235,11 +236,8 @@ class LossScaler:
                 self._schedule, self._scale, self._good, self._bad, finite
             )
         self._skips = torch.where(finite, 0, self._skips + 1)
-        self._most_skips += 1
-        if self._most_skips >= self._max_skips:  # only then is the count worth a wait
-            self._most_skips = int(self._skips)
-            if self._most_skips >= self._max_skips:
-                raise FloatingPointError(self._hopeless(names(), squares))
+        if self._watch.reached(self._skips, self._max_skips):
+            raise FloatingPointError(self._hopeless(names(), squares))
 
     def _hopeless(self, names: Sequence[str], squares: Tensor) -> str:
         sums = squares.tolist()
@@ -252,7 +250,7 @@ class LossScaler:
                 cure += " The scale had not reached its floor: lower init_scale or raise max_skips."
             cure += " If fp32 trains well, use bf16 or keep the module at fault in fp32."
         return (
-            f"{self._most_skips} steps in a row were skipped: the gradients {where}. The weights "
+            f"{int(self._skips)} steps in a row were skipped: the gradients {where}. The weights "
             f"are as the last good step left them. {cure}"
         )
 
