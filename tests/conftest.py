@@ -1,7 +1,12 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from support import NARROW, PRECISIONS
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported
 
 settings.register_profile(
     "repeatable",
