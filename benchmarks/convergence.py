@@ -27,6 +27,12 @@ SET_UPS: dict[str, SetUp] = {
         f"halfstep {precision}": partial(HalfstepTrainer, precision=precision)
         for precision in ("bf16", "fp16", "bf16-mixed", "fp16-mixed")
     },
+    **{
+        f"halfstep {precision}, compact": partial(
+            HalfstepTrainer, precision=precision, state="compact"
+        )
+        for precision in ("bf16", "fp16")
+    },
     "stock, plain bf16 weights": lambda model: StockTrainer(model.bfloat16()),
 }
 

@@ -1,0 +1,167 @@
+"""Time the update alone, clipping included, on parameters shaped like distilgpt2's.
+
+The optimizers take turns in one process, and a ratio is the median over the rounds. For halfstep's
+rows, the bytes that the two passes must move are set against the bandwidth of a plain loop. On
+the CPU, a second table counts the vector instructions in the Numba kernels.
+"""
+
+import argparse
+import importlib
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+from reporting import print_table
+from torch import nn
+
+import halfstep
+
+Update = Callable[[], object]
+_UNTIMED_ROUNDS = 2
+
+
+class Contender(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    build: Callable[[nn.ParameterList], Update]
+    traffic: float | None = None  # bytes read and written for each parameter
+
+
+def ours(state: str, weights: nn.ParameterList) -> Update:
+    optimizer = torch.optim.AdamW(weights, lr=1e-4)
+    return halfstep.prepare(weights, optimizer, precision="bf16", state=state, clip_norm=1.0).step
+
+
+def theirs(kind: Callable[..., torch.optim.Optimizer], weights: nn.ParameterList) -> Update:
+    optimizer = kind(list(weights), lr=1e-4)
+
+    def update() -> None:
+        nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
+
+
+def contenders() -> list[Contender]:
+    fused = partial(theirs, partial(torch.optim.AdamW, fused=True))
+    found = [
+        Contender("torch fused AdamW, fp32", torch.float32, fused),
+        # The gradient is read twice, and all else is read and written.
+        Contender("halfstep exact", torch.bfloat16, partial(ours, "exact"), 4 + 2 * 12),
+        Contender("halfstep compact", torch.bfloat16, partial(ours, "compact"), 4 + 2 * 5.125),
+    ]
+    for module, name, package, options in (
+        ("optimi", "AdamW", "torch-optimi", {"kahan_sum": True}),
+        ("bitsandbytes.optim", "AdamW8bit", "bitsandbytes", {}),
+        ("torchao.optim", "AdamW8bit", "torchao", {"bf16_stochastic_round": True}),
+    ):
+        try:
+            kind = partial(getattr(importlib.import_module(module), name), **options)
+        except ImportError:
+            print(f"Skipping {module}. To add it: pip install {package}", file=sys.stderr)
+        else:
+            label = f"{module.partition('.')[0]} {name}"
+            found.append(Contender(label, torch.bfloat16, partial(theirs, kind)))
+    return found
+
+
+def shapes(width: int) -> list[tuple[int, ...]]:
+    matrices = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+    block = [*matrices, *[(rows,) for rows, _ in matrices], *[(width,)] * 4]
+    return [(50257, width), (1024, width), *block * 6, (width,), (width,)]
+
+
+def seconds(work: Update, device: torch.device) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait()
+    started = perf_counter()
+    work()
+    wait()
+    return perf_counter() - started
+
+
+def bandwidth(device: torch.device) -> float:
+    """Bytes a second of `a += b` on 512 MiB: like the update, it reads more than it writes."""
+    first, second = torch.ones(2, 1 << 26, device=device)
+    return 3 * first.nbytes / min(seconds(partial(first.add_, second), device) for _ in range(7))
+
+
+def time_updates(width: int, rounds: int, device: torch.device) -> None:
+    torch.manual_seed(0)
+    values = [torch.randn(shape, device=device) / 50 for shape in shapes(width)]
+    count = sum(value.numel() for value in values)
+    everyone, times = contenders(), []
+    models = [nn.ParameterList(v.to(each.dtype, copy=True) for v in values) for each in everyone]
+    updates = [each.build(model) for each, model in zip(everyone, models, strict=True)]
+    grads = [torch.empty_like(value) for value in values]
+    kept = {torch.float32: grads, torch.bfloat16: [grad.bfloat16() for grad in grads]}
+    for _ in range(_UNTIMED_ROUNDS + rounds):
+        times.append([])
+        for model, update in zip(models, updates, strict=True):
+            for weight, grad, value in zip(model, kept[model[0].dtype], values, strict=True):
+                weight.grad = grad.copy_(value)  # `kept` keeps freeing them out of the times
+            times[-1].append(seconds(update, device))
+    times, limit, rows = times[_UNTIMED_ROUNDS:], bandwidth(device), []
+    for index, each in enumerate(everyone):
+        taken = median(turn[index] for turn in times)
+        ratio = median(turn[index] / turn[0] for turn in times)
+        share = f"{each.traffic * count / taken / limit:.0%}" if each.traffic else ""
+        rows.append((each.name, f"{taken * 1e3:.1f}", f"{ratio:.2f}", share))
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    print(f"{count / 1e6:.0f}M parameters on {where}, which moves {limit / 1e9:.0f} GB/s")
+    print_table(("Optimizer", "ms", "To torch", "Share of bandwidth"), rows)
+
+
+def check_assembly() -> bool:
+    """Whether each kernel does its arithmetic in vector registers, on x86 or ARM."""
+    from halfstep.kernels.cpu import spans
+    from halfstep.kernels.cpu.formats import BF16, FP16
+
+    rows = []
+    for name, kind in (("bf16", BF16), ("fp16", FP16)):
+        kernels = {
+            "norm": spans.sum_squares(kind),
+            "exact Adam": spans.adam(kind, kind, False),
+            "exact SGD": spans.sgd(kind, kind, True),
+            "compact Adam": spans.compact(kind, kind, 2),
+            "compact SGD": spans.compact(kind, kind, 1),
+        }
+        for label, kernel in kernels.items():
+            text = kernel._library.get_asm_str()
+            products = re.findall(
+                r"(?:mul|fmadd\d+)p[sd]\b.*%([xyz]mm)|fm(?:ul|la).*\.(4s|2d)", text
+            )
+            widest = max(map("".join, products), default="none")
+            rows.append((f"{label}, {name}", str(len(products)), widest))
+    print_table(("Kernel", "Vector multiplications", "Widest register"), rows)
+    return all(count != "0" for _, count, _ in rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--width", type=int, default=768, help="of the model (default: 768)")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if min(options.width, options.rounds) < 1:
+        parser.error("--width and --rounds must be at least 1")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no CUDA device here; leave out --device")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["NUMBA_CACHE_DIR"] = folder  # a kernel from the cache has no assembly
+        time_updates(options.width, options.rounds, torch.device(options.device))
+        print()
+        if options.device == "cpu" and not check_assembly():
+            sys.exit("A kernel is not vectorised.")
+
+
+if __name__ == "__main__":
+    main()
