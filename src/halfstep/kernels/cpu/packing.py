@@ -21,7 +21,7 @@ from halfstep.kernels.packing import (
     TOO_LARGE,
 )
 
-TILE = 8 * GROUP
+TILE = 4 * GROUP  # measured: longer ones are slower, and prefetching gains nothing
 
 
 @inlined
