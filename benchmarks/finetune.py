@@ -59,7 +59,7 @@ class Compact:
 
 
 def windows() -> tuple[Tensor, Tensor]:
-    """To train on, shuffled, and held out. Topics repeat each other, so each paragraph is kept once."""
+    """To train on, and held out. Topics repeat each other, so each paragraph is kept once."""
     paragraphs = dict.fromkeys(
         " ".join(p.split()) for t in topics.values() for p in t.split("\n\n")
     )

@@ -4,10 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import DTYPES, assert_same, relative_error
 
 import halfstep
 from halfstep.kernels import formats, noise, packing
-from support import DTYPES, assert_same, relative_error
 
 DRAWS = 4096
 

@@ -8,10 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-
-import halfstep
 from support import (
     DTYPES,
     assert_same,
@@ -23,6 +19,10 @@ from support import (
     train_plain,
     unchanged,
 )
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import halfstep
 
 KINDS = {
     "adam": partial(torch.optim.Adam, lr=1e-3, weight_decay=1e-4),

@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import DTYPES, assert_same, python
 
 from halfstep.kernels import (
     AdamRule,
@@ -25,7 +26,6 @@ from halfstep.kernels import (
     reference,
     trial,
 )
-from support import DTYPES, assert_same, python
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 RULES = {

@@ -56,7 +56,7 @@ def encode(moments: Sequence[Tensor], noise: Tensor | None = None) -> list[Tenso
         return []
     mean, *squares = map(_padded, moments)
     noise = None if noise is None else _padded(noise)
-    second = []
+    second: list[Tensor] = []
     if squares:
         bits = squares[0].view(torch.int32)
         unfit = (bits < 0) | (bits >= TOO_LARGE)

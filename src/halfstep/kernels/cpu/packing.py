@@ -52,9 +52,9 @@ def _root_exponent(bits: Any) -> Any:
 
 @inlined
 def read_means(means: Any, codes_at: int, scales_at: int, first: int, groups: int) -> None:
-    codes, scales = pointer(codes_at + first, int8), pointer(scales_at, float32)
+    codes = pointer(codes_at + first, int8)
     for group in range(groups):
-        scale = scales[first // GROUP + group]
+        scale = pointer(scales_at, float32)[first // GROUP + group]
         for lane in range(GROUP):
             j = group * GROUP + lane
             means[j] = float32(codes[j]) * scale
@@ -92,7 +92,7 @@ def write_squares(
             high, below_low = max(high, bits), min(below_low, uint32(bits - 1))  # a zero wraps
         low = uint32(below_low + 1)
         spread = int32(as_bits(float32(int32(high - low))))
-        shift = min(max(((spread + PAST_252) >> 23) - 134, FINEST), COARSEST)
+        shift: Any = min(max(((spread + PAST_252) >> 23) - 134, FINEST), COARSEST)
         grids[first // GROUP + group] = uint32(low >> shift << shift | shift)
     for group in range(groups):
         grid = grids[first // GROUP + group]
