@@ -23,6 +23,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import halfstep
+from halfstep.stepping.footprint import FootprintCounter
 
 KINDS = {
     "adam": partial(torch.optim.Adam, lr=1e-3, weight_decay=1e-4),
@@ -85,6 +86,15 @@ def test_the_bytes_of_a_parameter(stored, tmp_path):
     held = [*model.parameters(), *(weight.grad for weight in model.parameters())]
     held += [t for entry in optimizer.state_dict()["state"].values() for t in entry.values()]
     assert 7 * count < sum(t.nbytes for t in held if torch.is_tensor(t)) <= 7.25 * count
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_budget_foresees_the_size_of_the_state(kind):
+    run, model, _ = start(kind=kind, width=512)
+    count = FootprintCounter([model], run._storage.masters, run._stepper)
+    foreseen = count(torch.device("cpu")).state
+    train(run, model, [0])
+    assert foreseen == pytest.approx(count(torch.device("cpu")).state, rel=1e-3)
 
 
 class WidestTensor(TorchDispatchMode):

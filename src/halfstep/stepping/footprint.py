@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep.kernels.formats import EXTRA_DTYPES, HALF_DTYPES
+from halfstep.kernels.formats import COMPACT_EXTRA, EXTRA_DTYPES, HALF_DTYPES
+from halfstep.kernels.packing import GROUP
 from halfstep.memory.budget import Footprint
 from halfstep.memory.storages import has_storage, tensors_in
 from halfstep.stepping.stages import Stepper
@@ -17,6 +18,7 @@ from halfstep.weights.masters import Masters
 
 _PROBE = (32, 32)
 _LIKE_ADAM = 8.0  # bytes an element
+_PACKED = (GROUP + 4) / (4 * GROUP)  # a compact moment's share of an fp32 one's bytes
 
 
 class FootprintCounter:
@@ -40,10 +42,13 @@ class FootprintCounter:
                     held += [tensor for tensor in state if tensor.device == device]
                     if not weight.requires_grad or weight.device != device:
                         continue
+                    compact = weight in self._masters.compact
                     if not state:
-                        to_come += weight.numel() * self._state_size(bound.optimizer, index)
+                        size = self._state_size(bound.optimizer, index)
+                        to_come += weight.numel() * (size * _PACKED if compact else size)
                     if weight.dtype in HALF_DTYPES and self._masters.extra(weight) is None:
-                        to_come += weight.numel() * EXTRA_DTYPES[weight.dtype].itemsize
+                        extra_dtype = COMPACT_EXTRA if compact else EXTRA_DTYPES[weight.dtype]
+                        to_come += weight.numel() * extra_dtype.itemsize
                     # Its own code gets a true gradient and a master, and makes a temporary or two.
                     stepped += weight.numel() * (12 if weight.dtype in HALF_DTYPES else 8)
             update = max(update, 0 if bound.is_fused() else stepped)
