@@ -50,3 +50,16 @@ def _with_entries(container: Any, changed: dict[Any, Any]) -> Any:
         else:
             object.__setattr__(result, key, item)  # frozen dataclasses too
     return result
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_nested(note, value)
+    return found

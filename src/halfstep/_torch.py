@@ -22,6 +22,8 @@ _BACKWARD_OWNER = "halfstep.backward_owner"
 
 # Module methods that an instance attribute can stand in for.
 LOAD_METHOD = "_load_from_state_dict"
+SAVE_METHOD = "_save_to_state_dict"
+CONVERT_METHOD = "_apply"
 CALL_METHOD = "_call_impl"
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 ASSIGN_FLAG = "assign_to_params_buffers"
@@ -245,6 +247,12 @@ def has_step_hooks(optimizer: Optimizer, ours: int) -> bool:
         or optimizer_module._global_optimizer_pre_hooks
         or optimizer_module._global_optimizer_post_hooks
     )
+
+
+def takes_hooks(optimizer: Optimizer) -> bool:
+    """False for a wrapper that never called `Optimizer.__init__`."""
+    tables = ("step_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post")
+    return all(f"_optimizer_{table}_hooks" in vars(optimizer) for table in tables)
 
 
 def has_patched_step(optimizer: Optimizer) -> bool:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from halfstep import _torch
+from halfstep._nested import tensors_in
 from halfstep.memory import planning, storages
 from halfstep.memory.closing import Closed
 from halfstep.memory.holders import Resident
@@ -100,7 +101,7 @@ class Budget:
         if self._depth or _torch.in_backward():
             return forward(*args, **kwargs)
         with storages.unobserved():
-            inputs = storages.tensors_in((args, kwargs))
+            inputs = tensors_in((args, kwargs))
             shapes = tuple(tuple(tensor.shape) for tensor in inputs if not tensor.is_nested)
             current = self._pass
             if current is None or not any(ref() for ref in (*current.graphs, *current.replayers)):
@@ -117,7 +118,7 @@ class Budget:
             finally:
                 self._depth -= 1
         with storages.unobserved():
-            for node in {t.grad_fn for t in storages.tensors_in(result)} - {None}:
+            for node in {t.grad_fn for t in tensors_in(result)} - {None}:
                 token = node.metadata.setdefault(_Token, _Token())  # type: ignore[union-attr]
                 current.graphs.append(weakref.ref(token))
         return result

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from halfstep import _torch
+from halfstep._nested import tensors_in
 from halfstep.memory import storages
 from halfstep.memory.closing import Closed, Verdicts, close
 from halfstep.memory.holders import Holder, Resident
@@ -68,7 +69,7 @@ class Recorder(_torch.TorchDispatchMode):
         tape, saved = self._tape, [each for ref in self._saved if (each := ref())]
         self._start_tape()
         with storages.unobserved():
-            tensors = storages.tensors_in(outputs)
+            tensors = tensors_in(outputs)
             closed = close(self._name, tape, saved, tensors, self.verdicts)
             del tape, saved
             moves = self._outer is not None or self._shipment is not None

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from halfstep import _torch
+from halfstep._nested import tensors_in
 from halfstep._overrides import Override, has_forward, overrides_of
 from halfstep.memory import storages
 from halfstep.memory.closing import Verdicts
@@ -99,7 +100,7 @@ class Region(Override):
             with storages.unobserved():
                 own = (*self.module.parameters(), *self.module.buffers())
                 weights = {id(t.untyped_storage()) for t in own if storages.has_storage(t)}
-                shipment = Shipment(self.links, weights, storages.tensors_in((args, kwargs)))
+                shipment = Shipment(self.links, weights, tensors_in((args, kwargs)))
         recorder = Recorder(self.label, self.verdicts, self.chooser, shipment)
         return recorder.run(functools.partial(self.inner, *args, **kwargs))
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from halfstep import _torch
-from halfstep._nested import map_nested
 
 Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]  # offset, sizes, strides
 
@@ -64,19 +63,6 @@ def _parts(storage: UntypedStorage) -> list[Tensor]:
     blocks, rest = divmod(storage.nbytes(), _BLOCK)
     parts = [view(storage, (torch.int64, 0, (blocks, _BLOCK // 8), (_BLOCK // 8, 1)))]
     return [*parts, view(storage, (torch.uint8, blocks * _BLOCK, (rest,), (1,)))] if rest else parts
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_nested(note, value)
-    return found
 
 
 class unobserved:

@@ -1,7 +1,7 @@
 """An optimizer that a run steps: by the kernels if they know its rule, else by its own code."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import _torch
+from halfstep._nested import tensors_in
 from halfstep.kernels import Kernels
 from halfstep.optim import _compact
 from halfstep.optim._fused import FusedUpdate
@@ -27,6 +28,31 @@ def inherit_masters(masters: Masters, optimizer: Optimizer) -> None:
     """From one of ours that has been stepping alone."""
     if isinstance(optimizer, Fused):
         masters.adopt(optimizer._exact.masters)
+
+
+def state_holder(optimizer: Optimizer) -> Optimizer:
+    """The optimizer itself, or the one inside a wrapper, such as Lookahead, that takes no hooks."""
+    if _torch.takes_hooks(optimizer):
+        return optimizer
+    inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
+    if len(inner) != 1:
+        raise TypeError(
+            f"{type(optimizer).__name__} never called Optimizer.__init__, so halfstep cannot keep "
+            "its state exact. Add that call, or pass the optimizers that it wraps, as a list."
+        )
+    return state_holder(inner[0])
+
+
+def check_steppable(optimizer: Optimizer, converted: Iterable[Tensor]) -> None:
+    """Refuse one that would go on updating the memory that `converted` weights will leave."""
+    state_holder(optimizer)
+    weights, leaving = set(weights_of(optimizer)), set(converted)
+    views = set(tensors_in(vars(optimizer))) - weights - leaving
+    if views and overlapping([*views, *(leaving & weights)]) & leaving:
+        raise ValueError(
+            f"{type(optimizer).__name__} keeps views of its parameters' memory, which 16-bit "
+            "weights would leave behind. Use a '-mixed' precision."
+        )
 
 
 def keeps_compact(optimizer: Optimizer, state: str) -> bool:
@@ -58,12 +84,13 @@ class BoundOptimizer:
         self._identities: list[int] = []
         self._aliased: set[Tensor] = set()
         self._stepping = False
-        self._exact = ExactState(optimizer, masters, compact=compact)
+        self._holder = state_holder(optimizer)
+        self._exact = ExactState(self._holder, masters, compact=compact)
         if isinstance(optimizer, Fused):
             optimizer._exact.remove()
             optimizer._exact = self._exact
-        self._exact.adopt(optimizer)
-        self._guard = optimizer.register_step_pre_hook(self._refuse_leftover_step)
+        self._exact.adopt(self._holder)
+        self._guard = self._holder.register_step_pre_hook(self._refuse_leftover_step)
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.takes_closure = closure is not None
         self.needs_closure = closure is not None and closure.default is closure.empty
@@ -75,7 +102,7 @@ class BoundOptimizer:
             self.optimizer._start()
         else:
             self._exact.compact = False
-            self._exact.conform(self.optimizer)
+            self._exact.conform(self._holder)
 
     def _refuse_leftover_step(self, *_: object) -> None:
         if not self._stepping:

@@ -106,17 +106,18 @@ def _entry_points(module: nn.Module) -> list[str]:
     names = ["forward"] if has_forward(module) else []
     if _torch.has_forward_hooks(module):  # such as spectral_norm's
         names.append(_torch.CALL_METHOD)
-    weights = set(_torch.own_parameters(module))
-    if not weights:
-        return names
-    for kind in type(module).__mro__:
+    # The attribute names on the way to each weight of the module, and of its children.
+    paths = [{name} for name in _torch.own_parameters(module)]
+    for child_name, child in module.named_children():
+        paths += [{child_name, name} for name in _torch.own_parameters(child)]
+    for kind in type(module).__mro__ if paths else ():
         if kind.__module__.partition(".")[0] == "torch":
             continue
         for name, method in vars(kind).items():
             if name.startswith("_") or name in names or not inspect.isfunction(method):
                 continue
             code = getattr(inspect.unwrap(method), "__code__", None)
-            reads_weight = code is not None and not weights.isdisjoint(code.co_names)
+            reads_weight = code is not None and any(p.issubset(code.co_names) for p in paths)
             if reads_weight and inspect.getattr_static(module, name) is method:
                 names.append(name)
     return names

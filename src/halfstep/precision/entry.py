@@ -1,17 +1,22 @@
 """Enter the policy whenever a module is called, from wherever."""
 
+import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.nn.utils.parametrize import ParametrizationList
 
 from halfstep import _torch
 from halfstep._nested import map_nested
 from halfstep._overrides import Override
 from halfstep.precision.casts import HALF
 from halfstep.precision.mode import CastMode, active_mode
+
+_OUTPUTS = (Tensor, Distribution)
 
 
 class PolicyEntry(Override):
@@ -60,10 +65,16 @@ class PolicyEntry(Override):
         return self._widened(result, args, kwargs) if outermost else result
 
     def _widened(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(self.module, ParametrizationList):  # it makes a weight, not an output
+            return result
         given = {id(item) for item in (*args, *kwargs.values()) if not isinstance(item, Tensor)}
         is_call = self.name in ("forward", _torch.CALL_METHOD)
 
-        def widen(tensor: Tensor) -> Tensor:
+        def widen(tensor: Tensor | Distribution) -> Tensor | Distribution:
+            if isinstance(tensor, Distribution):  # or its log-probabilities would have 16 bits
+                wide = copy.copy(tensor)
+                vars(wide).update(map_nested(widen, vars(tensor), _OUTPUTS))
+                return wide
             handed_out = isinstance(tensor, nn.Parameter) and not is_call
             return tensor.float() if tensor.dtype in HALF and not handed_out else tensor
 
@@ -71,7 +82,7 @@ class PolicyEntry(Override):
             named = isinstance(key, str) and ("cache" in key or key.startswith("past_key"))
             return named or id(item) in given or type(item).__name__.endswith("Cache")
 
-        return result if is_cache(None, result) else map_nested(widen, result, skip=is_cache)
+        return result if is_cache(None, result) else map_nested(widen, result, _OUTPUTS, is_cache)
 
 
 class Fp32Entry(PolicyEntry):
@@ -95,13 +106,13 @@ def _call_in_fp32(method: Callable[..., Any], args: Any, kwargs: dict[str, Any])
             return value
         if id(value) not in copies:
             with torch.inference_mode(False), torch.set_grad_enabled(tracking):
-                copy = value.float()  # an inference tensor would not count its edits
-            copies[id(value)] = (value, copy, _torch.version(copy))
+                wide = value.float()  # an inference tensor would not count its edits
+            copies[id(value)] = (value, wide, _torch.version(wide))
         return copies[id(value)][1]
 
     tracking = torch.is_grad_enabled()
     result = method(*widen(args), **{key: widen(value) for key, value in kwargs.items()})
-    for original, copy, version in copies.values():
-        if _torch.version(copy) != version:
-            original.copy_(copy)
+    for original, wide, version in copies.values():
+        if _torch.version(wide) != version:
+            original.copy_(wide)
     return result

@@ -32,11 +32,12 @@ _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
     (table.WRITE, (rules.write, None)),
     (table.ACCUMULATE, (rules.accumulate, None)),
     (table.GATHER, (rules.gather, None)),
+    (table.WINDOWS, (rules.windows, None)),
     (table.LOOKUP, (rules.lookup, None)),
     (table.STATISTICS, (rules.statistics, None)),
     (table.FILL, (rules.fill, None)),
 )
-_IGNORE_DTYPE = (rules.gather, rules.fill)
+_IGNORE_DTYPE = (rules.gather, rules.windows, rules.fill)
 
 
 class CastMode(TorchFunctionMode):

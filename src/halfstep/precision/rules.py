@@ -148,6 +148,24 @@ def _may_repeat(func: Func, args: Args) -> bool:
     )
 
 
+def windows(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    if not args or not _learns_in_half(args[0]) or not _overlaps_much(func, args, kwargs):
+        return func(*args, **kwargs)
+    return cast(plain(func, args, kwargs, torch.float32, native), args[0].dtype)
+
+
+def _overlaps_much(func: Func, args: Args, kwargs: Kwargs) -> bool:
+    if func is F.pad:
+        return kwargs.get("mode") == "replicate"
+    if func in (F.max_pool1d, F.max_pool2d) and len(args) == 2:
+        sizes, strides = (
+            each if isinstance(each, list | tuple) else [each]
+            for each in (args[1], kwargs.get("stride") or args[1])
+        )
+        return max(sizes) > 2 * min(strides)
+    return func is not Tensor.unfold  # a view, which must stay one
+
+
 def lookup(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
     if func is F.embedding_bag and args[1].dtype in CASTABLE:
         if args[1].dtype in HALF:

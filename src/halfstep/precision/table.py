@@ -55,8 +55,7 @@ FLOAT = _names("""
 PROMOTE = _names("""
     cat concat concatenate stack lerp cross addcmul addcdiv atan2 prelu index_copy scatter
     masked_scatter allclose isclose heaviside
-    pad max_pool3d adaptive_max_pool3d max_unpool2d max_unpool3d
-    fractional_max_pool2d fractional_max_pool3d
+    max_unpool2d max_unpool3d
 """)
 
 # In place: the other operands take the dtype of the tensor that is written.
@@ -67,6 +66,12 @@ WRITE = _names("""
 ACCUMULATE = _names("index_add_ index_put_ index_reduce_ scatter_add_ scatter_reduce_")
 # In the source's dtype, with the gradients of repeated entries summed in fp32.
 GATHER = _names("__getitem__ index_select gather take take_along_dim repeat_interleave")
+# The same, where windows overlap or an edge is repeated.
+WINDOWS = _names("""
+    pad unfold max_pool1d max_pool2d max_pool3d adaptive_max_pool3d
+    max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices
+    fractional_max_pool2d fractional_max_pool3d
+""")
 LOOKUP = _names("embedding embedding_bag")
 # In the input's dtype, with statistics and affine weights in fp32.
 STATISTICS = _names("batch_norm instance_norm")

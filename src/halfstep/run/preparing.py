@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from halfstep.kernels import Kernels
 from halfstep.memory.attachment import MemoryAttachment
-from halfstep.optim._binding import inherit_masters, keeps_compact
+from halfstep.optim._binding import check_steppable, inherit_masters, keeps_compact
 from halfstep.optim._optimizers import check_state
 from halfstep.optim._stand_ins import weights_of
 from halfstep.precision import Policy, PolicyAttachment, resolve_precision
@@ -71,7 +71,10 @@ def prepare(
     policy = resolve_precision(precision, devices, narrow=state == "compact" or bool(compact))
     casts = PolicyAttachment(models, policy)
     scaler = arguments.check_scaler(scaler, uses_fp16=torch.float16 in casts.dtypes)
-    storage = WeightStorage(models, casts.weight_dtypes())
+    dtypes = casts.weight_dtypes()
+    storage = WeightStorage(models, dtypes)
+    for each in optimizers:
+        check_steppable(each, (weight for weight, to in dtypes.items() if weight.dtype is not to))
     regions = MemoryAttachment(models, memory)
     kernels = Kernels()
     for device in devices if optimizers else ():

@@ -155,7 +155,7 @@ class Snapshots:
                     "`model.load_state_dict(torch.load(path)['models'][0])`."
                 )
         for model, saved, remainders in self._with_remainders(state):
-            _check_tensors(model.state_dict(), saved)
+            _check_tensors(model.state_dict(keep_vars=True), saved)
             for key, remainder in remainders.items():
                 form = remainder.shape, remainder.dtype
                 if form != (saved[key].shape, COMPACT_EXTRA) or saved[key].dtype not in HALF_DTYPES:

@@ -14,7 +14,7 @@ from halfstep.kernels import Kernels
 from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.scaling.schedule import Schedule, advance
 from halfstep.scaling.skips import SkipWatch
-from halfstep.weights.gradients import is_watched, real_values, true_gradient
+from halfstep.weights.gradients import SCALED, is_watched, real_values, true_gradient
 from halfstep.weights.rollback import Overflow, undone_on_error
 
 _FP32 = torch.finfo(torch.float32)
@@ -80,7 +80,10 @@ class LossScaler:
 
         def scaled(tensor: Tensor) -> Tensor:
             wide = tensor.float() if tensor.dtype in HALF_DTYPES else tensor
-            return wide * self._scale.to(tensor.device)
+            result = wide * self._scale.to(tensor.device)
+            if not torch.compiler.is_compiling() and result.grad_fn is not None:
+                result.grad_fn.metadata[SCALED] = True  # type: ignore[index]
+            return result
 
         if not self._enabled:
             return outputs

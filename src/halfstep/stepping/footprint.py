@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep._nested import tensors_in
 from halfstep.kernels.formats import COMPACT_EXTRA, EXTRA_DTYPES, HALF_DTYPES
 from halfstep.kernels.packing import GROUP
 from halfstep.memory.budget import Footprint
-from halfstep.memory.storages import has_storage, tensors_in
+from halfstep.memory.storages import has_storage
 from halfstep.stepping.stages import Stepper
 from halfstep.weights.masters import Masters
 

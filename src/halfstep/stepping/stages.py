@@ -1,5 +1,6 @@
 """Measure the gradients, update the weights, settle the books."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ class Stepper:
         self.gradients, self.statistics, self.scaler = gradients, statistics, scaler
         self.optimizers: list[BoundOptimizer] = []
         self.schedulers: list[Any] = []
+        self._positions: dict[int, tuple[int | None, int]] = {}
         self._masters, self._kernels, self._clip_norm = masters, kernels, clip_norm
         # Which gradients had overflowed when they were unscaled. An edit may hide that, but the
         # scale was too high all the same.
@@ -102,7 +104,7 @@ class Stepper:
         with _plain_arithmetic():
             if weights and self.gradients.scale is not None and not self.gradients.unscaled:
                 self.overflows = dict(zip(weights, self._squares(weights) * 0, strict=True))
-            self.gradients.unscale()
+        self.gradients.unscale()  # with grad mode as it is: `create_graph` may have left a graph
 
     def step(self, closure: Callable[[], Any] | None, optimizer: Optimizer | None) -> Step:
         self.refresh()
@@ -185,8 +187,21 @@ class Stepper:
             idle = [bound.optimizer for bound in self.optimizers if bound not in chosen]
             for scheduler in self.schedulers:
                 if getattr(scheduler, "optimizer", None) not in idle:
-                    scheduler.step()
+                    self._advance(scheduler)
         return Step(measured.finite, measured.norm, measured.scale)
+
+    def _advance(self, scheduler: Any) -> None:
+        position = getattr(scheduler, "last_epoch", None)
+        left_at, overtaken = self._positions.get(id(scheduler), (None, 0))
+        overtaken = overtaken + 1 if left_at is not None and position == left_at + 1 else 0
+        if overtaken == 2:  # once could be a loaded state
+            warnings.warn(
+                f"{type(scheduler).__name__} moves twice for each update: run.step() steps it, and "
+                "so does your loop. Remove the `scheduler.step()`.",
+                stacklevel=5,
+            )
+        scheduler.step()
+        self._positions[id(scheduler)] = getattr(scheduler, "last_epoch", None), overtaken
 
     def discard(self) -> None:
         """Forget the step that is under way, as if its batches had never been seen."""

@@ -16,6 +16,8 @@ from halfstep import _torch, errors
 from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.weights import long_sums
 
+SCALED = "halfstep.scaled"  # marks the backward node of a scaled loss
+
 
 def is_watched(tensor: Tensor) -> bool:
     """Whether the tensor belongs to a run."""
@@ -79,6 +81,11 @@ class Gradients:
         self.check_origin()
         self._narrow_again([tensor for tensor in self._widened if tensor.grad is None])
         if self._scaling:
+            if SCALED in getattr(loss.grad_fn, "metadata", ()):
+                raise ValueError(
+                    "This loss comes from scaler.scale(), and run.backward() would scale it a "
+                    "second time. Pass the loss itself."
+                )
             if self.scale is None:
                 self.scale = scale.clone()  # the scaler may be shared, and move on before we step
             wide = loss.float() if loss.dtype in HALF_DTYPES else loss
@@ -149,6 +156,10 @@ class Gradients:
                 if tensor.grad is not None:
                     self.widen(tensor)  # the true gradient would underflow fp16
                     tensor.grad = tensor.grad * inverse.to(tensor.device)
+        for tensor in self.names:
+            if tensor.grad is not None and tensor.grad.dtype in HALF_DTYPES:
+                tensor.grad_dtype = None  # so that an edit in fp32 can be assigned
+                self._widened.add(tensor)
         self.unscaled = True
 
     def warn_if_edited_while_scaled(self, stepped: list[Tensor], finite: Tensor) -> None:

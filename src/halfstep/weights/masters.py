@@ -33,6 +33,9 @@ class Masters:
         self.compact: set[Tensor] = set()
         self._extras: dict[Tensor, Tensor] = {}
         self._offers: dict[Tensor, SavedExtra] = {}
+        # The weights that a `state_dict` has shown since the last step, and the masters that a
+        # later load has displaced from them.
+        self._shown: dict[Tensor, SavedExtra | None] = {}
 
     def extra(self, weight: Tensor) -> Tensor | None:
         """None if the weight is all there is: it is wide enough, or has never been trained."""
@@ -131,21 +134,32 @@ class Masters:
     def offer(self, weight: Tensor, saved: SavedExtra) -> None:
         """Use `saved` if its weight is loaded now, or comes to be before the next step."""
         self._offers[weight] = saved
-        self._take_offer(weight, weight.detach().to(saved.dtype))
+        self._complete(weight, weight.detach().to(saved.dtype), saved)
 
     def withdraw_offers(self, weights: Iterable[Tensor] | None = None) -> None:
         for weight in list(self._offers) if weights is None else weights:
             self._offers.pop(weight, None)
+        self._shown.clear()
+
+    def note_shown(self, weight: Tensor) -> None:
+        if self.extra(weight) is not None:
+            self._shown.setdefault(weight, None)
+
+    def before_load(self, weight: Tensor) -> None:
+        """Set the master aside if its weight may be loaded back, as after trying an average."""
+        if weight in self._shown and self._shown[weight] is None:
+            saved = self.saved_extra(weight)
+            self._shown[weight] = saved and saved._replace(extra=saved.extra.clone())
 
     def load(self, weight: Tensor, value: Tensor) -> None:
         """Make `value`, which torch has just copied into the weight, the master."""
-        if self._take_offer(weight, value):
-            return
+        for saved in (self._offers.get(weight), self._shown.get(weight)):
+            if self._complete(weight, value, saved):
+                return
         if self.extra(weight) is not None and value.data_ptr() != weight.data_ptr():
             self.write(weight, value)
 
-    def _take_offer(self, weight: Tensor, value: Tensor) -> bool:
-        saved = self._offers.get(weight)
+    def _complete(self, weight: Tensor, value: Tensor, saved: SavedExtra | None) -> bool:
         if saved is None or saved.dtype is not value.dtype or saved.extra.shape != value.shape:
             return False
         if _checksum(value) != saved.checksum:

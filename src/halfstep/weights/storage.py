@@ -61,7 +61,9 @@ class WeightStorage:
                 _widen_statistics(module)
             owns_weights = bool(_torch.own_parameters(module)) or module in self._models
             if owns_weights and not isinstance(module, torch.jit.ScriptModule):
-                self._overrides.append(_Loader(module, self.masters))
+                self._overrides += [
+                    kind(module, self.masters) for kind in (_Loader, _Saver, _Converter)
+                ]
         self._overrides += [_NoReplicas(model, _torch.REPLICATE_METHOD) for model in self._models]
         self._flatten_recurrent_weights()
 
@@ -117,16 +119,48 @@ def _widen_statistics(norm: nn.Module) -> None:
             setattr(norm, name, buffer.float())
 
 
-class _Loader(Override):
-    """Carries `load_state_dict` through to the masters."""
+class _KeepsMasters(Override):
+    method: str
 
     def __init__(self, module: nn.Module, masters: Masters) -> None:
-        super().__init__(module, _torch.LOAD_METHOD)
+        super().__init__(module, self.method)
         self.masters = masters
+
+
+class _Saver(_KeepsMasters):
+    method = _torch.SAVE_METHOD
+
+    def __call__(self, destination: Any, prefix: str, keep_vars: bool) -> Any:
+        for weight in () if keep_vars else _torch.own_parameters(self.module).values():
+            self.masters.note_shown(weight)
+        return self.inner(destination, prefix, keep_vars)
+
+
+class _Converter(_KeepsMasters):
+    """Has `model.float()` and its like start from the masters, and not from the weights."""
+
+    method = _torch.CONVERT_METHOD
+
+    def __call__(self, convert: Any, *args: Any, **kwargs: Any) -> Any:
+        for weight in () if self.removed else _torch.own_parameters(self.module).values():
+            if weight.is_floating_point() and type(weight.data) is Tensor:
+                dtype = convert(weight.new_empty((0,) * weight.ndim)).dtype
+                if dtype is not weight.dtype and dtype.is_floating_point:
+                    self.masters.store_as(weight, dtype, with_master=weight.requires_grad)
+        return self.inner(convert, *args, **kwargs)
+
+
+class _Loader(_KeepsMasters):
+    """Carries `load_state_dict` through to the masters."""
+
+    method = _torch.LOAD_METHOD
 
     def __call__(self, state: Any, prefix: str, metadata: Any, *args: Any, **kwargs: Any) -> Any:
         if self.removed:
             return self.inner(state, prefix, metadata, *args, **kwargs)
+        for name, weight in _torch.own_parameters(self.module).items():
+            if prefix + name in state:
+                self.masters.before_load(weight)
         # `assign=True` would swap in parameters that are untied and that nothing steps.
         self.inner(state, prefix, {**metadata, _torch.ASSIGN_FLAG: False}, *args, **kwargs)
         for name, weight in _torch.own_parameters(self.module).items():
