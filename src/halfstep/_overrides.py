@@ -43,6 +43,10 @@ class Override:
             for name in _COPY_METHODS:
                 attributes.pop(name, None)
 
+    def maker(self) -> tuple[Callable[..., nn.Module], tuple[Any, ...]] | None:
+        """For an inherited one: how to make a blank module that has one of its own."""
+        return None
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Reached only through somebody's own wrapper, whose copy then wraps the plain method.
         return functools.partial, (self.inner,)
@@ -94,7 +98,12 @@ def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
 def _reduce(module: nn.Module, protocol: int) -> Any:
     reduced: Any = module.__reduce_ex__(protocol)
     # The state is read after the stand-ins are back, so it must not be the live dictionary.
-    return (*reduced[:2], *map(copy.copy, reduced[2:3]), *reduced[3:])
+    reduced = (*reduced[:2], *map(copy.copy, reduced[2:3]), *reduced[3:])
+    heir = vars(module).get("forward")
+    if isinstance(heir, Override) and (maker := heir.maker()) is not None:
+        del reduced[2]["forward"]  # a shallow copy would share it, and so run the original
+        return (*maker, *reduced[2:])
+    return reduced
 
 
 class _PlainCopy:

@@ -205,6 +205,17 @@ def saved_by(node: Any) -> Iterator[Any]:
                 yield getattr(saved, "data", None)
 
 
+is_virtual_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor  # it has no memory
+
+
+@contextmanager
+def outside_vmap() -> Iterator[None]:
+    """For work that is the same for a whole batch of gradients, random operations included."""
+    legacy = _C._dispatch_key_parse("VmapMode")
+    with _C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(legacy)):
+        yield
+
+
 def view_base(tensor: Tensor) -> Tensor:
     base = tensor._base
     return tensor if base is None else base

@@ -78,7 +78,8 @@ def second_forward_appears(model, run, index):
 
 
 @pytest.mark.parametrize(
-    "step", [plain, accumulating, two_forwards, two_backwards, growing, second_forward_appears]
+    "step",
+    [plain, accumulating, two_forwards, two_backwards, growing, second_forward_appears],
 )
 @pytest.mark.parametrize(("precision", "budget"), [("fp32", 16 * MIB), ("bf16", 11 * MIB)])
 def test_the_peak_is_within_the_budget_and_near_it(step, precision, budget):
@@ -102,6 +103,20 @@ def test_an_impossible_budget_names_the_least_that_will_do(optimizer):
     size = float(least[1]) * {"KiB": 2**10, "MiB": MIB}[least[2]]
     peak, _ = peak_and_weights(plain, optimizer=optimizer, memory=least[1] + least[2])
     assert 0.8 * size < peak <= size
+
+
+def test_a_loss_that_has_grown_is_planned_for():
+    def step(repeats):
+        logits = model(torch.randint(64, (8, 128)))
+        run.backward(logits.repeat(1, 1, repeats).log_softmax(-1).mean())
+        run.step()
+
+    model, run = start(memory=16 * MIB)
+    for repeats in (1, 1, 8, 1):
+        step(repeats)
+    lasting = 12 * sum(weight.numel() for weight in model.parameters())
+    assert 12 * MIB < lasting + allocator_peak(lambda: step(8)) <= 16 * MIB
+    assert run._memory.budget.measurements == 1
 
 
 def test_varying_lengths_are_measured_only_a_few_times():

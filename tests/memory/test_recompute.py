@@ -6,6 +6,7 @@ import gc
 import io
 import pickle
 import random
+import sys
 import weakref
 from dataclasses import dataclass
 
@@ -14,7 +15,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from memory.watching import Alive, assert_same, gradients
+from support import Calls
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import halfstep
@@ -334,6 +337,65 @@ def test_an_edit_before_backward_gives_the_original_gradient_or_an_error(rows, t
         assert "modified" in str(error)
     else:
         assert_same(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda x: x.data.copy_(x.roll(2, 1)), lambda x: x.data.neg_(), lambda x: x.data[-1].zero_()],
+)
+def test_edits_that_leave_sums_alone_are_caught(edit, kernels):
+    x = torch.tensor([1.0, 1.0, -1.0, -1.0]).repeat(1024, 4)
+    layer = halfstep.recompute(Calls(lambda m, x: m.layer(x.clone()), layer=nn.Linear(16, 4)))
+    loss = layer(x).sum()
+    edit(x)
+    with pytest.raises(RuntimeError, match="other values than its forward pass"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("noise", [F.dropout, lambda h: h * torch.randn(64) * torch.randint(9, ())])
+def test_a_replay_never_moves_the_generator_that_other_threads_use(noise):
+    block = halfstep.recompute(Block(lambda self, h: noise(h)))
+    loss = block(torch.randn(8, 16)).sum()
+    state, moved = torch.get_rng_state(), []
+
+    def watch(frame, event, argument):
+        if event == "return" and not torch.equal(torch.get_rng_state(), state):
+            moved.append(frame.f_code.co_name)
+
+    sys.setprofile(watch)
+    try:
+        loss.backward()
+    finally:
+        sys.setprofile(None)
+    assert not moved
+
+
+def test_forward_mode_and_batched_gradients():
+    def use(model):
+        x = torch.randn(8, 16, requires_grad=True)
+        with forward_ad.dual_level():
+            out, tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(x, torch.ones(8, 16))))
+        batch = torch.randn(3, 8, 16)
+        rows = torch.autograd.grad(model(x), x, batch, is_grads_batched=True)
+        (out * tangent).sum().backward()
+        return rows
+
+    both(lambda: mlp(nn.Dropout()), use)
+
+
+def test_jagged_tensors():
+    def use(model):
+        x = torch.nested.nested_tensor([torch.randn(n, 16) for n in (3, 5)], layout=torch.jagged)
+        model(x).values().square().sum().backward()
+
+    both(mlp, use)
+
+
+def test_a_shallow_copy_runs_itself():
+    layer = halfstep.recompute(nn.Dropout())
+    twin = copy.copy(layer).eval()
+    assert is_recomputed(twin) and layer.training
+    assert torch.equal(twin(torch.ones(64)), torch.ones(64))
 
 
 def test_an_edit_that_autograd_refuses_is_refused():

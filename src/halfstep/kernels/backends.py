@@ -4,7 +4,7 @@ import functools
 import importlib
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -51,6 +51,12 @@ class Kernels:
             found = self.backend(device).sum_squares([tensors[i] for i in indices])
             sums.update(zip(indices, found.to(home), strict=True))
         return torch.stack([sums[i] for i in range(len(tensors))])
+
+    def checksum(self) -> Callable[[torch.UntypedStorage], int]:
+        """For storages on the CPU. Values compare only within one function."""
+        if self._forced in (None, "numba"):
+            return cast(Any, self.backend(torch.device("cpu"))).checksum
+        return reference.checksum
 
     def update(
         self, rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor

@@ -4,6 +4,8 @@ Each product and sum is rounded to fp32 by itself, in the order written here. No
 back from the device.
 """
 
+import ctypes
+import zlib
 from collections.abc import Sequence
 
 import torch
@@ -33,6 +35,10 @@ def _sum_squares(tensor: Tensor) -> Tensor:
 
 def _sum_rows(values: Tensor) -> Tensor:
     return F.pad(values, (0, -len(values) % _ROW)).view(-1, _ROW).sum(1)
+
+
+def checksum(storage: torch.UntypedStorage) -> int:
+    return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
 def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor) -> None:

@@ -50,6 +50,8 @@ class Profile:
     calls: dict[Hashable, planning.Call]
     with_gradients: list[int]
     without_gradients: list[int]
+    loss_bytes: int  # what is saved for backward after the last forward call
+    loss_stretch: int
     plans: dict[tuple[bool, int], dict[Hashable, set[int]]] = field(default_factory=dict)
 
     def covers(self, call: int, shapes: Shapes) -> bool:
@@ -76,8 +78,10 @@ class _Pass:
     kept: dict[Hashable, set[int]] = field(default_factory=dict)
     meter: Meter | None = None
     calls: dict[Hashable, planning.Call] = field(default_factory=dict)
+    loss_bytes: int = 0
+    loss_stretch: int = 0
     counts: Counter[Hashable] = field(default_factory=Counter)
-    replayers: list[weakref.ref[Replayer]] = field(default_factory=list)
+    replayers: dict[Hashable, weakref.ref[Replayer]] = field(default_factory=dict)
     graphs: list[weakref.ref[Any]] = field(default_factory=list)
 
 
@@ -104,7 +108,9 @@ class Budget:
             inputs = tensors_in((args, kwargs))
             shapes = tuple(tuple(tensor.shape) for tensor in inputs if not tensor.is_nested)
             current = self._pass
-            if current is None or not any(ref() for ref in (*current.graphs, *current.replayers)):
+            if current is None or not any(
+                ref() for ref in (*current.graphs, *current.replayers.values())
+            ):
                 current = self._pass = self._begin(shapes)
             if current.profile and not current.profile.covers(len(current.shapes), shapes):
                 self._give_up_plan(current)
@@ -154,7 +160,7 @@ class Budget:
             return
         current.counts[region] += 1
         key = region, current.counts[region]
-        current.replayers.append(weakref.ref(replayer))
+        current.replayers[key] = weakref.ref(replayer)
         if current.profile is not None and not _as_measured(current.profile.calls.get(key), closed):
             self._give_up_plan(current)
         replayer.drop(closed.sizes.keys() - current.kept.get(key, ()))
@@ -165,9 +171,27 @@ class Budget:
         """The pass has outgrown its measurement: free all now, and measure the next one."""
         self.profiles = [profile for profile in self.profiles if profile is not current.profile]
         current.profile, current.kept = None, {}
-        for ref in current.replayers:
+        for ref in current.replayers.values():
             if (replayer := ref()) is not None:
                 replayer.drop(replayer.users)
+
+    def _make_room_for_loss(self, current: _Pass, profile: Profile) -> None:
+        """A loss can grow while the model's inputs do not. Plan for the largest so far."""
+        if current.loss_bytes <= profile.loss_bytes:
+            return
+        # Its backward holds two gradients beside each tensor that it has saved.
+        for peaks in (profile.with_gradients, profile.without_gradients):
+            peaks[profile.loss_stretch] += 3 * (current.loss_bytes - profile.loss_bytes)
+        profile.loss_bytes = current.loss_bytes
+        profile.plans.clear()
+        fixed, peaks = profile.peaks(current.footprint)
+        if fixed + max(peaks) > self.limit:
+            self._give_up_plan(current)
+            return
+        kept = self._plan(profile, current.footprint)
+        for key, ref in current.replayers.items():
+            if (replayer := ref()) is not None:
+                replayer.drop(replayer.users.keys() - kept[key])
 
     def _note(self, current: _Pass, meter: Meter, key: Hashable, closed: Closed) -> None:
         replayer = closed.replayer
@@ -202,9 +226,14 @@ class Budget:
         """End the pass. If it did not fit, `discard` what it has left behind, and raise."""
         current, self._pass, self._refusal = self._pass, None, None
         with ExitStack() as hooks:
-            if current is not None and current.meter is not None:
+            if current is not None:
                 with storages.unobserved():
-                    current.meter.watch_backward(loss, hooks)
+                    current.loss_bytes = _saved_by_loss(loss)
+                    if current.meter is not None:
+                        current.loss_stretch = current.meter.mark()
+                        current.meter.watch_backward(loss, hooks)
+                    elif current.profile is not None:
+                        self._make_room_for_loss(current, current.profile)
             yield
         if current is None:
             return
@@ -218,7 +247,12 @@ class Budget:
             call.end = None
         planning.rank_options(list(current.calls.values()))
         profile = Profile(
-            current.shapes, current.calls, meter.with_gradients, meter.without_gradients
+            current.shapes,
+            current.calls,
+            meter.with_gradients,
+            meter.without_gradients,
+            current.loss_bytes,
+            current.loss_stretch,
         )
         self.profiles = [*self.profiles[1 - _MOST_PROFILES :], profile]
         self.measurements += 1
@@ -256,6 +290,22 @@ class Budget:
                 stacklevel=3,
             )
         self._pass = None
+
+
+def _saved_by_loss(loss: Tensor) -> int:
+    """The bytes that the graph holds between the models' outputs and the loss."""
+    nodes: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
+    seen, sizes = set(nodes), {}
+    for node in nodes:
+        if _Token in node.metadata:
+            continue
+        for saved in _torch.saved_by(node):
+            if isinstance(saved, Tensor) and storages.has_storage(saved):
+                sizes[saved.data_ptr()] = 0 if storages.is_weight(saved) else saved.nbytes
+        earlier = {each for each, _ in node.next_functions} - seen - {None}
+        seen |= earlier
+        nodes += earlier
+    return sum(sizes.values())
 
 
 def _as_measured(call: planning.Call | None, closed: Closed) -> bool:

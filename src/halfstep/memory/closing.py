@@ -9,6 +9,7 @@ from torch import Tensor, UntypedStorage
 
 from halfstep.memory import storages
 from halfstep.memory.holders import Resident
+from halfstep.memory.operations import is_workspace
 from halfstep.memory.program import SOURCE, Program
 from halfstep.memory.saved import Replayer, Saved
 from halfstep.memory.tape import Tape
@@ -103,6 +104,8 @@ def _verify(
     def compare(index: int, alive: dict[int, UntypedStorage]) -> None:
         results = program.operations[index].results()
         for value in values.intersection(results):
+            if is_workspace(program.operations[index].func, results.index(value)):
+                continue
             if not storages.same_bytes(alive[value], held[value].storage):
                 differing.add(value)
                 if value == results[0]:  # later results may be workspaces with unset bytes

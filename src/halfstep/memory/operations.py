@@ -80,5 +80,27 @@ def traits_of(operation: Any) -> Traits:
     )
 
 
+@functools.cache
+def with_generator(operation: Any) -> tuple[Any, int] | None:
+    """The overload of a random operation that differs at most by a generator, and its position."""
+
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in _torch.schema(overload).arguments]
+
+    wanted = [each for each in signature(operation) if each[0] != "generator"]
+    packet = operation.overloadpacket
+    for overload in (operation, *(getattr(packet, name) for name in packet.overloads())):
+        names = [name for name, _ in signature(overload)]
+        rest = [each for each in signature(overload) if each[0] != "generator"]
+        if "generator" in names and rest == wanted:
+            return overload, names.index("generator")
+    return None
+
+
+def is_workspace(operation: Any, position: int) -> bool:
+    """Whether this result has unset bytes, so that two runs cannot be compared."""
+    return position == 3 and str(operation) == "aten.mkldnn_rnn_layer.default"
+
+
 def argument(args: Any, kwargs: dict[str, Any], which: Argument) -> Any:
     return args[which[0]] if which[0] < len(args) else kwargs.get(which[1])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from halfstep.memory import storages
+from halfstep.memory.operations import with_generator
 from halfstep.memory.storages import Layout
 
 SOURCE = -1  # the producer of a value that cannot be replayed, and has to be held
@@ -130,6 +131,16 @@ def _run(operation: Operation, values: dict[int, UntypedStorage]) -> list[Any]:
     if operation.random is None:
         return flatten(operation.func(*args, **kwargs))
     generator, then = operation.random
+    seeded = with_generator(operation.func)
+    if seeded is not None:  # other threads may be drawing from the original
+        private = generator.clone_state()
+        private.set_state(then)
+        position = seeded[1]
+        if position < len(args):
+            args[position] = private
+        else:
+            kwargs["generator"] = private
+        return flatten(seeded[0](*args, **kwargs))
     now = generator.get_state()
     try:
         generator.set_state(then)

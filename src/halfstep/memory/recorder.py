@@ -57,6 +57,8 @@ class Recorder(_torch.TorchDispatchMode):
         return self._tape.record(func, traits, args, kwargs or {})
 
     def pack(self, tensor: Tensor) -> Saved:
+        if type(tensor) not in storages.PLAIN:  # its own dispatch must stay on
+            return Saved(tensor, None, self._name)
         with _torch.disable_function_modes(), _torch.disable_dispatch_modes():
             if storages.is_weight(tensor) or not storages.is_plain(tensor):
                 return Saved(tensor, None, self._name)

@@ -104,6 +104,11 @@ class Region(Override):
         recorder = Recorder(self.label, self.verdicts, self.chooser, shipment)
         return recorder.run(functools.partial(self.inner, *args, **kwargs))
 
+    def maker(self) -> tuple[Callable[..., nn.Module], tuple[Any, ...]] | None:
+        if _stack_from(self)[-1].shadowed is not None:
+            return None
+        return _blank, (type(self.module), self.links is not None)
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.removed or not self.inherited:
             return super().__reduce__()
@@ -114,6 +119,11 @@ class Region(Override):
 def _stack_from(override: Override) -> list[Override]:
     below = override.shadowed
     return [override, *_stack_from(below)] if isinstance(below, Override) else [override]
+
+
+def _blank(kind: type[nn.Module], offload: bool) -> nn.Module:
+    """Pickles name this function, so its place and its arguments must never change."""
+    return _revive(kind.__new__(kind), None, offload).module
 
 
 def _revive(module: nn.Module, forward: Callable[..., Any] | None, offload: bool) -> Region:

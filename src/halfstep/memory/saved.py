@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from halfstep import _torch, errors
+from halfstep.kernels import Kernels
 from halfstep.memory import storages
 from halfstep.memory.holders import Holder
 from halfstep.memory.program import Program
@@ -76,8 +77,9 @@ class Replayer:
         self.users: dict[int, list[weakref.ref[Saved]]] = {}  # by value that can be dropped
         self.dropped: set[int] = set()
         self.on_backward: Callable[[], Inspector | None] | None = None
-        self._fingerprints: dict[int, list[Tensor]] = {}
+        self._checksums: dict[int, int] = {}
         self._schedule: tuple[list[int], set[int]] | None = None
+        self._checksum = Kernels().checksum()
         self._lock = threading.RLock()  # each device runs backward on a thread of its own
         self._started = False
         self.finished = False  # for good: all that is still wanted has been handed out
@@ -87,13 +89,15 @@ class Replayer:
         if self._started:
             return
         values = {value for value in values if value in self.users and value not in self.dropped}
-        originals = {value: self.holders.pop(value) for value in values}
+        originals = {value: self.holders[value].load() for value in values}
+        for value in values:
+            del self.holders[value]
         self.dropped |= values
         self._schedule = self.program.needed(self.dropped, self.holders)
         for value in self.program.last_results(self._schedule[0], values):
-            storage = originals[value].load()
+            storage = originals[value]
             if storage.device.type == "cpu":  # elsewhere the comparison would stall the device
-                self._fingerprints[value] = storages.fingerprint(storage)
+                self._checksums[value] = self._checksum(storage)
         for saved in self._saved(values):
             saved.give_up()
 
@@ -125,23 +129,24 @@ class Replayer:
         else:
             order, starts = self.program.needed(targets, self.holders)
         held = {value: self.holders[value].load() for value in starts}
-        with torch.enable_grad():  # some kernels make what backward needs only then
+        # Some kernels make what backward needs only in grad mode.
+        with torch.enable_grad(), _torch.outside_vmap():
             made = self.program.replay(order, held, targets, inspect)
-        for value, expected in self._fingerprints.items():
-            found = storages.fingerprint(made[value]) if value in made else expected
-            if len(found) != len(expected) or not all(map(torch.equal, found, expected)):
+        for value, expected in self._checksums.items():
+            if value in made and self._checksum(made[value]) != expected:
                 raise RuntimeError(
                     f"Replaying {self.region} gave other values than its forward pass, so its "
                     "gradients would be wrong. Since then an input or a weight was modified in "
                     "place through `.data`, NumPy or a custom kernel, or a setting such as the "
-                    "thread count has changed. Make such changes after backward."
+                    "thread count has changed: make such changes after backward. Or another thread "
+                    "drew from torch's global generator: give it a torch.Generator of its own."
                 )
         for value, group in targets.items():
             for saved in group:
                 saved.replayed = made[value]
         self._started = True
         if not retained:
-            self.holders, self.program, self._fingerprints = {}, Program(), {}
+            self.holders, self.program, self._checksums = {}, Program(), {}
             self.finished = True
 
     def _forget(self) -> None:

@@ -9,22 +9,21 @@ from halfstep import _torch
 
 Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]  # offset, sizes, strides
 
-_PLAIN = (Tensor, nn.Parameter)
-_BLOCK = 4096
+PLAIN = (Tensor, nn.Parameter)
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a storage and a layout say all there is to say about it."""
     return (
-        type(tensor) in _PLAIN
+        type(tensor) in PLAIN
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
-        and not (tensor.is_conj() or tensor.is_neg())
+        and not (tensor.is_conj() or tensor.is_neg() or _torch.is_virtual_zero(tensor))
     )
 
 
 def has_storage(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN and tensor.layout is torch.strided
+    return type(tensor) in PLAIN and tensor.layout is torch.strided
 
 
 def is_weight(tensor: Tensor) -> bool:
@@ -53,16 +52,11 @@ def same_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
     )
 
 
-def fingerprint(storage: UntypedStorage) -> list[Tensor]:
-    """A sum for each 4 KiB, so that moved rows show too. One read, at the speed of memory."""
-    return [part.sum(1) if part.ndim == 2 else part.clone() for part in _parts(storage)]
-
-
-def _parts(storage: UntypedStorage) -> list[Tensor]:
-    """Whole blocks as rows of words, and the bytes left over."""
-    blocks, rest = divmod(storage.nbytes(), _BLOCK)
-    parts = [view(storage, (torch.int64, 0, (blocks, _BLOCK // 8), (_BLOCK // 8, 1)))]
-    return [*parts, view(storage, (torch.uint8, blocks * _BLOCK, (rest,), (1,)))] if rest else parts
+def _parts(storage: UntypedStorage) -> tuple[Tensor, Tensor]:
+    """Whole words, which compare faster, and the bytes left over."""
+    words, rest = divmod(storage.nbytes(), 8)
+    layouts = (torch.int64, 0, (words,), (1,)), (torch.uint8, 8 * words, (rest,), (1,))
+    return view(storage, layouts[0]), view(storage, layouts[1])
 
 
 class unobserved:
