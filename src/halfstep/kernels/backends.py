@@ -62,9 +62,8 @@ class Kernels:
         self, rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor
     ) -> None:
         for device, indices in _by_device([slot.weight for slot in slots]).items():
-            self.backend(device).update(
-                rule, [slots[i] for i in indices], multiplier.to(device), applied.to(device)
-            )
+            here = slots if len(indices) == len(slots) else [slots[i] for i in indices]
+            self.backend(device).update(rule, here, multiplier.to(device), applied.to(device))
 
 
 def _cannot_run(name: str, device: torch.device, obstacle: str) -> RuntimeError:

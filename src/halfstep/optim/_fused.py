@@ -22,6 +22,7 @@ Group = dict[str, Any]
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ADAM_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_as_slot: Any = functools.partial(tuple.__new__, Slot)  # a named tuple's own `__new__` is Python
 
 
 class FusedUpdate:
@@ -91,7 +92,8 @@ class FusedUpdate:
             layout = weight.shape, weight.stride(), weight.device
             step = _step_count(state, layout[2]) if is_adam else None
             moments = [_moment(state, key, weight, layout) for key in keys]
-            by_novelty[first].append(Slot(weight, masters.ensure(weight), grad, moments, step))
+            extra = None if weight.dtype is torch.float32 else masters.ensure(weight)
+            by_novelty[first].append(_as_slot((weight, extra, grad, moments, step, None)))
         yield from _launches(rule, by_novelty)
 
     def _compact_slots(

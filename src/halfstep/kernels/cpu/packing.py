@@ -111,22 +111,27 @@ def write_squares(
 
 
 @inlined
+def _scale_for(means: Any, start: int) -> Any:
+    """Of one group, whose unfit entries become zero."""
+    largest = uint32(0)
+    for lane in range(GROUP):
+        bits = as_bits(means[start + lane])
+        bits = bits if uint32(bits & 0x7FFFFFFF) < uint32(TOO_LARGE) else uint32(0)
+        means[start + lane] = as_float(bits)
+        largest = max(largest, uint32(bits & 0x7FFFFFFF))
+    return _power(max(((int32(largest) + PAST_127) >> 23) - 6, LEAST_SCALE))
+
+
+@inlined
 def write_means(
     means: Any, noise: Any, codes_at: int, scales_at: int, first: int, groups: int
 ) -> None:
-    codes, scales = pointer(codes_at + first, int8), pointer(scales_at, float32)
+    codes = pointer(codes_at + first, int8)
+    scales = pointer(scales_at + 4 * (first // GROUP), float32)
+    for group in range(groups):  # apart from the next loop, so that the reductions overlap
+        scales[group] = _scale_for(means, group * GROUP)
     for group in range(groups):
-        largest = uint32(0)
-        for lane in range(GROUP):
-            j = group * GROUP + lane
-            bits = as_bits(means[j])
-            bits = bits if uint32(bits & 0x7FFFFFFF) < uint32(TOO_LARGE) else uint32(0)
-            means[j] = as_float(bits)
-            largest = max(largest, uint32(bits & 0x7FFFFFFF))
-        exponent = max(((int32(largest) + PAST_127) >> 23) - 6, LEAST_SCALE)
-        scales[first // GROUP + group] = _power(exponent)
-    for group in range(groups):
-        inverse = _power(254 + 16 - uint32(as_bits(scales[first // GROUP + group]) >> 23))
+        inverse = _power(254 + 16 - uint32(as_bits(scales[group]) >> 23))
         for lane in range(GROUP):
             j = group * GROUP + lane
             fraction = int32(uint32(noise[j] >> 4) & 0xFFFF)
