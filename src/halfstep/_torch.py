@@ -284,3 +284,44 @@ def gradient_hooks(tensor: Tensor) -> Sequence[object]:
 def is_transforming() -> bool:
     """Whether torch.compile or torch.func is tracing, where shapes cannot depend on data."""
     return torch.compiler.is_compiling() or _C._are_functorch_transforms_active()
+
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+RNN_FUNCTIONS: Any = torch._VF  # where the recurrent modules look their kernels up
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def tell_schedulers_step_is_counted(step: Any) -> None:
+    """For a stand-in of `optimizer.step` that calls `mark_stepped` itself."""
+    step._wrapped_by_lr_sched = True
+
+
+@contextmanager
+def scripted_as(wrapper: Any, original: Any) -> Iterator[None]:
+    """Have TorchScript compile `original` wherever it meets `wrapper`."""
+    builtins = torch.jit._builtins._get_builtin_table()
+    if id(original) in builtins:
+        builtins[id(wrapper)] = builtins[id(original)]
+    wrapper.__prepare_scriptable__ = lambda: original
+    try:
+        yield
+    finally:
+        builtins.pop(id(wrapper), None)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: run `callback` when this backward pass has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def expect_gradients(ddp: nn.parallel.DistributedDataParallel) -> None:
+    """What DDP's forward does so that the coming backward pass is reduced."""
+    ddp.reducer._rebuild_buckets()
+    ddp.reducer.prepare_for_backward([])
+
+
+def stop_reducing(ddp: nn.parallel.DistributedDataParallel) -> None:
+    ddp._remove_autograd_hooks()

@@ -1,0 +1,165 @@
+"""Answer the old import paths with the modules of `halfstep.compat`.
+
+This file imports only the standard library. `halfstep run` loads it alone as Python starts, so
+that a script can still set environment variables before torch reads them.
+"""
+
+import dis
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_HOME = "halfstep.compat."
+_ROOTS = ("apex", "amp_C", "fairseq", "fairscale", "lightning_lite")
+# Ours even where the real package has them.
+_REPLACED_MODULES = (
+    "apex.amp",
+    "fairseq.modules.checkpoint_activations",
+    "fairscale.nn.checkpoint.checkpoint_activations",
+)
+_REPLACED_NAMES = ("checkpoint_wrapper", "is_checkpointing", "is_recomputing", "MixedPrecision")
+_INSTEAD = {
+    "FusedAdagrad": "Use torch.optim.Adagrad.",
+    "FusedNovoGrad": "Use FusedLAMB or FusedAdam, or install NVIDIA's apex for this optimizer.",
+    "FusedMixedPrecisionLamb": "Use FusedLAMB with amp.initialize(opt_level='O2').",
+    "FP16_Optimizer": "Use apex.fp16_utils.FP16_Optimizer.",
+    "wrap_optimizer": "Use amp.initialize(model, optimizer, num_losses=n) and amp.scale_loss.",
+}
+
+
+def install() -> None:
+    """Make `apex`, `amp_C`, `fairseq`, `fairscale` and `lightning_lite` importable.
+
+    A real package of such a name keeps its other modules. Calling this twice is harmless.
+    """
+    if any(getattr(finder, "stands_in_for", None) == _ROOTS for finder in sys.meta_path):
+        return
+    sys.meta_path.insert(0, _Finder())
+    for name in sorted(name for name in sys.modules if name.partition(".")[0] in _ROOTS):
+        module = sys.modules.get(name)
+        if module is None or _is_ours(module):
+            continue
+        if name in _REPLACED_MODULES:
+            for loaded in [key for key in sys.modules if f"{key}.".startswith(f"{name}.")]:
+                del sys.modules[loaded]
+            importlib.import_module(name)
+        elif _has_twin(name):
+            _supplement(module, name)
+
+
+def not_provided(path: str) -> str:
+    """What to tell someone who asks for a name that we lack."""
+    path = path.removeprefix(_HOME)
+    root, name = path.partition(".")[0], path.rpartition(".")[2]
+    general = f"Use torch's own equivalent, or install the real {root}, which keeps its modules."
+    return (
+        f"halfstep is standing in for {root} and does not provide {path!r}. "
+        f"{_INSTEAD.get(name, general)} halfstep's docs/migration.md lists what is provided."
+    )
+
+
+def refusal(module: str) -> Callable[[str], Any]:
+    """A `__getattr__` for one of our modules."""
+
+    def refuse(name: str) -> Any:
+        caller = sys._getframe(1)
+        # `from module import name` would replace an AttributeError's message with its own.
+        importing = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
+        if importing and f"{module}.{name}" not in sys.modules:
+            raise ImportError(not_provided(f"{module}.{name}"))
+        raise AttributeError(not_provided(f"{module}.{name}"))
+
+    return refuse
+
+
+def _is_ours(module: object) -> bool:
+    return getattr(module, "__name__", "").startswith(_HOME)
+
+
+def _has_twin(name: str) -> bool:
+    try:
+        return _HOME + name in sys.modules or importlib.util.find_spec(_HOME + name) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def _supplement(real: ModuleType, name: str) -> None:
+    """Give a real module the names that its twin has and it lacks."""
+    twin = importlib.import_module(_HOME + name)
+    offered = getattr(twin, "__all__", ())
+    vars(real).update({key: getattr(twin, key) for key in _REPLACED_NAMES if key in offered})
+    own_lookup = vars(real).get("__getattr__")
+
+    def lookup(key: str) -> Any:
+        try:
+            if own_lookup is not None:
+                return own_lookup(key)
+        except AttributeError:
+            pass
+        if key not in offered:
+            raise AttributeError(f"module {name!r} has no attribute {key!r}")
+        value = getattr(twin, key)
+        if isinstance(value, ModuleType) and hasattr(real, "__path__"):
+            return importlib.import_module(f"{name}.{key}")  # the real one, if it exists
+        return value
+
+    vars(real)["__getattr__"] = lookup
+
+
+class _Finder:
+    stands_in_for = _ROOTS
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] not in _ROOTS:
+            return None
+        under_ours = _is_ours(sys.modules.get(name.rpartition(".")[0]))
+        if not _has_twin(name):
+            if under_ours:
+                raise ModuleNotFoundError(not_provided(name), name=name)
+            return None
+        real: Any = None if under_ours or name in _REPLACED_MODULES else self._real(name, path)
+        # A bare folder, such as a clone of the project beside the script, is no installation.
+        if real is None or (real.loader is None and name in _ROOTS):
+            return ModuleSpec(name, _Alias(), origin=_HOME + name)  # type: ignore[arg-type]
+        if real.loader is not None:
+            real.loader = _Supplementing(real.loader)
+        return real
+
+    def _real(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
+        return next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+
+
+class _Alias:
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, placeholder: ModuleType) -> None:
+        name = placeholder.__name__
+        importlib.import_module(_HOME + name)
+        # The submodules too: importing one later would overwrite its parent's attribute of that
+        # name, and `amp._amp_state` is not the module.
+        for key, module in list(sys.modules.items()):
+            if f"{key}.".startswith(f"{_HOME}{name}."):
+                sys.modules[key.removeprefix(_HOME)] = module
+
+
+class _Supplementing:
+    """A real module's own loader, followed by `_supplement`."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _supplement(module, module.__name__)

@@ -1,0 +1,1 @@
+"""The folder that `halfstep run` puts on PYTHONPATH, for its `sitecustomize`."""

@@ -1,0 +1,94 @@
+"""apex's functions on lists of tensors. Each sets `flag` to 1 on an input that is not finite."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from halfstep.compat._imports import refusal
+from halfstep.compat.apex.amp._switch import disable_casts
+from halfstep.kernels import Kernels
+from halfstep.optim._lamb import LambRule, clip_divisor, lamb_update
+
+__all__ = ["multi_tensor_axpby", "multi_tensor_l2norm", "multi_tensor_lamb", "multi_tensor_scale"]
+__getattr__ = refusal(__name__)
+
+_Lists = Sequence[Sequence[Tensor]]
+
+
+@torch.no_grad()
+@disable_casts()
+def multi_tensor_scale(chunk_size: int, flag: Tensor, tensor_lists: _Lists, scale: float) -> None:
+    """`[sources, targets]`: target = source * scale."""
+    rows = _rows(tensor_lists, 2)
+    _check(flag, tensor_lists[0])
+    for source, target in rows:
+        target.copy_((_wide(source) * float(scale)).reshape_as(target))
+
+
+@torch.no_grad()
+@disable_casts()
+def multi_tensor_axpby(
+    chunk_size: int, flag: Tensor, tensor_lists: _Lists, a: float, b: float, arg_to_check: int
+) -> None:
+    """`[xs, ys, outs]`: out = a * x + b * y. Checks x (0), y (1) or both (-1)."""
+    rows = _rows(tensor_lists, 3)
+    _check(flag, [row[side] for row in rows for side in (0, 1) if arg_to_check in (side, -1)])
+    for x, y, out in rows:
+        out.copy_((_wide(x) * float(a) + _wide(y).reshape_as(x) * float(b)).reshape_as(out))
+
+
+@torch.no_grad()
+@disable_casts()
+def multi_tensor_l2norm(
+    chunk_size: int, flag: Tensor, tensor_lists: _Lists, per_tensor: bool | None = False
+) -> tuple[Tensor, Tensor]:
+    """`[xs]`: the norm of all, with shape `[1]`, and each one's norm or an empty tensor."""
+    squares = _check(flag, [x for (x,) in _rows(tensor_lists, 1)])
+    each = squares if per_tensor else squares[:0]
+    return squares.sum(0, keepdim=True).sqrt().float(), each.sqrt().float()
+
+
+@torch.no_grad()
+@disable_casts()
+def multi_tensor_lamb(
+    chunk_size: int,
+    flag: Tensor,
+    tensor_lists: _Lists,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    step: int,
+    bias_correction: int,
+    weight_decay: float,
+    grad_averaging: int,
+    mode: int,
+    global_grad_norm: Tensor,
+    max_grad_norm: float,
+    use_nvlamb: bool | None = False,
+) -> None:
+    """`[grads, weights, means, squares]`: one step of `FusedLAMB`. It does not use `flag`."""
+    options = map(bool, (mode, bias_correction, grad_averaging, use_nvlamb))
+    rule = LambRule(lr, beta1, beta2, eps, weight_decay, *options)
+    divisor = clip_divisor(torch.as_tensor(global_grad_norm).reshape(()), max_grad_norm)
+    for grad, weight, *moments in _rows(tensor_lists, 4):
+        lamb_update(rule, weight, grad, moments, step, divisor)
+
+
+def _rows(tensor_lists: _Lists, count: int) -> list[tuple[Tensor, ...]]:
+    sizes = {tuple(tensor.numel() for tensor in tensors) for tensors in tensor_lists}
+    if len(tensor_lists) != count or len(sizes) != 1:
+        raise RuntimeError(f"Expected {count} lists, whose tensors match in number and in size.")
+    return list(zip(*tensor_lists, strict=True))
+
+
+def _check(flag: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    """Returns each tensor's sum of squares."""
+    squares = Kernels().sum_squares(tensors) if tensors else flag.new_zeros(0, dtype=torch.float64)
+    flag.masked_fill_(~squares.isfinite().all().to(flag.device), 1)
+    return squares
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,182 @@
+"""`scale_loss`: run one backward pass at a scale, and leave true gradients behind."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import _torch
+from halfstep.compat.apex.amp._amp_state import _amp_state
+from halfstep.compat.apex.amp._arithmetic import wide_arithmetic
+from halfstep.compat.apex.amp._optimizers import stash_of
+from halfstep.compat.apex.amp._stash import Stash
+from halfstep.compat.apex.amp._switch import disable_casts
+from halfstep.compat.apex.amp.scaler import LossScaler
+from halfstep.kernels import Kernels
+from halfstep.weights.gradients import real_values, true_gradient
+
+
+@contextmanager
+def scale_loss(
+    loss: Tensor,
+    optimizers: Any,
+    loss_id: int = 0,
+    model: Any = None,
+    delay_unscale: bool = False,
+    delay_overflow_check: bool = False,
+) -> Iterator[Tensor]:
+    """Yield the scaled loss. On leaving, unscale, and mark the optimizers if it overflowed."""
+    if "opt_properties" not in vars(_amp_state):
+        raise RuntimeError(
+            "amp.scale_loss needs `model, optimizer = amp.initialize(model, optimizer)` first."
+        )
+    if not _amp_state.opt_properties.enabled:
+        yield loss
+        return
+    count = len(_amp_state.loss_scalers)
+    if not -count <= loss_id < count:
+        raise IndexError(
+            f"loss_id={loss_id}, but amp has {count} loss scalers. Raise num_losses in "
+            "amp.initialize."
+        )
+    scaler = _amp_state.loss_scalers[loss_id]
+    scale = scaler.loss_scale()
+    listed = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    found = list(map(stash_of, listed))
+    stashes = list(dict.fromkeys(filter(None, found)))
+    wide = any(stash.wide for stash in stashes)
+    busy = any(stash.with_masters or stash.params_have_scaled_gradients for stash in stashes)
+    if scale == 1 and not (scaler.dynamic or busy or _amp_state.opt_properties.master_weights):
+        with wide_arithmetic(wide):
+            yield loss.float()
+        return
+    if None in found:
+        raise RuntimeError(
+            "An optimizer given to amp.scale_loss has not been through amp.initialize, so its "
+            "gradients would stay scaled. Pass it to amp.initialize with the model."
+        )
+    scaled = loss.float() * scale
+    with ScaledPass(stashes, scaler, delay_unscale) as backward, wide_arithmetic(wide):
+        yield scaled
+    if not (delay_unscale or delay_overflow_check) and backward.update_scaler():
+        for stash in stashes:
+            if not stash.already_patched:
+                stash.already_patched, stash.overflow = True, (loss_id, scaler)
+
+
+class ScaledPass:
+    """A context in which `.grad` holds only gradients that carry the scaler's current scale."""
+
+    def __init__(self, stashes: Sequence[Stash], scaler: LossScaler, delayed: bool) -> None:
+        self._stashes, self._scaler, self._delayed = stashes, scaler, delayed
+        self._scale = scaler.loss_scale()
+        self._holders: dict[Tensor, list[Stash]] = {}  # a weight may be in several optimizers
+        self._aside: dict[Tensor, Tensor | None] = {}
+        self._squares: Tensor | None = None
+
+    def __enter__(self) -> "ScaledPass":
+        with disable_casts():
+            for stash in self._stashes:
+                if stash.lazy_init_called or not self._delayed:
+                    stash.catch_up(thorough=True)
+            for stash in self._stashes:
+                for weight in stash.weights():
+                    self._holders.setdefault(weight, []).append(stash)
+            for weight in self._holders:
+                self._make_room(weight)
+        return self
+
+    def _with_master(self, weight: Tensor) -> list[Stash]:
+        return [stash for stash in self._holders[weight] if weight in stash.masters]
+
+    def _make_room(self, weight: Tensor) -> None:
+        piles = [s for s in self._holders[weight] if s.params_have_scaled_gradients]
+        grad, stashes = weight.grad, self._with_master(weight)
+        if stashes and not piles:
+            # The sum is on the master. Its witness is only needed if this pass leaves no other.
+            summed = any(stash.sum_of(weight) is not None for stash in stashes)
+            if not self._delayed:
+                self._aside[weight] = grad if summed else None
+            placeholder = self._delayed and summed and grad is not None
+            weight.grad = torch.zeros_like(grad) if placeholder else None  # type: ignore[arg-type]
+        elif piles or self._delayed:
+            carried = piles[0].gradient_scale if piles else 1.0
+            if grad is not None and carried != self._scale:
+                weight.grad = _times(grad, _factor(self._scale, carried)).to(grad.dtype)
+        else:
+            # A view may be DDP's bucket, which this pass will write to.
+            self._aside[weight] = (
+                grad.clone() if grad is not None and _torch.is_view(grad) else grad
+            )
+            weight.grad = None
+
+    def __exit__(self, kind: Any, *error: Any) -> None:
+        with disable_casts():
+            if kind is None and not self._delayed:
+                self._unscale()
+            else:
+                for weight, grad in self._aside.items():
+                    weight.grad = grad
+                for stash in self._stashes:
+                    stash.gradient_scale = self._scale
+                    stash.params_have_scaled_gradients |= self._delayed
+                    for weight in stash.masters if self._delayed else ():
+                        stash.witness(weight)
+        self._aside.clear()
+
+    def _unscale(self) -> None:
+        fresh = {weight: weight.grad for weight in self._holders if weight.grad is not None}
+        inverse = _factor(1.0, self._scale)
+        squares: dict[Tensor, Tensor] = {}
+        if fresh:
+            with torch.no_grad():
+                sums = Kernels().sum_squares([real_values(grad) for grad in fresh.values()])
+            squares = dict(zip(fresh, sums, strict=True))
+            self._squares = sums if inverse.isfinite() else inverse
+        for weight in self._holders:
+            new, old = fresh.get(weight), self._aside.pop(weight, None)
+            stashes = self._with_master(weight)
+            if new is None:
+                weight.grad = old
+            elif not stashes:
+                total = _plus(_times(new, inverse), old)
+                in_place = new.layout is torch.strided and not total.requires_grad
+                weight.grad = new.copy_(total) if in_place else total.to(new.dtype)
+            else:
+                for stash in stashes:
+                    stash.set_sum(weight, _plus(_times(new, inverse), stash.sum_of(weight)))
+                    stash.witness(weight, squares[weight])
+        for stash in self._stashes:
+            stash.params_have_scaled_gradients = False
+
+    def update_scaler(self) -> bool:
+        """Returns whether the step must be skipped."""
+        scaler = self._scaler
+        scaler.clear_overflow_state()
+        if scaler.dynamic and self._squares is not None:
+            scaler._has_overflow = not self._squares.isfinite().all()
+        with disable_casts():
+            skip = scaler.update_scale()
+        scaler._has_overflow = False
+        return skip
+
+
+def _factor(wanted: float, carried: float) -> Tensor:
+    return (wanted / torch.tensor(carried, dtype=torch.float64, device="cpu")).float()
+
+
+def _times(grad: Tensor, factor: Tensor) -> Tensor:
+    """In fp32. A dense fp32 gradient is changed in place."""
+    if grad.layout is not torch.strided:
+        return true_gradient(grad, factor)
+    return grad.float() * factor if grad.requires_grad else grad.float().mul_(factor)
+
+
+def _plus(total: Tensor, earlier: Tensor | None) -> Tensor:
+    if earlier is None:
+        return total
+    if total.layout is not torch.strided or total.requires_grad:
+        return earlier.float() + total
+    return total.add_(earlier)

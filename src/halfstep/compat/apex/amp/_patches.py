@@ -1,0 +1,95 @@
+"""Put O1's rules on torch's names, and take them off without a trace."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halfstep import _torch
+from halfstep.compat.apex.amp import _arithmetic
+from halfstep.compat.apex.amp._casting import Caster, Rule
+from halfstep.compat.apex.amp._switch import this_thread
+from halfstep.compat.apex.amp.lists import functional_overrides, tensor_overrides, torch_overrides
+from halfstep.precision import table
+
+# Torch computes these in the wider dtype and writes to the left side, which no rule improves on.
+_AUGMENTED = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__")
+_CELLS = ("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
+
+
+class Patch(NamedTuple):
+    owner: Any
+    name: str
+    rule: Rule
+
+
+def listed_patches(allow_banned: bool, emulated: bool) -> Iterator[Patch]:
+    """As the lists now stand. Of two patches for one name, the later holds."""
+    for owner in (torch, Tensor, F) if emulated else ():
+        yield from (Patch(owner, name, Caster.follow) for name in _arithmetic.RULES)
+    for lists in (torch_overrides, tensor_overrides, functional_overrides):
+        owner = lists.MODULE
+        promoted = [*getattr(lists, "CASTS", ()), *getattr(lists, "SEQUENCE_CASTS", ())]
+        rows: tuple[tuple[list[str], Rule, Rule], ...] = (
+            (promoted, Caster.promote, Caster.match_self),
+            (
+                lists.FP32_FUNCS,
+                Caster.single,
+                Caster.single_in_place if owner is Tensor else Caster.banned,
+            ),
+            (lists.FP16_FUNCS, Caster.half, Caster.match_self),
+        )
+        for names, rule, in_place in rows:
+            for name in names:
+                if name not in _AUGMENTED:
+                    yield Patch(owner, name, rule)
+                    yield Patch(owner, f"{name}_", in_place)
+    for name, message in functional_overrides.BANNED_FUNCS:
+        ban = functools.partial(Caster.banned, message=message)
+        yield Patch(F, name, Caster.single if allow_banned else ban)
+    yield from (Patch(_torch.RNN_FUNCTIONS, name, Caster.half) for name in _CELLS)
+    yield from (Patch(_torch.RNN_FUNCTIONS, name, Caster.recurrent) for name in table.RECURRENT)
+    yield Patch(nn.RNNBase, "check_input", Caster.check_recurrent_input)
+
+
+def under_rule(
+    func: Callable[..., Any], name: str, rule: Rule, current: Callable[[], Caster | None]
+) -> Callable[..., Any]:
+    """`func`, under `rule` whenever there is a `current()` caster and this thread allows it."""
+
+    @functools.wraps(func, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        caster = None if this_thread.suspended else current()
+        return func(*args, **kwargs) if caster is None else rule(caster, name, func, args, kwargs)
+
+    return wrapper
+
+
+def apply(patches: Sequence[Patch], current: Callable[[], Caster | None]) -> ExitStack:
+    """Closing the result undoes it all."""
+    with ExitStack() as undo:
+        for owner, name, rule in {(id(p.owner), p.name): p for p in patches}.values():
+            original = getattr(owner, name, None)
+            if original is None:
+                continue
+            wrapper: Any = under_rule(original, name, rule, current)
+            undo.enter_context(_torch.scripted_as(wrapper, original))
+            stored = inspect.getattr_static(owner, name, None)
+            if isinstance(owner, type) and not _binds_instance(stored):
+                wrapper = staticmethod(wrapper)
+            own = getattr(owner, "__dict__", {name: original})
+            restore = (setattr, owner, name, own[name]) if name in own else (delattr, owner, name)
+            setattr(owner, name, wrapper)
+            undo.callback(*restore)  # type: ignore[arg-type]
+        return undo.pop_all()
+
+
+def _binds_instance(stored: object) -> bool:
+    unbound = (staticmethod, classmethod, types.ClassMethodDescriptorType)
+    return hasattr(stored, "__get__") and not isinstance(stored, unbound)

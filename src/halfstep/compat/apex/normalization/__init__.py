@@ -1,0 +1,12 @@
+"""apex's fused norms."""
+
+from halfstep.compat._imports import refusal
+from halfstep.compat.apex.normalization.fused_layer_norm import (
+    FusedLayerNorm,
+    FusedRMSNorm,
+    MixedFusedLayerNorm,
+    MixedFusedRMSNorm,
+)
+
+__all__ = ["FusedLayerNorm", "FusedRMSNorm", "MixedFusedLayerNorm", "MixedFusedRMSNorm"]
+__getattr__ = refusal(__name__)

@@ -1,0 +1,64 @@
+"""`FusedAdam`, on the core's kernels."""
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from halfstep.compat._imports import refusal
+from halfstep.compat.apex.optimizers._moments import TwoMoments
+from halfstep.kernels import AdamRule, Slot
+from halfstep.weights.masters import Masters
+
+__getattr__ = refusal(__name__)
+
+_NO_CORRECTION = 2.0**40  # a step count at which every power of a beta is 0
+
+
+class FusedAdam(TwoMoments):
+    """AdamW, or with `adam_w_mode=False` Adam with L2 decay."""
+
+    adam_w_mode: int
+    master_weights: bool
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+    ) -> None:
+        if master_weights and not capturable:
+            raise RuntimeError("FusedAdam's master_weights=True needs capturable=True.")
+        defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        super().__init__(
+            params,
+            {**defaults, "weight_decay": weight_decay},
+            amsgrad,
+            adam_w_mode=int(adam_w_mode),
+            set_grad_none=set_grad_none,
+            capturable=capturable,
+            master_weights=master_weights,
+        )
+
+    def _update(self, grads: list[Tensor]) -> None:
+        one = torch.ones((), dtype=torch.float32, device=grads[0].device)
+        for group in self.param_groups:
+            # Without master weights, those of 16-bit parameters last for this one update.
+            masters = self._exact.masters if self.master_weights else Masters()
+            beta1, beta2 = map(float, group["betas"])
+            lr, eps, decay = (float(group[key]) for key in ("lr", "eps", "weight_decay"))
+            rule = AdamRule(lr, beta1, beta2, eps, decay, bool(self.adam_w_mode), False, False)
+            done = group["step"] - 1 if group["bias_correction"] else _NO_CORRECTION
+            slots = [
+                Slot(weight, masters.ensure(weight), grad, moments, moments[0].new_full((), done))
+                for weight, grad, moments in self._entries(group)
+            ]
+            self._kernels.update(rule, slots, one, one.bool())
+        self._exact.masters.withdraw_offers()

@@ -1,0 +1,55 @@
+"""`FusedSGD`: torch's SGD, with apex's options."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from halfstep.compat._imports import refusal
+from halfstep.compat.apex.amp._switch import disable_casts
+from halfstep.optim._larc import without_decay
+from halfstep.optim._optimizers import _without_hooks
+
+__getattr__ = refusal(__name__)
+
+_SETTINGS = ("wd_after_momentum", "materialize_master_grads", "set_grad_none")
+
+
+class FusedSGD(torch.optim.SGD):
+    """`wd_after_momentum` keeps decay out of the momentum. amp reads `materialize_master_grads`."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool = False,
+    ) -> None:
+        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov)
+        self.wd_after_momentum, self.set_grad_none = wd_after_momentum, set_grad_none
+        self.materialize_master_grads = materialize_master_grads
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), **{name: getattr(self, name) for name in _SETTINGS}}
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        late = self.param_groups if self.wd_after_momentum else []
+        with torch.no_grad(), disable_casts():
+            for group in late:
+                for weight in group["params"]:
+                    if weight.grad is not None:
+                        weight.mul_(1 - group["lr"] * group["weight_decay"])
+            with without_decay(late):
+                _without_hooks(super().step)(self)
+        return loss
