@@ -4,6 +4,7 @@ import ctypes
 import functools
 import inspect
 import sys
+import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -300,14 +301,21 @@ def tell_schedulers_step_is_counted(step: Any) -> None:
 
 
 @contextmanager
-def scripted_as(wrapper: Any, original: Any) -> Iterator[None]:
-    """Have TorchScript compile `original` wherever it meets `wrapper`."""
+def scripted_as(wrapper: Any, original: Any) -> Iterator[Any]:
+    """Yields a form of `wrapper`, which must use no global, that TorchScript takes for `original`."""
+    if (
+        original is nn.functional.interpolate
+    ):  # overloaded, and so compiled in the wrapper's globals
+        moved = types.FunctionType(
+            wrapper.__code__, vars(nn.functional), closure=wrapper.__closure__
+        )
+        wrapper = functools.update_wrapper(moved, original)
     builtins = torch.jit._builtins._get_builtin_table()
     if id(original) in builtins:
         builtins[id(wrapper)] = builtins[id(original)]
     wrapper.__prepare_scriptable__ = lambda: original
     try:
-        yield
+        yield wrapper
     finally:
         builtins.pop(id(wrapper), None)
 

@@ -63,9 +63,11 @@ def under_rule(
 ) -> Callable[..., Any]:
     """`func`, under `rule` whenever there is a `current()` caster and this thread allows it."""
 
+    thread = this_thread  # the wrapper uses no global, so that it can be given TorchScript's
+
     @functools.wraps(func, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        caster = None if this_thread.suspended else current()
+        caster = None if thread.suspended else current()
         return func(*args, **kwargs) if caster is None else rule(caster, name, func, args, kwargs)
 
     return wrapper
@@ -78,8 +80,8 @@ def apply(patches: Sequence[Patch], current: Callable[[], Caster | None]) -> Exi
             original = getattr(owner, name, None)
             if original is None:
                 continue
-            wrapper: Any = under_rule(original, name, rule, current)
-            undo.enter_context(_torch.scripted_as(wrapper, original))
+            ruled = under_rule(original, name, rule, current)
+            wrapper = undo.enter_context(_torch.scripted_as(ruled, original))
             stored = inspect.getattr_static(owner, name, None)
             if isinstance(owner, type) and not _binds_instance(stored):
                 wrapper = staticmethod(wrapper)

@@ -1,0 +1,22 @@
+import warnings
+
+import pytest
+import torch
+
+from halfstep.compat.apex import amp
+
+
+@pytest.fixture(autouse=True)
+def _fresh_amp(monkeypatch):
+    """Each test starts as a process without amp does, and trains on the CPU."""
+    monkeypatch.setattr(
+        torch.accelerator, "current_accelerator", lambda check_available=False: None
+    )
+    state = amp._amp_state
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "apex.amp is deprecated")
+        yield
+    if hasattr(state, "handle"):
+        state.handle._deactivate()
+    vars(state).clear()
+    state.__init__()

@@ -1,0 +1,44 @@
+"""Programs for two processes, under torchrun and `halfstep run`."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def torchrun(*program):
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
+    return python(*launcher, "--nproc-per-node", 2, "-m", "halfstep", "run", *program)
+
+
+def test_apexs_parallel_package():
+    assert torchrun(Path(__file__).with_name("two_ranks.py")).count("checked") == 2
+
+
+def test_the_example_resumes_and_ends_within_one_percent_of_o0(tmp_path):
+    def train(level, steps):
+        options = (tmp_path / level, "--opt-level", level, "--steps", steps)
+        return torchrun(ROOT / "examples/apex_style.py", *options)
+
+    train("O2", 100)
+    reports = [train(level, 200) for level in ("O0", "O1", "O2")]
+    assert "steps 100 to 200" in reports[-1]
+    exact, *mixed = (float(report.split()[-1]) for report in reports)
+    assert exact < 0.3
+    assert mixed == pytest.approx([exact, exact], rel=0.01)
+
+
+def test_the_benchmark_trains_one_model_at_every_level():
+    table = python(ROOT / "benchmarks/apex_step.py", "tiny", "--rounds", 1).splitlines()
+    exact, *mixed = (float(row.split("|")[-2]) for row in table[-3:])
+    assert mixed == pytest.approx([exact, exact], rel=0.002)
