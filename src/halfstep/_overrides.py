@@ -6,6 +6,7 @@ them cannot close a context after Ctrl-C, and they travel with every copy.
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,7 +22,8 @@ class Override:
     inherited = False  # if true, copies keep it, and the subclass's `__reduce__` says how
 
     def __init__(self, module: nn.Module, name: str) -> None:
-        self.module, self.name = module, name
+        self.name = name
+        self._module, self._keeps_alive = weakref.ref(module), [module]
         self.inner: Callable[..., Any] = getattr(module, name)
         self.shadowed = vars(module).get(name)
         self.removed = False
@@ -31,8 +33,18 @@ class Override:
         vars(module)["__deepcopy__"] = _PlainCopy(module, _deepcopy)
         vars(module)["__reduce_ex__"] = _PlainCopy(module, _reduce)
 
+    @property
+    def module(self) -> nn.Module:
+        return self._keeps_alive[0] if self._keeps_alive else _alive(self._module)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+    def hold_weakly(self) -> None:
+        """Form no reference cycle. Unlike a bound method, this then dies with the module."""
+        self._keeps_alive = []
+        if self.shadowed is None:
+            self.inner = vars(self)["__wrapped__"] = _WeakMethod(self._module, self.name)
 
     def remove(self) -> None:
         """Take it off. If somebody has wrapped it since, it stays and must check `removed`."""
@@ -50,6 +62,26 @@ class Override:
     def __reduce__(self) -> tuple[Any, ...]:
         # Reached only through somebody's own wrapper, whose copy then wraps the plain method.
         return functools.partial, (self.inner,)
+
+
+def _alive(reference: "weakref.ref[nn.Module]") -> nn.Module:
+    module = reference()
+    if module is None:
+        raise ReferenceError("The module has been freed. Keep it, and not only its method.")
+    return module
+
+
+class _WeakMethod:
+    def __init__(self, module: "weakref.ref[nn.Module]", name: str) -> None:
+        self._module, self._name = module, name
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        module = _alive(self._module)
+        return getattr(type(module), self._name).__get__(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -108,8 +140,9 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
 
 class _PlainCopy:
     def __init__(self, module: nn.Module, copier: Callable[[nn.Module, Any], Any]) -> None:
-        self.module, self.copier = module, copier
+        self.module, self.copier = weakref.ref(module), copier
 
     def __call__(self, argument: Any) -> Any:
-        with _plain(self.module):
-            return self.copier(self.module, argument)
+        module = _alive(self.module)
+        with _plain(module):
+            return self.copier(module, argument)

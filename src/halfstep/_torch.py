@@ -4,7 +4,6 @@ import ctypes
 import functools
 import inspect
 import sys
-import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -302,7 +301,7 @@ def tell_schedulers_step_is_counted(step: Any) -> None:
 
 @contextmanager
 def scripted_as(wrapper: Any, original: Any) -> Iterator[Any]:
-    """Yields a form of `wrapper`, which must use no global, that TorchScript takes for `original`."""
+    """Yields `wrapper`, which must use no global, such that TorchScript sees `original`."""
     if (
         original is nn.functional.interpolate
     ):  # overloaded, and so compiled in the wrapper's globals
@@ -318,11 +317,6 @@ def scripted_as(wrapper: Any, original: Any) -> Iterator[Any]:
         yield wrapper
     finally:
         builtins.pop(id(wrapper), None)
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """From a hook: run `callback` when this backward pass has ended."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def expect_gradients(ddp: nn.parallel.DistributedDataParallel) -> None:

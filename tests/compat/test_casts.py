@@ -295,7 +295,7 @@ def test_torchscript_escapes_the_casts():
         return F.softmax(F.linear(torch.mm(x, x), x), 0) @ F.interpolate(x[None], size=2)
 
     assert torch.jit.script(function)(ones()).dtype is FLOAT
-    assert torch.jit.script(nn.LSTM(2, 2))(ones())[0].dtype is FLOAT
+    assert torch.jit.script(nn.Sequential(nn.GELU(), nn.LSTM(2, 2)))(ones())[0].dtype is FLOAT
 
 
 def test_torchs_lazy_imports_and_its_compiler_work_under_the_patches():

@@ -118,7 +118,11 @@ def test_fairscale_wraps_twice_and_can_be_switched_off():
 def test_fairscale_adds_no_reference_cycle():
     gc.disable()
     try:
-        assert weakref.ref(fairscale.checkpoint_wrapper(Block()))() is None
+        model = fairscale.checkpoint_wrapper(Block())
+        model(torch.randn(4, 8)).value.sum().backward()
+        reference = weakref.ref(model)
+        del model
+        assert reference() is None
     finally:
         gc.enable()
 

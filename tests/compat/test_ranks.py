@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+RUN = "-m halfstep run"
 
 
 def python(*arguments):
@@ -16,19 +18,15 @@ def python(*arguments):
     return done.stdout
 
 
-def torchrun(*program):
-    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
-    return python(*launcher, "--nproc-per-node", 2, "-m", "halfstep", "run", *program)
-
-
 def test_apexs_parallel_package():
-    assert torchrun(Path(__file__).with_name("two_ranks.py")).count("checked") == 2
+    checks = Path(__file__).with_name("two_ranks.py")
+    assert python(*TORCHRUN.split(), *RUN.split(), checks).count("checked") == 2
 
 
 def test_the_example_resumes_and_ends_within_one_percent_of_o0(tmp_path):
     def train(level, steps):
         options = (tmp_path / level, "--opt-level", level, "--steps", steps)
-        return torchrun(ROOT / "examples/apex_style.py", *options)
+        return python(*RUN.split(), *TORCHRUN.split(), ROOT / "examples/apex_style.py", *options)
 
     train("O2", 100)
     reports = [train(level, 200) for level in ("O0", "O1", "O2")]

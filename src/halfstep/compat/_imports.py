@@ -6,7 +6,7 @@ that a script can still set environment variables before torch reads them.
 
 import dis
 import importlib
-import importlib.util
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -81,10 +81,9 @@ def _is_ours(module: object) -> bool:
 
 
 def _has_twin(name: str) -> bool:
-    try:
-        return _HOME + name in sys.modules or importlib.util.find_spec(_HOME + name) is not None
-    except ModuleNotFoundError:
-        return False
+    """By its file: asking the import system would import torch."""
+    path = os.path.join(os.path.dirname(__file__), *name.split("."))
+    return os.path.isfile(f"{path}.py") or os.path.isfile(os.path.join(path, "__init__.py"))
 
 
 def _supplement(real: ModuleType, name: str) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from halfstep import _torch
@@ -46,11 +45,6 @@ def _rules_by_function() -> dict[Any, rules.Rule]:
     return {inspect.unwrap(f): rule for name, rule in RULES.items() for f in table.spellings(name)}
 
 
-@functools.cache
-def _transparent(function: Any) -> Callable[..., Any]:
-    return _torch.see_through(function)
-
-
 class WideMode(TorchFunctionMode):
     """For fp16 models, which O1's patches do not serve."""
 
@@ -62,15 +56,28 @@ class WideMode(TorchFunctionMode):
         kwargs = kwargs or {}
         rule = self._rules.get(func)
         if rule is not None and applies(rule, args, kwargs):
+            if _torch.may_be_in_checkpoint():
+                _join_replays()
             with disable_casts():  # O1 may still be on, and would narrow what we widen
                 return call_wide(rule, func, args, kwargs)
-        if func is Tensor.backward:
-            func, kwargs = torch.autograd.backward, dict(kwargs)
-            kwargs["grad_tensors"] = kwargs.pop("gradient", None)
-        if func in (F.multi_head_attention_forward, torch.autograd.backward, torch.autograd.grad):
-            with self:  # stay on inside: a checkpoint must replay with the same arithmetic
-                return _transparent(func)(*args, **kwargs)
+        if func is F.multi_head_attention_forward:
+            with self:
+                return _torch.see_through(func)(*args, **kwargs)
         return func(*args, **kwargs)
+
+
+def _join_replays() -> None:
+    """The stock checkpoints around this call must replay it with the same arithmetic."""
+    for holder, name in _torch.checkpoint_replays():
+        replay = getattr(holder, name)
+        if getattr(replay, "func", None) is _replay:
+            break
+        setattr(holder, name, functools.partial(_replay, replay))
+
+
+def _replay(function: Callable[..., Any], *args: Any) -> Any:
+    with wide_arithmetic(True):
+        return function(*args)
 
 
 def wide_arithmetic(wanted: bool) -> AbstractContextManager[Any]:

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from halfstep import _torch
 from halfstep.compat.apex.amp._amp_state import _amp_state
-from halfstep.compat.apex.amp._arithmetic import wide_arithmetic
 from halfstep.compat.apex.amp._optimizers import stash_of
 from halfstep.compat.apex.amp._stash import Stash
 from halfstep.compat.apex.amp._switch import disable_casts
@@ -46,11 +45,9 @@ def scale_loss(
     listed = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
     found = list(map(stash_of, listed))
     stashes = list(dict.fromkeys(filter(None, found)))
-    wide = any(stash.wide for stash in stashes)
     busy = any(stash.with_masters or stash.params_have_scaled_gradients for stash in stashes)
     if scale == 1 and not (scaler.dynamic or busy or _amp_state.opt_properties.master_weights):
-        with wide_arithmetic(wide):
-            yield loss.float()
+        yield loss.float()
         return
     if None in found:
         raise RuntimeError(
@@ -58,7 +55,7 @@ def scale_loss(
             "gradients would stay scaled. Pass it to amp.initialize with the model."
         )
     scaled = loss.float() * scale
-    with ScaledPass(stashes, scaler, delay_unscale) as backward, wide_arithmetic(wide):
+    with ScaledPass(stashes, scaler, delay_unscale) as backward:
         yield scaled
     if not (delay_unscale or delay_overflow_check) and backward.update_scaler():
         for stash in stashes:

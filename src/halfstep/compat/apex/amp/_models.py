@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import _torch
+from halfstep._overrides import overrides_of
 from halfstep.compat.apex.amp import _arithmetic
 from halfstep.weights.masters import Masters
 
@@ -51,11 +52,6 @@ def add_wide_arithmetic(model: nn.Module) -> None:
                 Forward.of(module).wide = True
 
 
-def has_wide_arithmetic(model: nn.Module) -> bool:
-    forwards = (vars(module).get("forward") for module in model.modules())
-    return any(isinstance(forward, Forward) and forward.wide for forward in forwards)
-
-
 def widen_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """A `state_dict` hook. With `keep_vars`, the caller gets the parameters that it asked for."""
     for key, value in state.items():
@@ -67,18 +63,24 @@ def widen_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata:
 class Forward:
     """Stands in for a module's `forward`. Copies, pickles and replicas get one of their own."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.shadowed = module, vars(module).get("forward")
+    def __init__(self, module: nn.Module, shadowed: Callable[..., Any] | None) -> None:
+        self.module, self.shadowed = module, shadowed
         self.inputs: torch.dtype | None = None
         self.outputs: torch.dtype | None = None
         self.wide = self.off_host = False
 
     @classmethod
     def of(cls, module: nn.Module) -> "Forward":
-        forward = vars(module).get("forward")
-        if not isinstance(forward, cls):
-            forward = cls(module)
-            forward._attach()
+        """It goes beneath the core's stand-ins, such as `recompute`'s, which must stay in sight."""
+        above = list(overrides_of(module, "forward"))
+        current = above[-1].shadowed if above else vars(module).get("forward")
+        if isinstance(current, cls):
+            return current
+        forward = cls(module, current)
+        forward._attach()
+        if above:
+            above[-1].inner = above[-1].shadowed = forward
+            vars(module)["forward"] = above[0]
         return forward
 
     def _attach(self) -> None:

@@ -26,7 +26,7 @@ def stash_of(optimizer: Any) -> Stash | None:
     return getattr(optimizer, "_amp_stash", None)
 
 
-def attach(optimizer: Any, with_masters: bool, converted: bool) -> Stash:
+def attach(optimizer: Any, with_masters: bool, converted: bool) -> None:
     """`converted`: the dtypes of its parameters may just have changed."""
     stash = optimizer._amp_stash = Stash(optimizer, with_masters)
     inner = innermost(optimizer)
@@ -41,7 +41,6 @@ def attach(optimizer: Any, with_masters: bool, converted: bool) -> Stash:
     _torch.tell_schedulers_step_is_counted(optimizer.step.__func__)
     optimizer._amp_lazy_init = optimizer._lazy_init_maybe_master_weights = stash.set_up
     optimizer._master_params_to_model_params = stash.masters_to_model
-    return stash
 
 
 def _as_method(function: Callable[..., Any], optimizer: Any) -> types.MethodType:

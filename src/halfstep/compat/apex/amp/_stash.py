@@ -44,7 +44,6 @@ class Stash:
         self.overflow: tuple[int, Any] | None = None  # the loss id and scaler that it is due to
         self.params_have_scaled_gradients = False
         self.gradient_scale = 1.0  # what they carry
-        self.wide = False
         self.masters: dict[Tensor, Tensor] = {}
         self._versions: dict[Tensor, int] = {}
         self._witnesses: dict[Tensor, _Witness] = {}

@@ -1,30 +1,10 @@
-"""What `from apex.amp import amp` gives."""
+"""What `from apex.amp import amp` gives: the package's own names."""
 
-from halfstep.compat._imports import refusal
-from halfstep.compat.apex.amp._amp_state import _amp_state, master_params
-from halfstep.compat.apex.amp._backward import scale_loss
-from halfstep.compat.apex.amp.frontend import initialize
-from halfstep.compat.apex.amp.handle import (
-    float_function,
-    half_function,
-    init,
-    promote_function,
-    register_float_function,
-    register_half_function,
-    register_promote_function,
-)
+import sys
+from typing import Any
 
-__all__ = [
-    "_amp_state",
-    "float_function",
-    "half_function",
-    "init",
-    "initialize",
-    "master_params",
-    "promote_function",
-    "register_float_function",
-    "register_half_function",
-    "register_promote_function",
-    "scale_loss",
-]
-__getattr__ = refusal(__name__)
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(sys.modules[__name__.rpartition(".")[0]], name)

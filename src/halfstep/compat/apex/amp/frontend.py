@@ -131,10 +131,9 @@ def initialize(
 
     for model in model_list:
         _prepare_model(model, options, cast_model_outputs, "cpu" not in device_types)
-    wide = any(map(_models.has_wide_arithmetic, model_list))
     for optimizer in optimizer_list:
         converted = bool(options.cast_model_type)
-        _optimizers.attach(optimizer, bool(options.master_weights), converted).wide = wide
+        _optimizers.attach(optimizer, bool(options.master_weights), converted)
     _amp_state.opt_properties, _amp_state.loss_scalers = options, scalers
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
     if options.patch_torch_functions:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from torch import nn
 
 from halfstep.compat._imports import refusal
-from halfstep.memory.regions import is_recomputed, recompute, suspended
+from halfstep.memory.regions import recompute, region_of, suspended
 
 __all__ = [
     "checkpoint_wrapper",
@@ -34,7 +34,10 @@ def checkpoint_wrapper(
     module: nn.Module, offload_to_cpu: object = False, maintain_forward_counter: bool = False
 ) -> nn.Module:
     """Recompute the module's activations in backward. In place; returns the module."""
-    return module if is_recomputed(module) else recompute(module, offload=bool(offload_to_cpu))
+    region = region_of(recompute(module, offload=bool(offload_to_cpu)))
+    assert region is not None
+    region.hold_weakly()  # `del module` frees its weights at once
+    return module
 
 
 def is_checkpointing() -> bool:
