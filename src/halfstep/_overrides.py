@@ -6,6 +6,7 @@ them cannot close a context after Ctrl-C, and they travel with every copy.
 
 import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -43,7 +44,7 @@ class Override:
     def hold_weakly(self) -> None:
         """Form no reference cycle. Unlike a bound method, this then dies with the module."""
         self._keeps_alive = []
-        if self.shadowed is None:
+        if self.shadowed is None and inspect.ismethod(self.inner):
             self.inner = vars(self)["__wrapped__"] = _WeakMethod(self._module, self.name)
 
     def remove(self) -> None:
@@ -81,7 +82,8 @@ class _WeakMethod:
         return getattr(type(module), self._name).__get__(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
+        module = _alive(self._module)
+        return getattr(type(module), self._name)(module, *args, **kwargs)
 
 
 def has_forward(module: nn.Module) -> bool:

@@ -178,6 +178,14 @@ def test_recurrent_layers(kind, dtype, packed, arithmetic):
         layer(torch.randn(5, 3, 7).half())
 
 
+def test_a_transformer_layer_infers_on_fp16_input():
+    layer, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval(), torch.randn(2, 3, 8)
+    expected = layer(x)
+    amp.init()
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x.half()), expected, rtol=0.01, atol=0.01)
+
+
 def test_recurrent_cells(arithmetic):
     amp.init()
     for cell in (nn.RNNCell(2, 2), nn.RNNCell(2, 2, nonlinearity="relu"), nn.GRUCell(2, 2)):
@@ -270,7 +278,7 @@ def test_the_handle():
 
 
 def test_deactivating_leaves_torch_exactly_as_it_was(arithmetic):
-    spaces = (torch, torch.Tensor, F, torch._VF, nn.RNNBase, nn.modules.rnn)
+    spaces = (torch, torch.Tensor, F, torch._VF, torch.backends.mha, nn.RNNBase, nn.modules.rnn)
     before = [dict(vars(space)) for space in spaces]
     builtins = dict(torch.jit._builtins._get_builtin_table())
     first = amp.init()
@@ -310,4 +318,6 @@ def test_torchs_lazy_imports_and_its_compiler_work_under_the_patches():
         assert compiled(torch.ones(2)).dtype is torch.float16
         handle._deactivate()
         assert compiled(torch.ones(2)).dtype is torch.float32
+        model = amp.initialize(torch.nn.Sequential(layer), opt_level="O2")
+        assert torch.equal(torch.compile(model, backend="eager")(torch.ones(2)), model(torch.ones(2)))
     """)

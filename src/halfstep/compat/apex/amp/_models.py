@@ -1,6 +1,7 @@
 """Convert a model's weights, and cast what goes into and comes out of its `forward`."""
 
 import copy
+import inspect
 import warnings
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -76,6 +77,8 @@ class Forward:
         current = above[-1].shadowed if above else vars(module).get("forward")
         if isinstance(current, cls):
             return current
+        if current is None and not inspect.isfunction(inspect.getattr_static(module, "forward")):
+            current = module.forward  # static, or compiled
         forward = cls(module, current)
         forward._attach()
         if above:
@@ -96,7 +99,10 @@ class Forward:
         if self.inputs is not None:
             args, kwargs = self._cast((args, kwargs), self.inputs)
         with _arithmetic.wide_arithmetic(self.wide):
-            result = self.__wrapped__(*args, **kwargs)
+            if self.shadowed is None:  # unbound: torch.compile takes a bound one for this object
+                result = type(self.module).forward(self.module, *args, **kwargs)
+            else:
+                result = self.shadowed(*args, **kwargs)
         return result if self.outputs is None else self._cast(result, self.outputs)
 
     def _cast(self, value: Any, dtype: torch.dtype) -> Any:

@@ -56,6 +56,8 @@ def listed_patches(allow_banned: bool, emulated: bool) -> Iterator[Patch]:
     yield from (Patch(_torch.RNN_FUNCTIONS, name, Caster.half) for name in _CELLS)
     yield from (Patch(_torch.RNN_FUNCTIONS, name, Caster.recurrent) for name in table.RECURRENT)
     yield Patch(nn.RNNBase, "check_input", Caster.check_recurrent_input)
+    # Attention's fused inference path needs one dtype throughout. Autocast turns it off too.
+    yield Patch(torch.backends.mha, "get_fastpath_enabled", lambda *_: False)
 
 
 def under_rule(
