@@ -319,5 +319,6 @@ def test_torchs_lazy_imports_and_its_compiler_work_under_the_patches():
         handle._deactivate()
         assert compiled(torch.ones(2)).dtype is torch.float32
         model = amp.initialize(torch.nn.Sequential(layer), opt_level="O2")
-        assert torch.equal(torch.compile(model, backend="eager")(torch.ones(2)), model(torch.ones(2)))
+        compiled = torch.compile(model, backend="eager")
+        assert torch.equal(compiled(torch.ones(2)), model(torch.ones(2)))
     """)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfstep.compat.apex.amp import _arithmetic
 from halfstep.compat.apex.amp._switch import disable_casts
+from halfstep.ops import wide
 from halfstep.precision.casts import CASTABLE, cast, operands
 from halfstep.precision.rules import Args, Func, Kwargs
 
@@ -43,6 +44,8 @@ class Caster:
         rule = _arithmetic.RULES.get(name) if self.emulated else None
         if rule is None or not _is_torch(func) or not _arithmetic.applies(rule, args, kwargs):
             return func(*args, **kwargs)
+        if torch.compiler.is_compiling():  # which can lose a thread's flag at a graph break
+            return wide.call(func, args, kwargs, torch.float16)
         with disable_casts():
             # The core knows `linear` by its current name, which is now a pass-through.
             return _arithmetic.call_wide(rule, F.linear if name == "linear" else func, args, kwargs)

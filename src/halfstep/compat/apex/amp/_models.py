@@ -77,8 +77,9 @@ class Forward:
         current = above[-1].shadowed if above else vars(module).get("forward")
         if isinstance(current, cls):
             return current
-        if current is None and not inspect.isfunction(inspect.getattr_static(module, "forward")):
-            current = module.forward  # static, or compiled
+        defined = inspect.getattr_static(type(module), "forward")
+        if current is None and not inspect.isfunction(defined):  # static, or scripted
+            current = above[-1].inner if above else module.forward
         forward = cls(module, current)
         forward._attach()
         if above:
