@@ -133,7 +133,7 @@ def test_a_second_moment_decays_beside_steady_neighbours():
     assert squares[:, 6].mean() == pytest.approx(1 - 0.999**2500, rel=0.02)
 
 
-@pytest.mark.parametrize("beta2", [0.95, 0.999])
+@pytest.mark.parametrize("beta2", [0.9, 0.95, 0.999])
 def test_a_rarely_seen_row_takes_no_large_step(beta2):
     def gradients(step):  # rows of 24, so that rare and common ones share groups
         rows = torch.arange(200)[:, None]

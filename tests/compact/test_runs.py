@@ -307,6 +307,7 @@ def hooked(weights):
         (type("Mine", (torch.optim.AdamW,), {}), "Mine"),
         (partial(torch.optim.Adam, amsgrad=True), "amsgrad=True"),
         (partial(torch.optim.Adam, betas=(0.9, 0.5)), r"betas=\(0.9, 0.5\)"),
+        (partial(torch.optim.Adam, betas=(0.9, 0.82)), r"betas=\(0.9, 0.82\)"),
         (partial(torch.optim.SGD, differentiable=True), "differentiable=True"),
         (partial(halfstep.optim.AdamW, amsgrad=True, state="compact"), "amsgrad=True"),
         (hooked, "hooks"),

@@ -27,6 +27,7 @@ _KNOWN = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, AdamW, SGD)
 def inherit_masters(masters: Masters, optimizer: Optimizer) -> None:
     """From one of ours that has been stepping alone."""
     if isinstance(optimizer, Fused):
+        optimizer._exact.claim_masters()
         masters.adopt(optimizer._exact.masters)
 
 

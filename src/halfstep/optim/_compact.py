@@ -23,7 +23,7 @@ PACKED_KEYS: dict[tuple[str, ...], tuple[str, ...]] = {
 WHAT_WORKS = (
     "state='compact' serves torch.optim.Adam, AdamW and SGD, and halfstep.optim.AdamW and SGD, "
     "on plain parameters with dense gradients, without amsgrad, differentiable or hooks on step(), "
-    "and with beta1 ** 2 <= beta2. For anything else use state='exact'."
+    "and with beta1 <= beta2. For anything else use state='exact'."
 )
 
 
@@ -38,7 +38,9 @@ def check_options(groups: Sequence[dict[str, Any]]) -> None:
         if group.get("differentiable"):
             raise refusal("the optimizer has differentiable=True")
         beta1, beta2 = map(float, group.get("betas", (0, 0)))
-        if beta1**2 > beta2:  # nothing then bounds the first moment in units of the second's root
+        # On a coarse grid, an idle entry's second moment can fall twice as fast as it should. The
+        # first must still fall as fast as that one's root, or their ratio, the step, grows.
+        if beta1 > beta2:
             raise refusal(f"the optimizer has betas=({beta1:g}, {beta2:g})")
 
 
@@ -67,7 +69,7 @@ def check_packed(state: Any, weight: Tensor) -> None:
 
 
 def has_moments(state: State, keys: tuple[str, ...]) -> bool:
-    return ORDER_KEY in state or state.get(keys[0]) is not None
+    return state[keys[0]] is not None if keys[0] in state else ORDER_KEY in state
 
 
 def packed(state: State, keys: tuple[str, ...], weight: Tensor) -> list[Tensor]:
@@ -98,11 +100,15 @@ def packed(state: State, keys: tuple[str, ...], weight: Tensor) -> list[Tensor]:
 
 def pack(state: State, weight: Tensor) -> None:
     """Whatever moments the state has."""
-    packed(state, _moments_in(state), weight)
+    keys = _moments_in(state)
+    if keys and not has_moments(state, keys):  # reset with None, which to SGD is not zero
+        unpack(state, weight)
+    else:
+        packed(state, keys, weight)
 
 
 def unpack(state: State, weight: Tensor) -> None:
-    """Back to torch's keys. One that a user has set in the meantime wins."""
+    """Back to torch's keys. One that a user has set in the meantime wins, even None."""
     if ORDER_KEY not in state:
         return
     check_packed(state, weight)
@@ -117,7 +123,7 @@ def unpack(state: State, weight: Tensor) -> None:
         for moment, part in zip(moments, packing.read(codes, start, stop), strict=True):
             layout.flat(moment, order)[start:stop] = part
     for key, moment in zip(keys, moments, strict=True):
-        if state.get(key) is None:
+        if key not in state:
             in_order = order == layout.dim_order(weight)
             state[key] = moment if in_order else laid_out_like(weight, moment, torch.float32)
     for name in (*PACKED_KEYS[keys], ORDER_KEY):

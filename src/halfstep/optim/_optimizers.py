@@ -29,6 +29,7 @@ class Fused(Optimizer):
     def _start(self) -> None:
         self._kernels = Kernels()
         self._exact = ExactState(self, Masters(), compact=self._is_compact)
+        self._exact.unclaimed = {}
         self._aliased: tuple[list[int], set[Tensor]] = ([], set())
         self._exact.conform(self)
 
@@ -39,6 +40,7 @@ class Fused(Optimizer):
         self._start()
 
     def __getstate__(self) -> dict[str, Any]:
+        self._exact.claim_masters()
         masters = {w: self._exact.masters.saved_extra(w) for w in weights_of(self)}
         return {**super().__getstate__(), "_saved_extras": masters, "_is_compact": self._is_compact}
 
@@ -62,6 +64,9 @@ class Fused(Optimizer):
             self._exact.conform(self)
         if self._is_compact:
             _compact.check_options(self.param_groups)
+        if self._exact.unclaimed:
+            self._exact.claim_masters()
+            self._exact.unclaimed = {}
         masters = self._exact.masters
         one = torch.ones((), dtype=torch.float32, device=weights[0].device)
         with torch.no_grad():

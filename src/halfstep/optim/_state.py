@@ -33,6 +33,8 @@ _CHECKSUM_KEY = "weight_crc32"
 class ExactState:
     def __init__(self, optimizer: Optimizer, masters: Masters, *, compact: bool = False) -> None:
         self.masters, self.compact = masters, compact
+        # Set by an optimizer that steps alone, where nothing sees the model being loaded after it.
+        self.unclaimed: dict[Tensor, SavedExtra] | None = None
         self._with_masters = True
         self._loading: list[tuple[Tensor, Any, SavedExtra | None]] = []
         self._handles = [
@@ -67,6 +69,12 @@ class ExactState:
                 wanted = self.compact and weight in self.masters.compact
                 (_compact.pack if wanted else _compact.unpack)(state, weight)
 
+    def claim_masters(self) -> None:
+        """Complete the weights that were loaded after the optimizer's state."""
+        for weight, saved in (self.unclaimed or {}).items():
+            if weight.dtype is saved.dtype:
+                self.masters.offer(weight, saved)
+
     @contextmanager
     def without_masters(self) -> Iterator[None]:
         """For a saved run, which has them in place of the weights."""
@@ -77,6 +85,7 @@ class ExactState:
             self._with_masters = True
 
     def _add_masters(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        self.claim_masters()
         state = state_dict["state"]
         for index, weight in _indexed(optimizer, state_dict) if self._with_masters else ():
             saved = self.masters.saved_extra(weight)
@@ -113,6 +122,8 @@ class ExactState:
                     optimizer.state[weight][key] = _on_device(value, weight.device)
             if saved is not None:
                 self.masters.offer(weight, saved)
+        if self.unclaimed is not None:
+            self.unclaimed = {weight: saved for weight, _, saved in loading if saved is not None}
         self.conform(optimizer)
 
 

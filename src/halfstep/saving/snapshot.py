@@ -151,8 +151,7 @@ class Snapshots:
             if len(state[kind]) != len(parts):
                 raise ValueError(
                     f"The saved run has {len(state[kind])} {kind}, and this one has {len(parts)}. "
-                    "Call halfstep.prepare as the saved run did. For the weights alone, use "
-                    "`model.load_state_dict(torch.load(path)['models'][0])`."
+                    f"Call halfstep.prepare as the saved run did. {_weights_alone(state)}"
                 )
         for model, saved, remainders in self._with_remainders(state):
             _check_tensors(model.state_dict(keep_vars=True), saved)
@@ -208,6 +207,15 @@ def _check_version(state: Any) -> None:
             f"The run was saved by a newer halfstep, in format version {state.get('version')!r}; "
             f"this one reads up to {VERSION}. Upgrade halfstep."
         )
+
+
+def _weights_alone(state: Mapping[str, Any]) -> str:
+    if any(state.get("remainders", ())):
+        return (
+            "For the weights alone, load it that way and call `run.export()`: the run is compact, "
+            "so the file's 'models' are rounded to 16 bits."
+        )
+    return "For the weights alone, use `model.load_state_dict(torch.load(path)['models'][0])`."
 
 
 def _check_class(kind: str, ours: str, saved: str) -> None:
