@@ -8,7 +8,7 @@ import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,7 +31,7 @@ class Override:
         # Keeps the signature, which transformers reads to decide what to pass.
         functools.update_wrapper(self, self.inner, updated=())
         vars(module)[name] = self
-        vars(module)["__deepcopy__"] = _PlainCopy(module, _deepcopy)
+        vars(module)["__deepcopy__"] = _PlainCopy(module, _deepcopy, [*in_force(module), self])
         vars(module)["__reduce_ex__"] = _PlainCopy(module, _reduce)
 
     @property
@@ -98,6 +98,12 @@ def overrides_of(module: nn.Module, name: str) -> Iterator[Override]:
         method = method.shadowed
 
 
+def in_force(module: nn.Module) -> list[Override]:
+    """The stand-ins for all of a module's methods, also those that somebody has wrapped since."""
+    known = getattr(vars(module).get("__deepcopy__"), "overrides", ())
+    return [override for ref in known if (override := ref()) and not override.removed]
+
+
 def _peel(attributes: dict[str, Any], name: str, goes: Callable[[Override], bool]) -> None:
     while isinstance(top := attributes.get(name), Override) and goes(top):
         if top.shadowed is None:
@@ -141,8 +147,14 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
 
 
 class _PlainCopy:
-    def __init__(self, module: nn.Module, copier: Callable[[nn.Module, Any], Any]) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        copier: Callable[[nn.Module, Any], Any],
+        overrides: Sequence[Override] = (),
+    ) -> None:
         self.module, self.copier = weakref.ref(module), copier
+        self.overrides = [weakref.ref(override) for override in overrides]
 
     def __call__(self, argument: Any) -> Any:
         module = _alive(self.module)

@@ -6,7 +6,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -214,6 +214,28 @@ def outside_vmap() -> Iterator[None]:
     legacy = _C._dispatch_key_parse("VmapMode")
     with _C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(legacy)):
         yield
+
+
+def creation_order(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def running_node() -> Any:
+    """The backward node that is being evaluated, or None."""
+    return _C._current_autograd_node()
+
+
+def replace_tensors(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> None:
+    """Give a module new tables of parameters and buffers. The old tables stay as they are."""
+    for table in ("_parameters", "_buffers"):
+        entries = vars(module)[table].items()
+        vars(module)[table] = {k: None if v is None else replace(v) for k, v in entries}
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """Has compiled code run eagerly, without importing the compiler if nobody has."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from halfstep.memory.budget import Budget, Footprint
 from halfstep.memory.finder import find_regions
 from halfstep.memory.regions import Cut, Region, can_record, region_of
 from halfstep.memory.sizes import parse_size
+from halfstep.memory.survey import Survey
 
 
 class MemoryAttachment:
@@ -31,6 +32,8 @@ class MemoryAttachment:
         self._limit = parse_size(memory, self.device) if self._on and not minimal else None
         self.budget: Budget | None = None
         self.regions: list[Region] = []
+        self.setting = "min" if minimal else self._limit
+        self.survey = Survey(models, self.device)
         self._overrides: list[Override] = []
 
     def attach(self, footprint: Callable[[torch.device], Footprint]) -> None:
@@ -60,9 +63,9 @@ class MemoryAttachment:
     def backward(
         self, loss: Tensor, retained: bool, discard: Callable[[], None]
     ) -> AbstractContextManager[None]:
-        if self.budget is None:
-            return nullcontext()
-        return self.budget.backward(loss, retained, discard)
+        budget = self.budget
+        context = nullcontext() if budget is None else budget.backward(loss, retained, discard)
+        return self.survey.around(context, loss, budget)
 
     def before_update(self) -> None:
         if self.budget is not None:

@@ -99,6 +99,7 @@ class Budget:
         self._pass: _Pass | None = None
         self._depth = 0
         self._refusal: str | None = None
+        self._followed: tuple[Profile, dict[Hashable, set[int]], Footprint] | None = None
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a model or a region as a part of the current pass."""
@@ -225,6 +226,7 @@ class Budget:
     def backward(self, loss: Tensor, retained: bool, discard: Callable[[], None]) -> Iterator[None]:
         """End the pass. If it did not fit, `discard` what it has left behind, and raise."""
         current, self._pass, self._refusal = self._pass, None, None
+        self._followed = None
         with ExitStack() as hooks:
             if current is not None:
                 with storages.unobserved():
@@ -240,7 +242,16 @@ class Budget:
         if current.meter is not None:
             current.profile = self._learn(current, current.meter, retained)
         if current.profile is not None:
+            self._followed = current.profile, current.kept, current.footprint
             self._check(current.profile, current.footprint, discard)
+
+    def planned_peak(self) -> int | None:
+        """What the plan of the latest pass expected, up to the end of backward."""
+        if self._followed is None:
+            return None
+        profile, kept, footprint = self._followed
+        fixed, peaks = profile.peaks(footprint)
+        return fixed + planning.peak(list(profile.calls.values()), peaks, kept)
 
     def _learn(self, current: _Pass, meter: Meter, retained: bool) -> Profile:
         for call in current.calls.values() if retained else ():
@@ -274,7 +285,8 @@ class Budget:
             f"{format_size(footprint.weights)}, masters and optimizer state "
             f"{format_size(footprint.state)}, gradients {format_size(gradients)}, and activations "
             f"and temporaries {format_size(rest)} more. No weight was changed, and the gradients "
-            "are discarded. Raise memory=, use smaller batches, or choose a 16-bit precision."
+            "are discarded. Raise memory=, use smaller batches, or choose a 16-bit precision. "
+            "print(run.report()) shows where the bytes go, and what each region has to keep."
         )
         raise torch.OutOfMemoryError(self._refusal)
 

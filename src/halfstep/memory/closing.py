@@ -57,17 +57,22 @@ def close(
         # As without us, backward sees the storage as it is now, even after a write to `.data`.
         value, storage = cell.value, each.tensor.untyped_storage()
         if program.producers[value] == SOURCE or value in tape.blank or not storage.resizable():
+            each.reason = "input" if cell.outside else "not replayable"
             staying.append(each)
             continue
         held.setdefault(value, Resident(storage, each.tensor))
         if id(storage) in returned or not storage.nbytes():
+            each.reason = "returned"
             staying.append(each)
         else:
             users.setdefault(value, []).append(each)
 
     structure = hash((program.structure(), *users))
-    for value in verdicts.unfaithful(region, structure, program, held, set(users)):
-        staying += users.pop(value)
+    unfaithful = verdicts.unfaithful(region, structure, program, held, set(users))
+    for value in unfaithful:
+        for each in users.pop(value):
+            each.reason = "differed in verification"
+            staying.append(each)
 
     replayer = Replayer(region, program)
     _, starts = program.needed(users, held.keys() - users.keys())
@@ -84,6 +89,7 @@ def close(
         for each in group:
             each.replayer = replayer
     sizes = {value: held[value].storage.nbytes() for value in users}
+    replayer.origins = sizes, tape.unreplayable, unfaithful
     return Closed(replayer, structure, sizes, staying, tape.seconds)
 
 

@@ -64,7 +64,7 @@ class HostCopy:
     """The `Holder` of one storage, shared by all the regions that keep it."""
 
     def __init__(self, link: Link, storage: UntypedStorage, version: int) -> None:
-        self.version, self._link = version, link
+        self.version, self._link, self.nbytes = version, link, storage.nbytes()
         self._host, self._sent = link.to_host(storages.as_bytes(storage))
         self._coming: tuple[Tensor, Any] | None = None
         self._back: weakref.ref[UntypedStorage] | None = None
@@ -147,11 +147,11 @@ class Shipment:
 
 class Parcel:
     def __init__(self, shipment: Shipment, copy: HostCopy) -> None:
-        self._shipment, self._copy = shipment, copy
+        self._shipment, self.copy = shipment, copy
 
     def load(self) -> UntypedStorage:
         self._shipment.arrive()
-        return self._copy.load()
+        return self.copy.load()
 
 
 class Links(dict[torch.device, Link | None]):

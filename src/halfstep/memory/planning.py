@@ -110,3 +110,11 @@ def plan(calls: Sequence[Call], peaks: Sequence[int], limit: int) -> dict[Hashab
             span -= option.size
             kept[call.key].update(option.values)
     return kept
+
+
+def peak(calls: Sequence[Call], peaks: Sequence[int], kept: dict[Hashable, set[int]]) -> int:
+    """The highest stretch under a plan."""
+    levels = np.array(peaks, dtype=np.int64)
+    for call in calls:
+        levels[call.start : call.end] += sum(call.sizes[value] for value in kept.get(call.key, ()))
+    return int(levels.max())

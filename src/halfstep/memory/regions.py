@@ -80,10 +80,17 @@ def can_record() -> bool:
     )
 
 
+class Label(str):
+    """A region's name in messages. Names may repeat, so it also knows whose it is."""
+
+    module_id: int
+
+
 class Region(Override):
     def __init__(self, module: nn.Module, label: str) -> None:
         super().__init__(module, "forward")
-        self.label = label
+        self.label = Label(label)
+        self.label.module_id = id(module)
         self.verdicts = Verdicts()
         self.links: Links | None = None
         self.chooser: Chooser | None = None

@@ -23,9 +23,10 @@ class Saved:
 
     __slots__ = (
         *("__weakref__", "cell", "holder", "layout", "lent", "region", "replayed", "replayer"),
-        *("shared", "tensor", "version"),
+        *("reason", "shared", "tensor", "version"),
     )
     layout: Layout
+    reason: str  # why it stays, if it does
 
     def __init__(self, tensor: Tensor, cell: Cell | None, region: str) -> None:
         self.tensor: Tensor | None = tensor.detach()  # itself, an output would make a cycle
@@ -70,6 +71,9 @@ class Saved:
 
 class Replayer:
     """Owns a region's program and what it starts from. Only the `Saved` keep it alive."""
+
+    # For the census: the sizes of `users`, then the values that cannot be replayed, or differed.
+    origins: tuple[dict[int, int], Collection[int], Collection[int]]
 
     def __init__(self, region: str, program: Program) -> None:
         self.region, self.program = region, program

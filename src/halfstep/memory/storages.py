@@ -26,6 +26,14 @@ def has_storage(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN and tensor.layout is torch.strided
 
 
+def size_of(tensor: Tensor) -> int:
+    """The bytes of its elements; of a sparse one, those that are stored, with their indices."""
+    if tensor.layout is torch.strided:
+        return tensor.numel() * tensor.element_size()
+    values = _torch.sparse_values(tensor)
+    return size_of(values) + 8 * len(values) * tensor.sparse_dim()
+
+
 def is_weight(tensor: Tensor) -> bool:
     return isinstance(_torch.view_base(tensor), nn.Parameter)
 

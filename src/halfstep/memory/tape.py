@@ -31,6 +31,7 @@ class Tape:
         self.sources: dict[int, Resident] = {}
         self.state: set[int] = set()  # outside storages as this region has left them
         self.blank: set[int] = set()  # allocated, and not yet filled by anything that we saw
+        self.unreplayable: set[int] = set()  # sources that this region made itself
         self.seconds: list[float] | None = [] if timed else None  # by operation
         self._cells: dict[int, Cell] = {}
         self._read: set[int] = set()
@@ -119,8 +120,10 @@ class Tape:
             if not storage.resizable():  # NumPy has a view of it, and may write at any time
                 with storages.unobserved():
                     cell.value = self._source(storages.copy_of(storage), None)
+                self.unreplayable.add(cell.value)
             elif cell.value in self.blank:  # whatever is in it was put there behind our back
                 cell.value = self._source(storage, item)
+                self.unreplayable.add(cell.value)
         inputs.append(cell.value)
         return Ref(cell.value, layout_of(item))
 
@@ -140,8 +143,7 @@ class Tape:
         before, producers = cell.value, self.program.producers
         if index == SOURCE or producers[before] == SOURCE:
             cell.value = self._source(tensor.untyped_storage(), tensor)
-            if cell.outside:
-                self.state.add(cell.value)
+            (self.state if cell.outside else self.unreplayable).add(cell.value)
         else:
             cell.value = len(producers)
             producers.append(index)
@@ -158,6 +160,7 @@ class Tape:
                 continue  # an alias of an argument
             if index == SOURCE:
                 value = self._source(storage, tensor)
+                self.unreplayable.add(value)
             else:
                 value = len(self.program.producers)
                 self.program.producers.append(index)

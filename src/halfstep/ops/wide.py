@@ -42,6 +42,13 @@ def _unpack(saved: _Saved) -> Tensor:
     return tensor if saved.view is None else tensor.float().as_strided(*saved.view)
 
 
+def packed_source(packed: Any) -> Any:
+    """What is really held for something that a graph has saved, if it went through our hooks."""
+    while isinstance(packed, _Saved):
+        packed = packed.packed[0] if packed.unpack is _take else packed.packed
+    return packed
+
+
 class _Widening:
     """A context in which the copies that `widen` makes are not kept for backward."""
 

@@ -59,6 +59,13 @@ class PolicyAttachment:
                 + errors.suggestion(min(unused), names)
             )
 
+    def dtype_of(self, module: nn.Module) -> torch.dtype:
+        return self._computes_in[module]
+
+    def is_native(self, dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether matrix products run in that dtype itself, and not in wide arithmetic."""
+        return device.type != "cpu" or dtype not in HALF or dtype in self._mode._native
+
     def weight_dtypes(self) -> dict[Tensor, torch.dtype]:
         """The dtype to store each plain floating parameter in."""
         wanted: dict[Tensor, torch.dtype] = {}

@@ -43,6 +43,7 @@ _IGNORE_DTYPE = (rules.gather, rules.windows, rules.fill)
 class CastMode(TorchFunctionMode):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
+        self.policy = policy
         self._native = _native_dtypes()
         by_name = {name: entry for names, entry in _ROWS for name in names}
         for name, dtype in policy.operations:

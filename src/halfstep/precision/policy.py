@@ -82,11 +82,17 @@ class Policy:
 
     def __repr__(self) -> str:
         parts = [f"compute={_NAMES[self.compute]!r}", f"weights={_NAMES[self.weights]!r}"]
-        for field, overrides in (("modules", self.modules), ("operations", self.operations)):
-            entries = [f"{_as_code(key)}: {_NAMES[dtype]!r}" for key, dtype in overrides]
-            if entries:
-                parts.append(f"{field}={{{', '.join(entries)}}}")
+        parts += [
+            f"{field}={{{', '.join(each)}}}" for field, each in self._entries_as_code().items()
+        ]
         return f"Policy({', '.join(parts)})"
+
+    def _entries_as_code(self) -> dict[str, list[str]]:
+        return {
+            field: [f"{_as_code(key)}: {_NAMES[dtype]!r}" for key, dtype in overrides]
+            for field, overrides in (("modules", self.modules), ("operations", self.operations))
+            if overrides
+        }
 
 
 def _as_code(key: Selector) -> str:

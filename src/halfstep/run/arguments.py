@@ -29,7 +29,8 @@ def _as_list(option: str, given: Any, kind: type, wanted: str) -> list[Any]:
     return items
 
 
-def check_models(model: Any) -> list[nn.Module]:
+def check_usable(model: Any) -> list[nn.Module]:
+    """The models as a list, whether they are prepared or not."""
     models = _as_list("model", model, nn.Module, "a torch.nn.Module")
     if not models:
         raise ValueError("The list of models is empty. Pass at least one torch.nn.Module.")
@@ -46,7 +47,13 @@ def check_models(model: Any) -> list[nn.Module]:
             f"{errors.listing(unready, 3)} have no values yet. Run one forward pass for lazy "
             "modules, or load the weights of a model on the meta device, before halfstep.prepare."
         )
-    if any(map(is_stored, modules)) or any(map(is_watched, names)):
+    return models
+
+
+def check_models(model: Any) -> list[nn.Module]:
+    models = check_usable(model)
+    modules = [module for root in models for module in root.modules()]
+    if any(map(is_stored, modules)) or any(map(is_watched, parameter_names(models))):
         raise ValueError(
             "This model, or a part of it, is already prepared. Use the run that the first "
             "halfstep.prepare returned, or call its detach() first. Models that share modules go "
@@ -55,7 +62,8 @@ def check_models(model: Any) -> list[nn.Module]:
     return models
 
 
-def check_optimizers(optimizer: Any, names: dict[Tensor, str]) -> list[Optimizer]:
+def check_owned(optimizer: Any, names: dict[Tensor, str]) -> list[Optimizer]:
+    """The optimizers as a list, whether they are in a run or not."""
     if optimizer is None:
         return []
     optimizers = _as_list("optimizer", optimizer, Optimizer, "a torch.optim.Optimizer")
@@ -65,7 +73,12 @@ def check_optimizers(optimizer: Any, names: dict[Tensor, str]) -> list[Optimizer
             "The optimizer shares no parameter with the model. Build it from this model's "
             "`model.parameters()`, after any copying or replacing of layers."
         )
-    if any(map(is_watched, stepped)):
+    return optimizers
+
+
+def check_optimizers(optimizer: Any, names: dict[Tensor, str]) -> list[Optimizer]:
+    optimizers = check_owned(optimizer, names)
+    if any(is_watched(weight) for each in optimizers for weight in weights_of(each)):
         raise ValueError(
             "The optimizer holds parameters that are already prepared. Call detach() on their run "
             "first, or prepare all the models in one call, as a list."

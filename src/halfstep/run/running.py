@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 from halfstep._nested import map_nested
 from halfstep.memory.attachment import MemoryAttachment
 from halfstep.precision import PolicyAttachment
+from halfstep.report import Report
+from halfstep.run.reporting import gather
 from halfstep.saving import files
 from halfstep.saving.snapshot import Snapshots, plain_numbers
 from halfstep.scaling import LossScaler
@@ -131,6 +133,11 @@ class Run:
         states = [self._storage.full_state(model, widen_frozen=True) for model in self._models]
         states = _independent(states, Tensor.clone)
         return states[0] if isinstance(self._given[0], nn.Module) else states
+
+    def report(self) -> Report:
+        """Where the memory goes, what computes, and how the loss scale has moved."""
+        self._check_attached()
+        return gather(self._models, self._casts, self._storage.masters, self._stepper, self._memory)
 
     def detach(self) -> tuple[Any, Any]:
         """End the run. Returns the model and the optimizer as they were passed, plain and fp32."""

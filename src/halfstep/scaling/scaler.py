@@ -254,7 +254,8 @@ class LossScaler:
             cure += " If fp32 trains well, use bf16 or keep the module at fault in fp32."
         return (
             f"{int(self._skips)} steps in a row were skipped: the gradients {where}. The weights "
-            f"are as the last good step left them. {cure}"
+            f"are as the last good step left them. {cure} To find the cause and a cure, print "
+            "halfstep.diagnose(model, closure), with a closure that returns this batch's loss."
         )
 
     def _unscale(self, optimizer: Optimizer) -> Tensor:

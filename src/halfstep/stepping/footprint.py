@@ -45,7 +45,7 @@ class FootprintCounter:
                         continue
                     compact = weight in self._masters.compact
                     if not state:
-                        size = self._state_size(bound.optimizer, index)
+                        size = self.state_size(bound.optimizer, index)
                         to_come += weight.numel() * (size * _PACKED if compact else size)
                     if weight.dtype in HALF_DTYPES and self._masters.extra(weight) is None:
                         extra_dtype = COMPACT_EXTRA if compact else EXTRA_DTYPES[weight.dtype]
@@ -63,7 +63,7 @@ class FootprintCounter:
             tensors=[*weights, *buffers, *held],
         )
 
-    def _state_size(self, optimizer: Optimizer, group: int) -> float:
+    def state_size(self, optimizer: Optimizer, group: int) -> float:
         key = id(optimizer), group
         if key not in self._probed:
             self._probed[key] = _probe(optimizer, optimizer.param_groups[group])

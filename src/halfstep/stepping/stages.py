@@ -13,6 +13,7 @@ from halfstep import _torch, errors
 from halfstep.kernels import Kernels
 from halfstep.optim._binding import BoundOptimizer
 from halfstep.scaling import LossScaler
+from halfstep.scaling.history import ScaleHistory
 from halfstep.stepping.result import Step
 from halfstep.weights.gradients import Gradients, is_watched, real_values
 from halfstep.weights.masters import Masters
@@ -46,6 +47,7 @@ class Stepper:
         self.optimizers: list[BoundOptimizer] = []
         self.schedulers: list[Any] = []
         self._positions: dict[int, tuple[int | None, int]] = {}
+        self.history = ScaleHistory()
         self._masters, self._kernels, self._clip_norm = masters, kernels, clip_norm
         # Which gradients had overflowed when they were unscaled. An edit may hide that, but the
         # scale was too high all the same.
@@ -179,6 +181,7 @@ class Stepper:
         self.statistics.settle(measured.finite)
         self._masters.withdraw_offers()
         self.clear()
+        self.history.note(measured.finite, measured.scale)
         names = self.gradients.names
         self.scaler._record(
             measured.finite, measured.squares, lambda: [names[w] for w in measured.weights]

@@ -23,9 +23,23 @@ def parameter_names(models: Sequence[nn.Module]) -> dict[Tensor, str]:
     return names
 
 
+def module_names(models: Sequence[nn.Module]) -> dict[nn.Module, str]:
+    names: dict[nn.Module, str] = {}
+    for index, model in enumerate(models):
+        for name, module in model.named_modules(prefix=f"model[{index}]" * (len(models) > 1)):
+            names.setdefault(module, name)
+    return names
+
+
 def is_stored(module: nn.Module) -> bool:
     """Whether a run holds this module's weights."""
     return any(isinstance(o, _Loader) for o in overrides_of(module, _torch.LOAD_METHOD))
+
+
+def masters_of(module: nn.Module) -> Masters | None:
+    """Those of the run that holds this module's weights."""
+    loaders = overrides_of(module, _torch.LOAD_METHOD)
+    return next((o.masters for o in loaders if isinstance(o, _Loader)), None)
 
 
 class WeightStorage:

@@ -1,0 +1,121 @@
+"""Search for the fewest modules that have to compute in fp32.
+
+First the module at fault is widened, again and again, until a pass is sound. Then as many as
+possible go back to 16 bits. Every step of both is a real pass.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from halfstep._overrides import has_forward
+from halfstep.diagnosis.examining import Examiner, Fault
+from halfstep.diagnosis.trials import Trial
+from halfstep.precision import Policy
+from halfstep.precision.policy import selects
+
+_MOST_NARROWINGS = 40
+_ALIKE = 3  # after so many faults in layers that differ only by number, all of them are widened
+
+
+class Search:
+    """Modules go by the names that a policy uses, which several models share."""
+
+    def __init__(self, models: Sequence[nn.Module], examiner: Examiner, first: Trial) -> None:
+        self._examiner, self._base, self._casts = examiner, first.policy, first.casts
+        self._named = [pair for model in models for pair in model.named_modules()]
+        self._names = {module: name for name, module in reversed(self._named)}
+        self._ran = {self._names[module] for module in examiner.reference.modules}
+        self._blamed: list[str] = []
+
+    def cure(self, fault: Fault) -> Trial | None:
+        """The sound pass with the best policy, if there is one."""
+        wide = {name for name, m in self._named if self._casts.dtype_of(m) is torch.float32}
+        given = set(wide)
+        remaining: Fault | None = fault
+        while remaining is not None:
+            more = self._widening(remaining, wide)
+            if not more:
+                return None
+            wide |= more
+            trial = self._examiner.attempt(self._policy(wide), watched=True)
+            remaining = self._examiner.fault(trial)
+        return self._narrowed(trial, wide, (wide - given) & self._ran)
+
+    def _widening(self, fault: Fault, wide: set[str]) -> set[str]:
+        suspects = list(dict.fromkeys(self._names[module] for module in fault.suspects)) or [""]
+        chosen = [name for name in suspects if self._within([name]) - wide]
+        if fault.kind != "underflow":
+            chosen = chosen[:1]
+        name = suspects[0]
+        while not chosen and name:
+            name = name.rpartition(".")[0]
+            chosen = [name] if self._within([name]) - wide else []
+        self._blamed += chosen
+        kinds = Counter(map(_pattern, self._blamed))
+        alike = [name for name, _ in self._named if "." in name and kinds[_pattern(name)] >= _ALIKE]
+        return self._within([*chosen, *(alike if chosen else ())]) - wide
+
+    def _within(self, names: Iterable[str]) -> set[str]:
+        prefixes = tuple(f"{name}." if name else "" for name in names)
+        return {name for name, _ in self._named if f"{name}.".startswith(prefixes)}
+
+    def _narrowed(self, best: Trial, wide: set[str], candidates: set[str]) -> Trial:
+        """Tries groups, and halves those that cannot go back. Bystanders come first."""
+        ordered = list(dict.fromkeys(name for name, _ in self._named if name in candidates))
+        blamed = [name for name in ordered if name in self._blamed]
+        groups = [[name for name in ordered if name not in blamed], *([name] for name in blamed)]
+        tries = 0
+        while groups and tries < _MOST_NARROWINGS:
+            group = groups.pop(0)
+            if not group or candidates & wide == set(group):  # which is where we started
+                if len(group) < 2:
+                    continue
+            else:
+                tries += 1
+                trial = self._examiner.attempt(self._policy(wide - set(group)))
+                if self._examiner.is_sound(trial):
+                    best, wide = trial, wide - set(group)
+                    continue
+            if len(group) > 1:
+                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+        return best
+
+    def _policy(self, wide: set[str]) -> Policy:
+        base = self._base
+        dtypes: dict[str, torch.dtype] = {}
+        entries: dict[str, torch.dtype] = {}
+        for name, module in self._named:
+            inherited = dtypes.get(name.rpartition(".")[0], base.compute) if name else base.compute
+            own = self._casts.dtype_of(module)
+            if any(selects(key, name, module) for key, _ in base.modules):
+                inherited = own
+            dtypes[name] = torch.float32 if name in wide else own
+            if name not in self._ran and (not has_forward(module) or dtypes[name] is not own):
+                dtypes[name] = inherited  # nothing is known against it, and it needs no entry
+            if dtypes[name] is not inherited:
+                entries[name] = dtypes[name]
+        entries = _shortened(entries, [name for name, _ in self._named])
+        earlier = [(key, dtype) for key, dtype in base.modules if key not in entries]
+        modules = [*earlier, *entries.items()]
+        return Policy(base.compute, base.weights, modules=modules, operations=base.operations)
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=1)
+
+
+def _shortened(entries: dict[str, torch.dtype], names: list[str]) -> dict[str, torch.dtype]:
+    """One pattern in place of several names, where it matches those and no others."""
+    groups = defaultdict(list)
+    for name, dtype in entries.items():
+        groups[_pattern(name), dtype].append(name)
+    short = {}
+    for (pattern, dtype), group in groups.items():
+        exact = len(group) > 1 and {n for n in names if fnmatchcase(n, pattern)} == set(group)
+        short.update(dict.fromkeys([pattern] if exact else group, dtype))
+    return short

@@ -1,0 +1,217 @@
+"""Hold passes in 16 bits against the one in fp32: first the symptom, then its cause."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from halfstep.diagnosis.origins import Origin, Watch
+from halfstep.diagnosis.samples import Tally, pair
+from halfstep.diagnosis.trials import Trial
+from halfstep.kernels.formats import FP16_MAX
+from halfstep.precision import Policy, PolicyAttachment
+from halfstep.scaling import LossScaler
+
+# Unlike Policy("fp32"), this widens 16-bit inputs and switches a stock autocast off.
+_FP32 = Policy("bf16", modules={"": "fp32"})
+_LARGE_ERROR = 0.1
+_LOSS_TOLERANCE = 0.02
+_FEW_BITS = 16 * 2.0**-24  # below this, fp16 has fewer than four bits left
+
+
+class Fault(NamedTuple):
+    kind: str
+    module: nn.Module | None
+    suspects: Sequence[nn.Module] = ()  # where fp32 may help, most likely first
+    origin: Origin | None = None
+
+
+class Examiner:
+    def __init__(
+        self, models: Sequence[nn.Module], closure: Callable[[], Any], scaler: LossScaler
+    ) -> None:
+        self._models, self._run = models, partial(Trial, models, closure)
+        self._first_scale = self._floor = scaler.get_scale()
+        if scaler.is_enabled() and scaler.get_backoff_factor() < 1:
+            self._floor = scaler.state_dict()["min_scale"]
+        self.reference = self._run(_FP32, reference=True)
+        self.passes = 1
+
+    @cached_property
+    def watched_reference(self) -> Watch:
+        self.passes += 1
+        watch = self._run(_FP32, watched=True, reference=True).watch
+        assert watch is not None
+        return watch
+
+    def fault_in_fp32(self) -> Fault | None:
+        """What no precision can cure."""
+        reference = self.reference
+        forward = not math.isfinite(reference.loss)
+        if not forward and reference.gradients_are_finite:
+            return None
+        if reference.bad_input is not None:
+            return Fault("bad_input", reference.bad_input)
+        for module in (module for model in self._models for module in model.modules()):
+            if any(map(_holds_nan, module.parameters(recurse=False))):
+                return Fault("bad_weights", module)
+        origin = self.watched_reference.origin(backward=not forward)
+        if origin is None or origin.module is None:
+            return Fault("bad_loss", None, origin=origin)
+        return Fault("nan_in_fp32", origin.module, origin=origin)
+
+    def attempt(self, policy: Policy, *, watched: bool = False) -> Trial:
+        """A pass at the loss scale on which the scaler would settle."""
+        scale, casts = self._first_scale, PolicyAttachment(self._models, policy)
+        largest = self.largest_gradient(casts)
+        while scale > self._floor and scale * largest > FP16_MAX:
+            scale = max(self._floor, scale / 2)
+        trial = self.run(policy, scale, watched)
+        if scale > self._floor and self._overflows_backward(trial):
+            at_floor = self.run(policy, self._floor, watched)
+            if self._overflows_backward(at_floor):
+                return at_floor
+            while self._overflows_backward(trial):
+                scale /= 4
+                trial = self.run(policy, scale, watched) if scale > self._floor else at_floor
+        return trial
+
+    def run(self, policy: Policy, scale: float, watched: bool = False) -> Trial:
+        self.passes += 1
+        trial = self._run(policy, scale, watched=watched)
+        _check_same_batch(self.reference, trial)
+        return trial
+
+    def largest_gradient(self, casts: PolicyAttachment) -> float:
+        """Among the modules that compute in fp16."""
+        sizes = [
+            max(seen.gradients.largest, seen.weight_gradients.largest)
+            for module, seen in self.reference.modules.items()
+            if casts.dtype_of(module) is torch.float16
+        ]
+        return max(sizes, default=0.0)
+
+    def is_sound(self, trial: Trial) -> bool:
+        return not (
+            self._broken_modules(trial)
+            or not math.isfinite(trial.loss)
+            or not trial.gradients_are_finite
+            or self._drifting(trial)
+            or self._underflowing(trial)
+        )
+
+    def fault(self, trial: Trial) -> Fault | None:
+        if self.is_sound(trial):
+            return None
+        broken, drifting = self._broken_modules(trial), self._drifting(trial)
+        backward = self._overflows_backward(trial)
+        forward = bool(broken) or not math.isfinite(trial.loss)
+        if not (forward or backward or drifting):
+            modules = self._underflowing(trial)
+            return Fault("underflow", modules[0], self._with_consumers(modules))
+        watch = trial.watch or self.run(trial.policy, trial.scale, watched=True).watch
+        assert watch is not None
+        harmless = self.watched_reference.starts
+        # Drift may come from an overflow that was swallowed, as by 1 / inf.
+        origin = watch.origin(backward=False, harmless=harmless, masks=forward)
+        if forward or (drifting and origin is not None):
+            module = origin.module if origin else next(iter(broken), None)
+            adds = origin is not None and origin.after and origin.operation in ("add", "sub")
+            kind = "residual_overflow" if adds else "forward_overflow"
+            return Fault(kind, module, [module] if module is not None else [], origin)
+        if drifting:
+            return Fault("rounding", drifting[0], drifting[:1])
+        return _backward_fault(watch.origin(backward=True, harmless=harmless))
+
+    def _overflows_backward(self, trial: Trial) -> bool:
+        return not trial.gradients_are_finite and not self._broken_modules(trial)
+
+    def _broken_modules(self, trial: Trial) -> list[nn.Module]:
+        expected = self.reference.modules
+        return [
+            module
+            for module, seen in trial.modules.items()
+            if seen.activations.broken
+            and not (module in expected and expected[module].activations.broken)
+        ]
+
+    def _drifting(self, trial: Trial) -> list[nn.Module]:
+        """The modules whose outputs are far off, if the loss is too."""
+        if abs(trial.loss - self.reference.loss) <= _LOSS_TOLERANCE * abs(self.reference.loss):
+            return []
+        return [
+            module
+            for module, seen in self.reference.modules.items()
+            if module in trial.modules
+            and (both := pair(seen.activations, trial.modules[module].activations))
+            and both.error() > _LARGE_ERROR
+        ]
+
+    def _underflowing(self, trial: Trial) -> list[nn.Module]:
+        """The modules whose gradients vanish, innermost and last first, if a weight's suffers."""
+        if torch.float16 not in trial.casts.dtypes:
+            return []
+        vanishing: dict[nn.Module, None] = {}
+        harmed = False
+        for module, seen in self.reference.modules.items():
+            if (found := trial.modules.get(module)) is None:
+                continue
+            weights = seen.weight_gradients, found.weight_gradients, trial.scale
+            lost = _vanishes(*weights)
+            if lost or _vanishes(seen.gradients, found.gradients, trial.scale):
+                vanishing[module] = None
+            harmed = (
+                harmed or lost or bool((both := pair(*weights)) and both.error() > _LARGE_ERROR)
+            )
+        inner = [m for m in vanishing if not any(c in vanishing for c in m.children())]
+        return inner[::-1] if harmed else []
+
+    def _with_consumers(self, modules: list[nn.Module]) -> list[nn.Module]:
+        """A module's gradient is made by the one that comes next."""
+        leaves = [m for m in self.reference.modules if next(m.children(), None) is None]
+        following = dict(pairwise(leaves))
+        return [*modules, *(following[module] for module in modules if module in following)]
+
+
+def _vanishes(expected: Tally, found: Tally, scale: float) -> bool:
+    if expected.largest and found.summaries and not found.largest:
+        return True
+    both = pair(expected, found, scale)
+    return both is not None and both.error(np.abs(both.expected) * scale < _FEW_BITS) > _LARGE_ERROR
+
+
+def _backward_fault(origin: Origin | None) -> Fault:
+    if origin is None:
+        return Fault("backward_overflow", None)
+    owners = [] if origin.module is None else [origin.module]
+    suspects = [*owners, *origin.sources]
+    if origin.operation == "ToCopyBackward":  # it is narrow because the tensor before it is
+        suspects = [*origin.sources, *owners]
+        if origin.module is None or next(origin.module.children(), None) is not None:
+            owners = suspects
+    return Fault("backward_overflow", next(iter(owners), None), suspects, origin)
+
+
+def _holds_nan(weight: torch.Tensor) -> bool:
+    return weight.is_floating_point() and not weight.detach().to_dense().isfinite().all()
+
+
+def _check_same_batch(first: Trial, second: Trial) -> None:
+    for ours, theirs in zip(first.inputs or (), second.inputs or (), strict=False):
+        if ours is None or theirs is None:
+            continue
+        expected, found = Tally(), Tally()
+        expected.add(ours)
+        found.add(theirs)
+        both = pair(expected, found)
+        # A closure may compute its inputs from the weights, and then they differ a little.
+        if both is None or _LARGE_ERROR < both.error() < math.inf:
+            raise ValueError(
+                "The closure gave the model other inputs the second time. halfstep.diagnose calls "
+                "it several times, so take the batch from the loader before, outside the closure."
+            )

@@ -1,0 +1,197 @@
+"""One forward and backward pass under one policy, with statistics of every module."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep import _torch
+from halfstep._overrides import Override, has_forward
+from halfstep.diagnosis.isolation import Isolated, isolated
+from halfstep.diagnosis.origins import Watch
+from halfstep.diagnosis.samples import Summary, Tally, summarise
+from halfstep.memory import storages
+from halfstep.precision import Policy
+from halfstep.weights import long_sums
+from halfstep.weights.gradients import Gradients
+
+
+class Seen:
+    """What one module had in one pass. Gradients carry the loss scale."""
+
+    def __init__(self) -> None:
+        self.activations, self.gradients, self.weight_gradients = Tally(), Tally(), Tally()
+
+
+class Trial:
+    """Making one runs the pass.
+
+    Attributes:
+        modules: Those that ran, in the order in which they first returned; then those that only
+            lent their weights.
+        inputs: Of the first call.
+        bad_input: The first module that the closure handed NaN or +inf.
+        weights: Each parameter that got a gradient, and that gradient.
+        watch: Set if the pass was `watched`.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        closure: Callable[[], Any],
+        policy: Policy,
+        scale: float = 1.0,
+        *,
+        watched: bool = False,
+        reference: bool = False,
+    ) -> None:
+        self.policy, self.scale = policy, scale
+        self.modules: dict[nn.Module, Seen] = {}
+        self.inputs: list[Summary | None] | None = None
+        self.bad_input: nn.Module | None = None
+        self.weights: dict[Tensor, tuple[Summary | None, Summary | None]] = {}
+        self.watch = Watch() if watched else None
+        self.loss = math.nan
+        self._reference, self._depth, self._differentiating = reference, 0, False
+        self._latest: tuple[weakref.ref[Tensor], int, Summary | None] | None = None
+        with isolated(models, policy) as setting, ExitStack() as self._hooks:
+            self.casts = setting.casts
+            if self.watch is not None:
+                self._hooks.callback(self.watch.finish)
+            self._attach(models, setting)
+            with torch.inference_mode(False), torch.enable_grad(), self.watch or nullcontext():
+                loss = self._checked(closure(), setting)
+                self.loss = loss.item()
+                if loss.requires_grad and math.isfinite(self.loss):
+                    self._backward(loss, setting)
+
+    @property
+    def gradients_are_finite(self) -> bool:
+        return all(seen.weight_gradients.finite for seen in self.modules.values())
+
+    def _attach(self, models: Sequence[nn.Module], setting: Isolated) -> None:
+        originals = {copy: weight for weight, copy in setting.weights.items() if copy is not weight}
+        for module in dict.fromkeys(module for model in models for module in model.modules()):
+            if has_forward(module):
+                _Probe(module, self)
+            for name, copy in _torch.own_parameters(module).items():
+                if copy.requires_grad and copy in originals:
+                    note = partial(self._note_weight, module, name, originals.pop(copy))
+                    self._hooks.enter_context(copy.register_post_accumulate_grad_hook(note))
+
+    def _checked(self, loss: object, setting: Isolated) -> Tensor:
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()):
+            given = "None" if loss is None else f"a {type(loss).__name__}"
+            if isinstance(loss, Tensor):
+                given = f"a {loss.dtype} tensor of shape {list(loss.shape)}"
+            raise TypeError(
+                f"The closure must return the loss as a floating-point scalar tensor, but returned "
+                f"{given}. Write it as `lambda: loss_fn(model(inputs), targets)`, with no .item()."
+            )
+        if self.inputs is None:
+            raise ValueError(
+                "The closure never called the model. It must run the forward pass itself, on the "
+                "very model that halfstep.diagnose was given, and not return an earlier loss."
+            )
+        if not loss.requires_grad and any(weight.requires_grad for weight in setting.weights):
+            raise ValueError(
+                "The closure's loss does not require grad. Compute it outside torch.no_grad(), "
+                "with no .detach()."
+            )
+        return loss
+
+    def _backward(self, loss: Tensor, setting: Isolated) -> None:
+        copies = {copy: "" for weight, copy in setting.weights.items() if copy is not weight}
+        gradients = Gradients(scaling=self.scale != 1, narrow=not self._reference)
+        self._hooks.callback(gradients.release)
+        gradients.watch(copies)
+        if self.watch is not None:
+            self.watch.claim([loss])
+        root = torch.autograd.graph.get_gradient_edge(loss).node
+        for node in {root, *(node for node, _ in long_sums.sources([root]))}:
+            if isinstance(node, _torch.AccumulateGrad) and node.variable not in copies:
+                self._hooks.enter_context(node.register_prehook(lambda _: (None,)))
+        self._differentiating = True
+        scale = torch.tensor(self.scale, dtype=torch.float32, device=loss.device)
+        # Retained, because a part of the graph may be older than the closure.
+        gradients.backward(loss, scale, setting.casts.for_backward(), retain_graph=True)
+
+    def call(self, probe: "_Probe", args: Any, kwargs: dict[str, Any]) -> Any:
+        replaying = _torch.in_backward()  # a stock checkpoint runs the module again
+        if not (self._depth or replaying):
+            self._note_inputs(probe.module, storages.tensors_in((args, kwargs)))
+        if self.watch is not None:
+            self.watch.enter(probe.module, storages.tensors_in((args, kwargs)))
+        self._depth += 1
+        outputs: list[Tensor] = []
+        try:
+            result = probe.inner(*args, **kwargs)
+            outputs = storages.tensors_in(result)
+        finally:
+            self._depth -= 1
+            if self.watch is not None:
+                self.watch.leave(outputs)
+        if not _torch.is_transforming():
+            with storages.unobserved():
+                self._note_outputs(self._seen(probe.module), outputs, replaying)
+        return result
+
+    def _seen(self, module: nn.Module) -> Seen:
+        return self.modules.get(module) or self.modules.setdefault(module, Seen())
+
+    def _note_inputs(self, module: nn.Module, inputs: list[Tensor]) -> None:
+        summaries = [] if _torch.is_transforming() else [summarise(each) for each in inputs]
+        if self.inputs is None:
+            self.inputs = summaries
+        # Later inputs may be the model's own outputs, which are its own fault.
+        sound = not any(seen.activations.broken for seen in self.modules.values())
+        if self.bad_input is None and sound and any(each and each.broken for each in summaries):
+            self.bad_input = module
+
+    def _note_outputs(self, seen: Seen, outputs: list[Tensor], replaying: bool) -> None:
+        """The first that is not a scalar: the others tend to be masks, caches and losses."""
+        floating = [tensor for tensor in outputs if tensor.is_floating_point()]
+        output = min(floating, key=lambda tensor: tensor.ndim == 0, default=None)
+        if output is None:
+            return
+        if not replaying:
+            seen.activations.add(self._summary(output))
+        if output.grad_fn is not None:
+            self._hooks.enter_context(output.register_hook(partial(self._note_gradient, seen)))
+
+    def _note_gradient(self, seen: Seen, grad: Tensor | None) -> None:
+        if self._differentiating and grad is not None:  # not the closure's own `autograd.grad`
+            seen.gradients.add(self._summary(grad))
+
+    def _note_weight(self, module: nn.Module, name: str, original: Tensor, copy: Tensor) -> None:
+        if not self._differentiating:
+            raise ValueError(
+                "The closure called backward. For halfstep.diagnose it must only compute the loss "
+                "and return it."
+            )
+        grad, copy.grad = copy.grad, None
+        summary = None if grad is None else summarise(grad)
+        self._seen(module).weight_gradients.add(summary, name)
+        if self._reference:
+            self.weights[original] = summarise(copy), summary
+
+    def _summary(self, tensor: Tensor) -> Summary | None:
+        """A container returns what its last child did, which need not be read again."""
+        latest, version = self._latest, _torch.version(tensor)
+        if latest is None or latest[0]() is not tensor or latest[1] != version:
+            latest = self._latest = weakref.ref(tensor), version, summarise(tensor)
+        return latest[2]
+
+
+class _Probe(Override):
+    def __init__(self, module: nn.Module, trial: Trial) -> None:
+        super().__init__(module, "forward")
+        self._trial = trial
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._trial.call(self, args, kwargs)

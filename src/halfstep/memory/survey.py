@@ -1,0 +1,158 @@
+"""Measure a few of a run's passes, for its report.
+
+The measurement starts from the finished graph, so the forward pass runs unwatched: a dispatch mode
+there would switch `torch.compile` off. Passes 1, 2, 4, 8 and so on are measured, then every 1024th.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from halfstep import _torch
+from halfstep.memory import storages
+from halfstep.memory.budget import Budget
+from halfstep.memory.census import Census
+from halfstep.memory.meter import Meter
+from halfstep.memory.saved import Inspector
+
+_LONGEST_GAP = 1024
+_POINTS = 200  # of each half of the curve
+
+
+class Level(NamedTuple):
+    activations: int  # with temporaries
+    gradients: int
+
+
+class Pass(NamedTuple):
+    """What one forward and backward pass held, beside the weights and the optimizer's state."""
+
+    regions: dict[int | None, Counter[str]]
+    activations: int  # as backward began
+    activations_in_fp32: int
+    hidden: bool
+    gradients: int
+    forward: list[Level]
+    backward: list[Level]
+    planned_peak: int | None
+
+    @property
+    def peak(self) -> int:
+        return max(map(sum, (*self.forward, *self.backward)), default=0)
+
+
+class Survey:
+    def __init__(self, models: Sequence[nn.Module], device: torch.device) -> None:
+        self._models, self._device = models, device
+        self.passes = self.measured = 0
+        self.highest: Pass | None = None
+
+    def around(
+        self, backward: AbstractContextManager[None], loss: Tensor, budget: Budget | None
+    ) -> AbstractContextManager[None]:
+        """The context for a backward, with a measurement if one is due."""
+        self.passes = count = self.passes + 1
+        if (count & (count - 1) and count % _LONGEST_GAP) or _torch.is_transforming():
+            return backward
+        return self._measuring(backward, loss, budget)
+
+    @contextmanager
+    def _measuring(
+        self, backward: AbstractContextManager[None], loss: Tensor, budget: Budget | None
+    ) -> Iterator[None]:
+        with ExitStack() as hooks:
+            with storages.unobserved():
+                weights = list({w: None for model in self._models for w in model.parameters()})
+                resident = [*weights, *(b for model in self._models for b in model.buffers())]
+                census = Census(loss, self._device, resident, planned=budget is not None)
+                trace = _Trace(self._device, resident, lambda: self._gradient_bytes(weights))
+                trace.follow(census, loss, hooks)
+            try:
+                with backward:
+                    yield
+                    trace.finish()
+            finally:  # a pass that ran out of memory is the one that people ask about
+                self._keep(census, trace, None if budget is None else budget.planned_peak())
+
+    def _gradient_bytes(self, weights: list[nn.Parameter]) -> int:
+        grads = [w.grad for w in weights if w.grad is not None and w.device == self._device]
+        return sum(map(storages.size_of, grads))
+
+    def _keep(self, census: Census, trace: "_Trace", planned_peak: int | None) -> None:
+        found = Pass(
+            dict(census.regions),
+            max(census.growth, default=0),
+            census.in_fp32,
+            census.hidden,
+            trace.after,
+            _thinned([Level(size, trace.before) for size in census.growth]),
+            _thinned(trace.levels()),
+            planned_peak,
+        )
+        self.measured += 1
+        if self.highest is None or found.peak >= self.highest.peak:
+            self.highest = found
+
+
+class _Trace(Meter):
+    """A meter that keeps every sample."""
+
+    def __init__(
+        self, device: torch.device, resident: list[Tensor], gradient_bytes: Callable[[], int]
+    ) -> None:
+        super().__init__(device, resident)
+        self._gradient_bytes = gradient_bytes
+        self._samples: list[Level] = []
+        self.before = self.after = gradient_bytes()
+
+    def sample(self, scratch: int = 0) -> None:
+        self._samples.append(Level(self.live + scratch, self.gradients))
+
+    def follow(self, census: Census, loss: Tensor, hooks: ExitStack) -> None:
+        """Takes the census's references, which would keep everything alive."""
+        while census.held:
+            self.track(census.held.pop())
+        while census.replayers:
+            replayer, _ = census.replayers.popitem()
+            replayer.on_backward = _also_telling(weakref.ref(self), replayer.on_backward)
+        self.watch_backward(loss, hooks)
+
+    def finish(self) -> None:
+        with storages.unobserved():
+            self.after = self._gradient_bytes()
+
+    def levels(self) -> list[Level]:
+        """Gradients that are added to earlier ones take little new room, or none."""
+        share = (self.after - self.before) / self.gradients if self.gradients and self.after else 1
+        return [Level(live, self.before + int(made * share)) for live, made in self._samples]
+
+
+def _also_telling(
+    trace: "weakref.ref[_Trace]", earlier: Callable[[], Inspector | None] | None
+) -> Callable[[], Inspector | None]:
+    def on_backward() -> Inspector | None:
+        meter, other = trace(), None if earlier is None else earlier()
+        if meter is None:
+            return other
+
+        def inspect(index: int, alive: dict[int, UntypedStorage]) -> None:
+            if other is not None:
+                other(index, alive)
+            for storage in alive.values():
+                meter.track(storage)
+            meter.sample()
+
+        return inspect
+
+    return on_backward
+
+
+def _thinned(levels: list[Level]) -> list[Level]:
+    """The highest of each stretch, so that the peak survives."""
+    width = -(-len(levels) // _POINTS) or 1
+    return [max(levels[i : i + width], key=sum) for i in range(0, len(levels), width)]

@@ -1,0 +1,5 @@
+"""Plain records of a run, and the text and HTML in which findings are shown."""
+
+from halfstep.report.records import Report
+
+__all__ = ["Report"]

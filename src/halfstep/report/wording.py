@@ -1,0 +1,37 @@
+"""Numbers and names as people read them."""
+
+import torch
+
+_DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return _DTYPES.get(dtype, str(dtype).removeprefix("torch."))
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return "-"
+    for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if count >= 1024**power:
+            return f"{count / 1024**power:.1f} {unit}"
+    return f"{count:.0f} B" if count else "0"
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3g}"
+
+
+def share(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.1%}" if value < 10 else ">1000%" if value >= 10 else "nan"
+
+
+def module_label(name: str) -> str:
+    return name or "(the model)"
+
+
+def visible(text: str) -> str:
+    """One line without control characters, whatever a user has called something."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
