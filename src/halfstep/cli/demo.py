@@ -9,16 +9,17 @@ from rich import box
 from rich.table import Table
 
 import halfstep
+from halfstep.cli import page
 from halfstep.cli.comparison import Entrant, compare
 from halfstep.cli.language import ByteTransformer, Corpus, continuation
 from halfstep.cli.terminal import CommandError, PlainConsole, training_progress
 from halfstep.cli.text import default_text, read_text
 from halfstep.cli.trainers import HalfstepTrainer, SetUp, StockTrainer, checkpointed, held_out_loss
 from halfstep.precision import resolve_precision
+from halfstep.report.wording import dtype_name
 
 _WIDTH, _DEPTH, _CONTEXT = 192, 3, 64
 _SAMPLE_BYTES = 200
-_DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 def register(commands: Any) -> None:
@@ -40,12 +41,17 @@ def register(commands: Any) -> None:
         metavar="SIZE",
         help="min, or a budget such as 34MiB; adds stock checkpointing to the comparison",
     )
+    parser.add_argument(
+        "--report", metavar="FILE", help="write the run's report and a diagnosis as an HTML page"
+    )
     parser.set_defaults(execute=execute)
 
 
 def execute(options: argparse.Namespace) -> int:
     text = default_text() if options.file is None else read_text(options.file)
     set_ups = _set_ups({"precision": options.precision, "memory": options.memory})
+    if options.report is not None:
+        page.check(options.report, options.file)
     corpus = Corpus(text, _CONTEXT)
     torch.manual_seed(0)
     model = ByteTransformer(_WIDTH, _DEPTH, _CONTEXT)
@@ -67,6 +73,10 @@ def execute(options: argparse.Namespace) -> int:
     console.say(f"What the model from {entrants[-1].name} writes:")
     sample = continuation(entrants[-1].trainer.model, corpus.held_out, _SAMPLE_BYTES)
     console.say(" ".join(sample.split()))
+    if options.report is not None:
+        page.write(options.report, entrants[-1].trainer, corpus)
+        console.say()
+        console.say(f"The report is in {options.report}")
     return 0
 
 
@@ -85,15 +95,15 @@ def _set_ups(options: dict[str, Any]) -> dict[str, SetUp]:
         halfstep.prepare(stand_in, torch.optim.AdamW(stand_in.parameters()), **options).detach()
     except ValueError as error:
         raise CommandError(str(error)) from None
-    ours = _DTYPE_NAMES[policy.compute] + ("" if policy.weights is policy.compute else "-mixed")
+    ours = dtype_name(policy.compute) + ("" if policy.weights is policy.compute else "-mixed")
     half = torch.float16 if policy.compute is torch.float16 else torch.bfloat16
     set_ups: dict[str, SetUp] = {
         "PyTorch fp32": StockTrainer,
-        f"PyTorch autocast {_DTYPE_NAMES[half]}": partial(StockTrainer, dtype=half),
+        f"PyTorch autocast {dtype_name(half)}": partial(StockTrainer, dtype=half),
     }
     if options["memory"] is not None:
         dtype = policy.compute
-        set_ups[f"PyTorch {_DTYPE_NAMES[dtype]}, checkpoints"] = partial(checkpointed, dtype=dtype)
+        set_ups[f"PyTorch {dtype_name(dtype)}, checkpoints"] = partial(checkpointed, dtype=dtype)
         ours += f", {options['memory'].strip()}"
     return {**set_ups, f"halfstep {ours}": partial(HalfstepTrainer, **options)}
 

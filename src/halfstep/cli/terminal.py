@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from halfstep.report.wording import visible
+
 _LINES_IN_A_LOG = 10
 
 
@@ -30,9 +32,8 @@ class PlainConsole(Console):
 
 def printable(text: str) -> str:
     """One line without control characters, which standard output can encode."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+    return visible(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 @contextmanager

@@ -64,13 +64,13 @@ class HalfstepTrainer:
     def __init__(self, model: nn.Module, **options: Any) -> None:
         self.model = model
         self._optimizer = torch.optim.AdamW(model.parameters())
-        self._run = halfstep.prepare(model, self._optimizer, clip_norm=_CLIP_NORM, **options)
+        self.run = halfstep.prepare(model, self._optimizer, clip_norm=_CLIP_NORM, **options)
 
     def step(self, batch: Tensor, learning_rate: float) -> float:
         self._optimizer.param_groups[0]["lr"] = learning_rate
         loss = next_byte_loss(self.model, batch)
-        self._run.backward(loss)
-        self._run.step()
+        self.run.backward(loss)
+        self.run.step()
         return loss.item()
 
 

@@ -47,12 +47,11 @@ def gather(
         gradients=seen.gradients if seen is not None and seen.gradients else _total(trained),
         activations=None if seen is None else seen.activations,
     )
+    compact = any(bound._exact.compact for bound in stepper.optimizers)
     stock = Bytes(
         weights=sum(map(_in_fp32, weights)) + _total(buffers),
         masters=0,
-        moments=_stock_moments(stepper, counter, masters, device)
-        if getattr(masters, "compact", ())
-        else ours.moments,
+        moments=_unpacked_moments(stepper, counter, device) if compact else ours.moments,
         gradients=sum(map(_in_fp32, trained)),
         activations=None if seen is None else seen.activations_in_fp32,
     )
@@ -62,7 +61,7 @@ def gather(
     history = tuple(ScaleBin(*each) for each in stepper.history.bins())
     return Report(
         policy=casts.policy,
-        state="compact" if getattr(masters, "compact", ()) else "exact",
+        state="compact" if compact else "exact",
         memory=memory.setting,
         device=str(device),
         arithmetic={
@@ -92,9 +91,7 @@ def _in_fp32(weight: Tensor) -> int:
     return max(size_of(weight), 4 * weight.numel() * weight.is_floating_point())
 
 
-def _stock_moments(
-    stepper: Stepper, counter: FootprintCounter, masters: Masters, device: torch.device
-) -> int:
+def _unpacked_moments(stepper: Stepper, counter: FootprintCounter, device: torch.device) -> int:
     return int(
         sum(
             weight.numel() * counter.state_size(bound.optimizer, index)
