@@ -4,7 +4,6 @@ First the module at fault is widened, again and again, until a pass is sound. Th
 possible go back to 16 bits. Every step of both is a real pass.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -56,8 +55,9 @@ class Search:
             name = name.rpartition(".")[0]
             chosen = [name] if self._within([name]) - wide else []
         self._blamed += chosen
-        kinds = Counter(map(_pattern, self._blamed))
-        alike = [name for name, _ in self._named if "." in name and kinds[_pattern(name)] >= _ALIKE]
+        kinds = Counter(pattern for name in self._blamed for pattern in _patterns(name))
+        common = {pattern for pattern, count in kinds.items() if count >= _ALIKE}
+        alike = [name for name, _ in self._named if common.intersection(_patterns(name))]
         return self._within([*chosen, *(alike if chosen else ())]) - wide
 
     def _within(self, names: Iterable[str]) -> set[str]:
@@ -105,17 +105,22 @@ class Search:
         return Policy(base.compute, base.weights, modules=modules, operations=base.operations)
 
 
-def _pattern(name: str) -> str:
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=1)
+def _patterns(name: str) -> list[str]:
+    """The name with a star for one of its numbers, in each way."""
+    parts = name.split(".")
+    numbers = [i for i, part in enumerate(parts) if part.isdecimal() and len(parts) > 1]
+    return [".".join([*parts[:i], "*", *parts[i + 1 :]]) for i in numbers]
 
 
 def _shortened(entries: dict[str, torch.dtype], names: list[str]) -> dict[str, torch.dtype]:
     """One pattern in place of several names, where it matches those and no others."""
-    groups = defaultdict(list)
+    groups = defaultdict(set)
     for name, dtype in entries.items():
-        groups[_pattern(name), dtype].append(name)
-    short = {}
-    for (pattern, dtype), group in groups.items():
-        exact = len(group) > 1 and {n for n in names if fnmatchcase(n, pattern)} == set(group)
-        short.update(dict.fromkeys([pattern] if exact else group, dtype))
-    return short
+        for pattern in _patterns(name):
+            groups[pattern, dtype].add(name)
+    keys: dict[str, str] = {}
+    for (pattern, _), group in groups.items():
+        if len(group) > 2 and group.isdisjoint(keys):
+            exact = {name for name in names if fnmatchcase(name, pattern)} == group
+            keys.update(dict.fromkeys(group if exact else (), pattern))
+    return {keys.get(name, name): dtype for name, dtype in entries.items()}

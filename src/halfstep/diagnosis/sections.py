@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _LIMITS = {"fp16": (2.0**-24, 65504.0), "bf16": (2.0**-133, torch.finfo(torch.bfloat16).max)}
 _TIGHT = 2.0
+_MOST_MEDIANS = 150  # with more, their line would hide the ranges
 _WIDEST_LINE = 88
 
 
@@ -140,7 +141,10 @@ def _plot(modules: Sequence["ModuleRanges"], field: str, scale: float, marked: l
         hint = f"{module_label(module.name)}: {found.low * scale:.3g} to {found.high * scale:.3g}"
         chart.bar(index, span, colour, key, hint)
     medians = [(index, math.log10(found.median * scale)) for index, _, found in drawn]
-    chart.line(medians, charts.BLUE, "median")
+    if len(modules) <= _MOST_MEDIANS:
+        chart.line(medians, charts.BLUE, "median")
+    for index in marked:
+        chart.flag(index, module_label(modules[index].name))
     beyond = []
     for name, limits in _LIMITS.items():
         for word, limit in zip(("smallest", "largest"), limits, strict=True):

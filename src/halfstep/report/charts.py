@@ -31,7 +31,10 @@ class Chart:
         return " ".join(f"{self._x(x)},{self._y(y)}" for x, y in points)
 
     def _write(self, x: float, y: float, words: str, anchor: str) -> None:
-        self._parts.append(f'<text x="{x}" y="{y}" text-anchor="{anchor}">{markup(words)}</text>')
+        kind = "over" if _TOP <= y <= _BOTTOM and x > _LEFT else ""  # it may lie on the data
+        self._parts.append(
+            f'<text x="{x}" y="{y}" text-anchor="{anchor}" class="{kind}">{markup(words)}</text>'
+        )
 
     def grid(self, levels: Iterable[tuple[float, str]]) -> None:
         for level, words in levels:
@@ -54,6 +57,14 @@ class Chart:
             f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="{colour}" stroke-dasharray="6 4"/>'
         )
         self._write(_RIGHT - 4, y - 4, words, "end")
+
+    def flag(self, place: float, words: str) -> None:
+        x = self._x(place)
+        self._parts.append(f'<path d="M{x} {_TOP}V{_BOTTOM}" stroke="{RED}"/>')
+        if x > _WIDTH / 2:
+            self._write(x - 5, _BOTTOM - 4, words, "end")
+        else:
+            self._write(x + 5, _BOTTOM - 4, words, "start")
 
     def area(self, lower: Sequence[Point], upper: Sequence[Point], colour: str, key: str) -> None:
         self._keys[key] = colour

@@ -89,7 +89,10 @@ class Table(NamedTuple):
             return f'<tr class="{"bad" if marked else ""}">{"".join(cells)}</tr>'
 
         head = f"<thead>{line('th', self.headings)}</thead>" if any(self.headings) else ""
-        body = "\n".join(line("td", row, i in self.marked) for i, row in enumerate(self.rows))
+        # Rows at fault also lead a long table, where nobody has to scroll for them.
+        leading = self.marked if len(self.rows) > _ROWS_IN_A_TERMINAL else ()
+        order = [*leading, *range(len(self.rows))]
+        body = "\n".join(line("td", self.rows[i], i in self.marked) for i in order)
         return f'<div class="table"><table>{head}<tbody>{body}</tbody></table></div>'
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from halfstep.report import charts
 from halfstep.report.charts import Chart
 from halfstep.report.document import Block, Heading, Paragraph, Plot, Table
-from halfstep.report.wording import module_label, size
+from halfstep.report.wording import factor, module_label, size
 
 if TYPE_CHECKING:
     from halfstep.report.records import Report
@@ -131,7 +131,8 @@ def _scale(report: "Report") -> list[Block]:
     if lowest == highest == report.loss_scale == 1:
         words += ". The loss scale has been 1 throughout."
     else:
-        words += f". The scale is {report.loss_scale:g}; steps used {lowest:g} to {highest:g}."
+        words += f". The scale is now {factor(report.loss_scale)}"
+        words += f"; steps used {factor(lowest)} to {factor(highest)}."
     plot = Plot(partial(_scale_plot, report, math.log2(lowest), math.log2(highest)))
     return [Heading("Loss scale"), Paragraph(words), plot]
 
@@ -139,7 +140,7 @@ def _scale(report: "Report") -> list[Block]:
 def _scale_plot(report: "Report", lowest: float, highest: float) -> str:
     low, high = lowest - 1.5, highest + 1
     chart = Chart("Loss scale by step", (0.5, report.steps + 0.5), (low, high))
-    chart.grid((tick, f"{2.0**tick:g}") for tick in charts.ticks(low, high, 1))
+    chart.grid((tick, factor(2.0**tick)) for tick in charts.ticks(low, high, 1))
     chart.labels((tick, f"{tick:,.0f}") for tick in charts.ticks(1, report.steps, 1))
     points = []
     for each in report.scale_history:

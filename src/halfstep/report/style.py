@@ -19,6 +19,7 @@ _RULES = {
     "tr.bad": "background:#d9480f28",
     "svg": "display:block;width:100%;height:auto;margin:.8em 0;font-size:12px",
     "svg text": "fill:currentColor",
+    "svg .over": "fill:CanvasText;stroke:Canvas;stroke-width:3px;paint-order:stroke",
 }
 
 STYLE = "".join(f".halfstep {selector}{{{rule}}}" for selector, rule in _RULES.items())

@@ -1,5 +1,7 @@
 """Numbers and names as people read them."""
 
+import math
+
 import torch
 
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -20,6 +22,12 @@ def size(count: float | None) -> str:
 
 def figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.3g}"
+
+
+def factor(scale: float) -> str:
+    """A loss scale, which is usually a power of two."""
+    power = math.log2(scale)
+    return f"2^{power:.0f}" if power.is_integer() and not 0 <= power <= 16 else f"{scale:g}"
 
 
 def share(value: float | None) -> str:

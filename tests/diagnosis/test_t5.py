@@ -1,0 +1,72 @@
+"""A published model that is known to overflow fp16."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import halfstep
+
+transformers = pytest.importorskip("transformers")
+
+NAME = "google/flan-t5-small"
+
+
+class Products(TorchDispatchMode):
+    """Multiply-adds by dtype."""
+
+    def __init__(self):
+        super().__init__()
+        self.work = {torch.float16: 0, torch.float32: 0}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm):
+            self.work[result.dtype] += result.numel() * args[-1].shape[-2]
+        return result
+
+
+@pytest.mark.parametrize("precision", ["fp16-mixed", "fp16"])
+def test_flan_t5_trains_in_fp16_with_the_cure(precision, monkeypatch):
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(NAME, dtype=torch.float32)
+    batch = transformers.AutoTokenizer.from_pretrained(NAME)(
+        ["translate English to German: The bridge is closed.", "summarize: It rained all week."],
+        text_target=["Die Brücke ist gesperrt.", "A wet week."],
+        padding=True,
+        return_tensors="pt",
+    )
+    overflowing = []
+
+    def note(name):
+        return lambda _, __, out: None if out.isfinite().all() else overflowing.append(name)
+
+    layers = [(name, m) for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)]
+    hooks = [layer.register_forward_hook(note(name)) for name, layer in layers]
+    with torch.no_grad():
+        fp32 = model(**batch).loss.item()
+        with torch.autocast("cpu", torch.float16):
+            assert model(**batch).loss.isnan()
+    for hook in hooks:
+        hook.remove()
+
+    diagnosis = halfstep.diagnose(model, lambda: model(**batch).loss, precision)
+    assert diagnosis.first_overflow == overflowing[0] and diagnosis.verified
+
+    with monkeypatch.context() as patch:
+        patch.setenv("HALFSTEP_ARITHMETIC", "native")  # so that a product's dtype shows
+        run = halfstep.prepare(model, precision=diagnosis.policy)
+        with torch.no_grad(), Products() as products:
+            model(**batch)
+        run.detach()
+    share = products.work[torch.float16] / sum(products.work.values())
+    assert share > 0.7 and diagnosis.matrix_share == pytest.approx(share, abs=0.01)
+
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+    scaler = halfstep.LossScaler(init_scale=diagnosis.loss_scale)
+    run = halfstep.prepare(model, optimizer, precision=diagnosis.policy, scaler=scaler)
+    losses = []
+    for _ in range(4):
+        losses.append(model(**batch).loss)
+        run.backward(losses[-1])
+        run.step()
+    assert losses[0].item() == pytest.approx(fp32, rel=0.02)
+    assert losses[-1] < 0.8 * losses[0]
