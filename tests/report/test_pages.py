@@ -80,7 +80,8 @@ def test_bad_input_leaves_the_old_page(results, tmp_path):
 def test_the_demo_writes_one_page_with_every_plot(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("halfstep.cli.demo._WIDTH", 64)
     monkeypatch.setattr("halfstep.cli.demo._SAMPLE_BYTES", 2)
-    assert main(["demo", "--steps", "2", "--report", str(path := tmp_path / "demo.html")]) == 0
+    path = tmp_path / "demo.html"
+    assert main(["demo", "--steps", "2", "--report", str(path)]) == 0
     titles = [plot.get("aria-label").split()[0] for plot in Page(path.read_text("utf-8")).plots]
     assert titles == ["Memory", "Loss", "Activations,", "Gradients,"]
     assert "The report is in" in capsys.readouterr().out

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import _torch
+from halfstep._nested import tensors_in
 from halfstep._overrides import Override, has_forward
 from halfstep.diagnosis.isolation import Isolated, isolated
 from halfstep.diagnosis.origins import Watch
@@ -124,14 +125,14 @@ class Trial:
     def call(self, probe: "_Probe", args: Any, kwargs: dict[str, Any]) -> Any:
         replaying = _torch.in_backward()  # a stock checkpoint runs the module again
         if not (self._depth or replaying):
-            self._note_inputs(probe.module, storages.tensors_in((args, kwargs)))
+            self._note_inputs(probe.module, tensors_in((args, kwargs)))
         if self.watch is not None:
-            self.watch.enter(probe.module, storages.tensors_in((args, kwargs)))
+            self.watch.enter(probe.module, tensors_in((args, kwargs)))
         self._depth += 1
         outputs: list[Tensor] = []
         try:
             result = probe.inner(*args, **kwargs)
-            outputs = storages.tensors_in(result)
+            outputs = tensors_in(result)
         finally:
             self._depth -= 1
             if self.watch is not None:

@@ -189,7 +189,7 @@ class Budget:
         if fixed + max(peaks) > self.limit:
             self._give_up_plan(current)
             return
-        kept = self._plan(profile, current.footprint)
+        kept = current.kept = self._plan(profile, current.footprint)
         for key, ref in current.replayers.items():
             if (replayer := ref()) is not None:
                 replayer.drop(replayer.users.keys() - kept[key])

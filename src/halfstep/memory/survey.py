@@ -49,7 +49,7 @@ class Pass(NamedTuple):
 class Survey:
     def __init__(self, models: Sequence[nn.Module], device: torch.device) -> None:
         self._models, self._device = models, device
-        self.passes = self.measured = 0
+        self.passes = 0
         self.highest: Pass | None = None
 
     def around(
@@ -65,18 +65,19 @@ class Survey:
     def _measuring(
         self, backward: AbstractContextManager[None], loss: Tensor, budget: Budget | None
     ) -> Iterator[None]:
-        with ExitStack() as hooks:
-            with storages.unobserved():
-                weights = list({w: None for model in self._models for w in model.parameters()})
-                resident = [*weights, *(b for model in self._models for b in model.buffers())]
-                census = Census(loss, self._device, resident, planned=budget is not None)
-                trace = _Trace(self._device, resident, lambda: self._gradient_bytes(weights))
-                trace.follow(census, loss, hooks)
-            try:
-                with backward:
-                    yield
-                    trace.finish()
-            finally:  # a pass that ran out of memory is the one that people ask about
+        trace = None
+        try:
+            with backward, ExitStack() as hooks:  # a budget may still free tensors as it enters
+                with storages.unobserved():
+                    weights = list({w: None for model in self._models for w in model.parameters()})
+                    resident = [*weights, *(b for model in self._models for b in model.buffers())]
+                    census = Census(loss, self._device, resident, planned=budget is not None)
+                    trace = _Trace(self._device, resident, lambda: self._gradient_bytes(weights))
+                    trace.follow(census, loss, hooks)
+                yield
+                trace.finish()
+        finally:  # a pass that ran out of memory is the one that people ask about
+            if trace is not None:
                 self._keep(census, trace, None if budget is None else budget.planned_peak())
 
     def _gradient_bytes(self, weights: list[nn.Parameter]) -> int:
@@ -94,7 +95,6 @@ class Survey:
             _thinned(trace.levels()),
             planned_peak,
         )
-        self.measured += 1
         if self.highest is None or found.peak >= self.highest.peak:
             self.highest = found
 

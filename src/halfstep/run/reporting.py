@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from halfstep._nested import tensors_in
 from halfstep.kernels import Kernels
 from halfstep.memory.attachment import MemoryAttachment
 from halfstep.memory.budget import Footprint
 from halfstep.memory.census import OFFLOADED, RECOMPUTED
-from halfstep.memory.storages import size_of, tensors_in
+from halfstep.memory.storages import size_of
 from halfstep.memory.survey import Pass
 from halfstep.optim._binding import BoundOptimizer
 from halfstep.precision import PolicyAttachment
