@@ -101,6 +101,21 @@ def test_measuring_changes_no_gradient_and_holds_no_activation():
     assert_same([w.grad for w in model.parameters()], [w.grad for w in plain.parameters()])
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16-mixed", "bf16"])
+def test_a_tied_weights_sum_is_counted_and_costs_no_copy(precision, monkeypatch):
+    monkeypatch.setenv("HALFSTEP_ARITHMETIC", "native")
+    model = nn.Sequential(nn.Embedding(4096, 128), nn.Linear(128, 4096, bias=False))
+    model[1].weight, tokens = model[0].weight, torch.arange(4)
+    run, peaks = with_sgd(model, precision), []
+    for _ in range(4):  # the last is not measured
+        peaks.append(allocator_peak(lambda: run.backward(model(tokens).sum())))
+        run.step()
+    report = run.report()
+    assert peaks[2] == pytest.approx(peaks[3], rel=0.01)
+    held = report.bytes.weights + report.bytes.masters
+    assert report.measured_peak == pytest.approx(held + peaks[3], rel=0.1)
+
+
 def regions_of(model, inputs, **options):
     run = with_sgd(model, "fp32", **options)
     for _ in range(2):

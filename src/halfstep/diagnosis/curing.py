@@ -14,7 +14,7 @@ from torch import nn
 from halfstep._overrides import has_forward
 from halfstep.diagnosis.examining import Examiner, Fault
 from halfstep.diagnosis.trials import Trial
-from halfstep.precision import Policy
+from halfstep.precision import Policy, PolicyAttachment
 from halfstep.precision.policy import selects
 
 _MOST_NARROWINGS = 40
@@ -26,6 +26,7 @@ class Search:
 
     def __init__(self, models: Sequence[nn.Module], examiner: Examiner, first: Trial) -> None:
         self._examiner, self._base, self._casts = examiner, first.policy, first.casts
+        self._models = models
         self._named = [pair for model in models for pair in model.named_modules()]
         self._names = {module: name for name, module in reversed(self._named)}
         self._ran = {self._names[module] for module in examiner.reference.modules}
@@ -41,7 +42,7 @@ class Search:
             if not more:
                 return None
             wide |= more
-            trial = self._examiner.attempt(self._policy(wide), watched=True)
+            trial = self._examiner.attempt(self._attachment(wide), watched=True)
             remaining = self._examiner.fault(trial)
         return self._narrowed(trial, wide, (wide - given) & self._ran)
 
@@ -77,13 +78,16 @@ class Search:
                     continue
             else:
                 tries += 1
-                trial = self._examiner.attempt(self._policy(wide - set(group)))
+                trial = self._examiner.attempt(self._attachment(wide - set(group)))
                 if self._examiner.is_sound(trial):
                     best, wide = trial, wide - set(group)
                     continue
             if len(group) > 1:
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]]
         return best
+
+    def _attachment(self, wide: set[str]) -> PolicyAttachment:
+        return PolicyAttachment(self._models, self._policy(wide))
 
     def _policy(self, wide: set[str]) -> Policy:
         base = self._base

@@ -58,10 +58,11 @@ def diagnose(
     optimizers = arguments.check_owned(optimizer, weights)
     devices = {weight.device for weight in weights}
     policy = _policy_of(models) if precision is None else resolve_precision(precision, devices)
-    uses_fp16 = torch.float16 in PolicyAttachment(models, policy).dtypes
+    casts = PolicyAttachment(models, policy)
+    uses_fp16 = torch.float16 in casts.dtypes
     examiner = Examiner(models, closure, arguments.check_scaler(scaler, uses_fp16=uses_fp16))
 
-    trial = examiner.attempt(policy)
+    trial = examiner.attempt(casts)
     incurable = examiner.fault_in_fp32()
     fault = incurable or examiner.fault(trial)
     sound = trial if fault is None else None
@@ -100,7 +101,7 @@ def _higher_scale(examiner: Examiner, trial: Trial) -> str:
     """Advice on the other cure for underflow, if a pass bears it out."""
     largest = examiner.largest_gradient(trial.casts)
     power = min(100, math.floor(math.log2(FP16_MAX / largest)) - 3) if largest else 0
-    if 2.0**power <= trial.scale or not examiner.is_sound(examiner.run(trial.policy, 2.0**power)):
+    if 2.0**power <= trial.scale or not examiner.is_sound(examiner.run(trial.casts, 2.0**power)):
         return "bf16 has the range of fp32."
     return f"With scaler=halfstep.LossScaler(init_scale=2.0**{power}) the precision can stay."
 

@@ -39,13 +39,12 @@ class Examiner:
         self._first_scale = self._floor = scaler.get_scale()
         if scaler.is_enabled() and scaler.get_backoff_factor() < 1:
             self._floor = scaler.state_dict()["min_scale"]
-        self.reference = self._run(_FP32, reference=True)
-        self.passes = 1
+        self._fp32 = PolicyAttachment(models, _FP32)
+        self.reference = self._run(self._fp32, reference=True)
 
     @cached_property
     def watched_reference(self) -> Watch:
-        self.passes += 1
-        watch = self._run(_FP32, watched=True, reference=True).watch
+        watch = self._run(self._fp32, watched=True, reference=True).watch
         assert watch is not None
         return watch
 
@@ -65,25 +64,23 @@ class Examiner:
             return Fault("bad_loss", None, origin=origin)
         return Fault("nan_in_fp32", origin.module, origin=origin)
 
-    def attempt(self, policy: Policy, *, watched: bool = False) -> Trial:
+    def attempt(self, casts: PolicyAttachment, *, watched: bool = False) -> Trial:
         """A pass at the loss scale on which the scaler would settle."""
-        scale, casts = self._first_scale, PolicyAttachment(self._models, policy)
-        largest = self.largest_gradient(casts)
+        scale, largest = self._first_scale, self.largest_gradient(casts)
         while scale > self._floor and scale * largest > FP16_MAX:
             scale = max(self._floor, scale / 2)
-        trial = self.run(policy, scale, watched)
+        trial = self.run(casts, scale, watched)
         if scale > self._floor and self._overflows_backward(trial):
-            at_floor = self.run(policy, self._floor, watched)
+            at_floor = self.run(casts, self._floor, watched)
             if self._overflows_backward(at_floor):
                 return at_floor
             while self._overflows_backward(trial):
                 scale /= 4
-                trial = self.run(policy, scale, watched) if scale > self._floor else at_floor
+                trial = self.run(casts, scale, watched) if scale > self._floor else at_floor
         return trial
 
-    def run(self, policy: Policy, scale: float, watched: bool = False) -> Trial:
-        self.passes += 1
-        trial = self._run(policy, scale, watched=watched)
+    def run(self, casts: PolicyAttachment, scale: float, watched: bool = False) -> Trial:
+        trial = self._run(casts, scale, watched=watched)
         _check_same_batch(self.reference, trial)
         return trial
 
@@ -114,7 +111,7 @@ class Examiner:
         if not (forward or backward or drifting):
             modules = self._underflowing(trial)
             return Fault("underflow", modules[0], self._with_consumers(modules))
-        watch = trial.watch or self.run(trial.policy, trial.scale, watched=True).watch
+        watch = trial.watch or self.run(trial.casts, trial.scale, watched=True).watch
         assert watch is not None
         harmless = self.watched_reference.starts
         # Drift may come from an overflow that was swallowed, as by 1 / inf.
@@ -148,28 +145,25 @@ class Examiner:
             module
             for module, seen in self.reference.modules.items()
             if module in trial.modules
-            and (both := pair(seen.activations, trial.modules[module].activations))
-            and both.error() > _LARGE_ERROR
+            and _is_far_off(seen.activations, trial.modules[module].activations)
         ]
 
     def _underflowing(self, trial: Trial) -> list[nn.Module]:
         """The modules whose gradients vanish, innermost and last first, if a weight's suffers."""
         if torch.float16 not in trial.casts.dtypes:
             return []
-        vanishing: dict[nn.Module, None] = {}
-        harmed = False
-        for module, seen in self.reference.modules.items():
-            if (found := trial.modules.get(module)) is None:
-                continue
-            weights = seen.weight_gradients, found.weight_gradients, trial.scale
-            lost = _vanishes(*weights)
-            if lost or _vanishes(seen.gradients, found.gradients, trial.scale):
-                vanishing[module] = None
-            harmed = (
-                harmed or lost or bool((both := pair(*weights)) and both.error() > _LARGE_ERROR)
-            )
-        inner = [m for m in vanishing if not any(c in vanishing for c in m.children())]
-        return inner[::-1] if harmed else []
+        seen = self.reference.modules
+        both = [(m, seen[m], trial.modules[m]) for m in seen if m in trial.modules]
+        vanishing = {
+            module: None
+            for module, wide, narrow in both
+            if _vanishes(wide.weight_gradients, narrow.weight_gradients, trial.scale)
+            or _vanishes(wide.gradients, narrow.gradients, trial.scale)
+        }
+        weights = [(a.weight_gradients, b.weight_gradients, trial.scale) for _, a, b in both]
+        if not vanishing or not any(_vanishes(*each) or _is_far_off(*each) for each in weights):
+            return []
+        return [m for m in reversed(vanishing) if not any(c in vanishing for c in m.children())]
 
     def _with_consumers(self, modules: list[nn.Module]) -> list[nn.Module]:
         """A module's gradient is made by the one that comes next."""
@@ -178,9 +172,16 @@ class Examiner:
         return [*modules, *(following[module] for module in modules if module in following)]
 
 
+def _is_far_off(expected: Tally, found: Tally, scale: float = 1.0) -> bool:
+    both = pair(expected, found, scale)
+    return both is not None and both.error() > _LARGE_ERROR
+
+
 def _vanishes(expected: Tally, found: Tally, scale: float) -> bool:
     if expected.largest and found.summaries and not found.largest:
         return True
+    if expected.largest * scale > 1:  # then nothing that small can matter
+        return False
     both = pair(expected, found, scale)
     return both is not None and both.error(np.abs(both.expected) * scale < _FEW_BITS) > _LARGE_ERROR
 

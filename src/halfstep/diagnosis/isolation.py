@@ -17,7 +17,7 @@ from halfstep import _torch
 from halfstep._overrides import in_force
 from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.memory.regions import Cut, Region
-from halfstep.precision import Policy, PolicyAttachment
+from halfstep.precision import PolicyAttachment
 from halfstep.weights.storage import masters_of
 
 
@@ -27,9 +27,8 @@ class Isolated(NamedTuple):
 
 
 @contextmanager
-def isolated(models: Sequence[nn.Module], policy: Policy) -> Iterator[Isolated]:
+def isolated(models: Sequence[nn.Module], casts: PolicyAttachment) -> Iterator[Isolated]:
     """Stand-ins that are put on the modules within this context come off with it."""
-    casts = PolicyAttachment(models, policy)
     modules = list(dict.fromkeys(module for model in models for module in model.modules()))
     weights = _copy_weights(modules, casts.weight_dtypes())
     overrides = [override for module in modules for override in in_force(module)]

@@ -17,7 +17,7 @@ from halfstep.diagnosis.isolation import Isolated, isolated
 from halfstep.diagnosis.origins import Watch
 from halfstep.diagnosis.samples import Summary, Tally, summarise
 from halfstep.memory import storages
-from halfstep.precision import Policy
+from halfstep.precision import PolicyAttachment
 from halfstep.weights import long_sums
 from halfstep.weights.gradients import Gradients
 
@@ -45,13 +45,13 @@ class Trial:
         self,
         models: Sequence[nn.Module],
         closure: Callable[[], Any],
-        policy: Policy,
+        casts: PolicyAttachment,
         scale: float = 1.0,
         *,
         watched: bool = False,
         reference: bool = False,
     ) -> None:
-        self.policy, self.scale = policy, scale
+        self.casts, self.policy, self.scale = casts, casts.policy, scale
         self.modules: dict[nn.Module, Seen] = {}
         self.inputs: list[Summary | None] | None = None
         self.bad_input: nn.Module | None = None
@@ -60,8 +60,7 @@ class Trial:
         self.loss = math.nan
         self._reference, self._depth, self._differentiating = reference, 0, False
         self._latest: tuple[weakref.ref[Tensor], int, Summary | None] | None = None
-        with isolated(models, policy) as setting, ExitStack() as self._hooks:
-            self.casts = setting.casts
+        with isolated(models, casts) as setting, ExitStack() as self._hooks:
             if self.watch is not None:
                 self._hooks.callback(self.watch.finish)
             self._attach(models, setting)

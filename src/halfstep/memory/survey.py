@@ -1,14 +1,16 @@
 """Measure a few of a run's passes, for its report.
 
 The measurement starts from the finished graph, so the forward pass runs unwatched: a dispatch mode
-there would switch `torch.compile` off. Passes 1, 2, 4, 8 and so on are measured, then every 1024th.
+there would switch `torch.compile` off. The first three passes are measured, the 100th, and every
+1000th.
 """
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -19,8 +21,9 @@ from halfstep.memory.budget import Budget
 from halfstep.memory.census import Census
 from halfstep.memory.meter import Meter
 from halfstep.memory.saved import Inspector
+from halfstep.weights import long_sums
 
-_LONGEST_GAP = 1024
+_EARLY, _GAP = (1, 2, 3, 100), 1000
 _POINTS = 200  # of each half of the curve
 
 
@@ -57,7 +60,7 @@ class Survey:
     ) -> AbstractContextManager[None]:
         """The context for a backward, with a measurement if one is due."""
         self.passes = count = self.passes + 1
-        if (count & (count - 1) and count % _LONGEST_GAP) or _torch.is_transforming():
+        if (count not in _EARLY and count % _GAP) or _torch.is_transforming():
             return backward
         return self._measuring(backward, loss, budget)
 
@@ -106,8 +109,9 @@ class _Trace(Meter):
         self, device: torch.device, resident: list[Tensor], gradient_bytes: Callable[[], int]
     ) -> None:
         super().__init__(device, resident)
-        self._gradient_bytes = gradient_bytes
+        self.device, self._gradient_bytes = device, gradient_bytes
         self._samples: list[Level] = []
+        self.spared: set[int] = set()  # tensors that the next `track_all` must not touch
         self.before = self.after = gradient_bytes()
 
     def sample(self, scratch: int = 0) -> None:
@@ -120,7 +124,17 @@ class _Trace(Meter):
         while census.replayers:
             replayer, _ = census.replayers.popitem()
             replayer.on_backward = _also_telling(weakref.ref(self), replayer.on_backward)
+        for (leaf, _), feeds in long_sums.sources(filter(None, [loss.grad_fn])).items():
+            if len(feeds) > 1 and isinstance(leaf, _torch.AccumulateGrad):
+                total = _Sum(self)
+                for node, output in feeds:
+                    hooks.enter_context(node.register_hook(partial(total.add, output)))
+                hooks.enter_context(leaf.register_prehook(total.close))
         self.watch_backward(loss, hooks)
+
+    def track_all(self, values: Iterable[Any]) -> int:
+        spared, self.spared = self.spared, set()
+        return super().track_all(value for value in values if id(value) not in spared)
 
     def finish(self) -> None:
         with storages.unobserved():
@@ -130,6 +144,40 @@ class _Trace(Meter):
         """Gradients that are added to earlier ones take little new room, or none."""
         share = (self.after - self.before) / self.gradients if self.gradients and self.after else 1
         return [Level(live, self.before + int(made * share)) for live, made in self._samples]
+
+
+class _Sum:
+    """The gradient of a tied weight, counted by hand.
+
+    Autograd adds in place only to a storage that Python has never seen, so tracking this one would
+    cost a copy of what is often the largest tensor.
+    """
+
+    def __init__(self, trace: _Trace) -> None:
+        self._trace, self._terms, self._size, self._in_place = trace, 0, 0, True
+
+    def add(self, output: int, grads: tuple[Any, ...], given: tuple[Any, ...]) -> None:
+        grad, trace = grads[output], self._trace
+        with _torch.disable_function_modes():
+            if grad is None or not storages.has_storage(grad):
+                return
+            fresh = _torch.view_base(grad) is grad and all(grad is not each for each in given)
+            size = storages.size_of(grad) if grad.device == trace.device else 0
+        self._terms += 1
+        if self._terms == 1:
+            self._in_place = fresh
+        if fresh:
+            trace.spared.add(id(grad))
+            trace.sample(size)
+        if not self._size and self._in_place:
+            self._size = size
+            trace.live += size
+
+    def close(self, grads: tuple[Any, ...]) -> None:
+        self._trace.live -= self._size
+        if not self._in_place and self._terms > 1 and grads[0] is not None:
+            with _torch.disable_function_modes():  # two terms and their sum have just been there
+                self._trace.sample(3 * storages.size_of(grads[0]))
 
 
 def _also_telling(
