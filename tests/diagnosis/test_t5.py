@@ -34,22 +34,24 @@ def test_flan_t5_trains_in_fp16_with_the_cure(precision, monkeypatch):
         padding=True,
         return_tensors="pt",
     )
-    overflowing = []
+    too_large = []
 
     def note(name):
-        return lambda _, __, out: None if out.isfinite().all() else overflowing.append(name)
+        return lambda _, __, out: too_large.append(name) if out.abs().max() > 65504 else None
 
-    layers = [(name, m) for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)]
+    # With fp32 weights the residual stream is in fp32, and only products are in fp16.
+    kinds = ("Linear", "T5LayerFF") if precision == "fp16" else ("Linear",)
+    layers = [(name, m) for name, m in model.named_modules() if type(m).__name__ in kinds]
     hooks = [layer.register_forward_hook(note(name)) for name, layer in layers]
     with torch.no_grad():
         fp32 = model(**batch).loss.item()
+        for hook in hooks:
+            hook.remove()
         with torch.autocast("cpu", torch.float16):
             assert model(**batch).loss.isnan()
-    for hook in hooks:
-        hook.remove()
 
     diagnosis = halfstep.diagnose(model, lambda: model(**batch).loss, precision)
-    assert diagnosis.first_overflow == overflowing[0] and diagnosis.verified
+    assert diagnosis.first_overflow == too_large[0] and diagnosis.verified
 
     with monkeypatch.context() as patch:
         patch.setenv("HALFSTEP_ARITHMETIC", "native")  # so that a product's dtype shows

@@ -117,7 +117,7 @@ def _error(error: float | None) -> str:
 
 
 def _weights_error(module: "ModuleRanges") -> str:
-    return _error(module.weight_gradients and module.weight_gradients.error)
+    return _error(None if module.weight_gradients is None else module.weight_gradients.error)
 
 
 def _plot(modules: Sequence["ModuleRanges"], field: str, scale: float, marked: list[int]) -> str:

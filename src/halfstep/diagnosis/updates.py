@@ -52,7 +52,7 @@ def stalls(
                 still = ((before.double() - step).to(dtype) == before).numpy()
                 pushed, each = grad.sample != 0, value.numel / len(value.sample)
                 counts.append((each * (still & pushed).sum(), each * pushed.sum(), weight, dtype))
-            stuck, total = (sum(entry[i] for entry in counts) for i in (0, 1))
+            stuck, total = sum(entry[0] for entry in counts), sum(entry[1] for entry in counts)
             if stuck > _MOST_STILL * total:
                 _, _, worst, dtype = max(counts, key=lambda entry: entry[0])
                 yield Stall(owners[worst], float(group["lr"]), float(stuck / total), dtype)
