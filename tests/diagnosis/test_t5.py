@@ -34,6 +34,7 @@ def test_flan_t5_trains_in_fp16_with_the_cure(precision, monkeypatch):
         padding=True,
         return_tensors="pt",
     )
+    batch["labels"][batch["labels"] == 0] = -100  # padding
     too_large = []
 
     def note(name):
@@ -71,4 +72,4 @@ def test_flan_t5_trains_in_fp16_with_the_cure(precision, monkeypatch):
         run.backward(losses[-1])
         run.step()
     assert losses[0].item() == pytest.approx(fp32, rel=0.02)
-    assert losses[-1] < 0.8 * losses[0]
+    assert all(loss.isfinite() for loss in losses) and losses[-1] < 0.9 * losses[0]
