@@ -205,9 +205,6 @@ def saved_by(node: Any) -> Iterator[Any]:
                 yield getattr(saved, "data", None)
 
 
-is_virtual_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor  # it has no memory
-
-
 @contextmanager
 def outside_vmap() -> Iterator[None]:
     """For work that is the same for a whole batch of gradients, random operations included."""
@@ -253,6 +250,23 @@ def cpu_multiplies_in(dtype: torch.dtype) -> bool:
         return bool(features.get("amx_fp16")) and torch.ops.mkldnn._is_mkldnn_fp16_supported()
     present = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     return present and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def cpu_suits_our_attention() -> bool:
+    """It multiplies in fp32 with AVX. Where there is AMX, torch's own kernel uses that."""
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx2") and features.get("fma3") and not features.get("amx_bf16"))
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether an address and strides reach its values: not so for subclasses or under `vmap`."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout is torch.strided
+        and _C._has_storage(tensor)
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+    )
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from halfstep import errors
-from halfstep.kernels import reference, trial
+from halfstep.kernels import attention, reference, trial
 from halfstep.kernels.interface import Backend, Rule, Slot
 
 
@@ -51,6 +51,13 @@ class Kernels:
             found = self.backend(device).sum_squares([tensors[i] for i in indices])
             sums.update(zip(indices, found.to(home), strict=True))
         return torch.stack([sums[i] for i in range(len(tensors))])
+
+    def attention(self) -> Any:
+        """The module whose `forward` and `backward` serve tensors on the CPU."""
+        if self._forced in (None, "numba"):
+            self.backend(torch.device("cpu"))
+            return importlib.import_module("halfstep.kernels.cpu.attention")
+        return attention
 
     def checksum(self) -> Callable[[torch.UntypedStorage], int]:
         """For storages on the CPU. Values compare only within one function."""

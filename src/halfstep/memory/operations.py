@@ -56,7 +56,7 @@ def traits_of(operation: Any) -> Traits:
     schema = _torch.schema(operation)
     name = schema.name.partition("::")[2].removesuffix("_")
     # Other libraries' operations are users' code, which runs once.
-    builtin = operation.namespace == "aten"
+    builtin = operation.namespace in ("aten", "halfstep")
     arguments = {argument.name: (i, argument) for i, argument in enumerate(schema.arguments)}
     written = [key for key, (_, a) in arguments.items() if a.alias_info and a.alias_info.is_write]
     flag = None

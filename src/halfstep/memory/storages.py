@@ -12,14 +12,7 @@ Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]  # offset, si
 PLAIN = (Tensor, nn.Parameter)
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether a storage and a layout say all there is to say about it."""
-    return (
-        type(tensor) in PLAIN
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
-        and not (tensor.is_conj() or tensor.is_neg() or _torch.is_virtual_zero(tensor))
-    )
+is_plain = _torch.has_own_memory  # a storage and a layout then say all there is to say
 
 
 def has_storage(tensor: Tensor) -> bool:

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from halfstep import _torch, errors
 from halfstep.precision import rules, table
 from halfstep.precision.casts import HALF, operands
+from halfstep.precision.fast_paths import FastPaths
 from halfstep.precision.policy import Policy
 
 _Entry = tuple[rules.Rule, torch.dtype | Literal["compute"] | None]
@@ -26,7 +27,6 @@ _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
     (table.MATRIX, (rules.matrix, "compute")),
     (table.PRODUCTS, (rules.product, "compute")),
     (table.RECURRENT, (rules.recurrent, "compute")),
-    (table.ATTENTION, (rules.attention, "compute")),
     (table.FLOAT, (rules.plain, torch.float32)),
     (table.PROMOTE, (rules.plain, None)),
     (table.WRITE, (rules.write, None)),
@@ -46,6 +46,9 @@ class CastMode(TorchFunctionMode):
         self.policy = policy
         self._native = _native_dtypes()
         by_name = {name: entry for names, entry in _ROWS for name in names}
+        self.fast_paths = FastPaths()
+        by_name.update(dict.fromkeys(table.ATTENTION, (self.fast_paths.attention, "compute")))
+        by_name["cross_entropy"] = (self.fast_paths.cross_entropy, torch.float32)
         for name, dtype in policy.operations:
             rule = by_name.get(name, (rules.plain, None))[0]
             by_name[name] = (rules.plain if rule in _IGNORE_DTYPE else rule, dtype)

@@ -53,11 +53,14 @@ def as_table(rows: list[tuple[int, ...]]) -> np.ndarray:
     return np.fromiter(chain.from_iterable(rows), np.int64).reshape(len(rows), -1)
 
 
-def launch(table: np.ndarray, scalars: tuple[float, ...] = ()) -> np.ndarray:
-    """Returns, for each row, the sum of what its span returned."""
+def launch(table: np.ndarray, scalars: tuple[float, ...] = (), heavy: bool = False) -> np.ndarray:
+    """Returns, for each row, the sum of what its span returned.
+
+    `heavy`: the rows are worth sharing among threads, whatever their sizes.
+    """
     given = np.array(scalars, np.float64)
     threads = torch.get_num_threads()
-    if threads == 1 or sum(table[:, SIZE].tolist()) < _LEAST_TO_SHARE:
+    if threads == 1 or (not heavy and sum(table[:, SIZE].tolist()) < _LEAST_TO_SHARE):
         return _driver(False)(table, given)
     with _ONE_AT_A_TIME:
         users = numba.get_num_threads()

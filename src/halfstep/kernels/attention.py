@@ -1,0 +1,52 @@
+"""Attention in plain torch: the definition of the CPU kernel.
+
+Tensors are (batch, heads, positions, width) and have 16 bits; all arithmetic is in fp32. Several
+query heads may share a head of keys and values. A mask is boolean or additive, and broadcasts.
+"""
+
+import torch
+from torch import Tensor
+
+
+def forward(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The output, and for each query its largest score and the reciprocal of its weights' sum."""
+    scores = _scores(query, key, mask, causal, scale)
+    top = scores.detach().amax(-1, keepdim=True)
+    top = top.masked_fill(top == -torch.inf, 0)  # a query that sees no key gives zeros
+    weights = (scores - top).exp()
+    total = weights.sum(-1, keepdim=True)
+    share = total.masked_fill(total == 0, torch.inf).reciprocal()
+    out = weights @ _for_each_head(value, query) * share
+    out = out.transpose(1, 2).contiguous().transpose(1, 2)  # as the next layer wants it
+    return out.to(query.dtype), torch.cat([top, share], -1)
+
+
+def backward(
+    d_out: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
+    out: Tensor, stats: Tensor, causal: bool, scale: float,
+) -> list[Tensor]:  # fmt: skip
+    """The gradients of the query, the key and the value."""
+    d_out = d_out.float()
+    weights = (_scores(query, key, mask, causal, scale) - stats[..., :1]).exp() * stats[..., 1:]
+    mean = (d_out * out).sum(-1, keepdim=True)
+    slopes = weights * (d_out @ _for_each_head(value, query).mT - mean) * scale
+    shared = [slopes.mT @ query.float(), weights.mT @ d_out]
+    grads = [slopes @ _for_each_head(key, query)]
+    grads += [grad.unflatten(1, (key.shape[1], -1)).sum(2) for grad in shared]
+    return [grad.to(query.dtype) for grad in grads]
+
+
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    scores = query.float() * scale @ _for_each_head(key, query).mT
+    if mask is not None:
+        scores = scores + (torch.where(mask, 0, -torch.inf) if mask.dtype is torch.bool else mask)
+    if causal:
+        later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+        scores = scores.masked_fill(later, -torch.inf)
+    return scores
+
+
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    return shared.float().repeat_interleave(query.shape[1] // shared.shape[1], 1)

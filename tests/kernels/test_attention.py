@@ -1,0 +1,101 @@
+"""The attention kernel against its plain definition, and both against torch in fp64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import python, relative_error
+
+from halfstep.kernels import attention as definition
+from halfstep.kernels.cpu import attention as kernel
+
+MASKS = (None, "causal", "boolean", "padding", "bias", "huge", "blocks")
+
+
+def problem(dtype, batch, heads, group, length, keys, width, masking, spread=1.0):
+    query = (spread * torch.randn(batch, length, heads * group, width)).to(dtype).transpose(1, 2)
+    key = torch.randn(batch, heads, keys, 2 * width).to(dtype)[..., width:]
+    value = torch.randn(batch, heads, width, keys).to(dtype).mT
+    mask = {
+        "boolean": lambda: torch.rand(batch, 1, length, keys) > 0.7,
+        "padding": lambda: torch.arange(keys) < torch.randint(keys + 1, (batch, 1, 1, 1)),
+        "bias": lambda: torch.randn(heads * group, length, keys).to(dtype),
+        "huge": lambda: torch.ones(length, keys).triu(1) * torch.finfo(torch.float32).min,
+        "blocks": lambda: torch.arange(length)[:, None] // 70 == torch.arange(keys) // 70,
+    }.get(masking, lambda: None)()
+    return (query, key, value, mask), (masking == "causal", width**-0.5), torch.randn_like(query)
+
+
+def by(module, inputs, options, d_out):
+    out, stats = module.forward(*inputs, *options)
+    return [out, *module.backward(d_out, *inputs, out, stats, *options)]
+
+
+def by_torch(dtype, inputs, options, d_out):
+    leaves = [tensor.to(dtype).contiguous().requires_grad_() for tensor in inputs[:3]]
+    mask = inputs[3]
+    if mask is not None and mask.is_floating_point():
+        mask = mask.to(torch.promote_types(dtype, torch.float32))
+    out = F.scaled_dot_product_attention(*leaves, mask, is_causal=options[0], enable_gqa=True)
+    return [out, *torch.autograd.grad(out, leaves, d_out.to(dtype))]
+
+
+@settings(max_examples=120)
+@given(
+    dtype=st.sampled_from([torch.bfloat16, torch.float16]),
+    sizes=st.tuples(*[st.integers(1, 2)] * 3),
+    lengths=st.tuples(*[st.sampled_from([1, 7, 63, 64, 65, 128, 150])] * 2),
+    width=st.sampled_from([1, 8, 20, 32, 64, 80]),
+    masking=st.sampled_from(MASKS),
+    spread=st.sampled_from([1.0, 30.0]),
+)
+def test_both_agree_with_fp64(dtype, sizes, lengths, width, masking, spread):
+    torch.manual_seed(0)
+    given = problem(dtype, *sizes, *lengths, width, masking, spread)
+    exact, eps = by_torch(torch.float64, *given), torch.finfo(dtype).eps
+    for module in (kernel, definition):
+        for found, expected in zip(by(module, *given), exact, strict=True):
+            assert found.dtype is dtype
+            size = max(spread, float(expected.detach().abs().max()))
+            torch.testing.assert_close(found.double(), expected, rtol=eps, atol=4 * eps * size)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("masking", ["causal", "boolean", None])
+def test_it_is_no_less_accurate_than_torchs(dtype, masking):
+    given = problem(dtype, 1, 2, 2, 256, 256, 64, masking)
+    results = by(kernel, *given), by_torch(dtype, *given), by_torch(torch.float64, *given)
+    for ours, stock, exact in zip(*results, strict=True):
+        assert relative_error(ours, exact) <= relative_error(stock, exact)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", range(4))
+def test_what_is_not_finite_reaches_the_gradients(bad, place):
+    inputs, options, d_out = problem(torch.float16, 1, 1, 1, 130, 130, 16, "causal")
+    (*inputs[:3], d_out)[place][0, 0, 70, 3] = bad
+    assert not all(grad.isfinite().all() for grad in by(kernel, inputs, options, d_out)[1:])
+
+
+def test_threads_and_avx2_change_no_result(tmp_path):
+    given = problem(torch.bfloat16, 2, 2, 2, 150, 150, 40, "causal")
+    torch.save((given, by(kernel, *given)), tmp_path / "case.pt")
+    python(
+        """
+        import runpy, sys, torch
+        by, kernel = map(runpy.run_path(sys.argv[2]).get, ("by", "kernel"))
+        from support import assert_same, relative_error
+        given, expected = torch.load(sys.argv[1])
+        torch.set_num_threads(1)
+        alone = by(kernel, *given)
+        torch.set_num_threads(2)
+        assert_same(by(kernel, *given), alone)
+        assert relative_error(alone, expected) < 1e-3
+        """,
+        tmp_path / "case.pt",
+        __file__,
+        **{"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+        if torch.cpu.get_capabilities().get("avx2")
+        else {},
+    )

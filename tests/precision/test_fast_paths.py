@@ -1,0 +1,160 @@
+"""Our attention and chunked loss, behind the ordinary calls."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from memory.watching import allocator_peak
+from support import (
+    Calls,
+    assert_learns_like_fp32,
+    assert_same,
+    gradients,
+    prepare,
+    probe,
+    relative_error,
+    with_sgd,
+)
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import halfstep
+from halfstep import _torch
+
+ROWS, CLASSES = 130, 33_000
+
+
+@pytest.fixture(autouse=True)
+def _on_any_cpu(monkeypatch):
+    monkeypatch.setattr(_torch, "cpu_suits_our_attention", lambda: True)
+
+
+def taken(run):
+    return run._casts._mode.fast_paths.taken
+
+
+def attending(**options):
+    def attend(m, x):
+        query, key, value = m.heads(x).unflatten(-1, (8, 16)).transpose(1, 2).split([4, 2, 2], 1)
+        return F.scaled_dot_product_attention(query, key, value, enable_gqa=True, **options).sin()
+
+    return Calls(attend, heads=nn.Linear(8, 128))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"is_causal": True, "scale": 0.5}, {"attn_mask": torch.arange(130).view(1, -1) % 3 > 0}],
+)
+def test_attention_learns_like_fp32(options, narrow, kernels):
+    x = torch.randn(2, 130, 8)
+    run, _ = assert_learns_like_fp32(attending(**options), lambda m: probe(m(x)), narrow)
+    assert taken(run) == {"attention: halfstep's"}
+
+
+@pytest.mark.parametrize(
+    ("options", "length", "reason"),
+    [
+        ({"dropout_p": 1e-9}, 130, "dropout"),
+        ({}, 20, "fewer than 128 positions"),
+        (
+            {"attn_mask": torch.zeros(130, 130, requires_grad=True)},
+            130,
+            "a learned or unusual mask",
+        ),
+    ],
+)
+def test_other_forms_of_attention_go_to_torch(options, length, reason):
+    x = torch.randn(2, length, 8)
+    run, _ = assert_learns_like_fp32(attending(**options), lambda m: probe(m(x)), "bf16")
+    assert taken(run) == {f"attention: torch's ({reason})"}
+
+
+def test_attention_has_second_derivatives_and_batched_gradients():
+    x, rows = torch.randn(1, 130, 8, requires_grad=True), torch.randn(2, 1, 4, 130, 16)
+    found = []
+    for ours in (False, True):
+        torch.manual_seed(0)
+        model = attending(is_causal=True)
+        if ours:
+            with_sgd(model, "bf16-mixed")
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION if ours else SDPBackend.MATH):
+            out = model(x)
+        batched = torch.autograd.grad(out, x, rows, retain_graph=True, is_grads_batched=True)
+        (slope,) = torch.autograd.grad(probe(out), x, create_graph=True)
+        found.append([*batched, *torch.autograd.grad(slope.square().sum(), model.heads.weight)])
+    for ours, expected in zip(found[1], found[0], strict=True):
+        assert relative_error(ours, expected) < 0.04
+
+
+def test_the_tape_replays_attention_to_the_bit():
+    x, found = torch.randn(2, 130, 8), []
+    for wrap in (lambda model: model, halfstep.recompute):
+        torch.manual_seed(0)
+        model = wrap(attending(is_causal=True))
+        with_sgd(model, "bf16").backward(probe(model(x)))
+        found.append(gradients(model))
+    assert_same(*found)
+
+
+def labels():
+    return torch.randint(CLASSES, (ROWS,)).index_fill(0, torch.arange(0, ROWS, 7), -100)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [
+        (labels, {}),
+        (labels, {"reduction": "sum", "label_smoothing": 0.1}),
+        (labels, {"weight": torch.rand(CLASSES), "label_smoothing": 0.2}),
+        (lambda: labels().clamp(min=5), {"ignore_index": 5, "reduction": "none"}),
+        (lambda: torch.randn(ROWS, CLASSES).softmax(1), {"weight": torch.rand(CLASSES)}),
+    ],
+)
+def test_a_large_loss_is_as_accurate_as_torchs(dtype, target, options):
+    run, target = prepare(nn.Linear(1, 1)), target()
+    logits = (3 * torch.randn(ROWS, CLASSES)).to(dtype).requires_grad_()
+
+    def result(compute):
+        def widen(value):
+            return (
+                value.to(compute) if torch.is_tensor(value) and value.is_floating_point() else value
+            )
+
+        given = logits if compute is None else widen(logits)
+        loss = F.cross_entropy(given, widen(target), **{k: widen(v) for k, v in options.items()})
+        return loss, torch.autograd.grad(loss.square().sum(), logits)[0]
+
+    with run.autocast():
+        ours = result(None)
+    assert taken(run) == {"cross_entropy: halfstep's"}
+    for found, stock, exact in zip(ours, result(torch.float32), result(torch.float64), strict=True):
+        assert relative_error(found, exact) <= relative_error(stock, exact) * 1.05 + 2e-7
+
+
+def test_a_large_loss_with_nothing_to_count_is_torchs():
+    logits = torch.randn(ROWS, CLASSES, requires_grad=True)
+    with prepare(nn.Linear(1, 1)).autocast():
+        loss = F.cross_entropy(logits, torch.full((ROWS,), -100))
+    loss.backward()
+    assert loss.isnan() and not logits.grad.any()
+
+
+def test_a_large_loss_has_second_derivatives():
+    logits, target, found = torch.randn(ROWS, CLASSES, requires_grad=True), labels(), []
+    for precision in ("fp32", "bf16"):
+        with prepare(nn.Linear(1, 1), None, precision).autocast():
+            loss = F.cross_entropy(logits, target)
+        (slope,) = torch.autograd.grad(loss, logits, create_graph=True)
+        found += torch.autograd.grad(slope.square().sum(), logits)
+    assert relative_error(*found) < 1e-5
+
+
+def test_a_large_loss_adds_little_but_its_gradient():
+    logits, target = torch.randn(2 * ROWS, CLASSES, requires_grad=True), labels().repeat(2)
+    run = prepare(nn.Linear(1, 1))
+
+    def work():
+        with run.autocast():
+            F.cross_entropy(logits, target).backward()
+
+    assert allocator_peak(work) < 1.3 * logits.nbytes
