@@ -18,7 +18,8 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
     """A tensor, or a list or tuple of them."""
     if isinstance(value, Tensor):
         current = value.dtype
-        return value.to(dtype) if current is not dtype and current in CASTABLE else value
+        # By keyword, which spares torch trying the other overloads.
+        return value.to(dtype=dtype) if current is not dtype and current in CASTABLE else value
     if type(value) in (tuple, list):
         return type(value)([cast(item, dtype) for item in value])
     return value
@@ -27,7 +28,8 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
 def cast_call(
     args: Iterable[Any], kwargs: dict[str, Any], dtype: torch.dtype
 ) -> tuple[list[Any], dict[str, Any]]:
-    return [cast(item, dtype) for item in args], {k: cast(v, dtype) for k, v in kwargs.items()}
+    named = {key: cast(value, dtype) for key, value in kwargs.items()} if kwargs else kwargs
+    return [cast(item, dtype) for item in args], named
 
 
 def operands(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -57,12 +57,14 @@ class FastPaths:
     def _obstacle(self, named: Kwargs, dtype: Target) -> str | None:
         query, key, value = operands = [named[name] for name in _ATTENTION_ARGUMENTS[:3]]
         mask = named.get("attn_mask")
-        if not all(map(_is_plain, operands if mask is None else [*operands, mask])):
+        if query.is_nested or key.is_nested:
             return "not dense tensors on the CPU"
         if query.ndim != 4 or key.ndim != 4:
             return "not 4 dimensions"
         if min(query.shape[2], key.shape[2]) < _SHORTEST or not (query.numel() and key.numel()):
             return f"fewer than {_SHORTEST} positions"
+        if not all(map(_is_plain, operands if mask is None else [*operands, mask])):
+            return "not dense tensors on the CPU"
         if dtype not in HALF or any(tensor.dtype not in CASTABLE for tensor in operands):
             return "not in 16 bits"
         if not self._suits_cpu:

@@ -45,6 +45,14 @@ def _is_large_half(value: object) -> bool:
 
 
 def matrix(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    if (
+        dtype
+        and dtype in native
+        and func is F.linear
+        and not kwargs
+        and _is_dense(args[0], args[1])
+    ):
+        return func(*[cast(each, dtype) for each in args])  # the commonest call, the short way
     dtype = dtype or widest(args, kwargs)
     emulated = False
     for tensor in operands((*args, *kwargs.values())):
@@ -60,6 +68,10 @@ def matrix(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
         if func in _MATMULS:
             return wide.linear_in_tiles(args[0], args[1].t())
     return wide.call(func, args, kwargs, dtype)
+
+
+def _is_dense(first: Tensor, second: Tensor) -> bool:
+    return first.layout is torch.strided and second.layout is torch.strided
 
 
 def _is_large_matrix(value: object) -> bool:

@@ -47,6 +47,9 @@ class Gradients:
         self.scale: Tensor | None = None  # of this step's losses, from its first backward on
         self.unscaled = False
         self._stray: set[Tensor] = set()  # reached by a backward that was no run's
+        # During our own backward: the parameters whose next gradient is their first, and so needs
+        # no decision. This spares nearly every call of a hook its work.
+        self.expected: set[int] = set()
         self._widened: set[Tensor] = set()
         self._versions: dict[Tensor, tuple[int, int]] = {}
         self._handles: list[Any] = []
@@ -94,6 +97,8 @@ class Gradients:
             if self._narrow or self._scaling:
                 self._hook_graph(loss, stack, set(), frozenset())
             stack.enter_context(_torch.owning_backward(self))
+            self.expected = {id(tensor) for tensor in self.names if tensor.grad is None}
+            stack.callback(self.expected.clear)
             stack.enter_context(policy)
             loss.backward(**options)
         if self._scaling:
@@ -105,8 +110,8 @@ class Gradients:
         """`unscaling`: the nodes that do so already. `relays`: leaves that pass gradients on."""
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         roots = [t.grad_fn for t in outputs if isinstance(t, Tensor) and t.grad_fn is not None]
-        graph = long_sums.sources(dict.fromkeys(roots))
-        long_sums.widen_sums(graph, self.widen, hooks)
+        nodes, edges = long_sums.reachable(dict.fromkeys(roots))
+        long_sums.widen_sums(nodes, edges, self.widen, hooks)
 
         def replay(function: Callable[..., Any], *inputs: Any) -> Any:
             result = function(*inputs)
@@ -114,8 +119,7 @@ class Gradients:
             self._hook_graph(result, hooks, unscaling, relays | detached)
             return result
 
-        node: Any
-        for node in {*roots, *(node for node, _ in graph)}:
+        for node in nodes:
             if type(node) is _torch.ReentrantCheckpoint:  # its graph exists only once it replays
                 hooks.callback(setattr, node, "run_function", node.run_function)
                 node.run_function = partial(replay, node.run_function)
@@ -224,6 +228,9 @@ class _Watch:
 
     def __call__(self, grad: Tensor) -> None:
         gradients, tensor = self._gradients, self._tensor
+        if id(tensor) in gradients.expected:
+            gradients.expected.remove(id(tensor))
+            return
         with _torch.disable_function_modes():
             if _torch.backward_owner() is not gradients:
                 # `autograd.grad` comes here too, but only accumulation runs the node's own hooks.

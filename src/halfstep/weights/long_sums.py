@@ -3,7 +3,7 @@
 Autograd adds what flows into a tensor in that tensor's dtype, and a bf16 sum of ones stops at 256.
 """
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -23,37 +23,35 @@ _MOST_USES_OF_A_WEIGHT = 2
 _MOST_USES_OF_A_RESULT = 8
 
 
-def sources(roots: Iterable[Any]) -> dict[Edge, list[Edge]]:
-    """For each input of each node that backward will reach, the outputs that feed it."""
-    found: dict[Edge, list[Edge]] = defaultdict(list)
-    waiting = list(roots)
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        for output, edge in enumerate(node.next_functions):
-            target = edge[0]
-            if target is not None:
-                found[edge].append((node, output))
-                if target not in seen:
-                    seen.add(target)
-                    waiting.append(target)
-    return found
+def reachable(roots: Iterable[Any]) -> tuple[list[Any], list[Edge]]:
+    """The nodes that backward will reach, and each input of theirs once for every feed."""
+    nodes, edges = list(roots), []
+    seen = {None, *nodes}
+    for node in nodes:
+        for edge in node.next_functions:
+            edges.append(edge)
+            if edge[0] not in seen:
+                seen.add(edge[0])
+                nodes.append(edge[0])
+    return nodes, edges
 
 
 def widen_sums(
-    graph: dict[Edge, list[Edge]], widen_weight: Callable[[Tensor], bool], hooks: ExitStack
+    nodes: list[Any], edges: list[Edge], widen_weight: Callable[[Tensor], bool], hooks: ExitStack
 ) -> None:
     """`widen_weight` says whether it gave a leaf an fp32 gradient. `hooks` undoes the rest."""
-    for (node, slot), feeds in graph.items():
-        if len(feeds) <= _MOST_USES_OF_A_WEIGHT:
+    totals = {}
+    crowded = [item for item in Counter(edges).items() if item[1] > _MOST_USES_OF_A_WEIGHT]
+    for (node, slot), uses in crowded:
+        if node is None or (type(node) is _torch.AccumulateGrad and widen_weight(node.variable)):
             continue
-        if isinstance(node, _torch.AccumulateGrad) and widen_weight(node.variable):
-            continue
-        if len(feeds) > _MOST_USES_OF_A_RESULT and _torch.gradient_dtype(node, slot) in HALF_DTYPES:
-            total = _WideSum(len(feeds))
-            for source, output in feeds:
-                hooks.enter_context(source.register_hook(partial(total.divert, output)))
+        if uses > _MOST_USES_OF_A_RESULT and _torch.gradient_dtype(node, slot) in HALF_DTYPES:
+            total = totals[node, slot] = _WideSum(uses)
             hooks.enter_context(node.register_prehook(partial(total.flush, slot)))
+    for source in nodes if totals else ():
+        for output, edge in enumerate(source.next_functions):
+            if edge in totals:
+                hooks.enter_context(source.register_hook(partial(totals[edge].divert, output)))
 
 
 class _WideSum:
