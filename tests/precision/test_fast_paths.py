@@ -29,7 +29,7 @@ def _on_any_cpu(monkeypatch):
 
 
 def taken(run):
-    return run._casts._mode.fast_paths.taken
+    return set(run.report().operations)
 
 
 def attending(**options):

@@ -113,7 +113,7 @@ class Trial:
         if self.watch is not None:
             self.watch.claim([loss])
         root = torch.autograd.graph.get_gradient_edge(loss).node
-        for node in {root, *(node for node, _ in long_sums.sources([root]))}:
+        for node in long_sums.reachable([root])[0]:
             if isinstance(node, _torch.AccumulateGrad) and node.variable not in copies:
                 self._hooks.enter_context(node.register_prehook(lambda _: (None,)))
         self._differentiating = True

@@ -49,8 +49,8 @@ class Census:
         # A 16-bit tensor as large as an fp32 weight is taken for its cast, which fp32 would lack.
         self._casts = Counter(t.numel() for t in tensors if t.dtype is torch.float32 and t.ndim > 1)
         roots = [] if loss.grad_fn is None else [loss.grad_fn]
-        nodes = {*roots, *(node for node, _ in long_sums.sources(roots))}
-        nodes = {node for node in nodes if not isinstance(node, _torch.AccumulateGrad)}
+        nodes, _ = long_sums.reachable(roots)
+        nodes = [node for node in nodes if not isinstance(node, _torch.AccumulateGrad)]
         for node in sorted(nodes, key=_torch.creation_order):
             for item in _torch.saved_by(node):
                 self._count(wide.packed_source(item))

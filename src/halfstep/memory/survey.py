@@ -124,7 +124,8 @@ class _Trace(Meter):
         while census.replayers:
             replayer, _ = census.replayers.popitem()
             replayer.on_backward = _also_telling(weakref.ref(self), replayer.on_backward)
-        for (leaf, _), feeds in long_sums.sources(filter(None, [loss.grad_fn])).items():
+        nodes, _ = long_sums.reachable(filter(None, [loss.grad_fn]))
+        for (leaf, _), feeds in long_sums.feeds(nodes).items():
             if len(feeds) > 1 and isinstance(leaf, _torch.AccumulateGrad):
                 total = _Sum(self)
                 for node, output in feeds:

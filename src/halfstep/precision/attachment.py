@@ -62,6 +62,10 @@ class PolicyAttachment:
     def dtype_of(self, module: nn.Module) -> torch.dtype:
         return self._computes_in[module]
 
+    def fast_paths(self) -> tuple[str, ...]:
+        """Whose code has served attention and the loss so far, and why if it was torch's."""
+        return tuple(sorted(self._mode.fast_paths.taken))
+
     def is_native(self, dtype: torch.dtype, device: torch.device) -> bool:
         """Whether matrix products run in that dtype itself, and not in wide arithmetic."""
         return device.type != "cpu" or dtype not in HALF or dtype in self._mode._native

@@ -54,6 +54,7 @@ class Report(Presentable):
     memory: str | int | None
     device: str
     arithmetic: dict[str, str]
+    operations: tuple[str, ...]
     kernels: tuple[tuple[str, str], ...]
     bytes: Bytes
     stock_bytes: Bytes

@@ -29,6 +29,7 @@ def _set_up(report: "Report") -> list[Block]:
         ("Memory", memory),
         ("Device", report.device),
         ("Arithmetic", ", ".join(f"{k}: {_ARITHMETIC[v]}" for k, v in report.arithmetic.items())),
+        *[("Operation", each) for each in report.operations],
         ("Update", ", ".join(f"{name}: {how}" for name, how in report.kernels) or "no optimizer"),
     ]
     return [Heading("halfstep report", 1), Table(("", ""), rows, left=(0, 1))]

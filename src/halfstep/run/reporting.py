@@ -69,6 +69,7 @@ def gather(
             dtype_name(dtype): "native" if casts.is_native(dtype, device) else "wide"
             for dtype in sorted(casts.dtypes, key=str)
         },
+        operations=casts.fast_paths(),
         kernels=tuple(_kernels(bound, stepper._kernels, device) for bound in stepper.optimizers),
         bytes=ours,
         stock_bytes=stock,

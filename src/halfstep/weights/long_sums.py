@@ -3,7 +3,7 @@
 Autograd adds what flows into a tensor in that tensor's dtype, and a bf16 sum of ones stops at 256.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -36,6 +36,15 @@ def reachable(roots: Iterable[Any]) -> tuple[list[Any], list[Edge]]:
     return nodes, edges
 
 
+def feeds(nodes: Iterable[Any]) -> dict[Edge, list[Edge]]:
+    """For each input that these nodes lead to, the outputs that feed it."""
+    found: dict[Edge, list[Edge]] = defaultdict(list)
+    for node in nodes:
+        for output, edge in enumerate(node.next_functions):
+            found[edge].append((node, output))
+    return found
+
+
 def widen_sums(
     nodes: list[Any], edges: list[Edge], widen_weight: Callable[[Tensor], bool], hooks: ExitStack
 ) -> None:
@@ -48,10 +57,10 @@ def widen_sums(
         if uses > _MOST_USES_OF_A_RESULT and _torch.gradient_dtype(node, slot) in HALF_DTYPES:
             total = totals[node, slot] = _WideSum(uses)
             hooks.enter_context(node.register_prehook(partial(total.flush, slot)))
-    for source in nodes if totals else ():
-        for output, edge in enumerate(source.next_functions):
-            if edge in totals:
-                hooks.enter_context(source.register_hook(partial(totals[edge].divert, output)))
+    sources = feeds(nodes) if totals else {}
+    for edge, total in totals.items():
+        for source, output in sources[edge]:
+            hooks.enter_context(source.register_hook(partial(total.divert, output)))
 
 
 class _WideSum:
