@@ -367,3 +367,19 @@ def test_a_restored_convolutional_model_goes_on_alike(level, load_first, arithme
     second = make(first[0].state_dict())
     for x in batches[3:]:
         assert torch.equal(train(*first, x), train(*second, x, 1))
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_a_delayed_pass_does_not_count_an_earlier_overflow_again(level):
+    models = [Mixed(), Mixed()]
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.25) for model in models]
+    _amp_state.allow_incoming_model_not_fp32 = True
+    options = {"cast_model_type": False, "loss_scale": "dynamic", "max_loss_scale": 64.0}
+    amp.initialize(models, optimizers, opt_level=level, verbosity=0, **options)
+    backward(models[0](), optimizers[0], spoil=models[0].wide)
+    for delayed in (True, False):
+        backward(models[0]() + models[1](), optimizers, delay_unscale=delayed)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert [model.wide.tolist() for model in models] == [[1.0, 2.0], [0.5, 1.5]]
+    assert _amp_state.loss_scalers[0].loss_scale() == 32

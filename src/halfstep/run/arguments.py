@@ -50,9 +50,21 @@ def check_usable(model: Any) -> list[nn.Module]:
     return models
 
 
+def refuse_amp(owners: Sequence[object] = ()) -> None:
+    """apex.amp's casts would override the policy, and its masters would undo the run's steps."""
+    patched = hasattr(nn.RNNBase.check_input, "_amp_patch")  # O1 patches it whatever its lists say
+    if patched or any({"_amp_stash", "_amp_converted"} & vars(each).keys() for each in owners):
+        raise RuntimeError(
+            "halfstep.prepare replaces apex.amp, and cannot work beside it. Leave out "
+            "amp.initialize and amp.init. If O1 was for another model, end it first with "
+            "amp._amp_state.handle._deactivate()."
+        )
+
+
 def check_models(model: Any) -> list[nn.Module]:
     models = check_usable(model)
     modules = [module for root in models for module in root.modules()]
+    refuse_amp(modules)
     if any(map(is_stored, modules)) or any(map(is_watched, parameter_names(models))):
         raise ValueError(
             "This model, or a part of it, is already prepared. Use the run that the first "
@@ -78,6 +90,7 @@ def check_owned(optimizer: Any, names: dict[Tensor, str]) -> list[Optimizer]:
 
 def check_optimizers(optimizer: Any, names: dict[Tensor, str]) -> list[Optimizer]:
     optimizers = check_owned(optimizer, names)
+    refuse_amp(optimizers)
     if any(is_watched(weight) for each in optimizers for weight in weights_of(each)):
         raise ValueError(
             "The optimizer holds parameters that are already prepared. Call detach() on their run "

@@ -12,6 +12,7 @@ from halfstep._nested import map_nested
 from halfstep.memory.attachment import MemoryAttachment
 from halfstep.precision import PolicyAttachment
 from halfstep.report import Report
+from halfstep.run.arguments import refuse_amp
 from halfstep.run.reporting import gather
 from halfstep.saving import files
 from halfstep.saving.snapshot import Snapshots, plain_numbers
@@ -53,6 +54,7 @@ class Run:
     ) -> None:
         """In place of `loss.backward()`, with its arguments. Calls add up; they never average."""
         self._check_attached()
+        refuse_amp()
         if not isinstance(loss, Tensor):
             raise TypeError(
                 f"run.backward() needs the loss as a tensor, not {type(loss).__name__}. Pass it "

@@ -98,6 +98,8 @@ class ScaledPass:
                 self._aside[weight] = grad if summed else None
             placeholder = self._delayed and summed and grad is not None
             weight.grad = torch.zeros_like(grad) if placeholder else None  # type: ignore[arg-type]
+        elif self._delayed and not piles and all(s.already_patched for s in self._holders[weight]):
+            weight.grad = None  # its step is skipped, and an old inf must not pass for a new one
         elif piles or self._delayed:
             carried = piles[0].gradient_scale if piles else 1.0
             if grad is not None and carried != self._scale:

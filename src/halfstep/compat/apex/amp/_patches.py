@@ -84,6 +84,7 @@ def apply(patches: Sequence[Patch], current: Callable[[], Caster | None]) -> Exi
                 continue
             ruled = under_rule(original, name, rule, current)
             wrapper = undo.enter_context(_torch.scripted_as(ruled, original))
+            vars(wrapper)["_amp_patch"] = True  # which a native run looks for, to refuse it
             stored = inspect.getattr_static(owner, name, None)
             if isinstance(owner, type) and not _binds_instance(stored):
                 wrapper = staticmethod(wrapper)

@@ -21,6 +21,9 @@ from halfstep.compat.apex.amp.handle import start_casting
 from halfstep.compat.apex.amp.scaler import LossScaler
 from halfstep.compat.apex.fp16_utils.fp16_optimizer import FP16_Optimizer
 from halfstep.compat.apex.parallel.LARC import LARC
+from halfstep.optim._stand_ins import weights_of
+from halfstep.weights.gradients import is_watched
+from halfstep.weights.storage import is_stored
 
 __getattr__ = refusal(__name__)
 
@@ -123,6 +126,7 @@ def initialize(
         if dtype and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"cast_model_{name} is a dtype such as torch.float16, not {dtype!r}.")
     model_list, optimizer_list = _checked_models(models), _checked_optimizers(optimizers)
+    _refuse_prepared(model_list, optimizer_list)
     device_types = _training_devices(model_list)
     scalers = [
         LossScaler(options.loss_scale, min_loss_scale=min_loss_scale, max_loss_scale=max_loss_scale)
@@ -189,6 +193,17 @@ def _checked_optimizers(optimizers: Any) -> list[Any]:
     return listed
 
 
+def _refuse_prepared(models: list[nn.Module], optimizers: list[Any]) -> None:
+    modules = [module for model in models for module in model.modules()]
+    weights: list[torch.Tensor] = [weight for model in models for weight in model.parameters()]
+    weights += [weight for optimizer in optimizers for weight in weights_of(optimizer)]
+    if any(map(is_stored, modules)) or any(map(is_watched, weights)):
+        raise RuntimeError(
+            "This model or optimizer has been through halfstep.prepare, which replaces amp. "
+            "Leave out amp.initialize, or call the run's detach() first."
+        )
+
+
 def _training_devices(models: list[nn.Module]) -> set[str]:
     """The device types that training happens on. Checks that the models arrive there in fp32."""
     tensors = [
@@ -225,6 +240,8 @@ def _prepare_model(
     for module in model.modules():
         if isinstance(module, torch.jit.ScriptModule):  # takes no hooks
             continue
+        if dtype not in (None, torch.float32):
+            vars(module)["_amp_converted"] = True  # which halfstep.prepare refuses
         if dtype is not None:
             module.register_state_dict_post_hook(_models.widen_state)
         if options.master_weights:
