@@ -317,6 +317,11 @@ def gradient_hooks(tensor: Tensor) -> Sequence[object]:
     return list((tensor._backward_hooks or {}).values())
 
 
+def is_transforming_or_dual() -> bool:
+    """Also whether forward-mode derivatives are being taken."""
+    return is_transforming() or torch.autograd.forward_ad._current_level >= 0
+
+
 def is_transforming() -> bool:
     """Whether torch.compile or torch.func is tracing, where shapes cannot depend on data."""
     return torch.compiler.is_compiling() or _C._are_functorch_transforms_active()

@@ -15,6 +15,7 @@ from support import (
     with_sgd,
 )
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import halfstep
@@ -93,6 +94,39 @@ def test_the_tape_replays_attention_to_the_bit():
         with_sgd(model, "bf16").backward(probe(model(x)))
         found.append(gradients(model))
     assert_same(*found)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (0, 1, 3, 2)])
+def test_attention_is_laid_out_as_torchs(order, kernels):
+    shape = [(2, 3, 130, 16)[axis] for axis in order]
+    x = torch.randn(shape).bfloat16().permute([order.index(axis) for axis in range(4)])
+    with prepare(nn.Linear(1, 1)).autocast():
+        ours = F.scaled_dot_product_attention(x, x, x)
+    assert ours.stride() == F.scaled_dot_product_attention(x, x, x).stride()
+
+
+def test_a_boolean_mask_may_be_reused_before_backward():
+    x, found = torch.randn(1, 130, 8), []
+    for reuse in (False, True):
+        torch.manual_seed(0)
+        model = attending(attn_mask=(mask := torch.ones(130, 130).tril().bool()))
+        run, loss = with_sgd(model, "bf16"), probe(model(x))
+        mask |= reuse
+        run.backward(loss)
+        found.append(gradients(model))
+    assert_same(*found)
+
+
+def test_a_large_loss_has_tangents_and_fails_like_torchs_on_zero_weights():
+    logits, target = torch.randn(ROWS, CLASSES, requires_grad=True), labels()
+    with prepare(nn.Linear(1, 1)).autocast():
+        F.cross_entropy(logits, target, torch.zeros(CLASSES)).backward()
+        assert logits.grad.isnan().any()
+        with forward_ad.dual_level():
+            loss = F.cross_entropy(forward_ad.make_dual(logits, logits.detach().clone()), target)
+            tangent = forward_ad.unpack_dual(loss).tangent
+    (slope,) = torch.autograd.grad(F.cross_entropy(logits, target), logits)
+    torch.testing.assert_close(tangent, (slope * logits).sum())
 
 
 def labels():

@@ -19,8 +19,7 @@ def forward(
     total = weights.sum(-1, keepdim=True)
     share = total.masked_fill(total == 0, torch.inf).reciprocal()
     out = weights @ _for_each_head(value, query) * share
-    out = out.transpose(1, 2).contiguous().transpose(1, 2)  # as the next layer wants it
-    return out.to(query.dtype), torch.cat([top, share], -1)
+    return laid_out_like(query, query.dtype).copy_(out), torch.cat([top, share], -1)
 
 
 def backward(
@@ -36,6 +35,13 @@ def backward(
     grads = [slopes @ _for_each_head(key, query)]
     grads += [grad.unflatten(1, (key.shape[1], -1)).sum(2) for grad in shared]
     return [grad.to(query.dtype) for grad in grads]
+
+
+def laid_out_like(query: Tensor, dtype: torch.dtype) -> Tensor:
+    """A blank output with the strides that torch's has, which users' `view` calls rely on."""
+    order = torch.preserve_format if query.stride(3) == 1 else torch.contiguous_format
+    out = torch.empty_like(query, dtype=dtype, memory_format=order)
+    return out if out.stride(3) == 1 else query.new_empty(query.shape, dtype=dtype)
 
 
 def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:

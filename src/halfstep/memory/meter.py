@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage
 from halfstep import _torch
 from halfstep.memory import storages
 from halfstep.memory.program import flatten
+from halfstep.weights import long_sums
 
 # Backward nodes that are one kernel with no scratch space to speak of.
 _LEAN_NODES = (
@@ -76,19 +77,13 @@ class Meter(_torch.TorchDispatchMode):
         self.live -= self._tracked.pop(key, (None, 0))[1]
 
     def watch_backward(self, loss: Tensor, hooks: ExitStack) -> None:
-        nodes: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
-        seen = set(nodes)
-        for node in nodes:
+        for node in long_sums.reachable(filter(None, [loss.grad_fn]))[0]:
             self.track_all(_torch.saved_by(node))  # the loss is computed outside the model
             if isinstance(node, _torch.AccumulateGrad):
                 hooks.enter_context(node.register_prehook(self._accumulate))  # type: ignore[attr-defined]
             else:
                 kind = node.name().partition("Backward")[0]
                 hooks.enter_context(node.register_hook(partial(self._after_node, kind)))
-            for earlier, _ in node.next_functions:  # type: ignore[attr-defined]
-                if earlier is not None and earlier not in seen:
-                    seen.add(earlier)
-                    nodes.append(earlier)
         self.sample()
 
     def _after_node(self, kind: str, made: tuple[Any, ...], given: tuple[Any, ...]) -> None:

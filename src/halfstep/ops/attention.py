@@ -18,7 +18,7 @@ def _attend(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _attend_fake(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    out = query.new_empty(query.transpose(1, 2).shape).transpose(1, 2)
+    out = definition.laid_out_like(query, query.dtype)
     return out, query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
 
 
@@ -64,4 +64,6 @@ def _by_autograd(d_out: Tensor, inputs: Any, options: Any) -> list[Tensor | None
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> Tensor:
+    if mask is not None and mask.dtype is torch.bool and torch.is_grad_enabled():
+        mask = mask.clone()  # torch saves a copy too, so callers feel free to reuse theirs
     return _Attention.apply(query, key, value, mask, causal, scale)

@@ -66,4 +66,5 @@ def cross_entropy(
     counted = target != options["ignore_index"]
     total = counted.sum() if weight is None else (weight[target * counted] * counted).sum()
     # With nothing counted the loss is NaN and its gradient zero, as in torch.
-    return losses.sum() / total.where(total != 0, 1) + torch.where(total != 0, 0, torch.nan)
+    some = counted.any()
+    return losses.sum() / total.where(some, 1) + torch.where(some, 0, torch.nan)

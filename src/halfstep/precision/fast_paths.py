@@ -28,7 +28,9 @@ class FastPaths:
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     ) -> Any:
         named = {**dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)), **kwargs}
-        if _torch.is_transforming() or not self._takes("attention", self._obstacle(named, dtype)):
+        if _torch.is_transforming_or_dual() or not self._takes(
+            "attention", self._obstacle(named, dtype)
+        ):
             return rules.attention(func, args, kwargs, dtype, native)
         assert dtype is not None
         query, key, value = (cast(named[name], dtype) for name in _ATTENTION_ARGUMENTS[:3])
@@ -41,7 +43,7 @@ class FastPaths:
     ) -> Any:
         if (
             func is not F.cross_entropy
-            or _torch.is_transforming()
+            or _torch.is_transforming_or_dual()
             or not self._takes("cross_entropy", _loss_obstacle(args, kwargs, dtype))
         ):
             return rules.plain(func, args, kwargs, dtype, native)
@@ -93,7 +95,7 @@ def _is_usable_mask(mask: Tensor, query: Tensor, key: Tensor, causal: object) ->
     fits = all(
         size in (1, wanted) for size, wanted in zip(mask.shape[::-1], full[::-1], strict=False)
     )
-    return fits and 2 <= mask.ndim <= 4
+    return fits and mask.ndim in (2, 4)
 
 
 def _loss_obstacle(args: Args, kwargs: Kwargs, dtype: Target) -> str | None:

@@ -15,6 +15,7 @@ from numba import cfunc, njit
 from numpy import float32, float64, int32, int64, uint32
 from torch import Tensor
 
+from halfstep.kernels.attention import laid_out_like
 from halfstep.kernels.cpu.compiling import compiled
 from halfstep.kernels.cpu.formats import BF16, FP16, inlined, load
 from halfstep.kernels.cpu.intrinsics import SPAN_SIGNATURE, as_float, pointer
@@ -237,7 +238,8 @@ def forward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     """As `kernels.attention.forward`."""
-    out, stats = _by_position(query), query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
+    out = laid_out_like(query, torch.float32)
+    stats = query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
     _launch(_forward, [query, key, value, _additive(mask, query, key), out, stats], causal, scale)
     return out.to(query.dtype), stats
 
@@ -257,7 +259,7 @@ def backward(
 
 
 def _by_position(like: Tensor) -> Tensor:
-    """fp32, with each position's heads side by side, as the next layer wants them."""
+    """fp32, with each position's heads side by side, as the layer before made them."""
     batch, heads, length, width = like.shape
     return like.new_empty((batch, length, heads, width), dtype=torch.float32).transpose(1, 2)
 
