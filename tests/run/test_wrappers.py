@@ -62,9 +62,5 @@ def test_ddp_after_prepare_reduces_every_gradient(calls, as_view, precision, pro
         with wrapped.no_sync():
             for _ in range(calls - 1):
                 run.backward(loss_of(wrapped))
-        if calls > 1 and model[0].weight.dtype is not torch.float32:
-            with pytest.raises(RuntimeError, match="got Float"):  # DDP's buckets have 16 bits
-                run.backward(loss_of(wrapped))
-            return
         found = true_gradients(run, model, loss_of(wrapped))
         assert relative_error(found, {k: v * calls / 2 for k, v in expected.items()}) < 0.01

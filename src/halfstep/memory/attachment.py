@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep._overrides import Override, has_forward
-from halfstep.memory.budget import Budget, Footprint
+from halfstep.memory.budget import Budget, Footprint, Refuse
 from halfstep.memory.finder import find_regions
 from halfstep.memory.regions import Cut, Region, can_record, region_of
 from halfstep.memory.sizes import parse_size
@@ -58,11 +58,11 @@ class MemoryAttachment:
                 region.remove()
 
     def backward(
-        self, loss: Tensor, retained: bool, discard: Callable[[], None]
+        self, loss: Tensor, retained: bool, refuse: Refuse
     ) -> AbstractContextManager[None]:
         if self.budget is None:
             return nullcontext()
-        return self.budget.backward(loss, retained, discard)
+        return self.budget.backward(loss, retained, refuse)
 
     def before_update(self) -> None:
         if self.budget is not None:

@@ -30,6 +30,8 @@ _MOST_PROFILES = 64
 _HEADROOM = 1.005  # on the size that a refusal recommends, for step counts and the like
 
 Shapes = tuple[tuple[int, ...], ...]
+# Discards what a pass has left behind. Returns whether it will raise the error itself, later.
+Refuse = Callable[[Exception], bool]
 
 
 class Footprint(NamedTuple):
@@ -222,8 +224,8 @@ class Budget:
         replayer.on_backward = on_backward
 
     @contextmanager
-    def backward(self, loss: Tensor, retained: bool, discard: Callable[[], None]) -> Iterator[None]:
-        """End the pass. If it did not fit, `discard` what it has left behind, and raise."""
+    def backward(self, loss: Tensor, retained: bool, refuse: Refuse) -> Iterator[None]:
+        """End the pass. If it did not fit, `refuse` it."""
         current, self._pass, self._refusal = self._pass, None, None
         with ExitStack() as hooks:
             if current is not None:
@@ -240,7 +242,7 @@ class Budget:
         if current.meter is not None:
             current.profile = self._learn(current, current.meter, retained)
         if current.profile is not None:
-            self._check(current.profile, current.footprint, discard)
+            self._check(current.profile, current.footprint, refuse)
 
     def _learn(self, current: _Pass, meter: Meter, retained: bool) -> Profile:
         for call in current.calls.values() if retained else ():
@@ -258,7 +260,7 @@ class Budget:
         self.measurements += 1
         return profile
 
-    def _check(self, profile: Profile, footprint: Footprint, discard: Callable[[], None]) -> None:
+    def _check(self, profile: Profile, footprint: Footprint, refuse: Refuse) -> None:
         fixed, peaks = profile.peaks(footprint)
         gradients = footprint.accumulated if footprint.accumulating else footprint.gradients
         at_update = footprint.weights + footprint.state + gradients + footprint.update
@@ -267,8 +269,7 @@ class Budget:
             return
         self.profiles = [each for each in self.profiles if each is not profile]
         rest = least - footprint.weights - footprint.state - gradients
-        discard()
-        self._refusal = (
+        refusal = (
             f"The memory budget of {format_size(self.limit)} cannot be met: this step needs at "
             f"least {format_size(least * _HEADROOM, round_up=True)}. Weights take "
             f"{format_size(footprint.weights)}, masters and optimizer state "
@@ -276,7 +277,10 @@ class Budget:
             f"and temporaries {format_size(rest)} more. No weight was changed, and the gradients "
             "are discarded. Raise memory=, use smaller batches, or choose a 16-bit precision."
         )
-        raise torch.OutOfMemoryError(self._refusal)
+        error = torch.OutOfMemoryError(refusal)
+        if not refuse(error):
+            self._refusal = refusal
+            raise error
 
     def before_update(self) -> None:
         refusal, self._refusal = self._refusal, None

@@ -10,11 +10,18 @@ from torch.optim import Optimizer
 
 from halfstep import errors
 from halfstep.optim._stand_ins import weights_of
+from halfstep.ranks.replicas import WRAP_AFTERWARDS
 from halfstep.scaling import LossScaler
 from halfstep.weights.gradients import is_watched
 from halfstep.weights.storage import is_stored, parameter_names
 
-_WRAPPERS = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
+_ENGINES = "Use DistributedDataParallel, with one process for each device."
+# By class name, so that none of them has to be imported: the right form in its place.
+_WRAPPERS = {
+    "DistributedDataParallel": WRAP_AFTERWARDS,
+    **dict.fromkeys(("DataParallel", "DeepSpeedEngine"), _ENGINES),
+    **dict.fromkeys(("FullyShardedDataParallel", "FSDPModule"), _ENGINES),
+}
 
 
 def _as_list(option: str, given: Any, kind: type, wanted: str) -> list[Any]:
@@ -36,11 +43,12 @@ def check_models(model: Any) -> list[nn.Module]:
     names = parameter_names(models)
     modules = [module for root in models for module in root.modules()]
     for module in modules:
-        if any(kind.__name__ in _WRAPPERS for kind in type(module).__mro__):
-            raise TypeError(
-                f"The model is wrapped in {type(module).__name__}, which halfstep.prepare does not "
-                "support. Prepare the plain model."
-            )
+        for kind in type(module).__mro__:
+            if kind.__name__ in _WRAPPERS:
+                raise TypeError(
+                    f"The model is wrapped in {type(module).__name__}, which halfstep.prepare "
+                    f"cannot take. {_WRAPPERS[kind.__name__]}"
+                )
     if unready := [n for w, n in names.items() if nn.parameter.is_lazy(w) or w.is_meta]:
         raise ValueError(
             f"{errors.listing(unready, 3)} have no values yet. Run one forward pass for lazy "

@@ -94,4 +94,5 @@ def prepare(
     stepper = Stepper(gradients, statistics, storage.masters, kernels, scaler, clip_norm)
     stepper.bind(optimizers, schedulers, compact)
     regions.attach(FootprintCounter(models, storage.masters, stepper))
+    stepper.replicas.attach(models)
     return Run((model, optimizer), models, casts, storage, stepper, regions)

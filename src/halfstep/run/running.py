@@ -62,7 +62,7 @@ class Run:
                 ".detach(), from parameters that are not all frozen."
             )
         retained = create_graph if retain_graph is None else retain_graph
-        with self._memory.backward(loss, retained, self._stepper.discard):
+        with self._memory.backward(loss, retained, self._stepper.refuse):
             self._stepper.backward(
                 loss,
                 self._casts.for_backward(),

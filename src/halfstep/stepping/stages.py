@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from halfstep import _torch, errors
 from halfstep.kernels import Kernels
 from halfstep.optim._binding import BoundOptimizer
+from halfstep.ranks import Ranks
+from halfstep.ranks.replicas import Replicas, share
 from halfstep.scaling import LossScaler
 from halfstep.stepping.result import Step
 from halfstep.weights.gradients import Gradients, is_watched, real_values
@@ -50,6 +52,9 @@ class Stepper:
         # Which gradients had overflowed when they were unscaled. An edit may hide that, but the
         # scale was too high all the same.
         self.overflows: dict[Tensor, Tensor] = {}
+        self.ranks = Ranks()
+        self.replicas = Replicas(self.ranks, gradients, masters)
+        self._agreed = False
 
     def bind(
         self,
@@ -69,6 +74,7 @@ class Stepper:
         with _plain_arithmetic():
             self.gradients.unscale()
         self.gradients.release()
+        self.replicas.detach()
         self.statistics.detach()
         for bound in self.optimizers:
             bound.release()
@@ -94,6 +100,8 @@ class Stepper:
         self, loss: Tensor, policy: AbstractContextManager[object], **options: Any
     ) -> None:
         self.refresh()
+        if (group := self.replicas.take_up()) is not None:
+            self.scaler._set_state(**share(self.scaler._state(), group))
         self.gradients.backward(loss, self.scaler._scale, policy, **options)
         self.overflows = {}
 
@@ -107,6 +115,26 @@ class Stepper:
         self.gradients.unscale()  # with grad mode as it is: `create_graph` may have left a graph
 
     def step(self, closure: Callable[[], Any] | None, optimizer: Optimizer | None) -> Step:
+        self._agreed = False
+        try:
+            if self.ranks.error is not None:
+                error, self.ranks.error = self.ranks.error, None
+                raise error
+            return self._step(closure, optimizer)
+        except Exception:
+            if self.ranks.groups and not self._agreed:
+                self._release_other_ranks()
+            raise
+
+    def _release_other_ranks(self) -> None:
+        """They are waiting in the step's collective. Every rank gives this step up."""
+        self.ranks.report_failure()
+        self.discard()
+        if self.ranks.device.type != "cpu":  # the others do not wait to read why, and only skip
+            skipped = torch.tensor(False, device=self.ranks.device)
+            self.scaler._record(skipped, torch.zeros(0), list)
+
+    def _step(self, closure: Callable[[], Any] | None, optimizer: Optimizer | None) -> Step:
         self.refresh()
         chosen = self._choose(optimizer, closure is not None)
         if closure is not None:
@@ -159,10 +187,26 @@ class Stepper:
         finite = norm < torch.inf
         if gradients.scale is not None:  # a scale below 1 can hide an overflow of fp32
             finite &= squares.max().sqrt() * multiplier <= squares.max().sqrt().clamp(min=_FP32_MAX)
+        if self.ranks.groups:
+            norm, finite = self._agree(weights, squares * multiplier.square(), finite)
         if self._clip_norm:
             multiplier = multiplier * (self._clip_norm / (norm + _CLIP_EPSILON)).clamp(max=1)
         gradients.warn_if_edited_while_scaled(weights, finite)
         return Measurement(weights, squares, norm, finite, multiplier.float(), gradients.scale)
+
+    def _agree(
+        self, weights: list[Tensor], squares: Tensor, finite: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The norm and the verdict over all ranks."""
+        self._agreed = True
+        total = self.ranks.total(weights, squares, finite)
+        if total.failed.is_cpu and total.failed:
+            self.discard()
+            raise RuntimeError(
+                "Another rank raised an error in this step, so no rank took it, and its gradients "
+                "are discarded. The cause is in that rank's traceback."
+            )
+        return total.squares.sqrt(), total.finite
 
     def _squares(self, weights: list[Tensor]) -> Tensor:
         return self._kernels.sum_squares([real_values(w.grad) for w in weights])  # type: ignore[arg-type]
@@ -198,10 +242,16 @@ class Stepper:
             warnings.warn(
                 f"{type(scheduler).__name__} moves twice for each update: run.step() steps it, and "
                 "so does your loop. Remove the `scheduler.step()`.",
-                stacklevel=5,
+                stacklevel=6,
             )
         scheduler.step()
         self._positions[id(scheduler)] = getattr(scheduler, "last_epoch", None), overtaken
+
+    def refuse(self, error: Exception) -> bool:
+        """Give the step up. Returns whether `error` must wait for `step`, where all ranks meet."""
+        self.discard()
+        self.ranks.error = error if self.ranks.groups else None
+        return self.ranks.error is not None
 
     def discard(self) -> None:
         """Forget the step that is under way, as if its batches had never been seen."""
@@ -226,6 +276,7 @@ class Stepper:
 
         def evaluate(afresh: bool) -> tuple[Any, Tensor]:
             nonlocal plain
+            self._agreed = False
             plain.close()  # the closure runs in the caller's context
             try:
                 if afresh:

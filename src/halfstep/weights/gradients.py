@@ -4,8 +4,8 @@ Gradients live only in `.grad`, so `zero_grad()` on the model or the optimizer r
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -46,6 +46,9 @@ class Gradients:
         self.names: dict[Tensor, str] = {}
         self.scale: Tensor | None = None  # of this step's losses, from its first backward on
         self.unscaled = False
+        # Around each backward, for an engine that reduces gradients between ranks.
+        self.exchange: Callable[[], AbstractContextManager[None]] | None = None
+        self._pinned: set[Tensor] = set()
         self._stray: set[Tensor] = set()  # reached by a backward that was no run's
         self._widened: set[Tensor] = set()
         self._versions: dict[Tensor, tuple[int, int]] = {}
@@ -91,6 +94,8 @@ class Gradients:
             wide = loss.float() if loss.dtype in HALF_DTYPES else loss
             loss = wide * self.scale.to(loss.device)
         with ExitStack() as stack:
+            if self.exchange is not None:
+                stack.enter_context(self.exchange())
             if self._narrow or self._scaling:
                 self._hook_graph(loss, stack, set(), frozenset())
             stack.enter_context(_torch.owning_backward(self))
@@ -129,13 +134,26 @@ class Gradients:
 
     def widen(self, tensor: Tensor) -> bool:
         """Have a 16-bit parameter's gradient add up in fp32 until the step ends."""
-        if tensor.dtype not in HALF_DTYPES or tensor not in self.names:
+        if tensor.dtype not in HALF_DTYPES or tensor not in self.names or tensor in self._pinned:
             return False
         grad, tensor.grad = tensor.grad, None
         tensor.grad_dtype = torch.float32
         tensor.grad = None if grad is None else grad.float()
         self._widened.add(tensor)
         return True
+
+    @contextmanager
+    def kept_narrow(self, tensors: set[Tensor]) -> Iterator[None]:
+        """Round these gradients to their weights' dtype, and keep them in it meanwhile."""
+        for tensor in tensors & self._widened:
+            grad, tensor.grad = tensor.grad, None
+            self._narrow_again([tensor])
+            tensor.grad = None if grad is None else grad.to(tensor.dtype)
+        self._pinned = tensors
+        try:
+            yield
+        finally:
+            self._pinned = set()
 
     def check_origin(self) -> None:
         """Under loss scaling, refuse gradients that do not carry the scale."""
@@ -172,7 +190,7 @@ class Gradients:
                 "Every gradient was edited while it still carried the loss scale, so a limit such "
                 "as clip_grad_norm_'s was far too tight. Call run.unscale() before editing, or "
                 "pass clip_norm= to halfstep.prepare.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def clear(self) -> None:

@@ -1,0 +1,58 @@
+"""The one collective of a step, which gives every rank the same norm and the same verdict."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Total(NamedTuple):
+    squares: Tensor
+    finite: Tensor
+    failed: Tensor  # whether any rank has met an error
+
+
+class Ranks:
+    """Empty until an engine enlists its process group.
+
+    Attributes:
+        error: One that this rank has put off until the step, where the others can hear of it.
+    """
+
+    def __init__(self) -> None:
+        self.groups: list[Any] = []  # one, or one for each dimension of a mesh
+        self.device = torch.device("cpu")
+        self.error: Exception | None = None
+        self._copies: set[Tensor] = set()
+
+    def enlist(self, groups: Sequence[Any], device: torch.device, copies: Sequence[Tensor]) -> None:
+        """`copies`: the weights whose gradients another rank has too, and counts in the norm."""
+        members = [list(map(dist.get_process_group_ranks, each)) for each in (self.groups, groups)]
+        if self.groups and members[0] != members[1]:
+            raise ValueError(
+                "The models of one run are spread over different process groups, so they cannot "
+                "share a norm. Call halfstep.prepare once for each."
+            )
+        self.groups, self.device = list(groups), device
+        self._copies.update(copies)
+
+    def total(self, weights: Sequence[Tensor], squares: Tensor, finite: Tensor) -> Total:
+        """Over all ranks, of each weight's sum of `squares` and of this rank's own verdict."""
+        own = [s for w, s in zip(weights, squares.unbind(), strict=True) if w not in self._copies]
+        zero = squares.new_zeros(())
+        # Times zero, a copy adds nothing but an overflow.
+        share = torch.stack([*own, (squares * 0).sum()]).sum()
+        sums = self.sum(torch.stack([share, (~finite).to(zero), zero])).to(squares.device)
+        return Total(sums[0], sums[1] == 0, sums[2] > 0)
+
+    def report_failure(self) -> None:
+        """In place of `total`, for a rank that cannot take the step."""
+        self.sum(torch.tensor([torch.nan, 1, 1], dtype=torch.float64))
+
+    def sum(self, values: Tensor) -> Tensor:
+        values = values.to(self.device)
+        for group in self.groups:
+            dist.all_reduce(values, group=group)
+        return values

@@ -1,0 +1,162 @@
+"""Notice `DistributedDataParallel` around a prepared model, and do what it leaves undone.
+
+It copies rank 0's weights but not their masters, and it reduces a gradient only in its weight's
+dtype, while we add gradients up in fp32.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from halfstep import _torch
+from halfstep._overrides import Override, has_forward
+from halfstep.kernels.formats import HALF_DTYPES
+from halfstep.ranks.agreement import Ranks
+from halfstep.weights.gradients import Gradients
+from halfstep.weights.masters import Masters
+
+WRAP_AFTERWARDS = (
+    "Prepare the plain model, and wrap it afterwards: `run = halfstep.prepare(model, optimizer)`, "
+    "then `model = DistributedDataParallel(model)`."
+)
+
+
+class Replicas:
+    def __init__(self, ranks: Ranks, gradients: Gradients, masters: Masters) -> None:
+        self._ranks, self._gradients, self._masters = ranks, gradients, masters
+        self._watchers: list[_Watcher] = []
+        self._weights: dict[nn.Module, list[Tensor]] = {}  # of ours, by the wrapper
+        # Wrappers called since the last backward, and whether the next will reduce.
+        self._called: dict[nn.Module, bool] = {}
+        self._unreduced: set[Tensor] = set()
+
+    def attach(self, models: Sequence[nn.Module]) -> None:
+        if not dist.is_available():
+            return
+        tops = [top for model in models for top in _called_parts(model)]
+        self._watchers += [_Watcher(top, self, traced=True) for top in tops]
+        if dist.is_initialized():  # parts may be wrapped one by one, as those of a GAN are
+            parts = [p for top in tops for child in top.children() for p in _called_parts(child)]
+            self._watchers += [_Watcher(part, self, traced=False) for part in parts]
+
+    def detach(self) -> None:
+        while self._watchers:
+            self._watchers.pop().remove()
+        self._weights, self._called = {}, {}
+
+    def note(self, wrapper: Any) -> None:
+        """A forward pass that records a graph is running under `wrapper`."""
+        self._called[wrapper] = wrapper.require_backward_grad_sync
+
+    def take_up(self) -> Any:
+        """Before a backward: join any new wrapper. Returns the process group of one, if so."""
+        for watcher in self._watchers:
+            if watcher.traced_under is not None:
+                wrapper, watcher.traced_under = watcher.traced_under, None
+                self._called[wrapper] = wrapper.require_forward_param_sync
+        joined = None
+        for wrapper in self._called:
+            _check_no_join(wrapper)
+            if wrapper not in self._weights and self._join(wrapper):
+                joined = wrapper.process_group
+        return joined
+
+    def _join(self, wrapper: Any) -> bool:
+        weights = [w for w in _torch.replicated_by(wrapper) if w in self._gradients.names]
+        if weights:
+            _check_set_up(wrapper, weights)
+            group = wrapper.process_group
+            self._ranks.enlist([group], weights[0].device, weights if group.rank() else ())
+            self._gradients.exchange = self._exchange
+        for weight in weights:
+            extra = self._masters.ensure(weight) if weight.requires_grad else None
+            if extra is not None:
+                dense = extra.contiguous()
+                dist.broadcast(dense.view(-1).view(torch.uint8), group=group, group_src=0)
+                extra.copy_(dense)
+        self._weights[wrapper] = weights
+        return bool(weights)
+
+    @contextmanager
+    def _exchange(self) -> Iterator[None]:
+        """Around a backward: hand DDP 16-bit gradients, and lose nothing of the sums so far."""
+        called, self._called = self._called, {}
+        reduced = {
+            weight
+            for wrapper, reduces in called.items()
+            for weight in (self._weights[wrapper] if reduces else ())
+            if weight.dtype in HALF_DTYPES
+        }
+        aside: dict[Tensor, Tensor] = {}
+        for weight in reduced:
+            grad = weight.grad
+            if grad is not None and weight not in self._unreduced:  # the same on every rank
+                aside[weight], weight.grad = grad.float(), None
+        try:
+            with self._gradients.kept_narrow(reduced):
+                yield
+        finally:
+            for weight, earlier in aside.items():
+                latest, weight.grad = weight.grad, None
+                self._gradients.widen(weight)
+                weight.grad = earlier if latest is None else earlier + latest
+            self._unreduced = {w for each in self._weights.values() for w in each} - reduced
+
+
+def share(value: Any, group: Any) -> Any:
+    """Rank 0's `value`."""
+    box = [value]
+    dist.broadcast_object_list(box, group=group, group_src=0)
+    return box[0]
+
+
+def _check_set_up(wrapper: Any, weights: list[Tensor]) -> None:
+    if wrapper.mixed_precision is not None:
+        raise ValueError(
+            "DistributedDataParallel has its own mixed_precision switched on as well. Leave that "
+            "argument out, and give precision= to halfstep.prepare."
+        )
+    dtypes = {weight.dtype for weight in weights if weight.requires_grad}
+    if not all(_torch.was_built_for(wrapper, dtype) for dtype in dtypes):
+        raise RuntimeError(
+            "The model was wrapped in DistributedDataParallel before its weights changed dtype, so "
+            f"no gradient would be reduced. {WRAP_AFTERWARDS}"
+        )
+
+
+def _check_no_join(wrapper: Any) -> None:
+    if _torch.is_joining(wrapper):
+        raise RuntimeError(
+            "A rank that has run out of batches under DDP's join() cannot take part in run.step(). "
+            "Give every rank the same number of steps, as DistributedSampler does."
+        )
+
+
+def _called_parts(module: nn.Module) -> list[nn.Module]:
+    """The module, or what it holds if it is only a container."""
+    if isinstance(module, torch.jit.ScriptModule) or next(module.parameters(), None) is None:
+        return []
+    if has_forward(module):
+        return [module]
+    return [part for child in module.children() for part in _called_parts(child)]
+
+
+class _Watcher(Override):
+    def __init__(self, module: nn.Module, replicas: Replicas, *, traced: bool) -> None:
+        """`traced`: it watches in compiled code too, where a checkpoint would forbid that."""
+        super().__init__(module, "forward")
+        self.replicas, self.traced = replicas, traced
+        self.traced_under: Any = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        wrapper = _torch.active_ddp()
+        if wrapper is not None and torch.is_grad_enabled():
+            if not torch.compiler.is_compiling():
+                self.replicas.note(wrapper)
+            elif self.traced:  # reading its flags here would compile everything twice
+                self.traced_under = wrapper
+        return self.inner(*args, **kwargs)

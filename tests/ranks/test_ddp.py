@@ -1,0 +1,191 @@
+"""DistributedDataParallel on two real ranks, against one stock process on the joined batch."""
+
+import itertools
+import os
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from launching import Launch, assert_same_on_all_ranks, cases_in, collectives, from_all_ranks
+from problem import Net, joined_loss, movement, own_loss, sgd, stock_training
+from support import PRECISIONS, Calls, assert_same, dot, prepare, relative_error, tolerance
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import halfstep
+
+
+def replicated(precision, seed, make=sgd, wrapping=None, **options):
+    model = Net(seed)
+    run = prepare(model, make(model.parameters()), precision, **options)
+    return run, DDP(model, **wrapping or {})
+
+
+def accumulate(run, model, step, calls, loss=own_loss):
+    for call in range(calls):
+        with model.no_sync() if call < calls - 1 else nullcontext():
+            run.backward(loss(model, step * calls + call))
+    return run.step()
+
+
+def case_every_setting_matches_one_process(rank):
+    moved, norms = stock_training(steps=3, calls=3)
+    settings = itertools.product(PRECISIONS, ("exact", "compact"), (None, "min", "1GiB"))
+    for index, (precision, state, memory) in enumerate(settings):
+        os.environ["HALFSTEP_ARITHMETIC"] = ("native", "wide")[index // 3 % 2]
+        wrapping = {"gradient_as_bucket_view": bool(index % 2)}
+        options = {"state": state, "memory": memory, "clip_norm": 0.5}
+        run, model = replicated(precision, rank, wrapping=wrapping, **options)
+        found = [accumulate(run, model, step, 3).grad_norm for step in range(3)]
+        limit = max(tolerance(precision) * 3, 0.02 * (state == "compact"))
+        assert found == pytest.approx(norms, rel=limit), (precision, options)
+        assert relative_error(movement(run.export()), moved) < limit, (precision, options)
+        assert_same_on_all_ranks((found, run.export()))
+    del os.environ["HALFSTEP_ARITHMETIC"]
+
+
+def case_stochastic_rounding_ignores_the_ranks_seeds(rank):
+    run, model = replicated("bf16", rank, torch.optim.AdamW, state="compact")
+    torch.manual_seed(100 + rank)
+    for step in range(10):
+        accumulate(run, model, step, 1)
+        if step == 4 and rank == 0:
+            run.save("compact.pt")  # alone
+    assert_same_on_all_ranks((run.export(), run.state_dict()["optimizers"]))
+    resumed, model = replicated("bf16", 7 + rank, torch.optim.AdamW, state="compact")
+    resumed.load("compact.pt")
+    for step in range(5, 10):
+        accumulate(resumed, model, step, 1)
+    assert_same(resumed.export(), run.export())
+
+
+def case_unused_parameters(rank):
+    def mine(model, seed):  # block 1 only in the first call, and there only on rank 0
+        return own_loss(model, seed, blocks=(0, 1) if seed % 3 == rank == 0 else (0,))
+
+    def joined(model, seed):
+        first = joined_loss(model, seed, slice(0, None, 2), blocks=(0,) if seed % 3 else (0, 1))
+        return (first + joined_loss(model, seed, slice(1, None, 2), blocks=(0,))) / 2
+
+    moved, _ = stock_training(steps=2, calls=3, loss=joined)
+    for precision, memory, view in itertools.product(PRECISIONS, (None, "min"), (False, True)):
+        wrapping = {"find_unused_parameters": True, "gradient_as_bucket_view": view}
+        run, model = replicated(precision, rank, wrapping=wrapping, memory=memory, clip_norm=0.5)
+        for step in range(2):
+            accumulate(run, model, step, 3, mine)
+        assert relative_error(movement(run.export()), moved) < 3 * tolerance(precision)
+        assert_same_on_all_ranks(run.export())
+
+
+def case_long_sums_keep_their_small_terms(rank):
+    for syncs, view in itertools.product((False, True), repeat=2):
+        model = dot()
+        run = prepare(model, sgd(model.parameters()), "bf16")
+        wrapped = DDP(model, gradient_as_bucket_view=view)
+        for call in range(320):  # a bf16 sum of ones stops at 256
+            with nullcontext() if syncs or call == 319 else wrapped.no_sync():
+                run.backward(wrapped(torch.ones(1) * 2 * rank))
+        assert run.step().grad_norm == 320
+    model = Calls(lambda m, x: sum((m.w * x).sum() for _ in range(320)), w=torch.ones(1))
+    run = prepare(model, sgd(model.parameters()), "bf16")
+    wrapped = DDP(model)
+    for _ in range(2):
+        run.backward(wrapped(torch.ones(1) * 2 * rank))
+        assert run.step().grad_norm == 320
+
+
+def case_a_parameter_of_its_own_overflows_on_one_rank(rank):
+    for ignored in (False, True):
+        model, own = dot(), nn.Parameter(torch.ones(1))
+        if ignored:
+            model.own, model._ddp_params_and_buffers_to_ignore = own, ["own", ".own"]
+        scaler = halfstep.LossScaler(init_scale=1024 * (1 + rank))
+        run = halfstep.prepare(model, sgd([model.w, own]), precision="fp16", scaler=scaler)
+        wrapped, steps = DDP(model), []
+        for factor in (torch.inf if rank else 4.0, 12.0 if rank else 4.0):
+            run.backward(wrapped(torch.full((1,), 3.0)) + (own.float() * factor).sum())
+            steps.append(run.step())
+        assert [(s.applied, s.loss_scale) for s in steps] == [(False, 1024), (True, 512)]
+        assert steps[1].grad_norm == pytest.approx(13)  # of 3, 4 and 12
+
+
+def case_a_gradient_spoiled_on_one_rank_skips_on_all(rank):
+    run, model = replicated("bf16", rank)
+    run.backward(own_loss(model, 0))
+    if rank:
+        model.module.head.bias.grad.fill_(torch.nan)
+    assert not run.step().applied
+    assert_same_on_all_ranks(run.export())
+
+
+def case_a_recomputed_layer_used_twice_on_frozen_inputs(rank):
+    for precision in PRECISIONS:
+        layer = nn.Linear(1, 1, bias=False)
+        nn.init.ones_(layer.weight)
+        model = Calls(lambda m, x: m.layer(m.layer(x)).sum(), layer=halfstep.recompute(layer))
+        run = prepare(model, sgd(model.parameters()), precision)
+        wrapped = DDP(model)
+        run.backward(wrapped(torch.full((1, 1), 1.0 + 2 * rank)))
+        run.unscale()
+        assert layer.weight.grad.item() == 4
+
+
+def case_parts_wrapped_one_by_one_and_a_foreign_optimizer(rank):
+    model = Net(rank)
+    run = prepare(model, torch.optim.RMSprop(model.parameters(), lr=1e-3), "bf16")
+    parts = nn.Sequential(*map(DDP, (model.stem, *model.blocks, model.head)))
+    for step in range(4):
+        run.backward(own_loss(parts, step))
+        if step % 2:
+            run.step()
+    assert_same_on_all_ranks(run.export())
+
+
+def case_a_step_adds_one_collective_of_three_numbers(rank):
+    run, model = replicated("fp16", rank, clip_norm=1.0)
+    for step in range(2):
+        accumulate(run, model, step, 2)
+    size = sum(weight.numel() for weight in model.parameters())
+    found = collectives(lambda: accumulate(run, model, 2, 2))
+    assert found == [("gloo:all_reduce", 3), ("gloo:all_reduce", size)]
+
+
+def case_an_error_on_one_rank_reaches_the_others(rank):
+    run, model = replicated("fp16", rank)
+    run.backward(own_loss(model, 0))
+    if rank:
+        model.zero_grad()
+    with pytest.raises(RuntimeError, match="no gradients" if rank else "Another rank"):
+        run.step()
+    assert accumulate(run, model, 1, 1).applied
+    assert_same_on_all_ranks((run.export(), run.scaler.state_dict()))
+
+    run, model = replicated("bf16", rank, memory="1KiB" if rank else "1GiB")
+    with pytest.raises(RuntimeError, match="budget" if rank else "Another rank"):
+        accumulate(run, model, 0, 2)
+    assert from_all_ranks(rank) == [0, 1]
+
+
+def case_wrong_set_ups_are_refused(rank):
+    right_form = r"then `model = DistributedDataParallel\(model\)`"
+    wrapped = DDP(Net())
+    with pytest.raises(TypeError, match=right_form):
+        prepare(wrapped, sgd(wrapped.parameters()))
+    run = prepare(wrapped.module, sgd(wrapped.parameters()))
+    with pytest.raises(RuntimeError, match=right_form):
+        run.backward(own_loss(wrapped, 0))
+    run, model = replicated("bf16", rank)
+    with pytest.raises(RuntimeError, match="same number of steps"), model.join():
+        run.backward(own_loss(model, 0))
+    dist.barrier()
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    return Launch(__file__, 2, tmp_path_factory.mktemp("ddp"))
+
+
+@pytest.mark.parametrize("case", cases_in(globals()))
+def test_on_two_ranks(case, launch):
+    launch.check(case)
