@@ -24,17 +24,17 @@ def map_nested(
     entries: list[tuple[Any, Any]]
     if isinstance(value, dict):
         entries = list(value.items())
-    elif isinstance(value, tuple | list):
+    elif isinstance(value, (tuple, list)):
         entries = list(enumerate(value))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         entries = [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
     else:
         return value
-    changed = {
-        key: new
-        for key, item in entries
-        if not skip(key, item) and (new := map_nested(convert, item, leaves, skip)) is not item
-    }
+    changed = {}
+    for key, item in entries:  # torch.compile cannot follow this as a comprehension
+        new = item if skip(key, item) else map_nested(convert, item, leaves, skip)
+        if new is not item:
+            changed[key] = new
     return _with_entries(value, changed) if changed else value
 
 
@@ -43,9 +43,10 @@ def _with_entries(container: Any, changed: dict[Any, Any]) -> Any:
         items = [changed.get(index, item) for index, item in enumerate(container)]
         make = getattr(container, "_make", type(container))
         return make(items)
-    result = copy.copy(container)
+    is_builtin = type(container) in (list, dict)  # torch.compile cannot follow their `copy`
+    result = type(container)(container) if is_builtin else copy.copy(container)
     for key, item in changed.items():
-        if isinstance(result, dict | list):
+        if isinstance(result, (dict, list)):
             result[key] = item
         else:
             object.__setattr__(result, key, item)  # frozen dataclasses too

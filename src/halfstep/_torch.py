@@ -27,7 +27,9 @@ CONVERT_METHOD = "_apply"
 CALL_METHOD = "_call_impl"
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 ASSIGN_FLAG = "assign_to_params_buffers"
+COMPILED_CHECKPOINT = "tag_activation_checkpoint"  # the name under which it meets a function mode
 
+assert_later: Callable[[Tensor, str], None] = torch._assert_async
 NormBase = nn.modules.batchnorm._NormBase
 disable_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
 disable_dispatch_modes: Callable[[], AbstractContextManager[None]] = _C._DisableTorchDispatch
@@ -347,3 +349,19 @@ def was_built_for(ddp: Any, dtype: torch.dtype) -> bool:
 
 def is_joining(ddp: Any) -> bool:
     return ddp._join_config.enable
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has traced anything in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and bool(utilities.counters["stats"]["unique_graphs"])
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """What `torch.compile(module)` has wrapped, or else the module itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner

@@ -1,41 +1,10 @@
-"""Compiled and distributed wrappers of a prepared model get right gradients, or fail loudly."""
+"""DDP's communication hooks see every gradient of a prepared model."""
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import loss_of, mlp, relative_error, tolerance, train, true_gradients, with_sgd
+from support import loss_of, mlp, relative_error, true_gradients, with_sgd
 from torch import nn
-
-
-@pytest.fixture
-def compiler():
-    yield
-    torch.compiler.reset()
-    torch.set_autocast_dtype("cpu", torch.bfloat16)  # tracing leaves the policy's behind
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")  # about graph breaks
-@pytest.mark.parametrize(
-    ("precision", "backend", "arithmetic", "norm"),
-    [
-        ("bf16-mixed", "eager", "native", False),
-        ("fp16", "aot_eager", "wide", False),
-        ("bf16", "aot_eager", "native", True),
-    ],
-    indirect=["arithmetic"],
-)
-def test_a_compiled_model(precision, backend, arithmetic, norm, compiler):
-    model = mlp(norm=norm)
-    run = with_sgd(model, precision)
-    compiled = torch.compile(model, backend=backend)
-    for seed in range(2):
-        expected = true_gradients(run, model, loss_of(model, seed))
-        try:
-            loss = loss_of(compiled, seed)
-        except torch._dynamo.exc.TorchDynamoException:
-            loss = loss_of(model, seed)  # the failure must not have harmed the model
-        assert relative_error(true_gradients(run, model, loss), expected) < tolerance(precision) / 4
-        assert train(run, model, [seed])[0].applied
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Put a `memory` setting on some models, and take it off."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfstep import _torch
 from halfstep._overrides import Override, has_forward
 from halfstep.memory.budget import Budget, Footprint, Refuse
 from halfstep.memory.finder import find_regions
@@ -16,7 +18,7 @@ from halfstep.memory.sizes import parse_size
 
 
 class MemoryAttachment:
-    """Making one checks the setting; only `attach` changes the models."""
+    """Making one checks the setting; only attaching changes the models."""
 
     def __init__(self, models: Sequence[nn.Module], memory: object) -> None:
         self._models = models
@@ -33,18 +35,22 @@ class MemoryAttachment:
         self.regions: list[Region] = []
         self._overrides: list[Override] = []
 
-    def attach(self, footprint: Callable[[torch.device], Footprint]) -> None:
-        if self._limit is not None:
-            self.budget = Budget(self._limit, self.device, lambda: footprint(self.device))
+    def attach_regions(self) -> None:
+        """Before the cast policy, which a compiled checkpoint could not enter."""
         for model in self._models if self._on else ():
             for found in find_regions(model):
                 region = region_of(found.module)
                 if region is None:
                     region = Region(found.module, repr(found.name or type(model).__name__))
                     self._overrides += [Cut(each, region, found.cut_every) for each in found.layers]
-                region.chooser = self.budget
                 self.regions.append(region)
-        if self.budget is not None:
+
+    def attach_budget(self, footprint: Callable[[torch.device], Footprint]) -> None:
+        """After the cast policy, so that the outputs that it widens are counted."""
+        if self._limit is not None:
+            self.budget = Budget(self._limit, self.device, lambda: footprint(self.device))
+            for region in self.regions:
+                region.chooser = self.budget
             entries = dict.fromkeys([*(region.module for region in self.regions), *self._models])
             self._overrides += [_Entry(each, self.budget) for each in entries if has_forward(each)]
 
@@ -62,6 +68,13 @@ class MemoryAttachment:
     ) -> AbstractContextManager[None]:
         if self.budget is None:
             return nullcontext()
+        if not self.budget.has_met_a_pass and _torch.has_compiled():
+            self.budget.has_met_a_pass = True
+            warnings.warn(
+                "A memory budget cannot measure a compiled model. Every region is recomputed, as "
+                "with memory='min', and the limit is not checked. Say memory='min' to accept that.",
+                stacklevel=3,
+            )
         return self.budget.backward(loss, retained, refuse)
 
     def before_update(self) -> None:

@@ -98,6 +98,7 @@ class Budget:
         self.limit, self._device, self._footprint = limit, device, footprint
         self.profiles: list[Profile] = []
         self.measurements = 0
+        self.has_met_a_pass = False
         self._pass: _Pass | None = None
         self._depth = 0
         self._refusal: str | None = None
@@ -106,6 +107,7 @@ class Budget:
         """Run a model or a region as a part of the current pass."""
         if self._depth or _torch.in_backward():
             return forward(*args, **kwargs)
+        self.has_met_a_pass = True
         with storages.unobserved():
             inputs = tensors_in((args, kwargs))
             shapes = tuple(tuple(tensor.shape) for tensor in inputs if not tensor.is_nested)

@@ -1,6 +1,8 @@
 """Make a module a region: a stretch of the forward pass whose activations are replayed."""
 
 import functools
+import math
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -20,6 +22,7 @@ from halfstep.memory.recorder import Chooser, Recorder
 Module = TypeVar("Module", bound=nn.Module)
 
 _SUSPENDED = "halfstep.regions_suspended"
+_LONG_CHAIN = 8
 
 
 def recompute(module: Module, *, offload: bool = False) -> Module:
@@ -87,14 +90,18 @@ class Region(Override):
         self.verdicts = Verdicts()
         self.links: Links | None = None
         self.chooser: Chooser | None = None
+        self._looked_inside = False
+        self._is_chain = getattr(self.inner, "__func__", None) is nn.Sequential.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.removed or not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)
         if torch.compiler.is_compiling():  # the compiler has its own way to recompute
-            return checkpoint(self.inner, *args, use_reentrant=False, **kwargs)
+            return self._checkpoint(args, kwargs)
         if not can_record():
             return self.inner(*args, **kwargs)
+        if not self._looked_inside:
+            self._warn_of_compiled_parts()
         shipment = None
         if self.links is not None:
             with storages.unobserved():
@@ -109,11 +116,37 @@ class Region(Override):
             return None
         return _blank, (type(self.module), self.links is not None)
 
+    def _checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        layers = list(self.module) if self._is_chain and args else []  # type: ignore[call-overload]
+        if len(layers) < _LONG_CHAIN:
+            return checkpoint(self.inner, *args, use_reentrant=False, **kwargs)
+        # One checkpoint around a whole flat model would bring everything back at once.
+        value, stretch = args[0], math.ceil(math.sqrt(len(layers)))
+        for start in range(0, len(layers), stretch):
+            value = checkpoint(_chain, layers[start : start + stretch], value, use_reentrant=False)
+        return value
+
+    def _warn_of_compiled_parts(self) -> None:
+        self._looked_inside = True
+        parts = [m for m in self.module.modules() if m is not self.module]
+        if any(map(_torch.is_compiled, parts)):
+            warnings.warn(
+                f"A compiled module inside the recomputed region {self.label} runs uncompiled, "
+                "because the region must see each operation. Compile the region or the model.",
+                stacklevel=1,
+            )
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.removed or not self.inherited:
             return super().__reduce__()
         users_own = _stack_from(self)[-1].shadowed
         return _revive, (self.module, users_own, self.links is not None)
+
+
+def _chain(layers: list[nn.Module], value: Any) -> Any:
+    for layer in layers:
+        value = layer(value)
+    return value
 
 
 def _stack_from(override: Override) -> list[Override]:

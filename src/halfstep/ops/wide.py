@@ -81,12 +81,19 @@ class _Widening:
         return _Saved(pack(source), unpack, (saved.shape, saved.stride(), saved.storage_offset()))
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
+
+
 def _has_storage(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def in_fp32(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """`func` on fp32 copies of its 16-bit operands, which backward makes again."""
+    if torch.compiler.is_compiling():  # it decides itself what to keep
+        args, kwargs = map_nested(_widened, (args, kwargs))
+        return func(*args, **kwargs)
     with _Widening() as context:
         args, kwargs = map_nested(context.widen, (args, kwargs))
         return func(*args, **kwargs)

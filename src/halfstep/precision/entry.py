@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +16,10 @@ from halfstep.precision.casts import HALF
 from halfstep.precision.mode import CastMode, active_mode
 
 _OUTPUTS = (Tensor, Distribution)
+_EDITED = (
+    "A module that the policy keeps in fp32 has edited its 16-bit input in place, which cannot be "
+    "carried back under torch.compile. Have it edit a clone, or set inplace=False."
+)
 
 
 class PolicyEntry(Override):
@@ -54,20 +57,28 @@ class PolicyEntry(Override):
                 return self.inner(*args, **kwargs)
             with self.mode:
                 return self.inner(*args, **kwargs)
-        with (
-            nullcontext() if active is self.mode else self.mode,
-            self.mode.computing_in(self.dtype),
-        ):
-            if self.dtype in HALF:
-                result = self.inner(*args, **kwargs)
-            else:
-                result = _call_in_fp32(self.inner, args, kwargs)
+        if active is self.mode:
+            result = self._call_in_dtype(args, kwargs)
+        else:
+            with self.mode:
+                result = self._call_in_dtype(args, kwargs)
         return self._widened(result, args, kwargs) if outermost else result
+
+    def _call_in_dtype(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def call() -> Any:
+            if self.dtype in HALF:
+                return self.inner(*args, **kwargs)
+            return _call_in_fp32(self.inner, args, kwargs)
+
+        if torch.compiler.is_compiling():
+            return self.mode.traced_call(self.dtype, call)
+        with self.mode.computing_in(self.dtype):
+            return call()
 
     def _widened(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(self.module, ParametrizationList):  # it makes a weight, not an output
             return result
-        given = {id(item) for item in (*args, *kwargs.values()) if not isinstance(item, Tensor)}
+        given = [item for item in (*args, *kwargs.values()) if not isinstance(item, Tensor)]
         is_call = self.name in ("forward", _torch.CALL_METHOD)
 
         def widen(tensor: Tensor | Distribution) -> Tensor | Distribution:
@@ -80,7 +91,9 @@ class PolicyEntry(Override):
 
         def is_cache(key: object, item: object) -> bool:
             named = isinstance(key, str) and ("cache" in key or key.startswith("past_key"))
-            return named or id(item) in given or type(item).__name__.endswith("Cache")
+            if named or isinstance(item, Tensor):
+                return named
+            return type(item).__name__.endswith("Cache") or any(item is each for each in given)
 
         return result if is_cache(None, result) else map_nested(widen, result, _OUTPUTS, is_cache)
 
@@ -97,22 +110,26 @@ class Fp32Entry(PolicyEntry):
 
 def _call_in_fp32(method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Widen the tensor arguments, so that sums between operations are in fp32 too."""
-    copies: dict[int, tuple[Tensor, Tensor, int]] = {}
+    copies: list[tuple[Tensor, Tensor, int]] = []
 
     def widen(value: Any) -> Any:
         if type(value) is tuple:  # lists and dicts may be caches, which must keep their identity
             return tuple(map(widen, value))
         if not isinstance(value, Tensor) or value.dtype not in HALF:
             return value
-        if id(value) not in copies:
-            with torch.inference_mode(False), torch.set_grad_enabled(tracking):
-                wide = value.float()  # an inference tensor would not count its edits
-            copies[id(value)] = (value, wide, _torch.version(wide))
-        return copies[id(value)][1]
+        for original, wide, _ in copies:
+            if original is value:
+                return wide
+        with torch.inference_mode(False), torch.set_grad_enabled(tracking):
+            wide = value.float()  # an inference tensor would not count its edits
+        copies.append((value, wide, 0 if compiling else _torch.version(wide)))
+        return wide
 
-    tracking = torch.is_grad_enabled()
+    tracking, compiling = torch.is_grad_enabled(), torch.compiler.is_compiling()
     result = method(*widen(args), **{key: widen(value) for key, value in kwargs.items()})
-    for original, wide, version in copies.values():
-        if _torch.version(wide) != version:
+    for original, wide, version in copies:
+        if compiling:  # where edits are not counted
+            _torch.assert_later(((wide == original) | original.isnan()).all(), _EDITED)
+        elif _torch.version(wide) != version:
             original.copy_(wide)
     return result

@@ -7,6 +7,7 @@ cache is off within the policy, which also marks a replay as having started insi
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from halfstep import _torch, errors
@@ -38,6 +40,12 @@ _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
     (table.FILL, (rules.fill, None)),
 )
 _IGNORE_DTYPE = (rules.gather, rules.windows, rules.fill)
+# These pass their later arguments to a mode by keyword, and the rules rely on that. The compiler
+# passes them as they were written.
+_BY_KEYWORD = {
+    name: (first, tuple(inspect.signature(getattr(F, name)).parameters))
+    for name, first in {"embedding": 2, "embedding_bag": 2, "batch_norm": 3}.items()
+}
 
 
 class CastMode(TorchFunctionMode):
@@ -51,6 +59,9 @@ class CastMode(TorchFunctionMode):
         self._entries = {
             function: entry for name, entry in by_name.items() for function in table.spellings(name)
         }
+        self._entries_by_name: dict[str, list[tuple[Any, _Entry]]] = {}
+        for pair in self._entries.items():
+            self._entries_by_name.setdefault(pair[0].__name__, []).append(pair)
         self._attention = _torch.see_through(F.multi_head_attention_forward)
         self._differentiators = {
             function: _torch.see_through(function)
@@ -61,6 +72,8 @@ class CastMode(TorchFunctionMode):
         self._device_types = ("cpu",) if accelerator is None else ("cpu", accelerator.type)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_compiling():
+            return self._traced(func, args, kwargs or {})
         entry = self._entries.get(func)
         if entry is None:
             if func in self._indirect:
@@ -73,13 +86,44 @@ class CastMode(TorchFunctionMode):
         if _torch.may_be_in_checkpoint():
             self._join_replays()
         if dtype is not None:
-            kind = self._device_type(args, kwargs)
-            if not torch.is_autocast_enabled(kind):
-                dtype = None
-            elif dtype == "compute":
-                dtype = torch.get_autocast_dtype(kind)
+            dtype = _target(dtype, self._device_type(args, kwargs))
         with _torch.disable_autocast():
-            return rule(func, args, kwargs, dtype, self._native)  # type: ignore[arg-type]
+            return rule(func, args, kwargs, dtype, self._native)
+
+    def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The same in terms that torch.compile can follow, which finds functions only by name."""
+        if func is F.multi_head_attention_forward:
+            with self:
+                return self._attention(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        if name == _torch.COMPILED_CHECKPOINT:  # its body would run with the mode off
+            with self:  # the compiler forbids a graph's first change of modes in a checkpoint
+                pass
+            return func(functools.partial(_within, self, args[0]), *args[1:], **kwargs)
+        if name == "unflatten":  # the method would break the graph
+            return torch.unflatten(*args, **kwargs)
+        for function, (rule, dtype) in self._entries_by_name.get(name, ()):
+            if function is func:
+                if name in _BY_KEYWORD and function is getattr(F, name):
+                    first, keywords = _BY_KEYWORD[name]
+                    named = {keywords[i]: args[i] for i in range(first, len(args))}
+                    args, kwargs = args[:first], {**named, **kwargs}
+                kind = self._device_type(args, kwargs)
+                target = None if dtype is None else _target(dtype, kind)
+                with torch.autocast(kind, enabled=False):
+                    return rule(func, args, kwargs, target, self._native)
+        return func(*args, **kwargs)
+
+    def traced_call(
+        self, dtype: torch.dtype, call: Callable[[], Any], kinds: tuple[str, ...] | None = None
+    ) -> Any:
+        """`call` as under `computing_in`, with the only context that the compiler can restore."""
+        kinds = self._device_types if kinds is None else kinds
+        if not kinds:
+            return call()
+        half = dtype if dtype in HALF else None
+        with torch.autocast(kinds[0], half, enabled=half is not None, cache_enabled=False):
+            return self.traced_call(dtype, call, kinds[1:])
 
     def _replays_stock_autocast(self) -> bool:
         """Whether this is a checkpoint's replay of code that ran outside the policy."""
@@ -131,6 +175,17 @@ class CastMode(TorchFunctionMode):
 
 
 active_mode = functools.partial(_torch.top_function_mode, CastMode)
+
+
+def _within(mode: CastMode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with mode:
+        return function(*args, **kwargs)
+
+
+def _target(dtype: torch.dtype | Literal["compute"], device_type: str) -> torch.dtype | None:
+    if not torch.is_autocast_enabled(device_type):
+        return None
+    return dtype if isinstance(dtype, torch.dtype) else torch.get_autocast_dtype(device_type)
 
 
 class _Replay:

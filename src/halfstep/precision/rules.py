@@ -85,7 +85,7 @@ def _sums_nothing(func: Func, args: Args) -> bool:
 
 def recurrent(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
     """Only oneDNN's padded LSTM sums over time in fp32; the other CPU kernels unroll."""
-    fused = func is torch.lstm and len(args) > 4 and isinstance(args[2], list | tuple)
+    fused = func is torch.lstm and len(args) > 4 and isinstance(args[2], (list, tuple))
     if fused and not isinstance(args[1], Tensor):
         hidden, cell = args[1]
         fused = hidden.shape == cell.shape  # no projection
@@ -142,7 +142,7 @@ def _may_repeat(func: Func, args: Args) -> bool:
         return True
     indices = args[1] if isinstance(args[1], tuple) else (args[1],)
     return any(
-        isinstance(index, list | tuple)
+        isinstance(index, (list, tuple))
         or (getattr(index, "ndim", 0) > 0 and "bool" not in str(index.dtype))
         for index in indices
     )
@@ -159,7 +159,7 @@ def _overlaps_much(func: Func, args: Args, kwargs: Kwargs) -> bool:
         return kwargs.get("mode") == "replicate"
     if func in (F.max_pool1d, F.max_pool2d) and len(args) == 2:
         sizes, strides = (
-            each if isinstance(each, list | tuple) else [each]
+            each if isinstance(each, (list, tuple)) else [each]
             for each in (args[1], kwargs.get("stride") or args[1])
         )
         return max(sizes) > 2 * min(strides)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep import errors
+from halfstep import _torch, errors
 from halfstep.optim._stand_ins import weights_of
 from halfstep.ranks.replicas import WRAP_AFTERWARDS
 from halfstep.scaling import LossScaler
@@ -38,6 +38,7 @@ def _as_list(option: str, given: Any, kind: type, wanted: str) -> list[Any]:
 
 def check_models(model: Any) -> list[nn.Module]:
     models = _as_list("model", model, nn.Module, "a torch.nn.Module")
+    models = [_torch.uncompiled(each) for each in models]
     if not models:
         raise ValueError("The list of models is empty. Pass at least one torch.nn.Module.")
     names = parameter_names(models)

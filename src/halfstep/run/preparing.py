@@ -85,14 +85,15 @@ def prepare(
     for each in compact:
         storage.masters.make_compact(names if state == "compact" else weights_of(each))
     storage.attach(training=bool(optimizers))
+    regions.attach_regions()
     casts.attach()
     statistics = RunningStatistics(models, kernels)
-    if optimizers:
-        statistics.attach()
     gradients = Gradients(scaling=scaler.is_enabled(), narrow=casts.casts)
     gradients.watch(names)
     stepper = Stepper(gradients, statistics, storage.masters, kernels, scaler, clip_norm)
     stepper.bind(optimizers, schedulers, compact)
-    regions.attach(FootprintCounter(models, storage.masters, stepper))
+    regions.attach_budget(FootprintCounter(models, storage.masters, stepper))
+    if optimizers:  # outside the regions: a compiled checkpoint may have no side effects
+        statistics.attach()
     stepper.replicas.attach(models)
     return Run((model, optimizer), models, casts, storage, stepper, regions)

@@ -1,0 +1,180 @@
+"""torch.compile, before or after `prepare`: whole graphs, right gradients, compiled once."""
+
+import copy
+
+import pytest
+import torch
+from problem import Net, joined_loss
+from support import (
+    Calls,
+    assert_no_policy_is_active,
+    assert_same,
+    gradients,
+    loss_of,
+    mlp,
+    relative_error,
+    tolerance,
+    true_gradients,
+    with_sgd,
+)
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import halfstep
+
+# The compiler provokes this itself, and hides it from everything but an "error" filter.
+pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")
+
+
+@pytest.fixture
+def backend():
+    yield CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    assert_no_policy_is_active()
+
+
+def encoder():
+    return nn.Sequential(
+        nn.Linear(8, 16), nn.TransformerEncoderLayer(16, 2, 32, 0), nn.Linear(16, 4)
+    )
+
+
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    return LlamaForCausalLM(
+        LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes)
+    )
+
+
+def text_loss(model, seed):
+    tokens = torch.randint(50, (2, 8), generator=torch.Generator().manual_seed(seed))
+    return model(input_ids=tokens, labels=tokens).loss
+
+
+@pytest.mark.parametrize(
+    ("make", "loss", "precision", "arithmetic", "memory", "compile_first"),
+    [
+        (lambda: mlp(norm=True), loss_of, "fp16", "wide", None, False),
+        (lambda: mlp(norm=True), loss_of, "bf16-mixed", "native", "min", True),
+        (encoder, loss_of, "bf16", "native", "min", False),
+        (Net, joined_loss, "fp32", "native", "min", True),
+        (llama, text_loss, "bf16", "wide", None, False),
+    ],
+    indirect=["arithmetic"],
+)
+def test_one_whole_graph(make, loss, precision, arithmetic, memory, compile_first, backend):
+    model = make()
+    if compile_first:
+        compiled = torch.compile(model, backend=backend, fullgraph=True)
+        run = with_sgd(compiled, precision, memory=memory)
+    else:
+        run = with_sgd(model, precision, memory=memory)
+        compiled = torch.compile(model, backend=backend, fullgraph=True)
+    for seed in range(3):
+        plain = copy.deepcopy(model)
+        loss(plain, seed).backward()
+        value = loss(compiled, seed)
+        assert value.dtype is torch.float32
+        run.backward(value)
+        run.unscale()
+        assert relative_error(gradients(model), gradients(plain)) < tolerance(precision)
+        assert run.step().applied
+    assert backend.frame_count == 1
+    assert run.export().keys() == plain.state_dict().keys()
+
+
+@pytest.mark.parametrize("memory", [None, "min"])
+def test_the_compiled_policy_is_the_eager_one(memory, backend):
+    def block(module, x):  # autocast alone would leave the softmax in 16 bits
+        return module.second(module.first(x).softmax(-1).log())
+
+    inner = Calls(block, first=nn.Linear(8, 16), second=nn.Linear(16, 16))
+    model = nn.Sequential(inner, nn.Linear(16, 4))
+    run = with_sgd(model, halfstep.Policy("bf16", "bf16", modules={"1": "fp32"}), memory=memory)
+    expected = true_gradients(run, model, loss_of(model))
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    assert_same(true_gradients(run, model, loss_of(compiled)), expected)
+
+
+def test_a_skipped_step_restores_statistics(backend):
+    model = mlp(norm=True)
+    run = with_sgd(model, "bf16")
+    compiled, before = torch.compile(model, backend=backend, fullgraph=True), run.export()
+    run.backward(loss_of(compiled) * torch.inf)
+    assert not run.step().applied
+    assert_same(run.export(), before)
+
+
+def test_a_graph_break_of_the_users_own(backend):
+    class Broken(Net):
+        def forward(self, x):
+            x = self.blocks[0](self.stem(x))
+            torch._dynamo.graph_break()
+            return self.head(self.blocks[1](x))
+
+    model = Broken()
+    run = with_sgd(model, "bf16")
+    expected = true_gradients(run, model, joined_loss(model, 0))
+    compiled, counts = torch.compile(model, backend=backend), []
+    for _ in range(2):
+        found = true_gradients(run, model, joined_loss(compiled, 0))
+        assert relative_error(found, expected) < 1e-2
+        counts.append(backend.frame_count)
+    assert 0 < counts[0] == counts[1]
+
+
+def kept_for_backward(model):
+    sizes = {}
+
+    def note(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(torch.randn(2048, 8))
+    return sum(sizes.values())
+
+
+def flat():
+    return nn.Sequential(*(each for _ in range(18) for each in (nn.Linear(8, 8), nn.Tanh())))
+
+
+@pytest.mark.parametrize("make", [Net, flat])
+def test_memory_min_still_saves(make, backend):
+    sizes = []
+    for memory in (None, "min"):
+        model = make()
+        with_sgd(model, "fp32", memory=memory)
+        sizes.append(kept_for_backward(torch.compile(model, backend=backend, fullgraph=True)))
+    assert 0 < sizes[1] < 0.45 * sizes[0]
+
+
+def test_a_budget_says_that_it_is_not_checked(backend):
+    model = mlp()
+    run = with_sgd(model, "bf16", memory="1GiB")
+    loss = loss_of(torch.compile(model, backend=backend, fullgraph=True))
+    with pytest.warns(UserWarning, match="not checked"):
+        run.backward(loss)
+    assert run.step().applied
+
+
+def test_blocks_compiled_one_by_one(backend):
+    model = Net()
+    run = with_sgd(model, "bf16", memory="min")
+    expected = true_gradients(run, model, joined_loss(model, 0))
+    for block in model.blocks:
+        block.compile(backend=backend, fullgraph=True)
+    assert relative_error(true_gradients(run, model, joined_loss(model, 0)), expected) < 1e-2
+    assert 0 < backend.frame_count <= len(model.blocks)
+
+
+def test_a_compiled_part_of_a_region_is_not_uncompiled_in_silence(backend):
+    model = Net()
+    model.blocks[0].up.compile(backend=backend)
+    run = with_sgd(model, "bf16", memory="min")
+    with pytest.warns(UserWarning, match="runs uncompiled"):
+        run.backward(joined_loss(model, 0))
+    joined_loss(torch.compile(model, backend=backend), 0)
+    assert backend.frame_count == 1
