@@ -1,7 +1,7 @@
 """Enter the policy whenever a module is called, from wherever."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -79,23 +79,27 @@ class PolicyEntry(Override):
         if isinstance(self.module, ParametrizationList):  # it makes a weight, not an output
             return result
         given = [item for item in (*args, *kwargs.values()) if not isinstance(item, Tensor)]
-        is_call = self.name in ("forward", _torch.CALL_METHOD)
+        return widened(result, given, is_call=self.name in ("forward", _torch.CALL_METHOD))
 
-        def widen(tensor: Tensor | Distribution) -> Tensor | Distribution:
-            if isinstance(tensor, Distribution):  # or its log-probabilities would have 16 bits
-                wide = copy.copy(tensor)
-                vars(wide).update(map_nested(widen, vars(tensor), _OUTPUTS))
-                return wide
-            handed_out = isinstance(tensor, nn.Parameter) and not is_call
-            return tensor.float() if tensor.dtype in HALF and not handed_out else tensor
 
-        def is_cache(key: object, item: object) -> bool:
-            named = isinstance(key, str) and ("cache" in key or key.startswith("past_key"))
-            if named or isinstance(item, Tensor):
-                return named
-            return type(item).__name__.endswith("Cache") or any(item is each for each in given)
+def widened(result: Any, given: Sequence[object], *, is_call: bool = True) -> Any:
+    """A model's output in fp32, apart from caches and the containers that it was `given`."""
 
-        return result if is_cache(None, result) else map_nested(widen, result, _OUTPUTS, is_cache)
+    def widen(tensor: Tensor | Distribution) -> Tensor | Distribution:
+        if isinstance(tensor, Distribution):  # or its log-probabilities would have 16 bits
+            wide = copy.copy(tensor)
+            vars(wide).update(map_nested(widen, vars(tensor), _OUTPUTS))
+            return wide
+        handed_out = isinstance(tensor, nn.Parameter) and not is_call
+        return tensor.float() if tensor.dtype in HALF and not handed_out else tensor
+
+    def is_cache(key: object, item: object) -> bool:
+        named = isinstance(key, str) and ("cache" in key or key.startswith("past_key"))
+        if named or isinstance(item, Tensor):
+            return named
+        return type(item).__name__.endswith("Cache") or any(item is each for each in given)
+
+    return result if is_cache(None, result) else map_nested(widen, result, _OUTPUTS, is_cache)
 
 
 class Fp32Entry(PolicyEntry):

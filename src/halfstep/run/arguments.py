@@ -44,6 +44,11 @@ def check_models(model: Any) -> list[nn.Module]:
     names = parameter_names(models)
     modules = [module for root in models for module in root.modules()]
     for module in modules:
+        if "_original_forward" in vars(module):
+            raise ValueError(
+                "Accelerate's own mixed precision is switched on for this model. Write "
+                "Accelerator(mixed_precision='no'), and call halfstep.prepare before its prepare."
+            )
         for kind in type(module).__mro__:
             if kind.__name__ in _WRAPPERS:
                 raise TypeError(

@@ -1,7 +1,7 @@
 """`prepare`: check everything, attach the models, bind the optimizers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from halfstep.scaling import LossScaler
 from halfstep.stepping import Stepper
 from halfstep.stepping.footprint import FootprintCounter
 from halfstep.weights.gradients import Gradients
+from halfstep.weights.masters import Masters
 from halfstep.weights.statistics import RunningStatistics
 from halfstep.weights.storage import WeightStorage, parameter_names
 
@@ -61,39 +62,78 @@ def prepare(
         ...     run.step()
     """
     models = arguments.check_models(model)
-    names = parameter_names(models)
-    optimizers = arguments.check_optimizers(optimizer, names)
+    optimizers = arguments.check_optimizers(optimizer, parameter_names(models))
     schedulers = arguments.check_schedulers(scheduler, optimizers)
-    state = check_state(state)
+    options = Options(precision, state, memory, clip_norm, scaler)
+    run = attach((model, optimizer), models, options, optimizers, training=bool(optimizers))
+    bind(run, optimizers, schedulers, state)
+    return run
+
+
+class Options(NamedTuple):
+    precision: str | torch.dtype | Policy
+    state: str
+    memory: str | float | None
+    clip_norm: float | None
+    scaler: LossScaler | None
+
+
+def attach(
+    given: tuple[Any, Any],
+    models: list[nn.Module],
+    options: Options,
+    optimizers: Sequence[Optimizer] = (),
+    *,
+    training: bool,
+    joining: Run | None = None,
+) -> Run:
+    """The first half of `prepare`. It checks any `optimizers` that exist, but does not bind them.
+
+    Args:
+        joining: A run with the same options, whose backward and step serve these models too.
+    """
+    names = parameter_names(models)
+    state = check_state(options.state)
     compact = [each for each in optimizers if keeps_compact(each, state)]
-    clip_norm = arguments.check_clip_norm(clip_norm)
+    clip_norm = arguments.check_clip_norm(options.clip_norm)
     devices = {weight.device for weight in names}
-    policy = resolve_precision(precision, devices, narrow=state == "compact" or bool(compact))
-    casts = PolicyAttachment(models, policy)
-    scaler = arguments.check_scaler(scaler, uses_fp16=torch.float16 in casts.dtypes)
+    narrow = state == "compact" or bool(compact)
+    casts = PolicyAttachment(models, resolve_precision(options.precision, devices, narrow=narrow))
+    scaler = arguments.check_scaler(options.scaler, uses_fp16=torch.float16 in casts.dtypes)
     dtypes = casts.weight_dtypes()
-    storage = WeightStorage(models, dtypes)
+    masters = Masters() if joining is None else joining._storage.masters
+    storage = WeightStorage(models, dtypes, masters)
     for each in optimizers:
         check_steppable(each, (weight for weight, to in dtypes.items() if weight.dtype is not to))
-    regions = MemoryAttachment(models, memory)
+    regions = MemoryAttachment(models, options.memory)
     kernels = Kernels()
-    for device in devices if optimizers else ():
+    for device in devices if training else ():
         kernels.backend(device)  # so that a broken install fails now
 
     for each in optimizers:
         inherit_masters(storage.masters, each)
+    if state == "compact" and training:
+        storage.masters.make_compact(names)
     for each in compact:
-        storage.masters.make_compact(names if state == "compact" else weights_of(each))
-    storage.attach(training=bool(optimizers))
+        storage.masters.make_compact(weights_of(each))
+    storage.attach(training=training)
     regions.attach_regions()
     casts.attach()
-    statistics = RunningStatistics(models, kernels)
-    gradients = Gradients(scaling=scaler.is_enabled(), narrow=casts.casts)
-    gradients.watch(names)
-    stepper = Stepper(gradients, statistics, storage.masters, kernels, scaler, clip_norm)
-    stepper.bind(optimizers, schedulers, compact)
+    if joining is None:
+        gradients = Gradients(scaling=scaler.is_enabled(), narrow=casts.casts)
+        statistics = RunningStatistics(kernels)
+        stepper = Stepper(gradients, statistics, storage.masters, kernels, scaler, clip_norm)
+    else:
+        stepper = joining._stepper
+    stepper.gradients.watch(names)
     regions.attach_budget(FootprintCounter(models, storage.masters, stepper))
-    if optimizers:  # outside the regions: a compiled checkpoint may have no side effects
-        statistics.attach()
+    if training:  # outside the regions: a compiled checkpoint may have no side effects
+        stepper.statistics.attach(models)
     stepper.replicas.attach(models)
-    return Run((model, optimizer), models, casts, storage, stepper, regions)
+    return Run(given, models, casts, storage, stepper, regions)
+
+
+def bind(run: Run, optimizers: Sequence[Optimizer], schedulers: Sequence[Any], state: str) -> None:
+    """The second half of `prepare`."""
+    compact = [each for each in optimizers if keeps_compact(each, check_state(state))]
+    run._stepper.bind(optimizers, schedulers, compact)

@@ -48,13 +48,15 @@ class Stepper:
         self.optimizers: list[BoundOptimizer] = []
         self.schedulers: list[Any] = []
         self._positions: dict[int, tuple[int | None, int]] = {}
-        self._masters, self._kernels, self._clip_norm = masters, kernels, clip_norm
+        self._masters, self._kernels, self.clip_norm = masters, kernels, clip_norm
         # Which gradients had overflowed when they were unscaled. An edit may hide that, but the
         # scale was too high all the same.
         self.overflows: dict[Tensor, Tensor] = {}
         self.ranks = Ranks()
         self.replicas = Replicas(self.ranks, gradients, masters)
         self._agreed = False
+        # As trainers expect, a step then leaves other optimizers' gradients alone.
+        self.clears_only_stepped = False
 
     def bind(
         self,
@@ -189,8 +191,8 @@ class Stepper:
             finite &= squares.max().sqrt() * multiplier <= squares.max().sqrt().clamp(min=_FP32_MAX)
         if self.ranks.groups:
             norm, finite = self._agree(weights, squares * multiplier.square(), finite)
-        if self._clip_norm:
-            multiplier = multiplier * (self._clip_norm / (norm + _CLIP_EPSILON)).clamp(max=1)
+        if self.clip_norm:
+            multiplier = multiplier * (self.clip_norm / (norm + _CLIP_EPSILON)).clamp(max=1)
         gradients.warn_if_edited_while_scaled(weights, finite)
         return Measurement(weights, squares, norm, finite, multiplier.float(), gradients.scale)
 
@@ -222,7 +224,7 @@ class Stepper:
     def settle(self, chosen: Sequence[BoundOptimizer], measured: Measurement) -> Step:
         self.statistics.settle(measured.finite)
         self._masters.withdraw_offers()
-        self.clear()
+        self._clear_spent(measured.weights)
         names = self.gradients.names
         self.scaler._record(
             measured.finite, measured.squares, lambda: [names[w] for w in measured.weights]
@@ -233,6 +235,15 @@ class Stepper:
                 if getattr(scheduler, "optimizer", None) not in idle:
                     self._advance(scheduler)
         return Step(measured.finite, measured.norm, measured.scale)
+
+    def _clear_spent(self, weights: list[Tensor]) -> None:
+        if self.clears_only_stepped:
+            for weight in weights:
+                weight.grad = None
+            if any(weight.grad is not None for weight in self.gradients.names):
+                self.unscale()  # the scale is about to move
+                return
+        self.clear()
 
     def _advance(self, scheduler: Any) -> None:
         position = getattr(scheduler, "last_epoch", None)

@@ -180,6 +180,16 @@ class Gradients:
                 self._widened.add(tensor)
         self.unscaled = True
 
+    def scale_again(self, scale: Tensor) -> None:
+        """Undo `unscale` with today's scale, so that a further backward can add to what is here."""
+        if self.unscaled and self._scaling:
+            self.scale = scale.clone()
+            for tensor in self.names:
+                if tensor.grad is not None:
+                    self.widen(tensor)
+                    tensor.grad = tensor.grad * scale.to(tensor.device)
+        self.unscaled = False
+
     def warn_if_edited_while_scaled(self, stepped: list[Tensor], finite: Tensor) -> None:
         """All of them edited is the mark of a `clip_grad_norm_` left over from another loop."""
         if self.scale is None or self.unscaled or len(stepped) < 2:

@@ -20,15 +20,17 @@ class RunningStatistics:
     could not restore.
     """
 
-    def __init__(self, models: Sequence[nn.Module], kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
-        self._modules = list(dict.fromkeys(m for model in models for m in model.modules()))
+        self._modules: list[nn.Module] = []
         self._overrides: list[Override] = []
         # By the module's position and the buffer's name: the buffer, and its value then.
         self._before: dict[tuple[int, str], tuple[Tensor, Tensor]] | None = None
 
-    def attach(self) -> None:
-        for module in self._modules:
+    def attach(self, models: Sequence[nn.Module]) -> None:
+        added = list(dict.fromkeys(m for model in models for m in model.modules()))
+        self._modules += added
+        for module in added:
             if isinstance(module, torch.jit.ScriptModule):
                 continue
             if any(map(_torch.persistent_buffers, module.modules())):

@@ -31,8 +31,13 @@ def is_stored(module: nn.Module) -> bool:
 class WeightStorage:
     """Making one checks that the weights can be converted; only `attach` changes them."""
 
-    def __init__(self, models: Sequence[nn.Module], dtypes: Mapping[Tensor, torch.dtype]) -> None:
-        self.masters = Masters()
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        dtypes: Mapping[Tensor, torch.dtype],
+        masters: Masters | None = None,
+    ) -> None:
+        self.masters = masters or Masters()
         self._models, self._dtypes = models, dtypes
         self._overrides: list[Override] = []
         names = parameter_names(models)
@@ -97,6 +102,23 @@ class WeightStorage:
                     made[value] = self.masters.read(value) if read else value.detach()
                 state[key] = made[value]
         return state
+
+    def trained_state(self, model: nn.Module) -> dict[str, Any]:
+        """The model's `state_dict` with every master, on the CPU, in place of its weight."""
+        state = model.state_dict(keep_vars=True)
+        made = {
+            value: value.detach()
+            if self.masters.extra(value) is None
+            else self.masters.read(value).cpu()
+            for value in state.values()
+            if isinstance(value, Tensor)
+        }
+        return {key: made[v] if isinstance(v, Tensor) else v for key, v in state.items()}
+
+    def restore_dtypes(self) -> None:
+        """After somebody has cast weights."""
+        for weight, dtype in self._dtypes.items():
+            self.masters.store_as(weight, dtype, with_master=weight.requires_grad)
 
     def _modules(self) -> list[nn.Module]:
         return list(dict.fromkeys(module for model in self._models for module in model.modules()))

@@ -1,0 +1,1 @@
+"""Put halfstep into other people's trainers. Each module needs its trainer installed."""

@@ -1,0 +1,213 @@
+"""Precision plugins for Lightning's `Trainer` and for `Fabric`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins import Precision as _FabricBase
+from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.plugins import Precision as _TrainerBase
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep._overrides import Override
+from halfstep.integrations._driver import Driver, has_rounded_state
+from halfstep.precision import Policy
+from halfstep.precision.entry import widened
+from halfstep.run.preparing import Options
+from halfstep.scaling import LossScaler
+
+__all__ = ["FabricPrecision", "TrainerPrecision"]
+
+_NAMES = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
+_ENGINES = ("DeepSpeed", "FSDP", "ModelParallel", "XLA", "DataParallel")
+
+
+class _Plugin:
+    def __init__(
+        self,
+        precision: str | torch.dtype | Policy = "auto",
+        *,
+        state: str = "exact",
+        memory: str | float | None = None,
+        clip_norm: float | None = None,
+        scaler: LossScaler | None = None,
+    ) -> None:
+        """The options are those of `halfstep.prepare`."""
+        self._driver = Driver(Options(precision, state, memory, clip_norm, scaler))
+        self.precision: Any = _NAMES[self._driver.policy.compute]
+
+    @property
+    def scaler(self) -> LossScaler | None:
+        return self._driver.scaler
+
+    def forward_context(self) -> AbstractContextManager[None]:
+        return self._driver.autocast()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self.scaler is None else self.scaler.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.scaler is not None and state_dict:
+            self.scaler.load_state_dict(state_dict)
+
+    def teardown(self) -> None:
+        self._driver.detach()
+
+
+class FabricPrecision(_Plugin, _FabricBase):
+    """`Fabric(plugins=[FabricPrecision("bf16")])`, with the options of `halfstep.prepare`."""
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        set_up = _arguments_of_setup()
+        optimizers = set_up.get("optimizers", ())
+        if set_up:
+            _check_strategy(set_up["self"].strategy)
+        if set_up.get("move_to_device"):  # "auto" and a budget depend on the device
+            module.to(set_up["self"].device)
+        self._driver.attach(module, optimizers)
+        return module
+
+    def convert_output(self, data: Any) -> Any:
+        """The model's call is not the outermost in `forward_context`, so it has widened nothing."""
+        return widened(data, ())
+
+    def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:
+        self._driver.backward(tensor, *args, **kwargs)
+
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        self._driver.unscale()
+
+    def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
+        """What Fabric clips: in fp32, where the norm keeps its digits."""
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                self._driver.stepper.gradients.widen(weight)
+                yield weight
+
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        if not self._driver.is_bound(optimizer) and has_rounded_state(optimizer):
+            raise RuntimeError(
+                "This optimizer's state was loaded before halfstep knew of it, and torch rounded "
+                "it to 16 bits. Write `fabric.setup(model, optimizer)`, and load after that."
+            )
+        return self._driver.step(optimizer, **kwargs)
+
+
+class TrainerPrecision(_Plugin, _TrainerBase):
+    """`Trainer(plugins=[TrainerPrecision("bf16")])`, with the options of `halfstep.prepare`.
+
+    When `fit`, `validate`, `test` or `predict` returns, the model is a plain fp32 one again.
+    """
+
+    _schedule: Override | None = None
+    _wrapper: nn.Module | None = None
+
+    def convert_module(self, module: Any) -> nn.Module:
+        _check_strategy(module.trainer.strategy)
+        if _overrides(module, LightningModule, "backward"):
+            raise TypeError(
+                f"{type(module).__name__} overrides backward(), which halfstep must run itself. "
+                "Remove it, or pass its arguments to self.manual_backward()."
+            )
+        self.teardown()  # the tuner sets up several times
+        self._driver.attach(module.to(module.trainer.strategy.root_device))
+        return module
+
+    def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: Any) -> Any:
+        module: Any = self._driver.runs[0]._models[0]
+        if module.trainer.state.fn == "fit":
+            for optimizer in optimizers:
+                self._driver.bind(optimizer)
+            per_step = [each.scheduler for each in lr_schedulers if each.interval == "step"]
+            self._schedule = _Schedule(module, self._driver, per_step)
+        self._wrapper = model if isinstance(model, nn.parallel.DistributedDataParallel) else None
+        return model, optimizers, lr_schedulers
+
+    @contextmanager
+    def train_step_context(self) -> Iterator[None]:
+        if self._wrapper is not None:  # `training_step` need not call `forward`
+            self._driver.stepper.replicas.note(self._wrapper)
+        with self.forward_context():
+            yield
+
+    def backward(  # type: ignore[override]
+        self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if self._wrapper is not None and not model.automatic_optimization:
+            # Lightning has just armed DDP by hand, unless the user has blocked that.
+            self._driver.stepper.replicas.note(self._wrapper)
+        self._driver.backward(tensor, *args, **kwargs)
+
+    def optimizer_step(  # type: ignore[override]
+        self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any
+    ) -> Any:
+        def evaluate() -> Any:
+            result = closure()
+            if _reads_gradients(model):
+                self._driver.unscale()
+            self._after_closure(model, optimizer)
+            return result
+
+        if kwargs:
+            raise TypeError(f"halfstep passes no arguments to step(), but got {sorted(kwargs)}.")
+        return self._driver.step(optimizer, evaluate)
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        self._driver.clip(getattr(optimizer, "_optimizer", optimizer), clip_val)
+
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        self._driver.unscale()
+        super().clip_grad_by_value(optimizer, clip_val)
+
+    def teardown(self) -> None:
+        if self._schedule is not None:
+            self._schedule.remove()
+        self._schedule = self._wrapper = None
+        super().teardown()
+
+
+class _Schedule(Override):
+    """Holds per-step schedules still when a step is skipped."""
+
+    def __init__(self, module: nn.Module, driver: Driver, schedulers: list[Any]) -> None:
+        super().__init__(module, "lr_scheduler_step")
+        self.driver, self.schedulers = driver, schedulers
+
+    def __call__(self, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        if scheduler not in self.schedulers or not self.driver.was_skipped():
+            self.inner(scheduler, *args, **kwargs)
+
+
+def _overrides(instance: object, base: type, name: str) -> bool:
+    return getattr(type(instance), name) is not getattr(base, name)
+
+
+def _reads_gradients(module: Any) -> bool:
+    """Unscaling costs a pass and fp32 gradients, so it is done only for somebody who looks."""
+    hook = "on_before_optimizer_step"
+    return any(
+        _overrides(module, LightningModule, name) for name in (hook, "configure_gradient_clipping")
+    ) or any(_overrides(callback, Callback, hook) for callback in module.trainer.callbacks)
+
+
+def _check_strategy(strategy: object) -> None:
+    if any(kind.__name__.startswith(_ENGINES) for kind in type(strategy).__mro__):
+        raise TypeError(
+            f"halfstep's plugins do not work with {type(strategy).__name__}. Use one device or "
+            "strategy='ddp'."
+        )
+
+
+def _arguments_of_setup() -> dict[str, Any]:
+    """Those of the `Fabric.setup` that is calling, which tells a plugin nothing but the module.
+
+    An optimizer must be ours before a checkpoint is loaded into it.
+    """
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code not in (Fabric.setup.__code__, Fabric.setup_module.__code__):
+        frame = frame.f_back
+    return dict(frame.f_locals) if frame else {}

@@ -1,0 +1,266 @@
+"""The plugins in real trainers, against the same trainers in fp32."""
+
+import lightning
+import pytest
+import torch
+from language import BATCH, RATE, STEPS, bare_peak, final_loss, gpt, loss_on, texts
+from launching import Launch, assert_same_on_all_ranks, cases_in
+from memory.watching import allocator_peak
+from problem import Net, movement, own_loss, sgd, stock_training
+from support import assert_same, loss_of, mlp, relative_error, tolerance
+from torch.utils.data import DataLoader
+
+import halfstep
+from halfstep.integrations.lightning import FabricPrecision, TrainerPrecision
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+QUIET = dict.fromkeys(
+    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+)
+
+
+def scaler(precision, scale=64):
+    return halfstep.LossScaler(init_scale=scale, growth_interval=5, enabled="fp16" in precision)
+
+
+def plugins(kind, precision, **options):
+    return [kind(precision, **{"scaler": scaler(precision), **options})] if precision else []
+
+
+def trainer(precision=None, options=None, **settings):
+    chosen = plugins(TrainerPrecision, precision, **options or {})
+    return lightning.Trainer(accelerator="cpu", plugins=chosen, **{**QUIET, **settings})
+
+
+class Language(lightning.LightningModule):
+    def __init__(self, **options):
+        super().__init__()
+        self.model = gpt(**options)
+
+    def training_step(self, tokens):
+        return loss_on(self.model, tokens)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), RATE)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def fit(precision=None, options=None, epochs=2, resume=None, seed=0, **settings):
+    module = Language(seed=seed)
+    settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, **settings}
+    loop = trainer(precision, options, max_epochs=epochs, **settings)
+    loop.fit(module, DataLoader(texts(STEPS * BATCH), BATCH), ckpt_path=resume)
+    return module.model.state_dict()
+
+
+@pytest.fixture(scope="module")
+def fp32_loss():
+    return final_loss(fit())
+
+
+@pytest.mark.parametrize(
+    ("precision", "options", "arithmetic"),
+    [("bf16", {"state": "compact", "memory": "min"}, "native"), ("fp16", {}, "wide")],
+    indirect=["arithmetic"],
+)
+def test_the_trainer_learns_as_in_fp32_and_resumes(
+    precision, options, arithmetic, fp32_loss, tmp_path, record_property
+):
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    whole = fit(precision, options, callbacks=[saver], enable_checkpointing=True)
+    record_property("loss ratio", final_loss(whole) / fp32_loss)
+    assert final_loss(whole) == pytest.approx(fp32_loss, rel=0.01)
+    assert fp32_loss < 0.8 * final_loss(gpt().state_dict())
+    assert_same(fit(precision, options, resume=tmp_path / "epoch=0.ckpt", seed=1), whole)
+
+
+def fabric_loop(precision, steps, model, load=None, save=None, calls=2):
+    fabric = lightning.Fabric(accelerator="cpu", plugins=plugins(FabricPrecision, precision))
+    wrapped, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), RATE))
+    state = {"model": wrapped, "optimizer": optimizer, "scale": fabric.strategy.precision}
+    if load:
+        fabric.load(load, state)
+    batches = texts(STEPS * calls * BATCH).split(BATCH)
+    for step in steps:
+        for tokens in batches[step * calls : (step + 1) * calls]:
+            fabric.backward(loss_on(wrapped, tokens) / calls)
+        if calls > 1:
+            fabric.clip_gradients(wrapped, optimizer, max_norm=0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        if save and step == STEPS // 2:
+            fabric.save(save, state)
+    fabric.strategy.precision.teardown()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_fabric_learns_as_in_fp32_and_resumes(precision, tmp_path, record_property):
+    whole = fabric_loop(precision, range(STEPS), gpt(), save=tmp_path / "half.ckpt")
+    ratio = final_loss(whole) / final_loss(fabric_loop(None, range(STEPS), gpt()))
+    record_property("loss ratio", ratio)
+    assert ratio == pytest.approx(1, abs=0.01)
+    rest = range(STEPS // 2 + 1, STEPS)
+    assert_same(fabric_loop(precision, rest, gpt(1), load=tmp_path / "half.ckpt"), whole)
+
+
+def test_the_peaks_are_the_bare_loops(record_property):
+    bare, module, model = bare_peak(precision="bf16"), Language(width=256), gpt(width=256)
+    loop = trainer("bf16", max_steps=2, gradient_clip_val=1.0)
+    peaks = [
+        allocator_peak(lambda: loop.fit(module, DataLoader(texts(2 * BATCH), BATCH))),
+        allocator_peak(lambda: fabric_loop("bf16", range(2), model, calls=1)),
+    ]
+    record_property("peak ratios", [peak / bare for peak in peaks])
+    assert max(peaks) < 1.1 * bare
+
+
+class Small(lightning.LightningModule):
+    def __init__(self, make=sgd):
+        super().__init__()
+        self.model, self.make = mlp(), make
+
+    def training_step(self, seed):
+        return None if seed == 99 else loss_of(self.model, int(seed))
+
+    def configure_optimizers(self):
+        return self.make(self.parameters())
+
+
+class TwoOptimizers(Small):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, seed):
+        first, second = self.optimizers()
+        self.manual_backward(loss_of(self.model, int(seed)))
+        self.clip_gradients(first, 0.1, "norm")
+        first.step()
+        first.zero_grad()
+        if seed % 2:  # its gradients wait through the other's step, and a change of scale
+            second.step()
+            second.zero_grad()
+
+    def configure_optimizers(self):
+        return sgd(self.model[0].parameters()), sgd(self.model[4].parameters())
+
+
+def moved_by(module, precision, seeds=range(8), **settings):
+    trainer(precision, max_epochs=1, **settings).fit(module, DataLoader(list(seeds), None))
+    return {k: v - mlp().state_dict()[k] for k, v in module.model.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (TwoOptimizers, {}),
+        (Small, {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}),
+        (Small, {"gradient_clip_val": 0.1, "seeds": [0, 99, 1]}),
+        (lambda: Small(lambda weights: torch.optim.LBFGS(weights, 0.1, 2)), {"seeds": [0]}),
+    ],
+)
+def test_other_loops_match_fp32(make, settings):
+    found, expected = (moved_by(make(), each, **settings) for each in ("fp16", None))
+    assert relative_error(found, expected) < 3 * tolerance("fp16")
+
+
+def test_a_skipped_step_holds_the_schedule_and_hooks_see_true_gradients():
+    norms = []
+
+    class Watched(Language):
+        def training_step(self, tokens):
+            return super().training_step(tokens) * (torch.inf if len(norms) == 1 else 1)
+
+        def on_before_optimizer_step(self, optimizer):
+            norms.append(torch.nn.utils.get_total_norm([w.grad for w in self.parameters()]))
+
+    loop = trainer("fp16", max_steps=3)
+    loop.fit(Watched(), DataLoader(texts(3 * BATCH), BATCH))
+    assert loop.lr_scheduler_configs[0].scheduler.last_epoch == 2
+    assert loop.scaler.get_scale() == 32
+    plain = gpt()
+    loss_on(plain, texts(3 * BATCH)[:BATCH]).backward()
+    expected = torch.nn.utils.get_total_norm([w.grad for w in plain.parameters()])
+    assert norms[0].item() == pytest.approx(expected.item(), rel=0.01)
+
+
+def test_fabric_with_two_models_and_one_loss():
+    def train(precision):
+        fabric = lightning.Fabric(accelerator="cpu", plugins=plugins(FabricPrecision, precision))
+        model = mlp()
+        first, one = fabric.setup(model[:3], sgd(model[0].parameters()))
+        second = fabric.setup_module(model[3:])
+        two = fabric.setup_optimizers(sgd(model[4].parameters()))
+        for seed in range(7):
+            fabric.backward(loss_of(torch.nn.Sequential(first, second), seed))
+            one.step()
+            two.step()
+            model.zero_grad()
+        fabric.strategy.precision.teardown()
+        return {k: v - mlp().state_dict()[k] for k, v in model.state_dict().items()}
+
+    assert relative_error(train("fp16"), train(None)) < 3 * tolerance("fp16")
+
+
+def test_wrong_set_ups_are_refused():
+    with pytest.raises(ValueError, match="Choose one"):
+        lightning.Trainer(precision="bf16-mixed", plugins=[TrainerPrecision("bf16")], **QUIET)
+    with pytest.raises(ValueError, match="Unknown precision"):
+        TrainerPrecision("bf17")
+    fabric = lightning.Fabric(accelerator="cpu", strategy="dp", plugins=[FabricPrecision("bf16")])
+    fabric.launch()
+    with pytest.raises(TypeError, match="strategy='ddp'"):
+        fabric.setup(mlp())
+
+    class OwnBackward(Small):
+        def backward(self, loss):
+            loss.backward()
+
+    with pytest.raises(TypeError, match="manual_backward"):
+        moved_by(OwnBackward(), "bf16")
+
+
+def case_the_trainer_under_ddp(rank):
+    class Replica(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Net(rank)
+
+        def training_step(self, seed):
+            return 3 * own_loss(self.model, int(seed))
+
+        def configure_optimizers(self):
+            return sgd(self.parameters())
+
+    module = Replica()
+    settings = {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5, "max_epochs": 1}
+    loop = trainer("fp16", strategy="ddp", devices=2, use_distributed_sampler=False, **settings)
+    loop.fit(module, DataLoader(range(9), None))
+    assert_same_on_all_ranks(module.state_dict())
+    expected, _ = stock_training(steps=3, calls=3)
+    assert relative_error(movement(module.model.state_dict()), expected) < 3 * tolerance("fp16")
+
+
+def case_fabric_under_ddp(rank):
+    chosen = plugins(FabricPrecision, "fp16", clip_norm=0.5)
+    fabric = lightning.Fabric(accelerator="cpu", strategy="ddp", devices=2, plugins=chosen)
+    fabric.launch()
+    plain = Net(rank)
+    model, optimizer = fabric.setup(plain, sgd(plain.parameters()))
+    for seed in range(9):
+        with fabric.no_backward_sync(model, enabled=seed % 3 < 2):
+            fabric.backward(own_loss(model, seed))
+        if seed % 3 == 2:
+            optimizer.step()
+    chosen[0].teardown()
+    assert_same_on_all_ranks(plain.state_dict())
+    expected, _ = stock_training(steps=3, calls=3)
+    assert relative_error(movement(plain.state_dict()), expected) < 3 * tolerance("fp16")
+
+
+def test_on_two_ranks(tmp_path):
+    launch = Launch(__file__, 2, tmp_path)
+    for case in cases_in(globals()):
+        launch.check(case)
