@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep import _torch_fsdp as fsdp
 from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.optim._binding import check_steppable
 from halfstep.optim._optimizers import check_state
@@ -48,6 +49,11 @@ class Driver:
                 "holds both, or use memory='min'."
             )
         models = arguments.check_models(model)
+        if any(map(fsdp.is_unit, model.modules())):
+            raise TypeError(
+                "A trainer cannot save a run that fully_shard has split. Use DDP with it, or "
+                "halfstep.prepare in a loop of your own."
+            )
         run = preparing.attach(
             (model, None), models, self._options, optimizers, training=True, joining=first
         )

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import _torch
+from halfstep import _torch_fsdp as fsdp
 from halfstep._overrides import Override, has_forward
 from halfstep.memory.budget import Budget, Footprint, Refuse
 from halfstep.memory.finder import find_regions
-from halfstep.memory.regions import Cut, Region, can_record, region_of
+from halfstep.memory.regions import Cut, Region, can_record, check_within_unit, region_of
 from halfstep.memory.sizes import parse_size
 
 
@@ -31,6 +32,11 @@ class MemoryAttachment:
         self._on = memory is not None and word != "none"
         minimal = word in ("min", "minimum", "minimal")
         self._limit = parse_size(memory, self.device) if self._on and not minimal else None
+        modules = [module for model in models for module in model.modules()]
+        if self._limit is not None and any(map(fsdp.is_unit, modules)):
+            raise ValueError("A memory budget cannot count what FSDP gathers. Use memory='min'.")
+        for module in filter(region_of, modules):
+            check_within_unit(module)
         self.budget: Budget | None = None
         self.regions: list[Region] = []
         self._overrides: list[Override] = []

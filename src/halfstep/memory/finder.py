@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from halfstep import _torch_fsdp as fsdp
 from halfstep._overrides import has_forward
 from halfstep.memory.regions import is_recomputed
 
@@ -50,7 +51,7 @@ def _search(name: str, module: nn.Module) -> Iterator[Found]:
     for part_name, part in parts:
         is_layer = repeats[type(part)] >= _FEWEST_LAYERS
         is_flat = repeats[type(part)] == 1 and isinstance(part, nn.Sequential)
-        if not is_layer and (_has_blocks(part) or is_flat):
+        if fsdp.spans_units(part) or (not is_layer and (_has_blocks(part) or is_flat)):
             inside = list(_search(part_name, part))
             yield from inside
             if inside:
@@ -96,4 +97,6 @@ def _matrices(module: nn.Module) -> int:
 
 
 def _can_wrap(module: nn.Module) -> bool:
-    return has_forward(module) and not isinstance(module, torch.jit.ScriptModule)
+    # A replay needs gathered weights, and FSDP gathers one unit at a time.
+    is_eager = not isinstance(module, torch.jit.ScriptModule)
+    return has_forward(module) and is_eager and not fsdp.spans_units(module)

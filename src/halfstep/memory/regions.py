@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from halfstep import _torch
+from halfstep import _torch_fsdp as fsdp
 from halfstep._nested import tensors_in
 from halfstep._overrides import Override, has_forward, overrides_of
 from halfstep.memory import storages
@@ -45,12 +46,21 @@ def recompute(module: Module, *, offload: bool = False) -> Module:
             f"{type(module).__name__} is a container that is never called. Pass its modules to "
             "halfstep.recompute one by one."
         )
+    check_within_unit(module)
     if not isinstance(offload, bool):
         raise TypeError(f"offload must be True or False, not {offload!r}.")
     region = region_of(module) or Region(module, type(module).__name__)
     region.inherited = True
     region.links = Links() if offload else None
     return module
+
+
+def check_within_unit(module: nn.Module) -> None:
+    if fsdp.spans_units(module):
+        raise ValueError(
+            f"{type(module).__name__} cannot be recomputed as a whole, because it holds modules "
+            "that FSDP gathers one at a time. Pass those to halfstep.recompute."
+        )
 
 
 def region_of(module: nn.Module) -> "Region | None":

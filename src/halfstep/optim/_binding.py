@@ -24,6 +24,10 @@ from halfstep.weights.ties import overlapping
 _KNOWN = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, AdamW, SGD)
 
 
+def has_known_rule(optimizer: Optimizer) -> bool:
+    return type(optimizer) in _KNOWN
+
+
 def inherit_masters(masters: Masters, optimizer: Optimizer) -> None:
     """From one of ours that has been stepping alone."""
     if isinstance(optimizer, Fused):

@@ -1,7 +1,7 @@
 """Work out what a policy means for each module of some models, and put it on and off."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
@@ -59,12 +59,13 @@ class PolicyAttachment:
                 + errors.suggestion(min(unused), names)
             )
 
-    def weight_dtypes(self) -> dict[Tensor, torch.dtype]:
-        """The dtype to store each plain floating parameter in."""
+    def weight_dtypes(self, shards: Container[Tensor] = frozenset()) -> dict[Tensor, torch.dtype]:
+        """The dtype to store each plain floating parameter in, and each of `shards`."""
         wanted: dict[Tensor, torch.dtype] = {}
         for module, compute in self._computes_in.items():
             for weight in _torch.own_parameters(module).values():
-                if weight.dtype not in CASTABLE or type(weight.data) is not Tensor:
+                served = type(weight.data) is Tensor or weight in shards
+                if weight.dtype not in CASTABLE or not served:
                     continue
                 already_small = weight.dtype is compute and not weight.requires_grad
                 narrow = self.policy.weights in HALF and weight.layout is torch.strided

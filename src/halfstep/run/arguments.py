@@ -15,12 +15,11 @@ from halfstep.scaling import LossScaler
 from halfstep.weights.gradients import is_watched
 from halfstep.weights.storage import is_stored, parameter_names
 
-_ENGINES = "Use DistributedDataParallel, with one process for each device."
+_ENGINES = "Use DistributedDataParallel after halfstep.prepare, or fully_shard before it."
 # By class name, so that none of them has to be imported: the right form in its place.
 _WRAPPERS = {
     "DistributedDataParallel": WRAP_AFTERWARDS,
-    **dict.fromkeys(("DataParallel", "DeepSpeedEngine"), _ENGINES),
-    **dict.fromkeys(("FullyShardedDataParallel", "FSDPModule"), _ENGINES),
+    **dict.fromkeys(("DataParallel", "DeepSpeedEngine", "FullyShardedDataParallel"), _ENGINES),
 }
 
 

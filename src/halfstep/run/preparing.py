@@ -13,11 +13,13 @@ from halfstep.optim._binding import check_steppable, inherit_masters, keeps_comp
 from halfstep.optim._optimizers import check_state
 from halfstep.optim._stand_ins import weights_of
 from halfstep.precision import Policy, PolicyAttachment, resolve_precision
+from halfstep.ranks.shards import Shards
 from halfstep.run import arguments
 from halfstep.run.running import Run
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Stepper
 from halfstep.stepping.footprint import FootprintCounter
+from halfstep.stepping.sharded import check_shardable
 from halfstep.weights.gradients import Gradients
 from halfstep.weights.masters import Masters
 from halfstep.weights.statistics import RunningStatistics
@@ -100,8 +102,13 @@ def attach(
     narrow = state == "compact" or bool(compact)
     casts = PolicyAttachment(models, resolve_precision(options.precision, devices, narrow=narrow))
     scaler = arguments.check_scaler(options.scaler, uses_fp16=torch.float16 in casts.dtypes)
-    dtypes = casts.weight_dtypes()
     masters = Masters() if joining is None else joining._storage.masters
+    shards = Shards(models, masters)
+    dtypes = casts.weight_dtypes(set(shards.weights))
+    shards.check(dtypes)
+    shard_dtypes = {weight: dtypes.pop(weight) for weight in shards.weights if weight in dtypes}
+    for each in optimizers if shards.weights else ():
+        check_shardable(each)
     storage = WeightStorage(models, dtypes, masters)
     for each in optimizers:
         check_steppable(each, (weight for weight, to in dtypes.items() if weight.dtype is not to))
@@ -117,6 +124,7 @@ def attach(
     for each in compact:
         storage.masters.make_compact(weights_of(each))
     storage.attach(training=training)
+    shards.attach(shard_dtypes, training=training, compact=training and narrow)
     regions.attach_regions()
     casts.attach()
     if joining is None:
@@ -126,6 +134,9 @@ def attach(
     else:
         stepper = joining._stepper
     stepper.gradients.watch(names)
+    stepper.unchecked += models
+    if shards.weights:
+        stepper.take_shards(shards)
     regions.attach_budget(FootprintCounter(models, storage.masters, stepper))
     if training:  # outside the regions: a compiled checkpoint may have no side effects
         stepper.statistics.attach(models)

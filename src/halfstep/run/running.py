@@ -12,9 +12,11 @@ from halfstep._nested import map_nested
 from halfstep.memory.attachment import MemoryAttachment
 from halfstep.precision import PolicyAttachment
 from halfstep.saving import files
+from halfstep.saving.folders import Folders
 from halfstep.saving.snapshot import Snapshots, plain_numbers
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Step, Stepper
+from halfstep.stepping.sharded import SAVE_BY_RUN
 from halfstep.weights.storage import WeightStorage
 
 
@@ -34,6 +36,8 @@ class Run:
         self._casts, self._storage, self._stepper = casts, storage, stepper
         self._memory = memory
         self._snapshots = Snapshots(models, storage, stepper)
+        shards = stepper.shards
+        self._folders = Folders(models, shards, storage.masters, stepper) if shards else None
         self._detached = False
 
     @property
@@ -105,22 +109,30 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, on the CPU, of all that resuming needs."""
-        self._check_attached()
+        self._check_whole()
         return _independent(self._snapshots.collect(), lambda t: t.to("cpu", copy=True))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume. If the state does not fit this run, nothing changes."""
-        self._check_attached()
+        self._check_whole()
         self._snapshots.restore(state_dict)
 
     def save(self, path: files.PathLike, extra: Any = None) -> None:
-        """Write the state and `extra` to one file. An old file survives any failure."""
+        """Write the state and `extra` to one file. An old file survives any failure.
+
+        A sharded run writes a folder, and every rank must call this.
+        """
         self._check_attached()
+        if self._folders is not None:
+            self._folders.save(path, extra)
+            return
         files.write(path, {**self._snapshots.collect(), "extra": plain_numbers(extra)})
 
     def load(self, path: files.PathLike) -> Any:
         """Resume from a file, running no code from it. Returns its `extra`."""
         self._check_attached()
+        if self._folders is not None:
+            return self._folders.load(path)
         state = files.read(path)
         self._snapshots.restore(state)
         return state.get("extra")
@@ -129,12 +141,15 @@ class Run:
         """A copy of the model's `state_dict` in fp32, from the masters; a list for a list."""
         self._check_attached()
         states = [self._storage.full_state(model, widen_frozen=True) for model in self._models]
+        if (shards := self._stepper.shards) is not None:
+            states = [shards.gathered(m, s) for m, s in zip(self._models, states, strict=True)]
         states = _independent(states, Tensor.clone)
         return states[0] if isinstance(self._given[0], nn.Module) else states
 
     def detach(self) -> tuple[Any, Any]:
         """End the run. Returns the model and the optimizer as they were passed, plain and fp32."""
         if not self._detached:
+            self._check_whole("FSDP has fixed its dtypes, so it cannot be detached. Use export().")
             self._memory.detach()
             self._stepper.release()
             self._casts.detach()
@@ -144,6 +159,11 @@ class Run:
 
     def __reduce__(self) -> Any:
         raise TypeError("A Run cannot be copied or pickled. Use run.save() or run.state_dict().")
+
+    def _check_whole(self, cure: str = SAVE_BY_RUN) -> None:
+        self._check_attached()
+        if self._folders is not None:
+            raise RuntimeError(f"This run's model is sharded. {cure}")
 
     def _check_attached(self) -> None:
         if self._detached:

@@ -35,11 +35,11 @@ class Snapshots:
             "masters": [n for w, n in names.items() if self._storage.masters.extra(w) is not None],
             "outside": {names[weight]: self._storage.masters.read(weight) for weight in outside},
             "optimizers": [
-                {**self._describe(bound.optimizer, names), "state": bound.state_dict()}
+                {**describe(bound.optimizer, names), "state": bound.state_dict()}
                 for bound in stepper.optimizers
             ],
             "schedulers": [
-                {"class": type(scheduler).__name__, "state": _scheduler_state(scheduler)}
+                {"class": type(scheduler).__name__, "state": scheduler_state(scheduler)}
                 for scheduler in stepper.schedulers
             ],
             "scaler": {"enabled": stepper.scaler.is_enabled(), "state": stepper.scaler._state()},
@@ -50,10 +50,7 @@ class Snapshots:
                 "unscaled": gradients.unscaled,
                 "statistics": stepper.statistics.state_dict(),
             },
-            "random": {
-                "cpu": torch.get_rng_state(),
-                "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
-            },
+            "random": random_state(),
         }
         return plain_numbers(state)
 
@@ -80,9 +77,7 @@ class Snapshots:
                 holder.load_state_dict(part)
             raise
         self._load_tensors(state)
-        torch.set_rng_state(state["random"]["cpu"].cpu())
-        for device, generator in enumerate(state["random"]["cuda"][: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(generator.cpu(), device)
+        set_random_state(state["random"])
 
     def _load_scaler(self, saved: Mapping[str, Any]) -> None:
         if saved["enabled"] == self._stepper.scaler.is_enabled():
@@ -134,11 +129,6 @@ class Snapshots:
         names.update({weight: f"outside[{index}]" for index, weight in enumerate(outside)})
         return names, outside
 
-    @staticmethod
-    def _describe(optimizer: Any, names: Mapping[Tensor, str]) -> dict[str, Any]:
-        groups = [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
-        return {"class": type(optimizer).__name__, "groups": groups}
-
     def _check_fit(self, state: Mapping[str, Any]) -> None:
         stepper = self._stepper
         names, outside = self._names()
@@ -160,7 +150,7 @@ class Snapshots:
                 if form != (saved[key].shape, COMPACT_EXTRA) or saved[key].dtype not in HALF_DTYPES:
                     raise TypeError(f"the remainder of {key!r} does not fit its weight")
         for bound, saved in zip(stepper.optimizers, state["optimizers"], strict=True):
-            described = self._describe(bound.optimizer, names)
+            described = describe(bound.optimizer, names)
             _check_class("optimizer", described["class"], saved["class"])
             if described["groups"] != saved["groups"]:
                 raise ValueError(
@@ -182,12 +172,28 @@ class Snapshots:
             raise _another_model(f"it has a parameter {errors.listing(sorted(unknown))} of its own")
 
 
+def describe(optimizer: Any, names: Mapping[Tensor, str]) -> dict[str, Any]:
+    groups = [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
+    return {"class": type(optimizer).__name__, "groups": groups}
+
+
+def random_state() -> dict[str, Any]:
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return {"cpu": torch.get_rng_state(), "cuda": cuda}
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    torch.set_rng_state(state["cpu"].cpu())
+    for device, generator in enumerate(state["cuda"][: torch.cuda.device_count()]):
+        torch.cuda.set_rng_state(generator.cpu(), device)
+
+
 def plain_numbers(value: Any) -> Any:
     """NumPy scalars, as schedules often leave in `lr`, become Python's, which load safely."""
     return map_nested(lambda number: number.item(), value, np.generic)
 
 
-def _scheduler_state(scheduler: Any) -> Any:
+def scheduler_state(scheduler: Any) -> Any:
     if not hasattr(scheduler, "state_dict") or not hasattr(scheduler, "load_state_dict"):
         raise TypeError(
             f"The scheduler {type(scheduler).__name__} cannot be saved. Give it state_dict() and "

@@ -6,16 +6,19 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep import _torch, errors
+from halfstep import _torch_fsdp as fsdp
 from halfstep.kernels import Kernels
 from halfstep.optim._binding import BoundOptimizer
 from halfstep.ranks import Ranks
 from halfstep.ranks.replicas import Replicas, share
+from halfstep.ranks.shards import SHARD_FIRST, Shards
 from halfstep.scaling import LossScaler
 from halfstep.stepping.result import Step
+from halfstep.stepping.sharded import ShardedOptimizer
 from halfstep.weights.gradients import Gradients, is_watched, real_values
 from halfstep.weights.masters import Masters
 from halfstep.weights.rollback import Overflow
@@ -53,6 +56,8 @@ class Stepper:
         # scale was too high all the same.
         self.overflows: dict[Tensor, Tensor] = {}
         self.ranks = Ranks()
+        self.shards: Shards | None = None
+        self.unchecked: list[nn.Module] = []  # models that have had no backward yet
         self.replicas = Replicas(self.ranks, gradients, masters)
         self._agreed = False
         # As trainers expect, a step then leaves other optimizers' gradients alone.
@@ -66,10 +71,21 @@ class Stepper:
     ) -> None:
         self.optimizers += [
             BoundOptimizer(o, self._masters, self._kernels, compact=o in compact)
+            if self.shards is None
+            else ShardedOptimizer(o, self._masters, self._kernels, self.shards, o in compact)
             for o in optimizers
         ]
         self.schedulers += schedulers
         self.refresh()
+
+    def take_shards(self, shards: Shards) -> None:
+        self.shards = shards
+        shards.enlist(self.ranks, self.gradients)
+        for group in self.ranks.groups:
+            self._share_scale(group)
+
+    def _share_scale(self, group: Any) -> None:
+        self.scaler._set_state(**share(self.scaler._state(), group))
 
     def release(self) -> None:
         """Leave the optimizers plain, and any gradients true."""
@@ -102,8 +118,13 @@ class Stepper:
         self, loss: Tensor, policy: AbstractContextManager[object], **options: Any
     ) -> None:
         self.refresh()
+        if self.unchecked:
+            modules = (module for model in self.unchecked for module in model.modules())
+            if self.shards is None and any(map(fsdp.is_unit, modules)):  # it replaced our weights
+                raise RuntimeError(f"fully_shard came after halfstep.prepare. {SHARD_FIRST}")
+            self.unchecked = []
         if (group := self.replicas.take_up()) is not None:
-            self.scaler._set_state(**share(self.scaler._state(), group))
+            self._share_scale(group)
         self.gradients.backward(loss, self.scaler._scale, policy, **options)
         self.overflows = {}
 

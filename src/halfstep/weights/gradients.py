@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from halfstep import _torch, errors
+from halfstep import _torch_fsdp as fsdp
 from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.weights import long_sums
 
@@ -26,6 +27,8 @@ def is_watched(tensor: Tensor) -> bool:
 
 def real_values(grad: Tensor) -> Tensor:
     """The entries of a gradient as a dense real tensor, for its norm."""
+    if type(grad) is not Tensor:
+        grad = fsdp.local(grad)
     if grad.layout is not torch.strided:
         grad = _torch.sparse_values(true_gradient(grad, None))
     return torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
@@ -48,6 +51,7 @@ class Gradients:
         self.unscaled = False
         # Around each backward, for an engine that reduces gradients between ranks.
         self.exchange: Callable[[], AbstractContextManager[None]] | None = None
+        self.relays: frozenset[Tensor] = frozenset()  # the engine's leaves that pass gradients on
         self._pinned: set[Tensor] = set()
         self._stray: set[Tensor] = set()  # reached by a backward that was no run's
         self._widened: set[Tensor] = set()
@@ -97,7 +101,7 @@ class Gradients:
             if self.exchange is not None:
                 stack.enter_context(self.exchange())
             if self._narrow or self._scaling:
-                self._hook_graph(loss, stack, set(), frozenset())
+                self._hook_graph(loss, stack, set(), self.relays)
             stack.enter_context(_torch.owning_backward(self))
             stack.enter_context(policy)
             loss.backward(**options)

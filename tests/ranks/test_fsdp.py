@@ -1,0 +1,217 @@
+"""`fully_shard` on two ranks and then on three, where no shard is even and one is empty."""
+
+import gc
+import itertools
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from launching import Launch, assert_same_on_all_ranks, cases_in, collectives
+from problem import Net, movement, own_loss, sgd, stock_training
+from support import PRECISIONS, Calls, assert_same, prepare, relative_error, tolerance
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import halfstep
+
+
+def shard(model, mesh=None, **options):
+    mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
+    for unit in (*getattr(model, "blocks", ()), model):
+        fully_shard(unit, mesh=mesh, **options)
+    return model
+
+
+def sharded(precision, mesh=None, **options):
+    model = shard(Net(), mesh)
+    return prepare(model, sgd(model.parameters()), precision, clip_norm=0.5, **options), model
+
+
+def train(run, model, steps, calls=1, defer=False):
+    norms = []
+    for step in steps:
+        for call in range(calls):
+            model.set_requires_gradient_sync(not defer or call == calls - 1)
+            run.backward(own_loss(model, step * calls + call))
+        if step == 1:
+            run.unscale()
+        norms.append(run.step().grad_norm)
+    return norms
+
+
+def assert_matches_one_process(precisions, mesh=None):
+    moved, norms = stock_training(steps=3, calls=2)
+    settings = itertools.product(precisions, [("exact", None), ("compact", "min")])
+    for index, (precision, (state, memory)) in enumerate(settings):
+        os.environ["HALFSTEP_ARITHMETIC"] = ("native", "wide")[index // 2 % 2]
+        run, model = sharded(precision, mesh=mesh, state=state, memory=memory)
+        found = train(run, model, range(3), calls=2, defer=index % 3 == 0)
+        limit = max(tolerance(precision) * 3, 0.02 * (state == "compact"))
+        assert found == pytest.approx(norms, rel=limit), (precision, state, found, norms)
+        assert relative_error(movement(run.export()), moved) < limit, (precision, state)
+        assert_same_on_all_ranks(found)
+    del os.environ["HALFSTEP_ARITHMETIC"]
+
+
+def two_match_one_process(rank):
+    assert_matches_one_process(PRECISIONS)
+    names = ("replicate", "shard")
+    assert_matches_one_process(["fp16"], init_device_mesh("cpu", (2, 1), mesh_dim_names=names))
+
+
+def two_keep_the_bits_of_inputs_and_of_long_sums(rank):
+    seen = []
+    model = shard(Calls(lambda m, x: seen.append(x) or m.w.sum(), w=torch.ones(4)))
+    run = prepare(model, sgd(model.parameters()), "bf16")
+    for defer in (False, True):
+        for call in range(272):  # a bf16 sum of ones stops at 256
+            model.set_requires_gradient_sync(not defer or call == 271)
+            run.backward(model(torch.tensor([750.0, 999.0])))
+        assert run.step().grad_norm == 2 * 272
+    assert seen[0].tolist() == [750, 999]
+
+
+def two_skip_together_when_one_shard_overflows(rank):
+    run, model = sharded("fp16")
+    before = run.export()
+    run.backward(own_loss(model, 0))
+    if rank:
+        model.stem.weight.grad.to_local()[0, 0] = torch.inf
+    assert (run.step().applied, run.scaler.get_scale()) == (False, 4)
+    assert_same(run.export(), before)
+
+
+def live_bytes():
+    gc.collect()
+    tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, nn.Parameter)]
+    return sum(
+        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
+    )
+
+
+def two_hold_half_the_state_each(rank):
+    def held(wrap, state):
+        before, model = live_bytes(), wrap(Net(width=256))
+        run = prepare(model, torch.optim.AdamW(model.parameters()), "bf16", state=state)
+        run.backward(own_loss(model, 0))
+        run.step()
+        run.backward(own_loss(model, 1))
+        kept.append((run, [weight.grad for weight in model.parameters()]))
+        return live_bytes() - before
+
+    kept = []
+    for state in ("exact", "compact"):
+        share = held(shard, state) / held(lambda model: model, state)
+        Path(f"share-{state}-{rank}.txt").write_text(f"{share}\n")
+        assert 0.45 < share <= 0.55, share
+
+
+def two_add_one_small_collective_and_replay_none(rank):
+    def traffic(run, model):
+        train(run, model, [0])
+        return collectives(lambda: train(run, model, [2]))
+
+    stock = shard(Net())
+    own_loss(stock, 0).backward()
+    expected = collectives(lambda: own_loss(stock, 0).backward())
+    for memory in (None, "min"):
+        found = traffic(*sharded("bf16", memory=memory))
+        assert found == sorted([("gloo:all_reduce", 3), *expected]), (found, expected)
+
+
+def resumable(state, seed=0):
+    model = shard(Net(seed))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    scaler = halfstep.LossScaler(init_scale=8, growth_interval=3)
+    return prepare(model, optimizer, "fp16", state=state, scheduler=scheduler, scaler=scaler), model
+
+
+def two_resume_bit_for_bit(rank):
+    for state in ("exact", "compact"):
+        run, model = resumable(state)
+        for step in (1, 3):
+            train(run, model, [step - 1, step])
+            run.save(state, extra={"step": step})
+        saved = run.export()
+        train(run, model, range(4, 8))
+        resumed, model = resumable(state, seed=1)
+        assert resumed.load(state) == {"step": 3}
+        train(resumed, model, range(4, 8))
+        assert_same(resumed.export(), later := run.export())
+        assert resumed.scaler.state_dict() == run.scaler.state_dict()
+        assert len(list(Path(state).iterdir())) == 2
+        torch.save((saved, later), f"{state}{rank}.pt")
+
+
+def two_refuse_wrong_set_ups(rank):
+    def refused(kind, words, model, make=sgd, **options):
+        with pytest.raises(kind, match=words):
+            prepare(model, make(model.parameters()), **options)
+        assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+
+    refused(ValueError, "precision=", shard(Net(), mp_policy=MixedPrecisionPolicy(torch.bfloat16)))
+    refused(TypeError, "use Adam", shard(Net()), torch.optim.Adafactor)
+    refused(ValueError, "memory='min'", shard(Net()), memory="1GiB")
+    mixed = halfstep.Policy("bf16", "bf16", modules={nn.LayerNorm: "fp32"})
+    refused(ValueError, "one FSDP unit", shard(Net()), precision=mixed)
+    refused(ValueError, "one at a time", shard(halfstep.recompute(Net())))
+    model = Net()
+    run = prepare(model, sgd(model.parameters()), "bf16")
+    with pytest.raises(RuntimeError, match="before the first forward"):
+        run.backward(own_loss(shard(model), 0))
+    run, model = sharded("bf16")
+    with pytest.raises(RuntimeError, match=r"run\.save\(folder\)"):
+        run.state_dict()
+    with pytest.raises(TypeError if rank else RuntimeError, match=r"saved|Another rank"):
+        run.save("refused", extra=object() if rank else None)
+    assert not Path("refused/index.pt").exists()
+
+
+def two_lose_a_rank_while_saving(rank):
+    """The last case: it ends the launch."""
+    run, model = resumable("exact")
+    train(run, model, [9])
+    if rank:
+        from torch.distributed.checkpoint import filesystem
+
+        def die(*_, **__):
+            Path("killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        filesystem._write_item = die  # its file of shards is open by then
+    run.save("exact")
+
+
+def three_match_one_process(rank):
+    assert_matches_one_process(["fp32", "bf16"])
+
+
+def three_resume_what_two_saved_before_one_was_killed(rank):
+    assert Path("killed").exists()
+    for state in ("exact", "compact"):
+        saved, later = torch.load(f"{state}0.pt")
+        run, model = resumable(state, seed=1)
+        assert run.load(state) == {"step": 3}
+        assert relative_error(run.export(), saved) <= (0 if state == "exact" else 1e-5)
+        train(run, model, range(4, 8))
+        assert relative_error(movement(run.export()), movement(later)) < 0.03
+        run.save(f"{state}-of-three")
+
+
+@pytest.fixture(scope="module")
+def launches(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fsdp")
+    return {
+        "two": Launch(__file__, 2, folder, "two_"),
+        "three": Launch(__file__, 3, folder, "three_"),
+    }
+
+
+@pytest.mark.parametrize("case", cases_in(globals(), "two_")[:-1] + cases_in(globals(), "three_"))
+def test_sharded(case, launches):
+    launches[case.partition("_")[0]].check(case)
