@@ -249,7 +249,9 @@ def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks)
+    """Other than FSDP's, which only gather weights and free them."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return any(".fsdp." not in str(getattr(hook, "__module__", "")) for hook in hooks)
 
 
 def has_step_hooks(optimizer: Optimizer, ours: int) -> bool:

@@ -209,7 +209,8 @@ def test_wrong_set_ups_are_refused():
         lightning.Trainer(precision="bf16-mixed", plugins=[TrainerPrecision("bf16")], **QUIET)
     with pytest.raises(ValueError, match="Unknown precision"):
         TrainerPrecision("bf17")
-    fabric = lightning.Fabric(accelerator="cpu", strategy="dp", plugins=[FabricPrecision("bf16")])
+    strategy = lightning.fabric.strategies.DataParallelStrategy()
+    fabric = lightning.Fabric(accelerator="cpu", strategy=strategy, plugins=[FabricPrecision()])
     fabric.launch()
     with pytest.raises(TypeError, match="strategy='ddp'"):
         fabric.setup(mlp())
@@ -258,6 +259,26 @@ def case_fabric_under_ddp(rank):
     assert_same_on_all_ranks(plain.state_dict())
     expected, _ = stock_training(steps=3, calls=3)
     assert relative_error(movement(plain.state_dict()), expected) < 3 * tolerance("fp16")
+
+
+def case_the_hugging_face_trainer_under_ddp(rank):  # here, to share the launch
+    from transformers import Trainer, TrainingArguments
+
+    from halfstep.integrations.transformers import prepare_trainer
+
+    def train(model, precision):
+        settings = {"max_steps": 3, "gradient_accumulation_steps": 2, "optim": "sgd"}
+        arguments = TrainingArguments("out", use_cpu=True, learning_rate=0.1, **settings)
+        data = [{"input_ids": row, "labels": row} for row in texts(96)]
+        loop = Trainer(model, arguments, train_dataset=data)
+        run = precision and prepare_trainer(loop, precision=precision)
+        loop.train()
+        assert isinstance(loop.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+        weights, start = run.export() if run else model.state_dict(), gpt().state_dict()
+        return {name: weights[name] - start[name] for name in start}
+
+    assert_same_on_all_ranks(moved := train(gpt(rank), "bf16"))
+    assert relative_error(moved, train(gpt(rank), None)) < tolerance("bf16")
 
 
 def test_on_two_ranks(tmp_path):

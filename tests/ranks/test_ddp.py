@@ -142,6 +142,21 @@ def case_parts_wrapped_one_by_one_and_a_foreign_optimizer(rank):
     assert_same_on_all_ranks(run.export())
 
 
+def case_compiled_inside_or_around(rank):
+    moved, _ = stock_training(steps=2, calls=2)
+    for around in (False, True):
+        model = Net(rank)
+        run = prepare(model, sgd(model.parameters()), "bf16", memory="min", clip_norm=0.5)
+        compiled = torch.compile(DDP(model) if around else model, backend="aot_eager")
+        wrapped = compiled if around else DDP(compiled)
+        accumulate(run, wrapped, 0, 2)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            accumulate(run, wrapped, 1, 2)
+        assert relative_error(movement(run.export()), moved) < tolerance("bf16")
+        assert_same_on_all_ranks(run.export())
+        torch.compiler.reset()
+
+
 def case_a_step_adds_one_collective_of_three_numbers(rank):
     run, model = replicated("fp16", rank, clip_norm=1.0)
     for step in range(2):

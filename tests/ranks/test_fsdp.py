@@ -63,6 +63,14 @@ def two_match_one_process(rank):
     assert_matches_one_process(["fp16"], init_device_mesh("cpu", (2, 1), mesh_dim_names=names))
 
 
+def two_compile_their_blocks(rank):
+    run, model = sharded("bf16", memory="min")
+    for block in model.blocks:
+        block.compile(backend="aot_eager")
+    train(run, model, range(2))
+    assert relative_error(movement(run.export()), stock_training(steps=2)[0]) < tolerance("bf16")
+
+
 def two_keep_the_bits_of_inputs_and_of_long_sums(rank):
     seen = []
     model = shard(Calls(lambda m, x: seen.append(x) or m.w.sum(), w=torch.ones(4)))

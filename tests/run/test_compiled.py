@@ -162,6 +162,7 @@ def test_a_budget_says_that_it_is_not_checked(backend):
 
 def test_blocks_compiled_one_by_one(backend):
     model = Net()
+    model.blocks[0].register_forward_hook(lambda module, inputs, output: output * 2)
     run = with_sgd(model, "bf16", memory="min")
     expected = true_gradients(run, model, joined_loss(model, 0))
     for block in model.blocks:

@@ -1,4 +1,4 @@
-"""A run whose stages a trainer calls one by one, in the order and with the habits of stock torch."""
+"""A run whose stages a trainer calls one by one, with the habits of stock torch."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -103,7 +103,7 @@ class Driver:
         return any(b.needs_closure for b in self.stepper.optimizers if b.optimizer is optimizer)
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-        """Like `optimizer.step(closure)`: returns the closure's value, and may find no gradients."""
+        """Like `optimizer.step(closure)`: returns the closure's value, and needs no gradients."""
         self.bind(optimizer)
         stepper, results = self.stepper, []
 

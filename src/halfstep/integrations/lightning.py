@@ -81,7 +81,7 @@ class FabricPrecision(_Plugin, _FabricBase):
     def unscale_gradients(self, optimizer: Optimizer) -> None:
         self._driver.unscale()
 
-    def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
+    def main_params(self, optimizer: Optimizer) -> Iterator[nn.Parameter]:
         """What Fabric clips: in fp32, where the norm keeps its digits."""
         for group in optimizer.param_groups:
             for weight in group["params"]:

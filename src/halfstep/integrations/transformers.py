@@ -130,8 +130,13 @@ class _Bridge:
             config.save_pretrained(output_dir or self.trainer.args.output_dir)
 
     def _load(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        """peft loads 16-bit adapters, and then replaces them by fp32 copies with no masters."""
+        before = {module: _torch.own_parameters(module) for module in self.trainer.model.modules()}
         original(*args, **kwargs)
-        self.run._storage.restore_dtypes()  # peft widens the adapters that it loads
+        for module, weights in before.items():
+            for name, weight in weights.items():
+                if (now := getattr(module, name)) is not weight:
+                    setattr(module, name, weight.requires_grad_(now.requires_grad))
 
 
 class _Optimizer(AcceleratedOptimizer):

@@ -41,6 +41,8 @@ class PolicyEntry(Override):
     ) -> None:
         super().__init__(module, name)
         self.mode, self.dtype, self.root, self.boundary = mode, dtype, root, boundary
+        if name == _torch.CALL_METHOD:  # by that name, `Module.compile` takes it for a function
+            self.__name__ = "call"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.removed:

@@ -115,11 +115,6 @@ class WeightStorage:
         }
         return {key: made[v] if isinstance(v, Tensor) else v for key, v in state.items()}
 
-    def restore_dtypes(self) -> None:
-        """After somebody has cast weights."""
-        for weight, dtype in self._dtypes.items():
-            self.masters.store_as(weight, dtype, with_master=weight.requires_grad)
-
     def _modules(self) -> list[nn.Module]:
         return list(dict.fromkeys(module for model in self._models for module in model.modules()))
 
