@@ -1,0 +1,39 @@
+"""Each example of an engine or a trainer learns."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from launching import torchrun
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def assert_learns(output):
+    losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step ")]
+    assert losses[-1] < 0.6 * losses[0]
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_on_two_ranks(engine, tmp_path):
+    assert_learns(torchrun(2, EXAMPLES / "ranks.py", engine, tmp_path / "saved").stdout)
+    assert (tmp_path / "saved").exists()
+
+
+@pytest.mark.filterwarnings("ignore:::lightning", "ignore:::peft")
+@pytest.mark.parametrize(
+    "command",
+    ["compiled.py aot_eager", "with_lightning.py", "with_trainer.py .", "with_accelerate.py"],
+)
+def test_in_one_process(command, tmp_path, monkeypatch, capsys):
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)  # one is shared by a whole process
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", command.split())
+    runpy.run_path(str(EXAMPLES / sys.argv[0]))
+    torch.compiler.reset()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    assert_learns(capsys.readouterr().out)
