@@ -15,7 +15,7 @@ from halfstep.scaling import LossScaler
 from halfstep.weights.gradients import is_watched
 from halfstep.weights.storage import is_stored, parameter_names
 
-_ENGINES = "Use DistributedDataParallel after halfstep.prepare, or fully_shard before it."
+_ENGINES = "Prepare the plain model: wrap it in DDP afterwards, or call fully_shard on it first."
 # By class name, so that none of them has to be imported: the right form in its place.
 _WRAPPERS = {
     "DistributedDataParallel": WRAP_AFTERWARDS,
