@@ -27,7 +27,9 @@ CONVERT_METHOD = "_apply"
 CALL_METHOD = "_call_impl"
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 ASSIGN_FLAG = "assign_to_params_buffers"
+COMPILED_CHECKPOINT = "tag_activation_checkpoint"  # the name under which it meets a function mode
 
+assert_later: Callable[[Tensor, str], None] = torch._assert_async
 NormBase = nn.modules.batchnorm._NormBase
 disable_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
 disable_dispatch_modes: Callable[[], AbstractContextManager[None]] = _C._DisableTorchDispatch
@@ -283,7 +285,9 @@ def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks)
+    """Other than FSDP's, which only gather weights and free them."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return any(".fsdp." not in str(getattr(hook, "__module__", "")) for hook in hooks)
 
 
 def has_step_hooks(optimizer: Optimizer, ours: int) -> bool:
@@ -368,3 +372,39 @@ def expect_gradients(ddp: nn.parallel.DistributedDataParallel) -> None:
 
 def stop_reducing(ddp: nn.parallel.DistributedDataParallel) -> None:
     ddp._remove_autograd_hooks()
+
+
+def active_ddp() -> Any:
+    """The `DistributedDataParallel` whose forward is running, or None."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def replicated_by(ddp: Any) -> list[Tensor]:
+    """The parameters that it keeps equal on all ranks, in the same order on each."""
+    return [*ddp._module_parameters, *ddp._delay_all_reduce_params]
+
+
+def was_built_for(ddp: Any, dtype: torch.dtype) -> bool:
+    """Whether it had a parameter of this dtype when it laid out its buckets."""
+    names = {torch.bfloat16: "BFloat16", torch.float16: "Half", torch.float32: "float"}
+    return names.get(dtype, "") in ddp._get_ddp_logging_data()["dtypes"]
+
+
+def is_joining(ddp: Any) -> bool:
+    return ddp._join_config.enable
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has traced anything in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and bool(utilities.counters["stats"]["unique_graphs"])
+
+
+def inside_compiled(module: nn.Module) -> nn.Module:
+    """What `torch.compile(module)` has wrapped, or else the module itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner

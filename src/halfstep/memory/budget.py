@@ -30,6 +30,8 @@ _MOST_PROFILES = 64
 _HEADROOM = 1.005  # on the size that a refusal recommends, for step counts and the like
 
 Shapes = tuple[tuple[int, ...], ...]
+# Discards what a pass has left behind. Returns whether it will raise the error itself, later.
+Refuse = Callable[[Exception], bool]
 
 
 class Footprint(NamedTuple):
@@ -96,6 +98,7 @@ class Budget:
         self.limit, self._device, self._footprint = limit, device, footprint
         self.profiles: list[Profile] = []
         self.measurements = 0
+        self.has_met_a_pass = False
         self._pass: _Pass | None = None
         self._depth = 0
         self._refusal: str | None = None
@@ -105,6 +108,7 @@ class Budget:
         """Run a model or a region as a part of the current pass."""
         if self._depth or _torch.in_backward():
             return forward(*args, **kwargs)
+        self.has_met_a_pass = True
         with storages.unobserved():
             inputs = tensors_in((args, kwargs))
             shapes = tuple(tuple(tensor.shape) for tensor in inputs if not tensor.is_nested)
@@ -223,8 +227,8 @@ class Budget:
         replayer.on_backward = on_backward
 
     @contextmanager
-    def backward(self, loss: Tensor, retained: bool, discard: Callable[[], None]) -> Iterator[None]:
-        """End the pass. If it did not fit, `discard` what it has left behind, and raise."""
+    def backward(self, loss: Tensor, retained: bool, refuse: Refuse) -> Iterator[None]:
+        """End the pass. If it did not fit, `refuse` it."""
         current, self._pass, self._refusal = self._pass, None, None
         self._followed = None
         with ExitStack() as hooks:
@@ -243,7 +247,7 @@ class Budget:
             current.profile = self._learn(current, current.meter, retained)
         if current.profile is not None:
             self._followed = current.profile, current.kept, current.footprint
-            self._check(current.profile, current.footprint, discard)
+            self._check(current.profile, current.footprint, refuse)
 
     def planned_peak(self) -> int | None:
         """What the plan of the latest pass expected, up to the end of backward."""
@@ -269,7 +273,7 @@ class Budget:
         self.measurements += 1
         return profile
 
-    def _check(self, profile: Profile, footprint: Footprint, discard: Callable[[], None]) -> None:
+    def _check(self, profile: Profile, footprint: Footprint, refuse: Refuse) -> None:
         fixed, peaks = profile.peaks(footprint)
         gradients = footprint.accumulated if footprint.accumulating else footprint.gradients
         at_update = footprint.weights + footprint.state + gradients + footprint.update
@@ -278,8 +282,7 @@ class Budget:
             return
         self.profiles = [each for each in self.profiles if each is not profile]
         rest = least - footprint.weights - footprint.state - gradients
-        discard()
-        self._refusal = (
+        refusal = (
             f"The memory budget of {format_size(self.limit)} cannot be met: this step needs at "
             f"least {format_size(least * _HEADROOM, round_up=True)}. Weights take "
             f"{format_size(footprint.weights)}, masters and optimizer state "
@@ -288,7 +291,10 @@ class Budget:
             "are discarded. Raise memory=, use smaller batches, or choose a 16-bit precision. "
             "print(run.report()) shows where the bytes go, and what each region has to keep."
         )
-        raise torch.OutOfMemoryError(self._refusal)
+        error = torch.OutOfMemoryError(refusal)
+        if not refuse(error):
+            self._refusal = refusal
+            raise error
 
     def before_update(self) -> None:
         refusal, self._refusal = self._refusal, None

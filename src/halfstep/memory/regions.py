@@ -1,6 +1,8 @@
 """Make a module a region: a stretch of the forward pass whose activations are replayed."""
 
 import functools
+import math
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -10,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from halfstep import _torch
+from halfstep import _torch_fsdp as fsdp
 from halfstep._nested import tensors_in
 from halfstep._overrides import Override, has_forward, overrides_of
 from halfstep.memory import storages
@@ -20,6 +23,7 @@ from halfstep.memory.recorder import Chooser, Recorder
 Module = TypeVar("Module", bound=nn.Module)
 
 _SUSPENDED = "halfstep.regions_suspended"
+_LONG_CHAIN = 8
 
 
 def recompute(module: Module, *, offload: bool = False) -> Module:
@@ -42,12 +46,21 @@ def recompute(module: Module, *, offload: bool = False) -> Module:
             f"{type(module).__name__} is a container that is never called. Pass its modules to "
             "halfstep.recompute one by one."
         )
+    check_within_unit(module)
     if not isinstance(offload, bool):
         raise TypeError(f"offload must be True or False, not {offload!r}.")
     region = region_of(module) or Region(module, type(module).__name__)
     region.inherited = True
     region.links = Links() if offload else None
     return module
+
+
+def check_within_unit(module: nn.Module) -> None:
+    if fsdp.spans_units(module):
+        raise ValueError(
+            f"{type(module).__name__} cannot be recomputed as a whole, because it holds modules "
+            "that FSDP gathers one at a time. Pass those to halfstep.recompute."
+        )
 
 
 def region_of(module: nn.Module) -> "Region | None":
@@ -94,14 +107,18 @@ class Region(Override):
         self.verdicts = Verdicts()
         self.links: Links | None = None
         self.chooser: Chooser | None = None
+        self._looked_inside = False
+        self._is_chain = getattr(self.inner, "__func__", None) is nn.Sequential.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.removed or not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)
         if torch.compiler.is_compiling():  # the compiler has its own way to recompute
-            return checkpoint(self.inner, *args, use_reentrant=False, **kwargs)
+            return self._checkpoint(args, kwargs)
         if not can_record():
             return self.inner(*args, **kwargs)
+        if not self._looked_inside:
+            self._warn_of_compiled_parts()
         shipment = None
         if self.links is not None:
             with storages.unobserved():
@@ -116,11 +133,37 @@ class Region(Override):
             return None
         return _blank, (type(self.module), self.links is not None)
 
+    def _checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        layers = list(self.module) if self._is_chain and args else []  # type: ignore[call-overload]
+        if len(layers) < _LONG_CHAIN:
+            return checkpoint(self.inner, *args, use_reentrant=False, **kwargs)
+        # One checkpoint around a whole flat model would bring everything back at once.
+        value, stretch = args[0], math.ceil(math.sqrt(len(layers)))
+        for start in range(0, len(layers), stretch):
+            value = checkpoint(_chain, layers[start : start + stretch], value, use_reentrant=False)
+        return value
+
+    def _warn_of_compiled_parts(self) -> None:
+        self._looked_inside = True
+        parts = [m for m in self.module.modules() if m is not self.module]
+        if any(map(_torch.is_compiled, parts)):
+            warnings.warn(
+                f"A compiled module inside the recomputed region {self.label} runs uncompiled, "
+                "because the region must see each operation. Compile the region or the model.",
+                stacklevel=1,
+            )
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.removed or not self.inherited:
             return super().__reduce__()
         users_own = _stack_from(self)[-1].shadowed
         return _revive, (self.module, users_own, self.links is not None)
+
+
+def _chain(layers: list[nn.Module], value: Any) -> Any:
+    for layer in layers:
+        value = layer(value)
+    return value
 
 
 def _stack_from(override: Override) -> list[Override]:

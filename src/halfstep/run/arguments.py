@@ -8,13 +8,19 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep import errors
+from halfstep import _torch, errors
 from halfstep.optim._stand_ins import weights_of
+from halfstep.ranks.replicas import WRAP_AFTERWARDS
 from halfstep.scaling import LossScaler
 from halfstep.weights.gradients import is_watched
 from halfstep.weights.storage import is_stored, parameter_names
 
-_WRAPPERS = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
+_ENGINES = "Prepare the plain model: wrap it in DDP afterwards, or call fully_shard on it first."
+# By class name, so that none of them has to be imported: the right form in its place.
+_WRAPPERS = {
+    "DistributedDataParallel": WRAP_AFTERWARDS,
+    **dict.fromkeys(("DataParallel", "DeepSpeedEngine", "FullyShardedDataParallel"), _ENGINES),
+}
 
 
 def _as_list(option: str, given: Any, kind: type, wanted: str) -> list[Any]:
@@ -32,16 +38,23 @@ def _as_list(option: str, given: Any, kind: type, wanted: str) -> list[Any]:
 def check_usable(model: Any) -> list[nn.Module]:
     """The models as a list, whether they are prepared or not."""
     models = _as_list("model", model, nn.Module, "a torch.nn.Module")
+    models = [_torch.inside_compiled(each) for each in models]
     if not models:
         raise ValueError("The list of models is empty. Pass at least one torch.nn.Module.")
     names = parameter_names(models)
     modules = [module for root in models for module in root.modules()]
     for module in modules:
-        if any(kind.__name__ in _WRAPPERS for kind in type(module).__mro__):
-            raise TypeError(
-                f"The model is wrapped in {type(module).__name__}, which halfstep.prepare does not "
-                "support. Prepare the plain model."
+        if "_original_forward" in vars(module):
+            raise ValueError(
+                "Accelerate's own mixed precision is switched on for this model. Write "
+                "Accelerator(mixed_precision='no'), and call halfstep.prepare before its prepare."
             )
+        for kind in type(module).__mro__:
+            if kind.__name__ in _WRAPPERS:
+                raise TypeError(
+                    f"The model is wrapped in {type(module).__name__}, which halfstep.prepare "
+                    f"cannot take. {_WRAPPERS[kind.__name__]}"
+                )
     if unready := [n for w, n in names.items() if nn.parameter.is_lazy(w) or w.is_meta]:
         raise ValueError(
             f"{errors.listing(unready, 3)} have no values yet. Run one forward pass for lazy "

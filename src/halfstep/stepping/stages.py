@@ -6,15 +6,20 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep import _torch, errors
+from halfstep import _torch_fsdp as fsdp
 from halfstep.kernels import Kernels
 from halfstep.optim._binding import BoundOptimizer
+from halfstep.ranks import Ranks
+from halfstep.ranks.replicas import Replicas, share
+from halfstep.ranks.shards import SHARD_FIRST, Shards
 from halfstep.scaling import LossScaler
 from halfstep.scaling.history import ScaleHistory
 from halfstep.stepping.result import Step
+from halfstep.stepping.sharded import ShardedOptimizer
 from halfstep.weights.gradients import Gradients, is_watched, real_values
 from halfstep.weights.masters import Masters
 from halfstep.weights.rollback import Overflow
@@ -48,10 +53,17 @@ class Stepper:
         self.schedulers: list[Any] = []
         self._positions: dict[int, tuple[int | None, int]] = {}
         self.history = ScaleHistory()
-        self._masters, self._kernels, self._clip_norm = masters, kernels, clip_norm
+        self._masters, self._kernels, self.clip_norm = masters, kernels, clip_norm
         # Which gradients had overflowed when they were unscaled. An edit may hide that, but the
         # scale was too high all the same.
         self.overflows: dict[Tensor, Tensor] = {}
+        self.ranks = Ranks()
+        self.shards: Shards | None = None
+        self.unchecked: list[nn.Module] = []  # models that have had no backward yet
+        self.replicas = Replicas(self.ranks, gradients, masters)
+        self._agreed = False
+        # As trainers expect, a step then leaves other optimizers' gradients alone.
+        self.clears_only_stepped = False
 
     def bind(
         self,
@@ -61,16 +73,28 @@ class Stepper:
     ) -> None:
         self.optimizers += [
             BoundOptimizer(o, self._masters, self._kernels, compact=o in compact)
+            if self.shards is None
+            else ShardedOptimizer(o, self._masters, self._kernels, self.shards, o in compact)
             for o in optimizers
         ]
         self.schedulers += schedulers
         self.refresh()
+
+    def take_shards(self, shards: Shards) -> None:
+        self.shards = shards
+        shards.enlist(self.ranks, self.gradients)
+        for group in self.ranks.groups:
+            self._share_scale(group)
+
+    def _share_scale(self, group: Any) -> None:
+        self.scaler._set_state(**share(self.scaler._state(), group))
 
     def release(self) -> None:
         """Leave the optimizers plain, and any gradients true."""
         with _plain_arithmetic():
             self.gradients.unscale()
         self.gradients.release()
+        self.replicas.detach()
         self.statistics.detach()
         for bound in self.optimizers:
             bound.release()
@@ -96,6 +120,13 @@ class Stepper:
         self, loss: Tensor, policy: AbstractContextManager[object], **options: Any
     ) -> None:
         self.refresh()
+        if self.unchecked:
+            modules = (module for model in self.unchecked for module in model.modules())
+            if self.shards is None and any(map(fsdp.is_unit, modules)):  # it replaced our weights
+                raise RuntimeError(f"fully_shard came after halfstep.prepare. {SHARD_FIRST}")
+            self.unchecked = []
+        if (group := self.replicas.take_up()) is not None:
+            self._share_scale(group)
         self.gradients.backward(loss, self.scaler._scale, policy, **options)
         self.overflows = {}
 
@@ -109,6 +140,26 @@ class Stepper:
         self.gradients.unscale()  # with grad mode as it is: `create_graph` may have left a graph
 
     def step(self, closure: Callable[[], Any] | None, optimizer: Optimizer | None) -> Step:
+        self._agreed = False
+        try:
+            if self.ranks.error is not None:
+                error, self.ranks.error = self.ranks.error, None
+                raise error
+            return self._step(closure, optimizer)
+        except Exception:
+            if self.ranks.groups and not self._agreed:
+                self._release_other_ranks()
+            raise
+
+    def _release_other_ranks(self) -> None:
+        """They are waiting in the step's collective. Every rank gives this step up."""
+        self.ranks.report_failure()
+        self.discard()
+        if self.ranks.device.type != "cpu":  # the others do not wait to read why, and only skip
+            skipped = torch.tensor(False, device=self.ranks.device)
+            self.scaler._record(skipped, torch.zeros(0), list)
+
+    def _step(self, closure: Callable[[], Any] | None, optimizer: Optimizer | None) -> Step:
         self.refresh()
         chosen = self._choose(optimizer, closure is not None)
         if closure is not None:
@@ -161,10 +212,26 @@ class Stepper:
         finite = norm < torch.inf
         if gradients.scale is not None:  # a scale below 1 can hide an overflow of fp32
             finite &= squares.max().sqrt() * multiplier <= squares.max().sqrt().clamp(min=_FP32_MAX)
-        if self._clip_norm:
-            multiplier = multiplier * (self._clip_norm / (norm + _CLIP_EPSILON)).clamp(max=1)
+        if self.ranks.groups:
+            norm, finite = self._agree(weights, squares * multiplier.square(), finite)
+        if self.clip_norm:
+            multiplier = multiplier * (self.clip_norm / (norm + _CLIP_EPSILON)).clamp(max=1)
         gradients.warn_if_edited_while_scaled(weights, finite)
         return Measurement(weights, squares, norm, finite, multiplier.float(), gradients.scale)
+
+    def _agree(
+        self, weights: list[Tensor], squares: Tensor, finite: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The norm and the verdict over all ranks."""
+        self._agreed = True
+        total = self.ranks.total(weights, squares, finite)
+        if total.failed.is_cpu and total.failed:
+            self.discard()
+            raise RuntimeError(
+                "Another rank raised an error in this step, so no rank took it, and its gradients "
+                "are discarded. The cause is in that rank's traceback."
+            )
+        return total.squares.sqrt(), total.finite
 
     def _squares(self, weights: list[Tensor]) -> Tensor:
         return self._kernels.sum_squares([real_values(w.grad) for w in weights])  # type: ignore[arg-type]
@@ -180,7 +247,7 @@ class Stepper:
     def settle(self, chosen: Sequence[BoundOptimizer], measured: Measurement) -> Step:
         self.statistics.settle(measured.finite)
         self._masters.withdraw_offers()
-        self.clear()
+        self._clear_spent(measured.weights)
         self.history.note(measured.finite, measured.scale)
         names = self.gradients.names
         self.scaler._record(
@@ -193,6 +260,15 @@ class Stepper:
                     self._advance(scheduler)
         return Step(measured.finite, measured.norm, measured.scale)
 
+    def _clear_spent(self, weights: list[Tensor]) -> None:
+        if self.clears_only_stepped:
+            for weight in weights:
+                weight.grad = None
+            if any(weight.grad is not None for weight in self.gradients.names):
+                self.unscale()  # the scale is about to move
+                return
+        self.clear()
+
     def _advance(self, scheduler: Any) -> None:
         position = getattr(scheduler, "last_epoch", None)
         left_at, overtaken = self._positions.get(id(scheduler), (None, 0))
@@ -201,10 +277,16 @@ class Stepper:
             warnings.warn(
                 f"{type(scheduler).__name__} moves twice for each update: run.step() steps it, and "
                 "so does your loop. Remove the `scheduler.step()`.",
-                stacklevel=5,
+                stacklevel=6,
             )
         scheduler.step()
         self._positions[id(scheduler)] = getattr(scheduler, "last_epoch", None), overtaken
+
+    def refuse(self, error: Exception) -> bool:
+        """Give the step up. Returns whether `error` must wait for `step`, where all ranks meet."""
+        self.discard()
+        self.ranks.error = error if self.ranks.groups else None
+        return self.ranks.error is not None
 
     def discard(self) -> None:
         """Forget the step that is under way, as if its batches had never been seen."""
@@ -229,6 +311,7 @@ class Stepper:
 
         def evaluate(afresh: bool) -> tuple[Any, Tensor]:
             nonlocal plain
+            self._agreed = False
             plain.close()  # the closure runs in the caller's context
             try:
                 if afresh:

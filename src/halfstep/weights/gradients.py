@@ -4,8 +4,8 @@ Gradients live only in `.grad`, so `zero_grad()` on the model or the optimizer r
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from halfstep import _torch, errors
+from halfstep import _torch_fsdp as fsdp
 from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.weights import long_sums
 
@@ -26,6 +27,8 @@ def is_watched(tensor: Tensor) -> bool:
 
 def real_values(grad: Tensor) -> Tensor:
     """The entries of a gradient as a dense real tensor, for its norm."""
+    if type(grad) is not Tensor:
+        grad = fsdp.local(grad)
     if grad.layout is not torch.strided:
         grad = _torch.sparse_values(true_gradient(grad, None))
     return torch.view_as_real(grad.resolve_conj()) if grad.is_complex() else grad
@@ -46,6 +49,10 @@ class Gradients:
         self.names: dict[Tensor, str] = {}
         self.scale: Tensor | None = None  # of this step's losses, from its first backward on
         self.unscaled = False
+        # Around each backward, for an engine that reduces gradients between ranks.
+        self.exchange: Callable[[], AbstractContextManager[None]] | None = None
+        self.relays: frozenset[Tensor] = frozenset()  # the engine's leaves that pass gradients on
+        self._pinned: set[Tensor] = set()
         self._stray: set[Tensor] = set()  # reached by a backward that was no run's
         # During our own backward: the parameters whose next gradient is their first, and so needs
         # no decision. This spares nearly every call of a hook its work.
@@ -94,8 +101,10 @@ class Gradients:
             wide = loss.float() if loss.dtype in HALF_DTYPES else loss
             loss = wide * self.scale.to(loss.device)
         with ExitStack() as stack:
+            if self.exchange is not None:
+                stack.enter_context(self.exchange())
             if self._narrow or self._scaling:
-                self._hook_graph(loss, stack, set(), frozenset())
+                self._hook_graph(loss, stack, set(), self.relays)
             stack.enter_context(_torch.owning_backward(self))
             self.expected = {id(tensor) for tensor in self.names if tensor.grad is None}
             stack.callback(self.expected.clear)
@@ -133,13 +142,26 @@ class Gradients:
 
     def widen(self, tensor: Tensor) -> bool:
         """Have a 16-bit parameter's gradient add up in fp32 until the step ends."""
-        if tensor.dtype not in HALF_DTYPES or tensor not in self.names:
+        if tensor.dtype not in HALF_DTYPES or tensor not in self.names or tensor in self._pinned:
             return False
         grad, tensor.grad = tensor.grad, None
         tensor.grad_dtype = torch.float32
         tensor.grad = None if grad is None else grad.float()
         self._widened.add(tensor)
         return True
+
+    @contextmanager
+    def kept_narrow(self, tensors: set[Tensor]) -> Iterator[None]:
+        """Round these gradients to their weights' dtype, and keep them in it meanwhile."""
+        for tensor in tensors & self._widened:
+            grad, tensor.grad = tensor.grad, None
+            self._narrow_again([tensor])
+            tensor.grad = None if grad is None else grad.to(tensor.dtype)
+        self._pinned = tensors
+        try:
+            yield
+        finally:
+            self._pinned = set()
 
     def check_origin(self) -> None:
         """Under loss scaling, refuse gradients that do not carry the scale."""
@@ -166,6 +188,16 @@ class Gradients:
                 self._widened.add(tensor)
         self.unscaled = True
 
+    def scale_again(self, scale: Tensor) -> None:
+        """Undo `unscale` with today's scale, so that a further backward can add to what is here."""
+        if self.unscaled and self._scaling:
+            self.scale = scale.clone()
+            for tensor in self.names:
+                if tensor.grad is not None:
+                    self.widen(tensor)
+                    tensor.grad = tensor.grad * scale.to(tensor.device)
+        self.unscaled = False
+
     def warn_if_edited_while_scaled(self, stepped: list[Tensor], finite: Tensor) -> None:
         """All of them edited is the mark of a `clip_grad_norm_` left over from another loop."""
         if self.scale is None or self.unscaled or len(stepped) < 2:
@@ -176,7 +208,7 @@ class Gradients:
                 "Every gradient was edited while it still carried the loss scale, so a limit such "
                 "as clip_grad_norm_'s was far too tight. Call run.unscale() before editing, or "
                 "pass clip_norm= to halfstep.prepare.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def clear(self) -> None:
