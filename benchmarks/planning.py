@@ -7,6 +7,7 @@ has allocated once a forward pass is over; tensors' data is not among it.
 """
 
 import cProfile
+import gc
 import pstats
 import tracemalloc
 
@@ -49,7 +50,13 @@ def planning_seconds(depth: int) -> float:
 def python_bytes(depth: int, steps: int) -> list[int]:
     step = start(depth)
     tracemalloc.start()
-    traced = [step() for _ in range(steps)]
+    traced = []
+    for index in range(steps):
+        if index in (4, steps - 1):
+            gc.collect()  # empties Python's free lists, which would look like growth
+            traced.append(step())
+        else:
+            step()
     tracemalloc.stop()
     return traced
 
@@ -57,11 +64,11 @@ def python_bytes(depth: int, steps: int) -> list[int]:
 def main() -> None:
     start(2)()  # loads the kernels
     rows = []
-    for depth, steps in ((12, 3), (120, 3), (2, 1000)):
+    for depth, steps in ((12, 6), (120, 6), (2, 1000)):
         traced = python_bytes(depth, steps)
-        kibibytes = (f"{traced[index] / 1024:.0f}" for index in (2, -1))
+        kibibytes = (f"{size / 1024:.0f}" for size in traced)
         rows.append((str(depth), f"{planning_seconds(depth) * 1e3:.1f}", str(steps), *kibibytes))
-    print_table(["Layers", "Planning, ms", "Steps", "KiB at step 3", "KiB at the last"], rows)
+    print_table(["Layers", "Planning, ms", "Steps", "KiB at step 5", "KiB at the last"], rows)
 
 
 if __name__ == "__main__":

@@ -17,9 +17,15 @@ _AUTOCAST = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Stock:
-    """Stock PyTorch with fused AdamW, and optionally autocast and a checkpoint for each block."""
+    """Stock PyTorch with fused AdamW. Checkpoints and compilation are for each block."""
 
-    def __init__(self, workload: Workload, autocast: str | None = None, checkpoint: bool = False):
+    def __init__(
+        self,
+        workload: Workload,
+        autocast: str | None = None,
+        checkpoint: bool = False,
+        compile: bool = False,
+    ):
         if autocast not in _AUTOCAST:
             raise ValueError(f"autocast must be bf16 or fp16, not {autocast!r}.")
         if not isinstance(checkpoint, bool):
@@ -32,6 +38,8 @@ class Stock:
             block.forward = partial(
                 torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False
             )
+        for block in workload.blocks if compile else ():
+            block.compile()
 
     def forward_and_backward(self) -> Tensor:
         with torch.autocast("cpu", dtype=self._dtype, enabled=self._dtype is not None):

@@ -3,8 +3,8 @@
     python benchmarks/step.py gpt stock stock:autocast=bf16 halfstep:precision=bf16
 
 Set-ups:
-    stock[:autocast=bf16|fp16][,checkpoint]   PyTorch with fused AdamW; fp32 by default
-    halfstep[:KEY=VALUE,...]                  any keyword arguments of halfstep.prepare
+    stock[:autocast=bf16|fp16][,checkpoint][,compile]   PyTorch with fused AdamW; fp32 by default
+    halfstep[:KEY=VALUE,...]                            any keyword arguments of halfstep.prepare
 
 Times come from rounds in one process, in each of which every set-up takes a step. The update is
 all that follows backward. Memory (Linux only) comes from a new process for each set-up: how far
