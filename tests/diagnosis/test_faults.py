@@ -206,3 +206,66 @@ def test_several_models():
     first, second = planted.healthy(), planted.forward_overflow()
     diagnosis = halfstep.diagnose([first, second], lambda: loss_of(second, first(planted.batch())))
     assert diagnosis.first_overflow == "model[1].3" and diagnosis.verified
+
+
+def verdict(model, closure):
+    (finding,) = halfstep.diagnose(model, closure).findings
+    return finding.kind, finding.module
+
+
+def test_missing_values_that_the_model_fills_in_are_not_blamed():
+    gaps = planted.batch()
+    gaps[3, 5] = math.nan
+
+    def filling(*middle):
+        return nn.Sequential(Calls(lambda m, x: x.nan_to_num()), planted.chain(*middle))
+
+    model = filling()
+    assert verdict(model, lambda: model(gaps).log().mean()) == ("bad_loss", None)
+    for function in (lambda m, x: x.log(), lambda m, x: (x * 0).sqrt()):
+        model = filling(Calls(function))
+        assert verdict(model, lambda m=model: loss_of(m, gaps)) == ("nan_in_fp32", "1.2")
+
+
+def test_the_logarithm_of_silence_is_bad_input():
+    model, power = planted.healthy()[2:], planted.batch().abs()
+    power[3, 5] = 0
+    features = power.log()
+    assert verdict(model, lambda: loss_of(model, features)) == ("bad_input", "")
+    assert verdict(model, lambda: loss_of(model, power.log())) == ("bad_input", "")
+
+
+def test_minus_infinity_on_purpose_is_not_blamed():
+    mask = torch.full((32, 16), -math.inf).triu(1)
+    model = Calls(lambda m, x, mask: (m.body(x) + mask).softmax(-1), body=planted.healthy())
+    inputs, targets = planted.batch(), torch.full((32, 16), math.nan)
+    assert verdict(model, lambda: F.mse_loss(model(inputs, mask), targets)) == ("bad_loss", None)
+    whole = torch.full_like(mask, -math.inf)
+    assert verdict(model, lambda: model(inputs, whole).mean()) == ("nan_in_fp32", "")
+    model.forbidden = nn.Parameter(mask)
+    assert verdict(model, lambda: (-model(inputs, model.forbidden)).log().mean())[0] == "bad_loss"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("running_var", math.nan), ("weight", -math.inf), ("bias", math.inf)]
+)
+def test_a_spoilt_norm_is_bad_weights(name, value):
+    model = planted.chain(nn.BatchNorm1d(16), nn.LayerNorm(16)).eval()
+    getattr(model[2], name).data[0] = value
+    assert verdict(model, lambda: loss_of(model)) == ("bad_weights", "2")
+
+
+@pytest.mark.parametrize("name", ["*", "?", "[4]"])
+def test_a_name_that_looks_like_a_pattern_selects_no_other(name):
+    model = nn.Sequential()
+    for key, layer in planted.forward_overflow().named_children():
+        model.add_module(name if key == "3" else key, layer)
+    diagnosis = diagnose(model)
+    assert diagnosis.first_overflow == name and diagnosis.matrix_share == 0.8
+    halfstep.prepare(model, precision=diagnosis.policy)
+    assert loss_of(model).isfinite()
+
+
+def test_a_terminal_gets_no_heading_without_content():
+    diagnosis = diagnose(planted.healthy())
+    assert "Ranges" in diagnosis._repr_html_() and "Ranges" not in str(diagnosis)

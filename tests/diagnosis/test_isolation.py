@@ -1,5 +1,6 @@
 import functools
 import gc
+import itertools
 import random
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 from diagnosis import planted
 from memory.watching import allocator_peak
-from support import assert_no_policy_is_active, assert_same, loss_of, mlp, prepare
+from support import Calls, assert_no_policy_is_active, assert_same, loss_of, mlp, prepare
 from torch import nn
 
 import halfstep
@@ -151,3 +152,34 @@ def test_it_holds_statistics_and_not_activations():
         assert allocator_peak(lambda: halfstep.diagnose(model, closure, "bf16")) < 1.1 * plain
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (lambda: torch.zeros(()), lambda source: source.add_(1).item()),
+        (lambda: torch.Generator().manual_seed(0), lambda s: torch.rand((), generator=s).item()),
+        (lambda: np.random.default_rng(0), lambda source: source.random()),
+        (lambda: np.random.RandomState(0), lambda source: source.rand()),
+        (lambda: random.Random(0), lambda source: source.random()),
+    ],
+)
+def test_a_modules_own_state_is_the_same_in_every_pass_and_after(make, draw):
+    model = Calls(lambda m, x: m.body(x) + 9 * draw(m.source), body=planted.healthy())
+    model.source = source = make()
+    assert not halfstep.diagnose(model, lambda: planted.loss_of(model)).findings
+    assert model.source is source and draw(source) == draw(make())
+
+
+def test_state_that_cannot_be_put_back_is_not_called_rounding():
+    calls = itertools.count()
+    model = nn.Sequential(planted.healthy(), Calls(lambda m, x: x + next(calls)))
+    with pytest.raises(ValueError, match=r"'1' .* other outputs each time"):
+        halfstep.diagnose(model, lambda: planted.loss_of(model))
+
+
+def test_a_model_that_edits_its_input_is_told_the_cure():
+    model, inputs = Calls(lambda m, x: m.body(x.div_(255)), body=planted.healthy()), planted.batch()
+    with pytest.raises(ValueError, match="hand it a clone"):
+        halfstep.diagnose(model, lambda: planted.loss_of(model, inputs))
+    assert not halfstep.diagnose(model, lambda: planted.loss_of(model, inputs.clone())).findings

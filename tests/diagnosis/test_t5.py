@@ -66,10 +66,10 @@ def test_flan_t5_trains_in_fp16_with_the_cure(precision, monkeypatch):
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     scaler = halfstep.LossScaler(init_scale=diagnosis.loss_scale)
     run = halfstep.prepare(model, optimizer, precision=diagnosis.policy, scaler=scaler)
-    losses = []
-    for _ in range(4):
-        losses.append(model(**batch).loss)
+    losses = [model(**batch).loss]
+    for _ in range(3):
         run.backward(losses[-1])
-        run.step()
+        assert run.step().applied
+        losses.append(model(**batch).loss)
     assert losses[0].item() == pytest.approx(fp32, rel=0.02)
     assert all(loss.isfinite() for loss in losses) and losses[-1] < 0.9 * losses[0]

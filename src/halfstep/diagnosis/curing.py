@@ -4,6 +4,7 @@ First the module at fault is widened, again and again, until a pass is sound. Th
 possible go back to 16 bits. Every step of both is a real pass.
 """
 
+import glob
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -127,4 +128,11 @@ def _shortened(entries: dict[str, torch.dtype], names: list[str]) -> dict[str, t
         if len(group) > 2 and group.isdisjoint(keys):
             exact = {name for name in names if fnmatchcase(name, pattern)} == group
             keys.update(dict.fromkeys(group if exact else (), pattern))
-    return {keys.get(name, name): dtype for name, dtype in entries.items()}
+    return {keys.get(name) or _literal(name, names): dtype for name, dtype in entries.items()}
+
+
+def _literal(name: str, names: list[str]) -> str:
+    """A policy reads a name as a pattern, so one such as "*" would select others too."""
+    escaped = glob.escape(name)
+    others = (other for other in names if other != name and fnmatchcase(other, name))
+    return escaped if escaped != name and any(others) else name

@@ -29,8 +29,8 @@ _MESSAGES = {
     "that is more than 10% off is that of {place}.",
     "bad_input": "Bad data: an input of {place} holds NaN or inf, and fp32 fails on it too. Check "
     f"the batch and its preprocessing. {_NO_CURE}",
-    "bad_weights": "Bad weights: those of {place} hold NaN or inf already. Go back to an earlier "
-    f"checkpoint. {_NO_CURE}",
+    "bad_weights": "Bad weights: the weights or buffers of {place} hold NaN or inf already. Go "
+    f"back to an earlier checkpoint. {_NO_CURE}",
     "bad_loss": "Bad loss: the model's outputs are finite, but the {result} is not{at}, in fp32 "
     f"too. Check the targets, and look for log(0), sqrt(0) and division by zero. {_NO_CURE}",
     "nan_in_fp32": "Not a matter of precision: the {result} first stops being finite in {place}"

@@ -1,7 +1,7 @@
 """Hold passes in 16 bits against the one in fp32: first the symptom, then its cause."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -11,16 +11,18 @@ import torch
 from torch import nn
 
 from halfstep.diagnosis.origins import Origin, Watch
-from halfstep.diagnosis.samples import Tally, pair
+from halfstep.diagnosis.samples import Summary, Tally, pair, summarise
 from halfstep.diagnosis.trials import Trial
 from halfstep.kernels.formats import FP16_MAX
 from halfstep.precision import Policy, PolicyAttachment
 from halfstep.scaling import LossScaler
+from halfstep.weights.storage import module_names
 
 # Unlike Policy("fp32"), this widens 16-bit inputs and switches a stock autocast off.
 _FP32 = Policy("bf16", modules={"": "fp32"})
 _LARGE_ERROR = 0.1
 _LOSS_TOLERANCE = 0.02
+_MASKED = ("softmax", "attention")  # operations that expect -inf, if not in a whole row
 _FEW_BITS = 16 * 2.0**-24  # below this, fp16 has fewer than four bits left
 
 
@@ -43,8 +45,12 @@ class Examiner:
         self.reference = self._run(self._fp32, reference=True)
 
     @cached_property
+    def _second_reference(self) -> Trial:
+        return self._run(self._fp32, watched=True, reference=True)
+
+    @property
     def watched_reference(self) -> Watch:
-        watch = self._run(self._fp32, watched=True, reference=True).watch
+        watch = self._second_reference.watch
         assert watch is not None
         return watch
 
@@ -54,15 +60,33 @@ class Examiner:
         forward = not math.isfinite(reference.loss)
         if not forward and reference.gradients_are_finite:
             return None
-        if reference.bad_input is not None:
+        origin = self.watched_reference.origin(backward=not forward)
+        inherited = self._is_inherited(origin)
+        if inherited and reference.bad_input is not None:
             return Fault("bad_input", reference.bad_input)
         for module in (module for model in self._models for module in model.modules()):
-            if any(map(_holds_nan, module.parameters(recurse=False))):
+            # -inf in a weight may forbid a transition, and a buffer may start from inf.
+            found = _summaries(module.parameters(recurse=False))
+            if any(each.broken or (inherited and each.low == -math.inf) for each in found):
                 return Fault("bad_weights", module)
-        origin = self.watched_reference.origin(backward=not forward)
+            if inherited and origin is not None and origin.module is module:
+                found = _summaries(module.buffers(recurse=False))
+                if any(each.broken for each in found):
+                    return Fault("bad_weights", module)
+        masking = origin is not None and any(word in origin.operation for word in _MASKED)
+        if inherited and reference.masked_input is not None and not masking:
+            return Fault("bad_input", reference.masked_input)
         if origin is None or origin.module is None:
             return Fault("bad_loss", None, origin=origin)
         return Fault("nan_in_fp32", origin.module, origin=origin)
+
+    def _is_inherited(self, origin: Origin | None) -> bool:
+        """Whether the model fails on values that it was given, which it may also absorb."""
+        if origin is None:
+            return True
+        if origin.module is None and not origin.backward:  # before the model, or after it?
+            return any(seen.activations.broken for seen in self.reference.modules.values())
+        return not origin.fresh
 
     def attempt(self, casts: PolicyAttachment, *, watched: bool = False) -> Trial:
         """A pass at the loss scale on which the scaler would settle."""
@@ -114,6 +138,8 @@ class Examiner:
         watch = trial.watch or self.run(trial.casts, trial.scale, watched=True).watch
         assert watch is not None
         harmless = self.watched_reference.starts
+        if not forward:
+            self._check_repeatable(drifting)
         # Drift may come from an overflow that was swallowed, as by 1 / inf.
         origin = watch.origin(backward=False, harmless=harmless, masks=forward)
         if forward or (drifting and origin is not None):
@@ -124,6 +150,20 @@ class Examiner:
         if drifting:
             return Fault("rounding", drifting[0], drifting[:1])
         return _backward_fault(watch.origin(backward=True, harmless=harmless))
+
+    def _check_repeatable(self, drifting: list[nn.Module]) -> None:
+        """Drift says nothing of 16 bits if fp32 drifts from itself."""
+        first, second = self.reference.modules, self._second_reference.modules
+        for module in drifting:
+            if module in second and _is_far_off(
+                first[module].activations, second[module].activations
+            ):
+                raise ValueError(
+                    f"{module_names(self._models)[module]!r} ({type(module).__name__}) gives other "
+                    "outputs each time, in fp32 too, so halfstep.diagnose cannot compare passes. "
+                    "Have the closure first reset whatever the model carries from call to call, "
+                    "such as a cache or a random generator."
+                )
 
     def _overflows_backward(self, trial: Trial) -> bool:
         return not trial.gradients_are_finite and not self._broken_modules(trial)
@@ -198,8 +238,8 @@ def _backward_fault(origin: Origin | None) -> Fault:
     return Fault("backward_overflow", next(iter(owners), None), suspects, origin)
 
 
-def _holds_nan(weight: torch.Tensor) -> bool:
-    return weight.is_floating_point() and not weight.detach().to_dense().isfinite().all()
+def _summaries(tensors: Iterable[torch.Tensor]) -> list[Summary]:
+    return [found for each in tensors if each.is_floating_point() and (found := summarise(each))]
 
 
 def _check_same_batch(first: Trial, second: Trial) -> None:
@@ -214,5 +254,6 @@ def _check_same_batch(first: Trial, second: Trial) -> None:
         if both is None or _LARGE_ERROR < both.error() < math.inf:
             raise ValueError(
                 "The closure gave the model other inputs the second time. halfstep.diagnose calls "
-                "it several times, so take the batch from the loader before, outside the closure."
+                "it several times, so take the batch from the loader before, outside the closure. "
+                "If the model edits its input in place, hand it a clone."
             )

@@ -43,6 +43,8 @@ def isolated(models: Sequence[nn.Module], casts: PolicyAttachment) -> Iterator[I
 
     with ExitStack() as stack:
         stack.enter_context(_same_random_state({weight.device for weight in weights}))
+        for value in (value for before in attributes for value in before.values()):
+            _rewind_later(value, stack)
         stack.enter_context(_torch.uncompiled())
         try:
             for override in overrides:
@@ -51,6 +53,9 @@ def isolated(models: Sequence[nn.Module], casts: PolicyAttachment) -> Iterator[I
                 weight.grad = None
             for module in modules:
                 _torch.replace_tensors(module, copy_of)
+                for name, value in vars(module).items():  # buffers in all but name
+                    if type(value) is Tensor and not value.requires_grad:
+                        vars(module)[name] = copy_of(value)
             casts.attach()
             _recompute_as_before(overrides)
             yield Isolated(casts, weights)
@@ -93,6 +98,18 @@ def _recompute_as_before(overrides: Sequence[object]) -> None:
     for cut in overrides:
         if isinstance(cut, Cut) and cut.region in twins:
             Cut(cut.module, twins[cut.region], cut.every)
+
+
+def _rewind_later(value: object, stack: ExitStack) -> None:
+    """A module may draw from a generator of its own."""
+    if isinstance(value, torch.Generator):
+        stack.callback(value.set_state, value.get_state())
+    elif isinstance(value, np.random.RandomState):
+        stack.callback(value.set_state, value.get_state(legacy=False))
+    elif isinstance(value, np.random.Generator):
+        stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif type(value) is random.Random:
+        stack.callback(value.setstate, value.getstate())
 
 
 @contextmanager

@@ -25,6 +25,7 @@ class Origin(NamedTuple):
     backward: bool
     after: nn.Module | None  # the child that had last returned
     sources: tuple[nn.Module, ...]  # in backward, the modules that this gradient is for
+    fresh: bool  # whether its operands were finite
 
 
 class Watch(_torch.TorchDispatchMode):
@@ -41,7 +42,7 @@ class Watch(_torch.TorchDispatchMode):
         super().__init__()
         self.starts: set[tuple[Any, ...]] = set()
         self.work: Counter[nn.Module | None] = Counter()
-        self._events: list[tuple[Origin, bool, bool]] = []  # broken? From finite operands?
+        self._events: list[tuple[Origin, bool]] = []  # and whether the result is broken
         self._stack: list[nn.Module | None] = [None]
         self._owners: dict[Any, nn.Module | None] = {}
         self._returned: nn.Module | None = None
@@ -101,16 +102,16 @@ class Watch(_torch.TorchDispatchMode):
         node = _torch.running_node() if len(self._stack) == 1 else None
         if node is None:
             origin = Origin(
-                self._stack[-1], name.strip("_"), _torch.in_backward(), self._returned, ()
+                self._stack[-1], name.strip("_"), _torch.in_backward(), self._returned, (), fresh
             )
         else:
             owners = (self._owners.get(earlier) for earlier, _ in node.next_functions)
             sources = tuple(owner for owner in owners if owner is not None)
             name = node.name().rpartition(":")[2].rstrip("0123456789")
-            origin = Origin(self._owners.get(node), name, True, None, sources)
+            origin = Origin(self._owners.get(node), name, True, None, sources, fresh)
         if fresh or broken:
             self.starts.add(origin[:3])
-            self._events.append((origin, broken, fresh))
+            self._events.append((origin, broken))
 
     def origin(
         self, *, backward: bool, harmless: Container[Any] = (), masks: bool = True
@@ -121,11 +122,11 @@ class Watch(_torch.TorchDispatchMode):
         only with `masks`.
         """
         negative = None
-        for origin, broken, fresh in self._events:
+        for origin, broken in self._events:
             if origin.backward != backward or origin[:3] in harmless:
                 continue
             if broken:
-                return origin if fresh else negative or origin
+                return origin if origin.fresh else negative or origin
             if backward:
                 return origin
             negative = origin

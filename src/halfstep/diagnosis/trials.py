@@ -37,6 +37,7 @@ class Trial:
             lent their weights.
         inputs: Of the first call.
         bad_input: The first module that the closure handed NaN or +inf.
+        masked_input: The first that it handed -inf, as a mask does, or the logarithm of zero.
         weights: Each parameter that got a gradient, and that gradient.
         watch: Set if the pass was `watched`.
     """
@@ -55,6 +56,7 @@ class Trial:
         self.modules: dict[nn.Module, Seen] = {}
         self.inputs: list[Summary | None] | None = None
         self.bad_input: nn.Module | None = None
+        self.masked_input: nn.Module | None = None
         self.weights: dict[Tensor, tuple[Summary | None, Summary | None]] = {}
         self.watch = Watch() if watched else None
         self.loss = math.nan
@@ -152,6 +154,8 @@ class Trial:
         sound = not any(seen.activations.broken for seen in self.modules.values())
         if self.bad_input is None and sound and any(each and each.broken for each in summaries):
             self.bad_input = module
+        if self.masked_input is None and any(each and each.low == -math.inf for each in summaries):
+            self.masked_input = module
 
     def _note_outputs(self, seen: Seen, outputs: list[Tensor], replaying: bool) -> None:
         """The first that is not a scalar: the others tend to be masks, caches and losses."""

@@ -99,9 +99,6 @@ class Table(NamedTuple):
 class Plot(NamedTuple):
     draw: Callable[[], str]  # SVG
 
-    def text(self) -> str:
-        return ""
-
     def html(self) -> str:
         return self.draw()
 
@@ -116,7 +113,12 @@ class Presentable:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        return "\n\n".join(filter(None, (block.text() for block in self._blocks())))
+        blocks = [block for block in self._blocks() if not isinstance(block, Plot)]
+        return "\n\n".join(
+            block.text()
+            for block, following in zip(blocks, [*blocks[1:], None], strict=True)
+            if not (isinstance(block, Heading) and isinstance(following, Heading))  # only of plots
+        )
 
     def _repr_html_(self) -> str:
         return f"<style>{STYLE}</style>{self._section()}"
