@@ -147,8 +147,8 @@ class TwoOptimizers(Small):
         return sgd(self.model[0].parameters()), sgd(self.model[4].parameters())
 
 
-def moved_by(module, precision, seeds=range(8), **settings):
-    trainer(precision, max_epochs=1, **settings).fit(module, DataLoader(list(seeds), None))
+def moved_by(module, precision, seeds=range(8), epochs=1, **settings):
+    trainer(precision, max_epochs=epochs, **settings).fit(module, DataLoader(list(seeds), None))
     return {k: v - mlp().state_dict()[k] for k, v in module.model.state_dict().items()}
 
 
@@ -163,6 +163,24 @@ def moved_by(module, precision, seeds=range(8), **settings):
 )
 def test_other_loops_match_fp32(make, settings):
     found, expected = (moved_by(make(), each, **settings) for each in ("fp16", None))
+    assert relative_error(found, expected) < 3 * tolerance("fp16")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lightning.pytorch.callbacks.EMAWeightAveraging,
+        lambda: lightning.pytorch.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1),
+    ],
+)
+def test_an_average_of_weights_needs_them_in_fp32(make):
+    module = Small()
+    with pytest.raises(ValueError, match="bf16-mixed"):
+        moved_by(module, "bf16", callbacks=[make()])
+    assert_same(module.model.state_dict(), mlp().state_dict())
+    found, expected = (
+        moved_by(Small(), each, epochs=3, callbacks=[make()]) for each in ("fp16-mixed", None)
+    )
     assert relative_error(found, expected) < 3 * tolerance("fp16")
 
 

@@ -9,6 +9,7 @@ import torch
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import Precision as _FabricBase
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins import Precision as _TrainerBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -113,6 +114,8 @@ class TrainerPrecision(_Plugin, _TrainerBase):
                 f"{type(module).__name__} overrides backward(), which halfstep must run itself. "
                 "Remove it, or pass its arguments to self.manual_backward()."
             )
+        if module.trainer.state.fn == "fit" and self._driver.policy.weights is not torch.float32:
+            _check_no_averaging(module.trainer.callbacks)
         self.teardown()  # the tuner sets up several times
         self._driver.attach(module.to(module.trainer.strategy.root_device))
         return module
@@ -200,6 +203,16 @@ def _check_strategy(strategy: object) -> None:
             f"halfstep's plugins do not work with {type(strategy).__name__}. Use one device or "
             "strategy='ddp'."
         )
+
+
+def _check_no_averaging(callbacks: list[Callback]) -> None:
+    """They pass their average through the model's weights, some at every validation."""
+    for callback in callbacks:
+        if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
+            raise ValueError(
+                f"{type(callback).__name__} would have its average rounded to the 16 bits of the "
+                "weights. Keep them in fp32, with TrainerPrecision('bf16-mixed') or 'fp16-mixed'."
+            )
 
 
 def _arguments_of_setup() -> dict[str, Any]:
