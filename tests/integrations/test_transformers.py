@@ -71,6 +71,12 @@ def test_it_learns_as_in_fp32_resumes_and_saves_masters(
     assert_same(GPT2LMHeadModel.from_pretrained(tmp_path / "final").state_dict(), run.export())
 
 
+def test_a_run_in_fp16_is_resumed_in_bf16(stock, tmp_path):
+    train(gpt(0), tmp_path, "fp16")
+    _, run = train(gpt(1), tmp_path / "again", "bf16", tmp_path)
+    assert final_loss(run.export()) == pytest.approx(final_loss(stock.model.state_dict()), rel=0.01)
+
+
 def test_the_peak_is_the_bare_loops(tmp_path, record_property):
     settings = {"max_steps": 2, "gradient_accumulation_steps": 1, "save_strategy": "no"}
     model = gpt(width=256)

@@ -80,6 +80,8 @@ class _Bridge:
         self._replace(trainer, "_save", self._save)
         self._replace(trainer, "_load_from_checkpoint", self._load)
         self._replace(trainer, "_load_best_model", self._load)
+        if driver.scaler is None:  # a checkpoint made in fp16 has a scale that is of no use now
+            self._replace(trainer, "_load_scaler", lambda *_: None)
 
     def _replace(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
         original = getattr(owner, name)
