@@ -118,6 +118,25 @@ def two_hold_half_the_state_each(rank):
         assert 0.45 < share <= 0.55, share
 
 
+def two_report_their_own_parts(rank):
+    def reports(wrap, state):
+        model = wrap(Net(width=128))
+        run = prepare(model, torch.optim.AdamW(model.parameters()), "bf16", state=state)
+        projected = run.report()
+        run.backward(own_loss(model, 0))
+        run.step()
+        return projected, run.report()
+
+    for state in ("exact", "compact"):
+        for part, whole in zip(reports(shard, state), reports(lambda m: m, state), strict=True):
+            assert part.state == state
+            for side, kind in itertools.product(
+                ("bytes", "stock_bytes"), ("weights", "masters", "moments", "gradients")
+            ):
+                found, expected = (getattr(getattr(each, side), kind) for each in (part, whole))
+                assert found == pytest.approx(expected / 2, rel=0.02), (state, side, kind)
+
+
 def two_add_one_small_collective_and_replay_none(rank):
     def traffic(run, model):
         train(run, model, [0])

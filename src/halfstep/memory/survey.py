@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from halfstep import _torch
+from halfstep import _torch_fsdp as fsdp
 from halfstep.memory import storages
 from halfstep.memory.budget import Budget
 from halfstep.memory.census import Census
@@ -85,7 +86,7 @@ class Survey:
 
     def _gradient_bytes(self, weights: list[nn.Parameter]) -> int:
         grads = [w.grad for w in weights if w.grad is not None and w.device == self._device]
-        return sum(map(storages.size_of, grads))
+        return sum(storages.size_of(fsdp.local(grad)) for grad in grads)
 
     def _keep(self, census: Census, trace: "_Trace", planned_peak: int | None) -> None:
         found = Pass(

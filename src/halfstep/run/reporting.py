@@ -19,6 +19,7 @@ from halfstep.report.records import Bytes, Level, RegionBytes, ScaleBin
 from halfstep.report.wording import dtype_name
 from halfstep.stepping import Stepper
 from halfstep.stepping.footprint import FootprintCounter
+from halfstep.stepping.sharded import own_parts
 from halfstep.weights.masters import Masters
 from halfstep.weights.storage import module_names
 
@@ -35,10 +36,11 @@ def gather(
     device, seen = memory.device, memory.survey.highest
     counter = FootprintCounter(models, masters, stepper)
     footprint = counter(device)
-    weights = [weight for weight in stepper.gradients.names if weight.device == device]
+    parts, optimizers = own_parts(stepper.shards, stepper.gradients.names, stepper.optimizers)
+    weights = [weight for weight in parts if weight.device == device]
     buffers = list({b: None for model in models for b in model.buffers() if b.device == device})
     extras = _total(extra for weight in weights if (extra := masters.extra(weight)) is not None)
-    states = [bound.optimizer.state.values() for bound in stepper.optimizers]
+    states = [bound.optimizer.state.values() for bound in optimizers]
     moments = _total(t for state in states for t in tensors_in([*state]) if t.device == device)
     trained = [weight for weight in weights if weight.requires_grad and stepper.optimizers]
     ours = Bytes(
@@ -48,11 +50,11 @@ def gather(
         gradients=seen.gradients if seen is not None and seen.gradients else _total(trained),
         activations=None if seen is None else seen.activations,
     )
-    compact = any(bound._exact.compact for bound in stepper.optimizers)
+    compact = any(bound._exact.compact for bound in optimizers)
     stock = Bytes(
         weights=sum(map(_in_fp32, weights)) + _total(buffers),
         masters=0,
-        moments=_unpacked_moments(stepper, counter, device) if compact else ours.moments,
+        moments=_unpacked_moments(optimizers, counter, device) if compact else ours.moments,
         gradients=sum(map(_in_fp32, trained)),
         activations=None if seen is None else seen.activations_in_fp32,
     )
@@ -93,11 +95,13 @@ def _in_fp32(weight: Tensor) -> int:
     return max(size_of(weight), 4 * weight.numel() * weight.is_floating_point())
 
 
-def _unpacked_moments(stepper: Stepper, counter: FootprintCounter, device: torch.device) -> int:
+def _unpacked_moments(
+    optimizers: Sequence[BoundOptimizer], counter: FootprintCounter, device: torch.device
+) -> int:
     return int(
         sum(
             weight.numel() * counter.state_size(bound.optimizer, index)
-            for bound in stepper.optimizers
+            for bound in optimizers
             for index, group in enumerate(bound.optimizer.param_groups)
             for weight in group["params"]
             if weight.requires_grad and weight.device == device

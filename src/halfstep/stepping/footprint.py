@@ -14,6 +14,7 @@ from halfstep.kernels.formats import COMPACT_EXTRA, EXTRA_DTYPES, HALF_DTYPES
 from halfstep.kernels.packing import GROUP
 from halfstep.memory.budget import Footprint
 from halfstep.memory.storages import has_storage
+from halfstep.stepping.sharded import own_parts
 from halfstep.stepping.stages import Stepper
 from halfstep.weights.masters import Masters
 
@@ -30,12 +31,13 @@ class FootprintCounter:
     def __call__(self, device: torch.device) -> Footprint:
         stepper = self._stepper
         stepper.refresh()
-        weights = [weight for weight in stepper.gradients.names if weight.device == device]
+        parts, optimizers = own_parts(stepper.shards, stepper.gradients.names, stepper.optimizers)
+        weights = [weight for weight in parts if weight.device == device]
         trained = [weight for weight in weights if weight.requires_grad]
         buffers = [b for model in self._models for b in model.buffers() if b.device == device]
         held = [extra for weight in weights if (extra := self._masters.extra(weight)) is not None]
         to_come = update = 0.0
-        for bound in stepper.optimizers:
+        for bound in optimizers:
             stepped = 0
             for index, group in enumerate(bound.optimizer.param_groups):
                 for weight in group["params"]:

@@ -1,6 +1,7 @@
 """Step a sharded model's optimizer through a double that holds this rank's parts."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -80,6 +81,18 @@ class ShardedOptimizer(BoundOptimizer):
 
     def is_fused(self) -> bool:
         return True
+
+
+def own_parts(
+    shards: Shards | None, weights: Iterable[Tensor], optimizers: Iterable[BoundOptimizer]
+) -> tuple[list[Tensor], list[BoundOptimizer]]:
+    """The weights and the optimizers as this rank holds them, for whoever counts bytes."""
+    doubles = []
+    for bound in optimizers:
+        if isinstance(bound, ShardedOptimizer):
+            bound.update_double()
+        doubles.append(bound.double if isinstance(bound, ShardedOptimizer) else bound)
+    return list(map(shards.twin, weights) if shards else weights), doubles
 
 
 def _refuse(*_: object) -> None:
