@@ -75,7 +75,7 @@ class FootprintCounter:
 def _probe(optimizer: Optimizer, group: dict[str, Any]) -> float:
     """Bytes of state for each element, from a step of a copy on a small stand-in."""
     kind: Any = next(k for k in type(optimizer).__mro__ if not k.__module__.startswith("halfstep."))
-    if not kind.__module__.startswith("torch.optim."):
+    if kind.__module__.split(".")[:2] != ["torch", "optim"]:
         return _LIKE_ADAM  # nobody else's code is run for a guess
     weight = torch.ones(_PROBE, dtype=torch.float32, device="cpu")
     weight.grad = torch.ones_like(weight)
