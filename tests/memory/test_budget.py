@@ -89,7 +89,9 @@ def test_the_peak_is_within_the_budget_and_near_it(step, precision, budget):
     assert 0.8 * budget < peak <= budget < unbounded
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adafactor, torch.optim.Adamax, torch.optim.AdamW])
+@pytest.mark.parametrize(
+    "optimizer", [torch.optim.SGD, torch.optim.Adafactor, torch.optim.Adamax, torch.optim.AdamW]
+)
 def test_an_impossible_budget_names_the_least_that_will_do(optimizer):
     model, run = start(optimizer, memory="2MiB")
     before = run.state_dict()
