@@ -9,6 +9,7 @@ import random
 import sys
 import weakref
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -389,6 +390,14 @@ def test_jagged_tensors():
         model(x).values().square().sum().backward()
 
     both(mlp, use)
+
+
+def test_a_pickle_from_the_first_release_still_opens():
+    model = torch.load(Path(__file__).parent / "data" / "recomputed.pt", weights_only=False)
+    assert all(map(is_recomputed, model))
+    x = torch.randn(4, 2)
+    expected = F.linear(F.linear(x, *model[0].parameters()), *model[1].parameters())
+    assert torch.equal(model(x), expected)
 
 
 def test_a_shallow_copy_runs_itself():

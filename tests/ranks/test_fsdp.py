@@ -3,6 +3,8 @@
 import gc
 import itertools
 import os
+import pickle
+import shutil
 import signal
 from pathlib import Path
 
@@ -173,6 +175,39 @@ def two_resume_bit_for_bit(rank):
         assert resumed.scaler.state_dict() == run.scaler.state_dict()
         assert len(list(Path(state).iterdir())) == 2
         torch.save((saved, later), f"{state}{rank}.pt")
+
+
+SAMPLE = Path(__file__).parent / "data" / "version_1"
+
+
+def sample_run(steps):
+    torch.manual_seed(0)
+    model = shard(nn.Linear(4, 3))
+    run = prepare(model, torch.optim.AdamW(model.parameters()), "bf16")
+    for _ in range(steps):
+        run.backward(model(torch.ones(2, 4)).sum())
+        run.step()
+    return run, model
+
+
+def two_open_a_folder_of_format_version_1(rank):
+    (loaded, model), (expected, _) = sample_run(0), sample_run(3)
+    assert loaded.load(SAMPLE) == {"steps": 2}
+    loaded.backward(model(torch.ones(2, 4)).sum())
+    loaded.step()
+    assert relative_error(loaded.export(), expected.export()) < 1e-6
+
+
+def two_run_no_code_from_a_folder(rank):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("sprung",)
+
+    copy = Path(shutil.copytree(SAMPLE, f"trapped{rank}"))
+    next(copy.glob("*/.metadata")).write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(ValueError, match="would run code"):
+        sample_run(0)[0].load(copy)
+    assert not Path("sprung").exists()
 
 
 def two_refuse_wrong_set_ups(rank):

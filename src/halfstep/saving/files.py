@@ -14,6 +14,13 @@ from torch.utils.serialization import config
 
 PathLike = str | os.PathLike[str]
 
+_SHARD_HELPERS = {
+    ("torch", "Size"),
+    ("torch.serialization", "_get_layout"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    *((m, f"{kind}Path") for m in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
+}
+
 
 def write(path: PathLike, state: dict[str, Any]) -> None:
     """Replace the file only with one that is on the disk, whole, and known to load."""
@@ -90,6 +97,33 @@ def read(path: PathLike) -> Any:
             ) from error
 
 
+class _OnlyShardRecords(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if "." not in name and (module, name) in _SHARD_HELPERS:
+            return super().find_class(module, name)
+        if "." not in name and module in ("torch", "torch.distributed.checkpoint.metadata"):
+            found = super().find_class(module, name)
+            is_record = isinstance(found, type) and found.__module__ == module != "torch"
+            if is_record or isinstance(found, torch.dtype):
+                return found
+        raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
+
+
+def check_shard_metadata(folder: Path) -> None:
+    """`torch.distributed.checkpoint` would unpickle this file, and what it lists, unchecked."""
+    shown = repr(str(folder))
+    try:
+        with (folder / ".metadata").open("rb") as file:
+            listed = _OnlyShardRecords(file).load().state_dict_metadata.values()
+        if {type(each).__name__ for each in listed} - {"TensorStorageMetadata"}:
+            raise pickle.UnpicklingError("it lists objects that are not tensors")
+    except Exception as error:  # a damaged pickle can fail in almost any way
+        raise ValueError(
+            f"The metadata of {shown} is damaged, or would run code ({_culprit(error)}). Load a "
+            "folder that run.save() wrote."
+        ) from error
+
+
 def _check_archive(file: Any) -> None:
     """Torch stores checksums but does not compare them, and a flipped bit would go unnoticed."""
     with zipfile.ZipFile(file) as archive:
@@ -100,4 +134,4 @@ def _check_archive(file: Any) -> None:
 
 def _culprit(error: Exception) -> str:
     named = re.search(r"GLOBAL (\S+)", str(error))
-    return f"it holds {named[1]!r}" if named else repr(str(error).splitlines()[0])
+    return f"it holds {named[1]!r}" if named else repr(str(error).partition("\n")[0])

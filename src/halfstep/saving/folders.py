@@ -155,6 +155,7 @@ class Folders:
             )
         folder, same_layout = root / Path(index["folder"]).name, index["layout"] == self._layout()
         own = files.read(folder / f"rank{dist.get_rank() if same_layout else 0}.pt")
+        files.check_shard_metadata(folder)
         for part, ours in self._outline().items():
             if own["outline"][part] != ours:
                 raise ValueError(
