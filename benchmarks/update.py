@@ -123,16 +123,17 @@ def time_updates(width: int, rounds: int, device: torch.device) -> None:
 def check_assembly() -> bool:
     """Whether each kernel does its arithmetic in vector registers, on x86 or ARM."""
     from halfstep.kernels.cpu import spans
+    from halfstep.kernels.cpu.emitting import span_of
     from halfstep.kernels.cpu.formats import BF16, FP16
 
     rows = []
     for name, kind in (("bf16", BF16), ("fp16", FP16)):
         kernels = {
-            "norm": spans.sum_squares(kind),
-            "exact Adam": spans.adam(kind, kind, False),
-            "exact SGD": spans.sgd(kind, kind, True),
-            "compact Adam": spans.compact(kind, kind, 2),
-            "compact SGD": spans.compact(kind, kind, 1),
+            "norm": span_of(spans.sum_squares, kind),
+            "exact Adam": span_of(spans.adam, kind, kind, False),
+            "exact SGD": span_of(spans.sgd, kind, kind, True),
+            "compact Adam": span_of(spans.compact, kind, kind, 2),
+            "compact SGD": span_of(spans.compact, kind, kind, 1),
         }
         for label, kernel in kernels.items():
             text = kernel._library.get_asm_str()

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _C: Any = torch._C
+_PLAIN = (Tensor, nn.Parameter)
 _BACKWARD_OWNER = "halfstep.backward_owner"
 
 # Module methods that an instance attribute can stand in for.
@@ -182,6 +183,9 @@ def top_dispatch_mode(kind: type) -> Any:
     return None
 
 
+has_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+
+
 def schema(operation: Any) -> Any:
     return operation._schema
 
@@ -254,8 +258,8 @@ def cpu_multiplies_in(dtype: torch.dtype) -> bool:
     return present and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def cpu_suits_our_attention() -> bool:
-    """It multiplies in fp32 with AVX. Where there is AMX, torch's own kernel uses that."""
+def cpu_suits_our_kernels() -> bool:
+    """They multiply in fp32 with AVX. Where there is AMX, torch's own use that."""
     features = torch.cpu.get_capabilities()
     return bool(features.get("avx2") and features.get("fma3") and not features.get("amx_bf16"))
 
@@ -263,12 +267,31 @@ def cpu_suits_our_attention() -> bool:
 def has_own_memory(tensor: Tensor) -> bool:
     """Whether an address and strides reach its values: not so for subclasses or under `vmap`."""
     return (
-        type(tensor) in (Tensor, nn.Parameter)
+        type(tensor) in _PLAIN
         and tensor.layout is torch.strided
         and _C._has_storage(tensor)
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
         and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
     )
+
+
+def are_plain_on_cpu(values: Iterable[Any], dtypes: Container[torch.dtype]) -> bool:
+    """Whether all but None have their own memory there, and one of these real dtypes."""
+    for value in values:
+        if value is not None and not (
+            type(value) in _PLAIN
+            and value.is_cpu
+            and value.dtype in dtypes
+            and _C._has_storage(value)  # unlike sparse and batched ones
+            and not (value.is_nested or value.is_neg() or value._is_zerotensor())
+        ):
+            return False
+    return True
+
+
+def untransformed_apply(function: Any) -> Callable[..., Any]:
+    """An `autograd.Function`'s `apply`, without the Python that serves only `torch.func`."""
+    return super(torch.autograd.Function, function).apply
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -321,9 +344,9 @@ def gradient_hooks(tensor: Tensor) -> Sequence[object]:
     return list((tensor._backward_hooks or {}).values())
 
 
-def is_transforming_or_dual() -> bool:
-    """Also whether forward-mode derivatives are being taken."""
-    return is_transforming() or torch.autograd.forward_ad._current_level >= 0
+def needs_stock_operations() -> bool:
+    """Whether something is tracing, or forward-mode derivatives are being taken."""
+    return is_transforming() or torch.autograd.forward_ad._current_level >= 0 or _C._is_tracing()
 
 
 def is_transforming() -> bool:

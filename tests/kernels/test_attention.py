@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import python, relative_error
+from support import relative_error
 
 from halfstep.kernels import attention as definition
 from halfstep.kernels.cpu import attention as kernel
@@ -45,7 +45,7 @@ def by_torch(dtype, inputs, options, d_out):
 @given(
     dtype=st.sampled_from([torch.bfloat16, torch.float16]),
     sizes=st.tuples(*[st.integers(1, 2)] * 3),
-    lengths=st.tuples(*[st.sampled_from([1, 7, 63, 64, 65, 128, 150])] * 2),
+    lengths=st.tuples(*[st.sampled_from([1, 7, 63, 64, 65, 96, 97, 128, 200])] * 2),
     width=st.sampled_from([1, 8, 20, 32, 64, 80]),
     masking=st.sampled_from(MASKS),
     spread=st.sampled_from([1.0, 30.0]),
@@ -78,24 +78,11 @@ def test_what_is_not_finite_reaches_the_gradients(bad, place):
     assert not all(grad.isfinite().all() for grad in by(kernel, inputs, options, d_out)[1:])
 
 
-def test_threads_and_avx2_change_no_result(tmp_path):
-    given = problem(torch.bfloat16, 2, 2, 2, 150, 150, 40, "causal")
-    torch.save((given, by(kernel, *given)), tmp_path / "case.pt")
-    python(
-        """
-        import runpy, sys, torch
-        by, kernel = map(runpy.run_path(sys.argv[2]).get, ("by", "kernel"))
-        from support import assert_same, relative_error
-        given, expected = torch.load(sys.argv[1])
-        torch.set_num_threads(1)
-        alone = by(kernel, *given)
-        torch.set_num_threads(2)
-        assert_same(by(kernel, *given), alone)
-        assert relative_error(alone, expected) < 1e-3
-        """,
-        tmp_path / "case.pt",
-        __file__,
-        **{"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
-        if torch.cpu.get_capabilities().get("avx2")
-        else {},
-    )
+def test_no_head_is_spoilt_by_the_one_before():
+    """A thread reuses its memory, and padding holds what the last head left there."""
+    inputs, options, d_out = problem(torch.float16, 3, 1, 1, 70, 101, 21, "causal")
+    clean = by(kernel, inputs, options, d_out)
+    for tensor in (*inputs[:3], d_out):
+        tensor[:2] = torch.nan
+    for found, expected in zip(by(kernel, inputs, options, d_out), clean, strict=True):
+        assert torch.equal(found[2], expected[2])

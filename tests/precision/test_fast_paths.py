@@ -26,11 +26,11 @@ ROWS, CLASSES = 130, 33_000
 
 @pytest.fixture(autouse=True)
 def _on_any_cpu(monkeypatch):
-    monkeypatch.setattr(_torch, "cpu_suits_our_attention", lambda: True)
+    monkeypatch.setattr(_torch, "cpu_suits_our_kernels", lambda: True)
 
 
 def taken(run):
-    return set(run.report().operations)
+    return {line for line in run.report().operations if not line.startswith("wide product")}
 
 
 def attending(**options):
@@ -55,7 +55,7 @@ def test_attention_learns_like_fp32(options, narrow, kernels):
     ("options", "length", "reason"),
     [
         ({"dropout_p": 1e-9}, 130, "dropout"),
-        ({}, 20, "fewer than 128 positions"),
+        ({}, 9, "fewer than {} positions"),
         (
             {"attn_mask": torch.zeros(130, 130, requires_grad=True)},
             130,
@@ -63,7 +63,8 @@ def test_attention_learns_like_fp32(options, narrow, kernels):
         ),
     ],
 )
-def test_other_forms_of_attention_go_to_torch(options, length, reason):
+def test_other_forms_of_attention_go_to_torch(options, length, reason, arithmetic):
+    reason = reason.format(128 if arithmetic == "native" else 16)
     x = torch.randn(2, length, 8)
     run, _ = assert_learns_like_fp32(attending(**options), lambda m: probe(m(x)), "bf16")
     assert taken(run) == {f"attention: torch's ({reason})"}

@@ -15,6 +15,8 @@ from support import (
 )
 from torch import nn
 
+from halfstep.precision import table
+
 IN_16_BITS = {
     "linear": lambda x: F.linear(x, x),
     "linear by keyword": lambda x: F.linear(input=x, weight=x),
@@ -235,3 +237,13 @@ def test_torch_func_gives_per_sample_gradients(narrow, arithmetic):
     expected = per_sample(model)
     with_sgd(model, narrow)
     assert relative_error(per_sample(model), expected) < 0.03
+
+
+def test_no_function_stands_in_two_rows_of_the_table():
+    """Two names can be one function to a dictionary, as `torch.spmm` and `torch.mm` are."""
+    rows = {}
+    for title, names in vars(table).items():
+        for name in names if title.isupper() and not title.startswith("_") else ():
+            for function in table.spellings(name):
+                assert rows.setdefault(function, title) == title, name
+    assert rows[torch.mm] == "PRODUCTS"

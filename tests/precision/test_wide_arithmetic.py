@@ -7,12 +7,16 @@ import torch
 import torch.nn.functional as F
 from support import compute_dtype, prepare, relative_error
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
+from halfstep import _torch
 from halfstep.ops import wide
 
 CASES = {
     "linear": (F.linear, [(2, 5, 300), (7, 300), (7,)]),
+    "addmm": (torch.addmm, [(7,), (5, 300), (300, 7)]),
     "transposed matmul": (lambda a, b: a @ b.t(), [(5, 300), (7, 300)]),
     "matmul": (torch.matmul, [(300,), (300, 7)]),
     "broadcast matmul": (torch.matmul, [(2, 1, 5, 30), (3, 30, 4)]),
@@ -21,16 +25,28 @@ CASES = {
 }
 
 
-@pytest.fixture
-def policy(stored, monkeypatch):
+def wide_run(stored, monkeypatch, ours):
     monkeypatch.setenv("HALFSTEP_ARITHMETIC", "wide")
-    return prepare(nn.Identity(), None, stored).autocast
+    monkeypatch.setattr(_torch, "cpu_suits_our_kernels", lambda: ours)
+    return prepare(nn.Identity(), None, stored)
 
 
-@pytest.fixture(params=["whole", "in tiles"])
-def tiles(request, monkeypatch):
+@pytest.fixture
+def by_torch(stored, monkeypatch):
+    """On a CPU that our kernels do not suit."""
+    return wide_run(stored, monkeypatch, ours=False).autocast
+
+
+@pytest.fixture
+def by_kernel(stored, monkeypatch):
+    return wide_run(stored, monkeypatch, ours=True)
+
+
+@pytest.fixture(params=["whole", "in tiles", "our kernel"])
+def policy(request, stored, monkeypatch):
     if request.param == "in tiles":
         monkeypatch.setattr(wide, "TILE", 900)
+    return wide_run(stored, monkeypatch, request.param == "our kernel").autocast
 
 
 def operands(name, stored):
@@ -50,13 +66,15 @@ class Watch(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if any(word in func.__name__ for word in ("mm", "mv", "convolution", "attention")):
             self.multiplied.add(args[0].dtype)
+        if func.namespace == "halfstep":
+            self.multiplied.add("by our kernel")
         if func is torch.ops.aten._to_copy.default and result.dtype is torch.float32:
             self.made.append((weakref.ref(result.untyped_storage()), result.numel()))
         return result
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_results_and_gradients_are_rounded_once(name, stored, policy, tiles):
+def test_results_and_gradients_are_rounded_once(name, stored, policy):
     function, given = CASES[name][0], operands(name, stored)
     exact = [tensor.detach().double().requires_grad_() for tensor in given]
     with policy():
@@ -71,29 +89,29 @@ def test_results_and_gradients_are_rounded_once(name, stored, policy, tiles):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_nothing_is_multiplied_in_16_bits(name, stored, policy, tiles):
+def test_nothing_is_multiplied_in_16_bits(name, stored, policy):
     given = operands(name, stored)
     with Watch() as watch:
         with policy():
             result = CASES[name][0](*given)
         result.sum().backward()
-    assert watch.multiplied == {torch.float32}
+    assert watch.multiplied in ({torch.float32}, {"by our kernel"})
 
 
 @pytest.mark.parametrize("name", ["linear", "transposed matmul", "convolution", "attention"])
-def test_widened_copies_are_not_kept_for_backward(name, stored, policy):
+def test_widened_copies_are_not_kept_for_backward(name, stored, by_torch):
     given = operands(name, stored)
-    with Watch() as watch, policy():
+    with Watch() as watch, by_torch():
         result = CASES[name][0](*given)
     assert result.grad_fn is not None
     assert len(watch.made) >= len(given)
     assert [size for storage, size in watch.made if storage() is not None] == []
 
 
-def test_a_large_weight_is_never_widened_whole(stored, policy):
+def test_a_large_weight_is_never_widened_whole(stored, by_torch):
     weight = torch.ones(wide.TILE // 64 + 5, 64, dtype=compute_dtype(stored), requires_grad=True)
     with Watch() as watch:
-        with policy():
+        with by_torch():
             result = F.linear(torch.ones(2, 64), weight)
         result.sum().backward()
     assert (result == 64).all()
@@ -102,7 +120,7 @@ def test_a_large_weight_is_never_widened_whole(stored, policy):
 
 
 @pytest.mark.parametrize("name", ["linear", "broadcast matmul", "convolution"])
-def test_double_backward(name, stored, policy, tiles):
+def test_double_backward(name, stored, policy):
     def penalty_gradient(result, given):
         (inner,) = torch.autograd.grad((result / 16).sin().sum(), given[0], create_graph=True)
         return torch.autograd.grad(inner.double().square().sum(), given[:2])
@@ -115,10 +133,101 @@ def test_double_backward(name, stored, policy, tiles):
     assert relative_error(found, penalty_gradient(function(*exact), exact)) < 0.02
 
 
-def test_an_edit_before_backward_is_refused(stored, policy, tiles):
+def test_an_edit_before_backward_is_refused(stored, policy):
     given = operands("linear", stored)
     with policy():
         result = F.linear(*given)
     given[1].detach().add_(1)
     with pytest.raises(RuntimeError, match=r"inplace"):
         result.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "route"),
+    [
+        (lambda x, w, b: F.linear(x, bias=b, weight=w), [(4, 6), (3, 6), (3,)], "halfstep's"),
+        (lambda x, w: F.linear(input=x, weight=w), [(6,), (3, 6)], "halfstep's"),
+        (lambda x, w: F.linear(x.transpose(0, 1), w), [(2, 4, 6), (3, 6)], "halfstep's"),
+        (lambda x: x @ x, [(6, 6)], "halfstep's"),
+        (torch.mm, [(4, 6), (6, 3)], "halfstep's"),
+        (torch.linalg.matmul, [(2, 4, 6), (6, 3)], "halfstep's"),
+        (lambda a, b: a.__rmatmul__(b), [(6, 6), (6, 6)], "torch's (not by one matrix"),
+        (lambda *t: torch.addmm(*t, beta=2), [(3,), (4, 6), (6, 3)], "torch's (not by one matrix"),
+        (torch.matmul, [(4, 6), (6,)], "torch's (not by one matrix"),
+        (torch.addmm, [(3, 1), (3, 6), (6, 3)], "torch's (unusual shapes"),
+        (F.linear, [(4, 6), (3, 6), (1,)], "torch's (unusual shapes"),
+        (F.linear, [(4, 6), (6,)], "torch's (unusual shapes"),
+        (F.linear, [(0, 6), (3, 6), (3,)], "torch's (nothing to sum"),
+        (F.linear, [(4, 0), (3, 0), (3,)], "torch's (nothing to sum"),
+        (lambda x, w: F.linear(x.double(), w.double()), [(4, 6), (3, 6)], "torch's (not dense"),
+    ],
+)
+def test_each_spelling_is_right_and_reported(function, shapes, route, by_kernel):
+    # Small whole numbers, with which 16 bits are exact.
+    given = [torch.randint(-2, 3, shape).float().requires_grad_() for shape in shapes]
+    with by_kernel.autocast():
+        result = function(*given)
+    expected = function(*given)
+    upstream = torch.randint_like(expected, -2, 3)
+    assert torch.equal(result, expected)
+    found = torch.autograd.grad(result, given, upstream.to(result.dtype))
+    assert all(map(torch.equal, found, torch.autograd.grad(expected, given, upstream)))
+    (line,) = by_kernel.report().operations
+    assert line.startswith(f"wide product: {route}")
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [(F.linear, [(4, 5), (3, 6)]), (torch.mm, [(2, 4, 6), (6, 3)]), (F.linear, [(), (3, 6)])],
+)
+def test_wrong_shapes_get_torchs_error(function, shapes, by_kernel):
+    with by_kernel.autocast(), pytest.raises(RuntimeError, match=r"multiplied|matrix|at least 1D"):
+        function(*map(torch.ones, shapes))
+
+
+def test_the_input_of_a_frozen_layer_is_not_kept(stored, by_kernel):
+    source, weight, bias = operands("linear", stored)
+    hidden = source + 1
+    memory = weakref.ref(hidden.untyped_storage())
+    with by_kernel.autocast():
+        result = F.linear(hidden, weight.detach(), bias)
+    del hidden
+    assert memory() is None
+    result.sum().backward()
+    assert (bias.grad == 10).all()
+
+
+def test_a_weight_that_is_replaced_before_backward_is_not_misread(stored, by_kernel):
+    source, weight, _ = operands("linear", stored)
+    with by_kernel.autocast():
+        loss = F.linear(source, weight).sum()
+    (expected,) = torch.autograd.grad(loss, source, retain_graph=True)
+    weight.data = weight.data.float()
+    assert relative_error(torch.autograd.grad(loss, source, retain_graph=True)[0], expected) < 1e-3
+    weight.data = weight.data[:3].to(source.dtype)
+    with pytest.raises(RuntimeError, match="Do not assign"):
+        torch.autograd.grad(loss, source)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_transforms_and_traces_of_a_linear_layer(stored, by_kernel):
+    def run(x):
+        with by_kernel.autocast():
+            return F.linear(x, weight)
+
+    x, weight = torch.randn(6), torch.randn(3, 6).to(compute_dtype(stored))
+    assert torch.equal(torch.autograd.functional.jacobian(run, x, vectorize=True), weight)
+    assert torch.equal(torch.func.jacrev(run)(x), weight)
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(run(forward_ad.make_dual(x, torch.eye(6)[2]))).tangent
+    assert torch.equal(tangent, weight[:, 2])
+    assert torch.equal(torch.jit.trace(run, x, check_trace=False)(torch.eye(6)[1]), weight[:, 1])
+
+
+def test_torch_counts_the_same_flops_on_our_kernel(stored, by_kernel):
+    given, counts = operands("linear", stored), []
+    for context in (torch.enable_grad, by_kernel.autocast):
+        with FlopCounterMode(display=False) as counter, context():
+            F.linear(*given).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts == [3 * 2 * 10 * 300 * 7] * 2

@@ -19,7 +19,7 @@ def forward(
     total = weights.sum(-1, keepdim=True)
     share = total.masked_fill(total == 0, torch.inf).reciprocal()
     out = weights @ _for_each_head(value, query) * share
-    return laid_out_like(query, query.dtype).copy_(out), torch.cat([top, share], -1)
+    return laid_out_like(query).copy_(out), torch.cat([top, share], -1)
 
 
 def backward(
@@ -37,11 +37,11 @@ def backward(
     return [grad.to(query.dtype) for grad in grads]
 
 
-def laid_out_like(query: Tensor, dtype: torch.dtype) -> Tensor:
+def laid_out_like(query: Tensor) -> Tensor:
     """A blank output with the strides that torch's has, which users' `view` calls rely on."""
     order = torch.preserve_format if query.stride(3) == 1 else torch.contiguous_format
-    out = torch.empty_like(query, dtype=dtype, memory_format=order)
-    return out if out.stride(3) == 1 else query.new_empty(query.shape, dtype=dtype)
+    out = torch.empty_like(query, memory_format=order)
+    return out if out.stride(3) == 1 else query.new_empty(query.shape)
 
 
 def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:

@@ -5,13 +5,13 @@ import importlib
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from halfstep import errors
-from halfstep.kernels import attention, reference, trial
+from halfstep.kernels import reference, trial
 from halfstep.kernels.interface import Backend, Rule, Slot
 
 
@@ -32,13 +32,7 @@ class Kernels:
             return _default_for_cuda(device)
         if self._forced == "reference" or device.type != "cpu":
             return reference
-        try:
-            return cast(Backend, importlib.import_module("halfstep.kernels.cpu"))
-        except ImportError as error:
-            raise ImportError(
-                f"The CPU kernels need Numba, which did not load ({error}). Repair it with "
-                "`pip install -U numba`, or set HALFSTEP_KERNELS=reference for a slower update."
-            ) from error
+        return _numba()
 
     def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         """Of dense, real tensors. The fp64 sums are on the first one's device."""
@@ -52,17 +46,14 @@ class Kernels:
             sums.update(zip(indices, found.to(home), strict=True))
         return torch.stack([sums[i] for i in range(len(tensors))])
 
-    def attention(self) -> Any:
-        """The module whose `forward` and `backward` serve tensors on the CPU."""
-        if self._forced in (None, "numba"):
-            self.backend(torch.device("cpu"))
-            return importlib.import_module("halfstep.kernels.cpu.attention")
-        return attention
+    def operation(self, name: str) -> Any:
+        """The module that serves "attention" or "linear" for tensors on the CPU."""
+        return _operation(name, self._forced in (None, "numba"))
 
     def checksum(self) -> Callable[[torch.UntypedStorage], int]:
         """For storages on the CPU. Values compare only within one function."""
         if self._forced in (None, "numba"):
-            return cast(Any, self.backend(torch.device("cpu"))).checksum
+            return _numba().checksum
         return reference.checksum
 
     def update(
@@ -79,6 +70,23 @@ def _cannot_run(name: str, device: torch.device, obstacle: str) -> RuntimeError:
         "works: 'numba' on the CPU, 'triton' on CUDA (or on the CPU with TRITON_INTERPRET=1), "
         "'reference' anywhere."
     )
+
+
+@functools.cache
+def _numba() -> Any:
+    try:
+        return importlib.import_module("halfstep.kernels.cpu")
+    except ImportError as error:
+        raise ImportError(
+            f"The CPU kernels need Numba, which did not load ({error}). Repair it with "
+            "`pip install -U numba`, or set HALFSTEP_KERNELS=reference for slower ones."
+        ) from error
+
+
+@functools.cache
+def _operation(name: str, compiled: bool) -> Any:
+    package = _numba().__name__ if compiled else __package__
+    return importlib.import_module(f"{package}.{name}")
 
 
 def _triton() -> Any:

@@ -1,7 +1,4 @@
-"""`scaled_dot_product_attention` on our CPU kernel, as one operation to autograd and the tape.
-
-Importing this registers the operator, so that waits until it is needed.
-"""
+"""`scaled_dot_product_attention` on our CPU kernel, as one operation to autograd and the tape."""
 
 from typing import Any
 
@@ -9,34 +6,16 @@ import torch
 from torch import Tensor
 
 from halfstep import _torch
-from halfstep.kernels import Kernels
 from halfstep.kernels import attention as definition
-
-
-def _attend(*args: Any) -> tuple[Tensor, Tensor]:
-    return Kernels().attention().forward(*args)
-
-
-def _attend_fake(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    out = definition.laid_out_like(query, query.dtype)
-    return out, query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
-
-
-_library = torch.library.Library("halfstep", "FRAGMENT")
-_library.define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale)"
-    " -> (Tensor, Tensor)"
-)
-_library.impl("attention", _attend, "CPU")
-_library.impl("attention", _attend_fake, "Meta")
+from halfstep.ops import operators
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        out, stats = torch.ops.halfstep.attention(*args)
+    def forward(ctx: Any, kernel: Any, *args: Any) -> Tensor:
+        out, stats = operators.call("attention", kernel.forward, *args)
         ctx.save_for_backward(*args[:4], out, stats)
-        ctx.options = args[4:]
+        ctx.kernel, ctx.options = kernel, args[4:]
         return out
 
     @staticmethod
@@ -44,9 +23,12 @@ class _Attention(torch.autograd.Function):
         saved = ctx.saved_tensors
         with _torch.disable_function_modes(), _torch.disable_autocast():
             if torch.is_grad_enabled() or not _torch.has_own_memory(d_out):
-                return *_by_autograd(d_out, saved[:4], ctx.options), None, None, None
-            grads = Kernels().attention().backward(d_out, *saved, *ctx.options)
-        return *grads, None, None, None
+                return None, *_by_autograd(d_out, saved[:4], ctx.options), None, None, None
+            grads = ctx.kernel.backward(d_out, *saved, *ctx.options)
+        return None, *grads, None, None, None
+
+
+_apply = _torch.untransformed_apply(_Attention)
 
 
 def _by_autograd(d_out: Tensor, inputs: Any, options: Any) -> list[Tensor | None]:
@@ -62,8 +44,10 @@ def _by_autograd(d_out: Tensor, inputs: Any, options: Any) -> list[Tensor | None
 
 
 def attention(
+    kernel: Any,
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
-) -> Tensor:
+) -> Tensor:  # fmt: skip
+    """`kernel` is the module of `Kernels.operation`."""
     if mask is not None and mask.dtype is torch.bool and torch.is_grad_enabled():
         mask = mask.clone()  # torch saves a copy too, so callers feel free to reuse theirs
-    return _Attention.apply(query, key, value, mask, causal, scale)
+    return _apply(kernel, query, key, value, mask, causal, scale)

@@ -63,8 +63,8 @@ class PolicyAttachment:
         return self._computes_in[module]
 
     def fast_paths(self) -> tuple[str, ...]:
-        """Whose code has served attention and the loss so far, and why if it was torch's."""
-        return tuple(sorted(self._mode.fast_paths.taken))
+        """Whose code has served the calls of `FastPaths` so far, and why if it was torch's."""
+        return tuple(self._mode.fast_paths.taken())
 
     def is_native(self, dtype: torch.dtype, device: torch.device) -> bool:
         """Whether matrix products run in that dtype itself, and not in wide arithmetic."""

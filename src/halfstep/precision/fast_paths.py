@@ -1,71 +1,131 @@
-"""Send attention and large losses to our own operations, where those cover the call."""
+"""Send wide products, attention and large losses to our own operations, where those cover them."""
 
 import importlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep import _torch
+from halfstep.kernels import Kernels
+from halfstep.ops.attention import attention
 from halfstep.ops.cross_entropy import CHUNK, cross_entropy
+from halfstep.ops.linear import linear
 from halfstep.precision import rules
 from halfstep.precision.casts import CASTABLE, HALF, cast
 from halfstep.precision.rules import Args, Func, Kwargs, Native, Target
 
-_ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_SHORTEST = 128  # sequence; below it, torch's lower cost for each call wins
+_ANY_REAL = (*CASTABLE, torch.float64, torch.bool, torch.long, torch.uint8)
+_OPERANDS = ("query", "key", "value")
+# Below these lengths torch's lower cost for each call wins: in native arithmetic, and in wide.
+_SHORTEST, _SHORTEST_IF_WIDE = 128, 16
+
+
+class _Form(NamedTuple):
+    operands: int
+    takes_batches: bool
+
+
+_PRODUCTS: dict[Func, _Form] = {
+    **dict.fromkeys((torch.addmm, Tensor.addmm), _Form(3, False)),
+    **dict.fromkeys((torch.mm, Tensor.mm), _Form(2, False)),
+    **dict.fromkeys((torch.matmul, Tensor.matmul, torch.linalg.matmul), _Form(2, True)),
+}
 
 
 class FastPaths:
-    """Two rules. `taken` has a line for each way in which they have served a call."""
+    """Rules. They remember each way in which they have served a call."""
 
     def __init__(self) -> None:
-        self.taken: set[str] = set()
-        self._suits_cpu = _torch.cpu_suits_our_attention()
+        self._taken: set[tuple[str, str | None]] = set()
+        self._kernels = Kernels()
+        self._suits_cpu = _torch.cpu_suits_our_kernels()
+        importlib.import_module("halfstep.ops.registry")
+
+    def matrix(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+        """For `linear` and `addmm`."""
+        result = None if dtype in native else self._wide_product(func, args, kwargs, dtype)
+        return rules.matrix(func, args, kwargs, dtype, native) if result is None else result
+
+    def product(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+        """For `mm` and `matmul`."""
+        result = None if dtype in native else self._wide_product(func, args, kwargs, dtype)
+        return rules.product(func, args, kwargs, dtype, native) if result is None else result
+
+    def _wide_product(self, func: Func, args: Args, kwargs: Kwargs, dtype: Any) -> Tensor | None:
+        if dtype not in HALF or _torch.needs_stock_operations():
+            return None
+        if not getattr(args[0] if args else kwargs.get("input"), "is_cpu", False):
+            return None
+        operands = _linear_operands(func, args, kwargs)
+        if not self._takes("wide product", self._linear_obstacle(*operands)):
+            return None
+        narrow = [t if t is None or t.dtype is dtype else t.to(dtype=dtype) for t in operands]
+        return linear(*narrow, self._kernels.operation("linear"))
 
     def attention(
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     ) -> Any:
-        named = {**dict(zip(_ATTENTION_ARGUMENTS, args, strict=False)), **kwargs}
-        if _torch.is_transforming_or_dual() or not self._takes(
-            "attention", self._obstacle(named, dtype)
+        named = rules.attention_arguments(args, kwargs)
+        if _torch.needs_stock_operations() or not self._takes(
+            "attention", self._attention_obstacle(named, dtype, native)
         ):
             return rules.attention(func, args, kwargs, dtype, native)
         assert dtype is not None
-        query, key, value = (cast(named[name], dtype) for name in _ATTENTION_ARGUMENTS[:3])
+        query, key, value = (cast(named[name], dtype) for name in _OPERANDS)
         scale = query.shape[-1] ** -0.5 if named.get("scale") is None else float(named["scale"])
-        ours = importlib.import_module("halfstep.ops.attention").attention
-        return ours(query, key, value, named.get("attn_mask"), bool(named.get("is_causal")), scale)
+        mask, causal = named.get("attn_mask"), bool(named.get("is_causal"))
+        return attention(
+            self._kernels.operation("attention"), query, key, value, mask, causal, scale
+        )
 
     def cross_entropy(
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     ) -> Any:
         if (
             func is not F.cross_entropy
-            or _torch.is_transforming_or_dual()
+            or _torch.needs_stock_operations()
             or not self._takes("cross_entropy", _loss_obstacle(args, kwargs, dtype))
         ):
             return rules.plain(func, args, kwargs, dtype, native)
         options = {key: kwargs[key] for key in ("ignore_index", "label_smoothing")}
         return cross_entropy(args[0], args[1], kwargs["weight"], kwargs["reduction"], **options)
 
-    def _takes(self, name: str, obstacle: str | None) -> bool:
-        self.taken.add(
+    def taken(self) -> list[str]:
+        return sorted(
             f"{name}: halfstep's" if obstacle is None else f"{name}: torch's ({obstacle})"
+            for name, obstacle in self._taken
         )
+
+    def _takes(self, name: str, obstacle: str | None) -> bool:
+        self._taken.add((name, obstacle))
         return obstacle is None
 
-    def _obstacle(self, named: Kwargs, dtype: Target) -> str | None:
-        query, key, value = operands = [named[name] for name in _ATTENTION_ARGUMENTS[:3]]
+    def _linear_obstacle(self, input: Any, weight: Any, bias: Any) -> str | None:
+        if input is None or weight is None:
+            return "not by one matrix, or with options"
+        if not _torch.are_plain_on_cpu((input, weight, bias), CASTABLE):
+            return "not dense tensors on the CPU, in 16 or 32 bits"
+        if not self._suits_cpu:
+            return "another kind of CPU"
+        shape = weight.shape
+        fits = len(shape) == 2 and input.shape[-1:] == shape[1:]
+        if not (fits and (bias is None or bias.shape == shape[:1])):
+            return "unusual shapes"
+        return None if shape[0] and shape[1] > 1 and input.numel() else "nothing to sum"
+
+    def _attention_obstacle(self, named: Kwargs, dtype: Target, native: Native) -> str | None:
+        query, key, value = operands = [named[name] for name in _OPERANDS]
         mask = named.get("attn_mask")
         if query.is_nested or key.is_nested:
             return "not dense tensors on the CPU"
         if query.ndim != 4 or key.ndim != 4:
             return "not 4 dimensions"
-        if min(query.shape[2], key.shape[2]) < _SHORTEST or not (query.numel() and key.numel()):
-            return f"fewer than {_SHORTEST} positions"
-        if not all(map(_is_plain, operands if mask is None else [*operands, mask])):
+        shortest = _SHORTEST if dtype in native else _SHORTEST_IF_WIDE
+        if min(query.shape[2], key.shape[2]) < shortest or not (query.numel() and key.numel()):
+            return f"fewer than {shortest} positions"
+        if not _torch.are_plain_on_cpu((*operands, mask), _ANY_REAL):
             return "not dense tensors on the CPU"
         if dtype not in HALF or any(tensor.dtype not in CASTABLE for tensor in operands):
             return "not in 16 bits"
@@ -84,8 +144,17 @@ class FastPaths:
         return None
 
 
-def _is_plain(tensor: object) -> bool:
-    return isinstance(tensor, Tensor) and tensor.is_cpu and _torch.has_own_memory(tensor)
+def _linear_operands(func: Func, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
+    """The input, weight and bias of the `F.linear` that does the same; else three Nones."""
+    if func is F.linear and "out" not in kwargs:
+        return (*args, *map(kwargs.get, ("input", "weight", "bias")[len(args) :]))
+    form = _PRODUCTS.get(func)
+    if form is not None and len(args) == form.operands and not kwargs:
+        *bias, input, matrix = args
+        dense = _torch.are_plain_on_cpu([matrix], _ANY_REAL) and matrix.ndim == 2
+        if dense and (form.takes_batches or input.ndim == 2):
+            return input, matrix.t(), bias[0] if bias else None
+    return None, None, None
 
 
 def _is_usable_mask(mask: Tensor, query: Tensor, key: Tensor, causal: object) -> bool:
@@ -101,7 +170,7 @@ def _is_usable_mask(mask: Tensor, query: Tensor, key: Tensor, causal: object) ->
 def _loss_obstacle(args: Args, kwargs: Kwargs, dtype: Target) -> str | None:
     logits, target = args
     others = [target] if kwargs["weight"] is None else [target, kwargs["weight"]]
-    if not all(map(_is_plain, (logits, *others))):
+    if not _torch.are_plain_on_cpu((logits, *others), _ANY_REAL):
         return "not dense tensors on the CPU"
     if logits.numel() < 8 * CHUNK:
         return "small"

@@ -56,6 +56,8 @@ class CastMode(TorchFunctionMode):
         by_name = {name: entry for names, entry in _ROWS for name in names}
         self.fast_paths = FastPaths()
         by_name.update(dict.fromkeys(table.ATTENTION, (self.fast_paths.attention, "compute")))
+        by_name.update(dict.fromkeys(("linear", "addmm"), (self.fast_paths.matrix, "compute")))
+        by_name.update(dict.fromkeys(("mm", "matmul"), (self.fast_paths.product, "compute")))
         by_name["cross_entropy"] = (self.fast_paths.cross_entropy, torch.float32)
         for name, dtype in policy.operations:
             rule = by_name.get(name, (rules.plain, None))[0]

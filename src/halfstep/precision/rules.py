@@ -106,9 +106,13 @@ def recurrent(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Nat
     return matrix(func, args, kwargs, dtype, native & {torch.bfloat16} if fused else frozenset())
 
 
+def attention_arguments(args: Args, kwargs: Kwargs) -> Kwargs:
+    names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
 def attention(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
-    named = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args))  # noqa: B905
-    named.update(kwargs)
+    named = attention_arguments(args, kwargs)
     mask = named.pop("attn_mask", None)
     dtype = dtype or widest((), named)
     if mask is not None and mask.dtype in CASTABLE:

@@ -20,7 +20,7 @@ MATRIX = _names("""
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution
     lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
 """)
-PRODUCTS = _names("matmul mm bmm einsum")
+PRODUCTS = _names("matmul mm bmm einsum")  # `torch.spmm` is `torch.mm` by another name
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
 ATTENTION = _names("scaled_dot_product_attention")
 
@@ -48,7 +48,7 @@ FLOAT = _names("""
     det logdet slogdet solve solve_ex solve_triangular triangular_solve lstsq lu lu_factor lu_solve
     qr geqrf orgqr ormqr householder_product svd svdvals eig eigh eigvals eigvalsh cond
     matrix_rank matrix_exp matrix_power tensorinv tensorsolve
-    spmm _sparse_mm _sparse_addmm
+    _sparse_mm _sparse_addmm
 """)
 
 # In the widest dtype among the inputs: these refuse a mixture, or treat it differently by device.

@@ -1,132 +1,131 @@
-"""`kernels.formats`, one element at a time.
+"""`kernels.formats`, for a vector of elements. Conversions use integers, which every CPU has."""
 
-`kind` is a constant in every caller, so the branches on it compile away. Conversions use integer
-operations, which vectorise on every CPU. Numba widens integers to 64 bits unless told otherwise,
-hence the casts.
-"""
+from typing import NamedTuple
 
-from typing import Any
+import torch
 
-from numba import njit
-from numpy import float32, int8, int16, int32, uint8, uint16, uint32
-
-from halfstep.kernels.cpu.intrinsics import as_bits, as_float, pointer
+from halfstep.kernels.cpu.emitting import Array
+from halfstep.kernels.cpu.values import F32, I8, I16, I32, Operand, Value, minimum, where
 from halfstep.kernels.formats import FP16_LARGEST, FP16_SMALLEST_NORMAL, INFINITY, REBIAS
 
 FP32, BF16, FP16 = range(3)
+KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 
-inlined: Any = njit(forceinline=True, error_model="numpy")
-
-
-@inlined
-def _from_fp16(half: Any) -> Any:
-    shifted = uint32(uint32(half & 0x7FFF) << 13)
-    exponent = uint32(half & 0x7C00)
-    bits = uint32(shifted + REBIAS)
-    if exponent == 0x7C00:
-        bits = uint32(shifted | INFINITY)
-    if exponent == 0:
-        offset = uint32(FP16_SMALLEST_NORMAL)
-        bits = as_bits(as_float(uint32(shifted + offset)) - as_float(offset))
-    return as_float(uint32(bits | uint32(uint32(half & 0x8000) << 16)))
+SIZE_BITS, _SIGN_BIT = 0x7FFFFFFF, -0x80000000
+_FP16_OVERFLOW = 0x47800000  # the bits of 2**16
 
 
-@inlined
-def _to_fp16(value: Any) -> Any:
-    bits = as_bits(value)
-    size = uint32(bits & 0x7FFFFFFF)
-    capped = min(size, uint32(FP16_LARGEST))
-    odd = uint32(uint32(capped >> 13) & 1)
-    half = uint32(uint32(uint32(capped - REBIAS + 0xFFF) + odd) >> 13)
-    if size < FP16_SMALLEST_NORMAL:  # adding a half leaves the subnormal, rounded, in the low bits
-        half = uint32(as_bits(as_float(size) + float32(0.5)) - 0x3F000000)
-    if size >= INFINITY:
-        half = uint32(0x7E00) if size > INFINITY else uint32(0x7C00)
-    return uint16(half | uint32(uint32(bits >> 16) & 0x8000))
+class Floats:
+    """Memory in one of the three dtypes, read and written as fp32."""
+
+    def __init__(self, kind: int, address: Value) -> None:
+        self.kind, self.raw = kind, Array(address, F32 if kind == FP32 else I16)
+
+    def __getitem__(self, key: tuple[Value, int]) -> Value:
+        if self.kind == FP32:
+            return self.raw[key]
+        half = self.raw[key].to(I32, signed=False)
+        return (half << 16).view(F32) if self.kind == BF16 else _from_fp16(half)
+
+    def __setitem__(self, index: Operand, value: Value) -> None:
+        """Rounds as torch does: to nearest, ties to even, and what is too large to infinity."""
+        if self.kind == BF16:
+            bits = _bits(value)
+            value = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16)
+        elif self.kind == FP16:
+            value = _to_fp16(value, _FP16_OVERFLOW)
+        self.raw[index] = value
 
 
-@inlined
-def load(kind: int, address: int, i: int) -> Any:
-    if kind == FP32:
-        return pointer(address, float32)[i]
-    half = pointer(address, uint16)[i]
-    if kind == BF16:
-        return as_float(uint32(uint32(half) << 16))
-    return _from_fp16(half)
+def _from_fp16(half: Value) -> Value:
+    shifted, exponent = (half & 0x7FFF) << 13, half & 0x7C00
+    tiny = (shifted + FP16_SMALLEST_NORMAL).view(F32) - 2.0**-14
+    bits = where(exponent == 0x7C00, shifted | INFINITY, shifted + REBIAS)
+    return (where(exponent == 0, tiny.view(I32), bits) | (half & 0x8000) << 16).view(F32)
 
 
-@inlined
-def read_master(kind: int, weight: int, extra: int, i: int) -> Any:
-    value = load(kind, weight, i)
-    if kind == FP32:
-        return value
-    if kind == FP16:
-        master = pointer(extra, float32)[i]
-        return master if _to_fp16(master) == pointer(weight, uint16)[i] else value
-    return _completed_bf16(value, pointer(extra, int16)[i])
+def _to_fp16(value: Value, cap: int = FP16_LARGEST) -> Value:
+    bits = value.view(I32)
+    size = bits & SIZE_BITS
+    capped = minimum(size, cap)
+    normal = (capped + (0xFFF - REBIAS) + (capped >> 13 & 1)) >> 13
+    # Adding a half leaves the subnormal, rounded, in the low bits.
+    tiny = (size.view(F32) + 0.5).view(I32) - 0x3F000000
+    half = where(size < FP16_SMALLEST_NORMAL, tiny, normal)
+    half = where(size > INFINITY, 0x7E00, where(size == INFINITY, 0x7C00, half))
+    return (half | bits >> 16 & 0x8000).to(I16)
 
 
-@inlined
-def _completed_bf16(value: Any, remainder: Any) -> Any:
-    bits = as_bits(value)
-    size = uint32(bits & 0x7FFFFFFF)
-    stale = (size == 0) | ((size >= INFINITY) & (remainder > 0))
-    return value if stale else as_float(uint32(bits + remainder))
+def _bits(master: Value) -> Value:
+    return where(master == master, master.view(I32), 0x7FC00000)
 
 
-@inlined
-def write_master(kind: int, weight: int, extra: int, i: int, master: Any) -> None:
-    if kind == FP32:
-        pointer(weight, float32)[i] = master
-    elif kind == FP16:
-        pointer(extra, float32)[i] = master
-        pointer(weight, uint16)[i] = _to_fp16(master)
-    else:
+def _completed_bf16(value: Value, remainder: Value) -> Value:
+    master = (value.view(I32) + remainder).view(F32)
+    # One comparison finds both kinds of stale remainder: beside a zero, and one that makes a NaN.
+    rest = master - value
+    return where((rest < master) | (rest > master), master, value)
+
+
+class ExactMasters(NamedTuple):
+    weights: Floats
+    extra: Value  # its address
+
+    def read(self, i: Value, lanes: int) -> Value:
+        value = self.weights[i, lanes]
+        if self.weights.kind == FP32:
+            return value
+        if self.weights.kind == FP16:
+            master = Array(self.extra, F32)[i, lanes]
+            return where(_to_fp16(master) == self.weights.raw[i, lanes], master, value)
+        return _completed_bf16(value, Array(self.extra, I16)[i, lanes].to(I32))
+
+    def write(self, i: Value, master: Value) -> None:
+        if self.weights.kind == FP32:
+            self.weights[i] = master
+        elif self.weights.kind == FP16:
+            Array(self.extra, F32)[i] = master
+            self.weights.raw[i] = _to_fp16(master)
+        else:
+            bits = _bits(master)
+            Array(self.extra, I16)[i] = bits.to(I16)
+            self.weights.raw[i] = ((bits + 0x8000) >> 16).to(I16)
+
+
+class CompactMasters(NamedTuple):
+    weights: Floats
+    extra: Array
+
+    def read(self, i: Value, lanes: int) -> Value:
+        value = self.weights[i, lanes]
+        if self.weights.kind == FP32:
+            return value
+        remainder = self.extra[i, lanes].to(I32)
+        if self.weights.kind == BF16:
+            return _completed_bf16(value, remainder << 8)
+        half = self.weights.raw[i, lanes].to(I32) & 0x7FFF
+        long = (half << 8) + remainder
+        size = where(long < 1 << 18, (long.to(F32) * 2.0**-32).view(I32), (long << 5) + REBIAS)
+        master = (size | value.view(I32) & _SIGN_BIT).view(F32)
+        return where((half == 0) | (half >= 0x7C00), value, master)
+
+    def write(self, i: Value, master: Value, noise: Value) -> None:
+        if self.weights.kind == FP32:
+            self.weights[i] = master
+            return
         bits = _bits(master)
-        pointer(extra, uint16)[i] = uint16(bits)
-        pointer(weight, uint16)[i] = uint16(uint32(bits + 0x8000) >> 16)
+        long = (
+            (bits + (noise & 0xFF)) >> 8 if self.weights.kind == BF16 else _long_fp16(bits, noise)
+        )
+        self.extra[i] = long.to(I8)
+        self.weights.raw[i] = ((long + 0x80) >> 8).to(I16)
 
 
-@inlined
-def _bits(master: Any) -> Any:
-    return as_bits(master) if master == master else uint32(0x7FC00000)
-
-
-@inlined
-def read_compact_master(kind: int, weight: int, extra: int, i: int) -> Any:
-    value = load(kind, weight, i)
-    if kind == FP32:
-        return value
-    remainder = int32(pointer(extra, int8)[i])
-    if kind == BF16:
-        return _completed_bf16(value, int32(remainder << 8))
-    half = uint32(pointer(weight, uint16)[i] & 0x7FFF)
-    long = int32(int32(half << 8) + remainder)
-    tiny = as_bits(float32(long) * float32(2.0**-32))
-    size = tiny if long < int32(1 << 18) else uint32(uint32(long << 5) + REBIAS)
-    master = as_float(uint32(size | uint32(as_bits(value) & 0x80000000)))
-    return value if (half == 0) | (half >= 0x7C00) else master
-
-
-@inlined
-def write_compact_master(
-    kind: int, weight: int, extra: int, i: int, master: Any, noise: Any
-) -> None:
-    if kind == FP32:
-        pointer(weight, float32)[i] = master
-        return
-    bits = _bits(master)
-    if kind == BF16:
-        long = uint32(uint32(bits + uint32(noise & 0xFF)) >> 8)
-    else:
-        size = uint32(bits & 0x7FFFFFFF)
-        tiny = int32(as_float(min(size, uint32(FP16_SMALLEST_NORMAL))) * float32(2.0**37))
-        normal = uint32(min(size, uint32(FP16_LARGEST)) - REBIAS)
-        longer = uint32(tiny) if size < FP16_SMALLEST_NORMAL else normal
-        dropped = uint32(0xFFF) if longer < 1 << 12 else uint32(0x1F)
-        long = uint32(uint32(uint32(longer + uint32(noise & dropped)) & ~dropped) >> 5)
-        if size >= INFINITY:
-            long = uint32(0x7E0000) if size > INFINITY else uint32(0x7C0000)
-        long = uint32(long | uint32(uint32(bits >> 8) & 0x800000))
-    pointer(extra, uint8)[i] = uint8(long)
-    pointer(weight, uint16)[i] = uint16(uint32(long + 0x80) >> 8)
+def _long_fp16(bits: Value, noise: Value) -> Value:
+    size = bits & SIZE_BITS
+    tiny = (minimum(size, FP16_SMALLEST_NORMAL).view(F32) * 2.0**37).to(I32)
+    longer = where(size < FP16_SMALLEST_NORMAL, tiny, minimum(size, FP16_LARGEST) - REBIAS)
+    dropped = (longer < 1 << 12).to(I32) & 0xFE0 | 0x1F
+    long = ((longer + (noise & dropped)) & ~dropped) >> 5
+    long = where(size > INFINITY, 0x7E0000, where(size == INFINITY, 0x7C0000, long))
+    return long | bits >> 8 & 0x800000

@@ -1,7 +1,11 @@
-"""Run the spans of a table over fixed chunks, on as many threads as torch uses."""
+"""Run the spans of a table over fixed chunks, on as many threads as torch uses.
+
+A span gets the address of its row, the elements [start, stop), and the address of the scalars.
+"""
 
 import functools
 import threading
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -12,7 +16,8 @@ from numba import njit, prange
 
 from halfstep.kernels.cpu.compiling import compiled
 from halfstep.kernels.cpu.intrinsics import call_span
-from halfstep.kernels.cpu.spans import SIZE, SPAN
+
+SPAN, SIZE = range(2)  # the first columns of a launch table
 
 _CHUNK = 1 << 15  # fixed, so that sums do not depend on the thread count
 _LEAST_TO_SHARE = 8 * _CHUNK  # below it, waking the threads costs more than they save
@@ -46,28 +51,33 @@ def _driver(parallel: bool) -> Any:
             sums[work[chunk, 0]] += partial[chunk]
         return sums
 
-    return compiled(functools.partial(njit, _SIGNATURE), drive, parallel, parallel=parallel)
+    compiler = functools.partial(njit, _SIGNATURE, nogil=True)
+    return compiled(compiler, drive, parallel, parallel=parallel)
 
 
 def as_table(rows: list[tuple[int, ...]]) -> np.ndarray:
     return np.fromiter(chain.from_iterable(rows), np.int64).reshape(len(rows), -1)
 
 
-def launch(table: np.ndarray, scalars: tuple[float, ...] = (), heavy: bool = False) -> np.ndarray:
-    """Returns, for each row, the sum of what its span returned.
-
-    `heavy`: the rows are worth sharing among threads, whatever their sizes.
-    """
+def launch(table: np.ndarray, scalars: tuple[float, ...] = ()) -> np.ndarray:
+    """Returns, for each row, the sum of what its span returned."""
     given = np.array(scalars, np.float64)
-    threads = torch.get_num_threads()
-    if threads == 1 or (not heavy and sum(table[:, SIZE].tolist()) < _LEAST_TO_SHARE):
+    if torch.get_num_threads() == 1 or sum(table[:, SIZE].tolist()) < _LEAST_TO_SHARE:
         return _driver(False)(table, given)
+    return on_torchs_threads(_driver, table, given)
+
+
+def on_torchs_threads(driver: Callable[[bool], Any], *args: Any) -> Any:
+    """Call the parallel form of a driver, and leave both libraries' thread counts as they were."""
+    threads = torch.get_num_threads()
     with _ONE_AT_A_TIME:
-        users = numba.get_num_threads()
+        users, ours = numba.get_num_threads(), min(threads, numba.config.NUMBA_NUM_THREADS)
         try:
-            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-            return _driver(True)(table, given)
+            if ours != users:
+                numba.set_num_threads(ours)
+            return driver(True)(*args)
         finally:
-            numba.set_num_threads(users)
+            if ours != users:
+                numba.set_num_threads(users)
             if torch.get_num_threads() != threads:  # Numba's start-up resets the shared OpenMP pool
                 torch.set_num_threads(threads)

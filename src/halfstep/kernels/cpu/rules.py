@@ -1,63 +1,50 @@
-"""The update rules for one element, whatever its master and moments are stored in.
+"""The update rules for a vector of elements, whatever its masters and moments are stored in.
 
 The arithmetic follows `kernels.reference` operation for operation, with no fused multiply-add.
-`given` points to the gradients' multiplier, followed by the fields of the rule.
+`given` holds the gradients' multiplier, followed by the fields of the rule.
 """
 
-import math
-from typing import Any
-
-from numpy import float32, float64
-
-from halfstep.kernels.cpu.formats import inlined
+from halfstep.kernels.cpu.emitting import Array
+from halfstep.kernels.cpu.values import F32, F64, Value, power, sqrt, where
 
 
-@inlined
-def adam_settings(given: Any, count: Any) -> Any:
-    lr, beta1, beta2, decay, decoupled = given[1], given[2], given[3], given[5], given[6] != 0
-    step = float64(count)
-    for_moments = (
-        float32(given[0]),
-        float32(1 - lr * decay if decoupled else 1),
-        float32(0 if decoupled else decay),
-        float32(1 - beta1),
-        float32(beta2),
-        float32(1 - beta2),
-    )
-    correction = float32(1 / math.sqrt(1 - beta2**step))
-    return for_moments, (correction, float32(given[4]), float32(lr / (1 - beta1**step)))
+class Adam:
+    def __init__(self, given: Array, count: Value) -> None:
+        multiplier, lr, beta1, beta2, eps, decay, decoupled = (given[i] for i in range(7))
+        step = count.to(F64)
+        self._multiplier, self._eps = multiplier.to(F32), eps.to(F32)
+        self._shrink = where(decoupled != 0, 1 - lr * decay, 1).to(F32)
+        self._penalty = where(decoupled != 0, 0, decay).to(F32)
+        self._take1, self._keep2 = (1 - beta1).to(F32), beta2.to(F32)
+        self._take2 = (1 - beta2).to(F32)
+        self._correction = (1 / sqrt(1 - power(beta2, step))).to(F32)
+        self._step_size = (lr / (1 - power(beta1, step))).to(F32)
+
+    def moments(
+        self, master: Value, grad: Value, mean: Value, square: Value
+    ) -> tuple[Value, Value, Value]:
+        """Returns the decayed master and the new moments."""
+        master, grad = master * self._shrink, grad * self._multiplier
+        grad = where(self._penalty != 0, grad + master * self._penalty, grad)
+        mean = mean + (grad - mean) * self._take1
+        return master, mean, square * self._keep2 + grad * self._take2 * grad
+
+    def master(self, master: Value, mean: Value, square: Value) -> Value:
+        return master - mean / (sqrt(square) * self._correction + self._eps) * self._step_size
 
 
-@inlined
-def adam_moments(settings: Any, master: Any, grad: Any, mean: Any, square: Any) -> Any:
-    """Returns the decayed master and the new moments."""
-    multiplier, shrink, penalty, take1, keep2, take2 = settings[0]
-    master, grad = master * shrink, grad * multiplier
-    grad = grad + master * penalty if penalty != 0 else grad
-    return master, mean + (grad - mean) * take1, square * keep2 + grad * take2 * grad
+class SGD:
+    def __init__(self, given: Array) -> None:
+        self._multiplier, self._lr, self._momentum = (given[i].to(F32) for i in range(3))
+        self._take, self._decay = (1 - given[3]).to(F32), given[4].to(F32)
+        self._nesterov, self._first = given[5] != 0, given[7] != 0
 
-
-@inlined
-def adam_master(settings: Any, master: Any, mean: Any, square: Any) -> Any:
-    correction, eps, step_size = settings[1]
-    return master - mean / (float32(math.sqrt(square)) * correction + eps) * step_size
-
-
-@inlined
-def sgd_settings(given: Any) -> Any:
-    multiplier, lr, momentum = float32(given[0]), float32(given[1]), float32(given[2])
-    take, decay = float32(1 - given[3]), float32(given[4])
-    return multiplier, lr, momentum, take, decay, given[5] != 0, given[7] != 0
-
-
-@inlined
-def sgd_step(settings: Any, with_momentum: bool, master: Any, grad: Any, velocity: Any) -> Any:
-    """Returns the new master and velocity."""
-    multiplier, lr, momentum, take, decay, nesterov, first = settings
-    grad = grad * multiplier
-    grad = grad + master * decay if decay != 0 else grad
-    if with_momentum:
-        later = velocity * momentum + grad * take
-        velocity = grad if first else later
-        grad = grad + velocity * momentum if nesterov else velocity
-    return master - grad * lr, velocity
+    def step(self, master: Value, grad: Value, velocities: Array | None, i: Value) -> Value:
+        """Returns the new master, and writes the velocity in place."""
+        grad = grad * self._multiplier
+        grad = where(self._decay != 0, grad + master * self._decay, grad)
+        if velocities is not None:
+            later = velocities[i, grad.lanes] * self._momentum + grad * self._take
+            velocities[i] = velocity = where(self._first, grad, later)
+            grad = where(self._nesterov, grad + velocity * self._momentum, velocity)
+        return master - grad * self._lr

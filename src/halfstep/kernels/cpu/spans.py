@@ -1,132 +1,93 @@
-"""The inner loops, compiled on first use for each combination of formats.
+"""The inner loops of the update, each of which joins a rule to a storage format.
 
-Each factory returns a C function with `SPAN_SIGNATURE`, which joins a rule to a storage format.
+`emitting.span_of` compiles one on first use, for each combination of its leading arguments.
 """
 
-import functools
-from typing import Any
+from halfstep.kernels.cpu import rules
+from halfstep.kernels.cpu.emitting import Array, Variable, loop, on_stack, sweep
+from halfstep.kernels.cpu.formats import CompactMasters, ExactMasters, Floats
+from halfstep.kernels.cpu.packing import BATCH, TILE, Tile, mix
+from halfstep.kernels.cpu.values import F32, F64, I8, I32, I64, Value, constant, fma, minimum, where
 
-from numba import cfunc
-from numpy import float32, float64, int64, uint32
+# The columns of a launch table, after the span and its size.
+GRAD, WEIGHT, EXTRA, STEP, SEED, MOMENTS = range(2, 8)
 
-from halfstep.kernels.cpu import formats, packing, rules
-from halfstep.kernels.cpu.compiling import compiled
-from halfstep.kernels.cpu.formats import load, read_master, write_master
-from halfstep.kernels.cpu.intrinsics import SPAN_SIGNATURE, on_stack, pointer
-from halfstep.kernels.cpu.packing import TILE
-from halfstep.kernels.packing import GROUP
-
-# The columns of a launch table.
-SPAN, SIZE, GRAD, WEIGHT, EXTRA, STEP, SEED, MOMENTS = range(8)
-
-_span = functools.partial(cfunc, SPAN_SIGNATURE)
+_SUMS = 32  # side by side, on any CPU, so that the norm is the same on all
 
 
-@functools.cache
-def sum_squares(kind: int) -> Any:
-    def sum_squares(row: int, start: int, stop: int, scalars: int) -> Any:
-        grad = pointer(row, int64)[GRAD]
-        total = float64(0)
-        for i in range(start, stop):
-            value = float64(load(kind, grad, i))  # no finite fp32 square overflows fp64
-            total += value * value
-        return total
-
-    return compiled(_span, sum_squares, kind, fastmath={"reassoc", "contract"})
+def sum_squares(kind: int, row: Value, start: Value, stop: Value, scalars: Value) -> Value:
+    grads, zero = Floats(kind, Array(row, I64)[GRAD]), constant(row.builder, F64, 0)
+    totals = {lanes: Variable(zero.spread(lanes)) for lanes in (_SUMS, 1)}
+    for i, lanes in sweep(start, stop, _SUMS):
+        value = grads[i, lanes].to(F64)  # its square is exact, and cannot overflow
+        totals[lanes].value = fma(value, value, totals[lanes].value)
+    return totals[_SUMS].value.reduce(Value.__add__) + totals[1].value
 
 
-@functools.cache
-def adam(weight_kind: int, grad_kind: int, amsgrad: bool) -> Any:
-    def adam(row: int, start: int, stop: int, scalars: int) -> Any:
-        at, given = pointer(row, int64), pointer(scalars, float64)
-        grad, weight, extra = at[GRAD], at[WEIGHT], at[EXTRA]
-        means, squares = pointer(at[MOMENTS], float32), pointer(at[MOMENTS + 1], float32)
-        largest = pointer(at[MOMENTS + 2] if amsgrad else 0, float32)
-        settings = rules.adam_settings(given, pointer(at[STEP], float32)[0])
-        for i in range(start, stop):
-            master, g = read_master(weight_kind, weight, extra, i), load(grad_kind, grad, i)
-            master, mean, square = rules.adam_moments(settings, master, g, means[i], squares[i])
-            means[i], squares[i] = mean, square
-            if amsgrad:
-                square = largest[i] if largest[i] > square else square
-                largest[i] = square
-            master = rules.adam_master(settings, master, mean, square)
-            write_master(weight_kind, weight, extra, i, master)
-        return 0.0
-
-    return compiled(_span, adam, weight_kind, grad_kind, amsgrad)
+def adam(
+    weight_kind: int, grad_kind: int, amsgrad: bool,
+    row: Value, start: Value, stop: Value, scalars: Value,
+) -> None:  # fmt: skip
+    at = Array(row, I64)
+    masters = ExactMasters(Floats(weight_kind, at[WEIGHT]), at[EXTRA])
+    grads = Floats(grad_kind, at[GRAD])
+    means, squares, *largest = (Array(at[MOMENTS + i], F32) for i in range(2 + amsgrad))
+    rule = rules.Adam(Array(scalars, F64), Array(at[STEP], F32)[0])
+    for i, n in sweep(start, stop):
+        master, mean, square = rule.moments(
+            masters.read(i, n), grads[i, n], means[i, n], squares[i, n]
+        )
+        means[i], squares[i] = mean, square
+        if amsgrad:
+            largest[0][i] = square = where(largest[0][i, n] > square, largest[0][i, n], square)
+        masters.write(i, rule.master(master, mean, square))
 
 
-@functools.cache
-def sgd(weight_kind: int, grad_kind: int, with_momentum: bool) -> Any:
-    def sgd(row: int, start: int, stop: int, scalars: int) -> Any:
-        at, given = pointer(row, int64), pointer(scalars, float64)
-        grad, weight, extra = at[GRAD], at[WEIGHT], at[EXTRA]
-        velocities = pointer(at[MOMENTS] if with_momentum else 0, float32)
-        settings = rules.sgd_settings(given)
-        for i in range(start, stop):
-            master, g = read_master(weight_kind, weight, extra, i), load(grad_kind, grad, i)
-            velocity = velocities[i] if with_momentum else float32(0)
-            master, velocity = rules.sgd_step(settings, with_momentum, master, g, velocity)
-            if with_momentum:
-                velocities[i] = velocity
-            write_master(weight_kind, weight, extra, i, master)
-        return 0.0
-
-    return compiled(_span, sgd, weight_kind, grad_kind, with_momentum)
+def sgd(
+    weight_kind: int, grad_kind: int, with_momentum: bool,
+    row: Value, start: Value, stop: Value, scalars: Value,
+) -> None:  # fmt: skip
+    at = Array(row, I64)
+    masters = ExactMasters(Floats(weight_kind, at[WEIGHT]), at[EXTRA])
+    grads, rule = Floats(grad_kind, at[GRAD]), rules.SGD(Array(scalars, F64))
+    velocities = Array(at[MOMENTS], F32) if with_momentum else None
+    for i, n in sweep(start, stop):
+        masters.write(i, rule.step(masters.read(i, n), grads[i, n], velocities, i))
 
 
-@functools.cache
-def compact(weight_kind: int, grad_kind: int, moments: int) -> Any:
+def compact(
+    weight_kind: int, grad_kind: int, moments: int,
+    row: Value, start: Value, stop: Value, scalars: Value,
+) -> None:  # fmt: skip
     """Adam has two moments, SGD one or none. They are fp32 only in one tile on the stack."""
-
-    def compact(row: int, start: int, stop: int, scalars: int) -> Any:
-        at, given = pointer(row, int64), pointer(scalars, float64)
-        grad, weight, extra, step = at[GRAD], at[WEIGHT], at[EXTRA], pointer(at[STEP], float32)[0]
-        means, squares = on_stack(TILE, float32), on_stack(TILE, float32)
-        noise, key = on_stack(TILE, uint32), packing.mix(packing.mix(int64(step)) + at[SEED])
-        if moments == 2:
-            for_adam = rules.adam_settings(given, step)
-        else:
-            for_sgd = rules.sgd_settings(given)
-        for first in range(start, stop, TILE):
-            count = min(TILE, stop - first)
-            groups = (count + GROUP - 1) // GROUP
-            packing.draw(noise, key, first)
-            if moments >= 1:
-                packing.read_means(means, at[MOMENTS], at[MOMENTS + 1], first, groups)
-            if moments == 2:
-                codes, grids = at[MOMENTS + 2], at[MOMENTS + 3]
-                packing.read_squares(squares, means, codes, grids, first, groups)
-            for j in range(count):
-                master = formats.read_compact_master(weight_kind, weight, extra, first + j)
-                g = load(grad_kind, grad, first + j)
-                if moments == 2:
-                    master, mean, square = rules.adam_moments(
-                        for_adam, master, g, means[j], squares[j]
-                    )
-                    master = rules.adam_master(for_adam, master, mean, square)
-                    means[j], squares[j] = mean, square
-                else:
-                    master, means[j] = rules.sgd_step(for_sgd, moments == 1, master, g, means[j])
-                formats.write_compact_master(
-                    weight_kind, weight, extra, first + j, master, noise[j]
+    at, given = Array(row, I64), Array(scalars, F64)
+    masters = CompactMasters(Floats(weight_kind, at[WEIGHT]), Array(at[EXTRA], I8))
+    grads, step = Floats(grad_kind, at[GRAD]), Array(at[STEP], F32)[0]
+    packed = [at[MOMENTS + i] for i in range(2 * moments)]
+    key = mix(mix(step.to(I32)) + at[SEED].to(I32))
+    rule = rules.Adam(given, step) if moments == 2 else rules.SGD(given)
+    stepped = on_stack(row, F32, TILE)
+    for first in loop(start, stop, TILE):
+        count = minimum(stop - first, TILE)
+        tile = Tile(packed, first, count)
+        tile.draw(key)
+        tile.read()
+        for j, n in sweep(0, count, BATCH):
+            master, grad = masters.read(first + j, n), grads[first + j, n]
+            if isinstance(rule, rules.Adam):
+                master, mean, square = rule.moments(
+                    master, grad, tile.means[j, n], tile.squares[j, n]
                 )
-            if moments == 2:
-                packing.write_squares(squares, means, noise, codes, grids, first, groups)
-            if moments >= 1:
-                packing.write_means(means, noise, at[MOMENTS], at[MOMENTS + 1], first, groups)
-        return 0.0
+                tile.means[j], tile.squares[j] = mean, square
+                stepped[j] = rule.master(master, mean, square)
+            else:
+                stepped[j] = rule.step(master, grad, tile.means if moments else None, j)
+        for j, n in sweep(0, count, BATCH):
+            masters.write(first + j, stepped[j, n], tile.noise[j, n])
+        tile.write()
 
-    return compiled(_span, compact, weight_kind, grad_kind, moments)
 
-
-@functools.cache
-def advance_step() -> Any:
+def advance_step(row: Value, start: Value, stop: Value, scalars: Value) -> None:
     """Adds 1 to a row's step count: torch takes microseconds for each."""
-
-    def advance_step(row: int, start: int, stop: int, scalars: int) -> Any:
-        pointer(pointer(row, int64)[STEP], float32)[0] += float32(1)
-        return 0.0
-
-    return compiled(_span, advance_step)
+    count = Array(Array(row, I64)[STEP], F32)
+    count[0] += 1

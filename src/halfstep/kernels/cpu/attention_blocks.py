@@ -1,0 +1,286 @@
+"""Attention in blocks, with fp32 scores that never leave the cache (Dao et al., 2022).
+
+A block of scores has a key in each row and a query in each column, so that every step of the
+softmax runs along a row and needs no reduction. One thread takes a whole head, so results do not
+depend on the thread count.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from halfstep.kernels.cpu import team
+from halfstep.kernels.cpu.emitting import LANES, Array, Variable, loop, sweep, when
+from halfstep.kernels.cpu.formats import FP32, Floats
+from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, transposed
+from halfstep.kernels.cpu.values import F32, F64, I32, Operand, Value, constant, fma, minimum, where
+
+QUERIES, _KEYS = 64, 96  # of a block
+_ROWS = 8 if LANES == 16 else 6  # of a tile; it divides `_KEYS`
+# Of the tensors that a span is given, in order.
+_Q, _K, _V, _MASK, _OUT, _STATS, _D_OUT, _D_Q, _D_K, _D_V = range(10)
+_SIZES, _FIELDS = 6, 4  # the arguments before the tensors, and those of each
+
+
+def scratch_size(key_count: int, width: int, backward: bool) -> int:
+    """In fp32 elements; no less than `_Head` and the spans take."""
+    pitch = _pitch(width)
+    tables, blocks, scores = (4, 6, 2) if backward else (2, 3, 1)
+    lines = tables * (key_count + _ROWS) + blocks * QUERIES
+    return lines * pitch + (scores * _KEYS + blocks * _ROWS + 3) * QUERIES
+
+
+def _pitch(width: Any) -> Any:
+    return (width + (COLUMNS - 1)) // COLUMNS * COLUMNS
+
+
+def _exp(x: Value) -> Value:
+    """For x <= 0, to fp32's precision; zero where the result would be too small to count."""
+    negligible, rounder = x < -69, 1.5 * 2**23 + 127
+    x = where(negligible, 0, x)
+    exponent = fma(x, math.log2(math.e), rounder)  # its low bits are the result's exponent field
+    whole = exponent - rounder
+    rest = fma(whole, 2.12194440e-4, fma(whole, -0.693359375, x))
+    series = fma(rest, 1 / 720, 1 / 120)
+    for coefficient in (1 / 24, 1 / 6, 1 / 2, 1, 1):
+        series = fma(rest, series, coefficient)
+    return where(negligible, 0, series * (exponent.view(I32) << 23).view(F32))
+
+
+class _Head:
+    """What both passes do for one head after another."""
+
+    def __init__(self, kind: int, tensors: int, given: tuple[Value, ...]) -> None:
+        self._kind, self._member = kind, team.Member(*given)
+        self._arguments = [self._member.arguments[i] for i in range(_SIZES + _FIELDS * tensors)]
+        self._addresses = [self._member.addresses[i] for i in range(tensors)]
+        self._heads, self._length, self.key_count, self.width = self._arguments[:4]
+        self._causal, self.scale = self._arguments[4] != 0, self._arguments[5].view(F64).to(F32)
+        self.pitch = _pitch(self.width)
+        self.keys, self.values = self.table(), self.table()
+        self.rows, self.queries = self.block(), self.block()
+        self.scores = self.scratch(_KEYS * QUERIES)
+
+    def scratch(self, count: Operand) -> Array:
+        """Zeros, so that the padding, which reaches no result, is not slow to compute with."""
+        memory = self._member.scratch(count)
+        self.fill(memory, count, 0)
+        return memory
+
+    def table(self) -> Array:
+        """Has a row for each key."""
+        return self.scratch((self.key_count + _ROWS) * self.pitch)
+
+    def block(self) -> Array:
+        """Has a row for each query of a block, or a column."""
+        return self.scratch((self.pitch + _ROWS) * QUERIES)
+
+    def fill(self, memory: Array, count: Operand, number: float) -> None:
+        builder = self.width.builder
+        for i in loop(0, constant(builder, self.width.type, count), LANES):
+            memory[i] = constant(builder, F32, number).spread(LANES)
+
+    def each_head(self) -> Iterator[None]:
+        for job in self._member.jobs():
+            self._batch, self._head = job // self._heads, job % self._heads
+            self.read(_K, 0, self.key_count, self.keys)
+            self.read(_V, 0, self.key_count, self.values)
+            yield
+
+    def each_query_block(self) -> Iterator[Value]:
+        """Where it starts. `here` is its length."""
+        for query in loop(0, self._length, QUERIES):
+            self._query, self.here = query, minimum(self._length - query, QUERIES)
+            self.read(_Q, query, self.here, self.rows)
+            self.to_columns(self.rows, self.queries, self.scale)
+            yield query
+
+    def each_key_block(self) -> Iterator[tuple[Value, Value]]:
+        """Its start in a table and its length, with `scores` filled. Hidden ones are left out."""
+        last = minimum(self.key_count, self._query + self.here)
+        end = where(self._causal, last, self.key_count)
+        for key in loop(0, end, _KEYS):
+            count = minimum(end - key, _KEYS)
+            address, stride = self.place(_MASK)
+            masked = self._addresses[_MASK] != 0
+            mask = Array(address, F32) + (key * stride + where(stride > QUERIES, self._query, 0))
+            visible = Variable(~masked)
+            for j in loop(0, where(masked, count, 0)):
+                with when(~visible.value):
+                    for i in self.each_vector():
+                        shown = mask[j * stride + i, LANES] != -math.inf
+                        visible.value |= shown.reduce(Value.__or__)
+            with when(visible.value):
+                self.by_key(self.scores, self.keys + key * self.pitch, self.queries, count)
+                with when(masked):
+                    for j in loop(0, count):
+                        for i in self.each_vector():
+                            added = mask[j * stride + i, LANES]
+                            self.scores[j * QUERIES + i] = (
+                                self.scores[j * QUERIES + i, LANES] + added
+                            )
+                with when(self._causal & (key + count > self._query + 1)):
+                    self._hide_the_future(key, count)
+                yield key * self.pitch, count
+
+    def _hide_the_future(self, key: Value, count: Value) -> None:
+        for j in loop(0, count):
+            for i in self.each_vector():
+                ahead, at = (key + j - self._query - i).to(I32), j * QUERIES + i
+                later = ahead > ahead.counting(LANES)
+                self.scores[at] = where(later, -math.inf, self.scores[at, LANES])
+
+    def each_vector(self) -> Iterator[Value]:
+        """Of a row of scores."""
+        return loop(0, self.here, LANES)
+
+    def place(self, tensor: int) -> tuple[Value, Value]:
+        """The address of this head in a tensor, and the distance between its rows."""
+        first = _SIZES + _FIELDS * tensor
+        by_batch, by_head, by_row, group = self._arguments[first : first + _FIELDS]
+        address = self._addresses[tensor]
+        return address + self._batch * by_batch + self._head // group * by_head, by_row
+
+    def read(self, tensor: int, start: Operand, count: Value, rows: Array) -> None:
+        address, stride = self.place(tensor)
+        for i in loop(0, count):
+            for d, lanes in sweep(0, self.width):
+                value = Floats(self._kind, address)[(start + i) * stride + d, lanes]
+                rows[i * self.pitch + d] = value
+
+    def write(
+        self, tensor: int, start: Operand, count: Value, rows: Array, factor: Operand, kind: int
+    ) -> None:
+        address, stride = self.place(tensor)
+        for i in loop(0, count):
+            for d, lanes in sweep(0, self.width):
+                value = rows[i * self.pitch + d, lanes] * factor
+                Floats(kind, address)[(start + i) * stride + d] = value
+
+    def _each_square(self) -> Iterator[tuple[list[Value], list[Value]]]:
+        """Its lines in a block with a query in each row, and with one in each column."""
+        for i in loop(0, self.here, SQUARE):
+            for d in loop(0, self.width, SQUARE):
+                in_rows = [(i + n) * self.pitch + d for n in range(SQUARE)]
+                yield in_rows, [(d + n) * QUERIES + i for n in range(SQUARE)]
+
+    def to_columns(self, rows: Array, columns: Array, factor: Operand) -> None:
+        for sources, targets in self._each_square():
+            lines = transposed([rows[at, SQUARE] for at in sources])
+            for at, line in zip(targets, lines, strict=True):
+                columns[at] = line * factor
+
+    def to_rows(self, columns: Array, rows: Array) -> None:
+        for targets, sources in self._each_square():
+            lines = transposed([columns[at, SQUARE] for at in sources])
+            for at, line in zip(targets, lines, strict=True):
+                rows[at] = line
+
+    def by_key(self, scores: Array, table: Array, columns: Array, count: Value) -> None:
+        """`scores = table @ columns`"""
+        for i in loop(0, self.here, COLUMNS):
+            for j in loop(0, count, _ROWS):
+                multiply(
+                    scores + (j * QUERIES + i), QUERIES, table + j * self.pitch, (self.pitch, 1),
+                    columns + i, QUERIES, rows=_ROWS, depth=self.width, add=False,
+                )  # fmt: skip
+
+    def over_keys(self, columns: Array, table: Array, scores: Array, count: Value) -> None:
+        """`columns += table.T @ scores`"""
+        for i in loop(0, self.here, COLUMNS):
+            for d in loop(0, self.width, _ROWS):
+                multiply(
+                    columns + (d * QUERIES + i), QUERIES, table + d, (1, self.pitch),
+                    scores + i, QUERIES, rows=_ROWS, depth=count, add=True,
+                )  # fmt: skip
+
+    def over_queries(self, table: Array, scores: Array, rows: Array, count: Value) -> None:
+        """`table += scores @ rows`. The scores must be zero up to the next whole tile."""
+        for d in loop(0, self.width, COLUMNS):
+            for j in loop(0, count, _ROWS):
+                multiply(
+                    table + (j * self.pitch + d), self.pitch, scores + j * QUERIES, (QUERIES, 1),
+                    rows + d, self.pitch, rows=_ROWS, depth=self.here, add=True,
+                )  # fmt: skip
+
+
+def attend(kind: int, *given: Value) -> None:
+    head = _Head(kind, _STATS + 1, given)
+    total, tops, sums = head.block(), head.scratch(QUERIES), head.scratch(QUERIES)
+    scores = head.scores
+    for _ in head.each_head():
+        for query in head.each_query_block():
+            head.fill(total, head.width * QUERIES, 0)
+            head.fill(tops, QUERIES, -math.inf)
+            head.fill(sums, QUERIES, 0)
+            for skip, count in head.each_key_block():
+                # Turn scores into weights, and bring earlier blocks' sums to the same maximum.
+                for i in head.each_vector():
+                    earlier = tops[i, LANES]
+                    top = Variable(earlier)
+                    for j in loop(0, count):
+                        score = scores[j * QUERIES + i, LANES]
+                        top.value = where(score > top.value, score, top.value)
+                    tops[i], shift = top.value, where(top.value == -math.inf, 0, top.value)
+                    decay = _exp(earlier - shift)
+                    running = Variable(sums[i, LANES] * decay)
+                    for j in loop(0, count):
+                        at = j * QUERIES + i
+                        scores[at] = weight = _exp(scores[at, LANES] - shift)
+                        running.value += weight
+                    sums[i] = running.value
+                    for d in loop(0, head.width):
+                        total[d * QUERIES + i] = total[d * QUERIES + i, LANES] * decay
+                head.over_keys(total, head.values + skip, scores, count)
+            # Kept apart: beside a huge mask value, a logarithm added to it would be lost.
+            stats = Array(head.place(_STATS)[0], F32) + 2 * query
+            for i in loop(0, head.here):
+                stats[2 * i] = where(tops[i] == -math.inf, 0, tops[i])
+                stats[2 * i + 1] = sums[i] = where(sums[i] == 0, 0, 1 / sums[i])
+            for d in loop(0, head.width):
+                for i in head.each_vector():
+                    total[d * QUERIES + i] = total[d * QUERIES + i, LANES] * sums[i, LANES]
+            head.to_rows(total, head.rows)
+            head.write(_OUT, query, head.here, head.rows, 1, kind)
+
+
+def attend_back(kind: int, grouped: bool, *given: Value) -> None:
+    """`grouped`: heads share keys and values, whose gradients stay in fp32 to be added up."""
+    head = _Head(kind, _D_V + 1, given)
+    d_keys, d_values = head.table(), head.table()
+    d_rows, d_outs, outs, d_queries = (head.block() for _ in range(4))
+    scores, slopes = head.scores, head.scratch(_KEYS * QUERIES)
+    shifts, shares, means = (head.scratch(QUERIES) for _ in range(3))
+    for _ in head.each_head():
+        for table in (d_keys, d_values):
+            head.fill(table, head.key_count * head.pitch, 0)
+        for query in head.each_query_block():
+            head.read(_D_OUT, query, head.here, d_rows)
+            head.read(_OUT, query, head.here, outs)
+            head.to_columns(d_rows, d_outs, 1)
+            head.fill(d_queries, head.width * QUERIES, 0)
+            stats = Array(head.place(_STATS)[0], F32) + 2 * query
+            for i in loop(0, head.here):
+                mean = Variable(constant(i.builder, F32, 0).spread(SQUARE))
+                for d in loop(i * head.pitch, i * head.pitch + head.width, SQUARE):
+                    mean.value = fma(outs[d, SQUARE], d_rows[d, SQUARE], mean.value)
+                shifts[i], shares[i] = stats[2 * i], stats[2 * i + 1]
+                means[i] = mean.value.reduce(Value.__add__)
+            for skip, count in head.each_key_block():
+                head.by_key(slopes, head.values + skip, d_outs, count)
+                # Scores become weights, and the weights' gradients become the scores'.
+                for i in head.each_vector():
+                    shift, share, centre = shifts[i, LANES], shares[i, LANES], means[i, LANES]
+                    for j in loop(0, count):
+                        at = j * QUERIES + i
+                        scores[at] = weight = _exp(scores[at, LANES] - shift) * share
+                        slopes[at] = weight * (slopes[at, LANES] - centre)
+                for block in (scores, slopes):
+                    head.fill(block + count * QUERIES, (_KEYS - count) % _ROWS * QUERIES, 0)
+                head.over_queries(d_values + skip, scores, d_rows, count)
+                head.over_queries(d_keys + skip, slopes, head.rows, count)
+                head.over_keys(d_queries, head.keys + skip, slopes, count)
+            head.to_rows(d_queries, head.rows)
+            head.write(_D_Q, query, head.here, head.rows, head.scale, kind)
+        head.write(_D_K, 0, head.key_count, d_keys, head.scale, FP32 if grouped else kind)
+        head.write(_D_V, 0, head.key_count, d_values, 1, FP32 if grouped else kind)

@@ -1,0 +1,73 @@
+"""Threads that each have memory to work in, and take numbered jobs until none is left."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numba import njit, prange
+from torch import Tensor
+
+from halfstep.kernels.cpu.compiling import compiled
+from halfstep.kernels.cpu.emitting import Array, repeat
+from halfstep.kernels.cpu.intrinsics import call_span
+from halfstep.kernels.cpu.launch import on_torchs_threads
+from halfstep.kernels.cpu.values import F32, I64, Operand, Value
+
+_SIGNATURE = "void(int64[::1], int64[::1])"
+_SPAN, _JOBS, _SCRATCH, _THREADS, _ARGUMENTS = range(5)  # of a plan's numbers
+_LINE = 64  # bytes of a cache line
+
+
+@functools.cache
+def _driver(parallel: bool) -> Any:
+    def lead(plan: Any, addresses: Any) -> None:
+        share = (4 * plan[_SCRATCH] + _LINE - 1) // _LINE * _LINE
+        memory = np.empty(2 * _LINE + plan[_THREADS] * share, np.uint8)
+        skip = -np.int64(memory.ctypes.data) % _LINE
+        for i in range(8):  # the count of jobs taken, which has a line to itself
+            memory[skip + i] = 0
+        for thread in prange(plan[_THREADS]):
+            taken = np.int64(memory.ctypes.data) + skip
+            scratch = taken + _LINE + np.int64(thread) * share
+            call_span(plan[_SPAN], plan.ctypes.data, addresses.ctypes.data, scratch, taken)
+
+    compiler = functools.partial(njit, _SIGNATURE, nogil=True)
+    return compiled(compiler, lead, parallel, parallel=parallel)
+
+
+class Plan:
+    """All of a launch that shapes and strides decide, so that it can be kept for the next.
+
+    `scratch` counts the fp32 elements that each thread needs.
+    """
+
+    def __init__(
+        self, span: Any, arguments: Sequence[int], jobs: int, scratch: int, threads: int
+    ) -> None:
+        self._threads = min(threads, jobs)
+        self._numbers = np.array([span.address, jobs, scratch, self._threads, *arguments], np.int64)
+
+    def run(self, *tensors: Tensor | None) -> None:
+        addresses = np.array([0 if t is None else t.data_ptr() for t in tensors], np.int64)
+        if self._threads == 1:
+            _driver(False)(self._numbers, addresses)
+        else:
+            on_torchs_threads(_driver, self._numbers, addresses)
+
+
+class Member:
+    """A thread's side of a plan, made from what its span is given."""
+
+    def __init__(self, plan: Value, addresses: Value, scratch: Value, taken: Value) -> None:
+        self.arguments, self.addresses = Array(plan, I64) + _ARGUMENTS, Array(addresses, I64)
+        self._jobs, self._taken = Array(plan, I64)[_JOBS], Array(taken, I64)
+        self._free = Array(scratch, F32)
+
+    def scratch(self, count: Operand) -> Array:
+        """The next so many elements of this thread's memory. They hold anything."""
+        taken, self._free = self._free, self._free + count
+        return taken
+
+    def jobs(self) -> Iterator[Value]:
+        return repeat(self._jobs, lambda: self._taken.take_number(0))

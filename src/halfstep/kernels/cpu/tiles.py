@@ -1,0 +1,43 @@
+"""Pieces of a matrix product that live in vector registers."""
+
+from halfstep.kernels.cpu.emitting import LANES, Array, Variable, sweep
+from halfstep.kernels.cpu.values import F32, Operand, Value, constant, fma, where
+
+COLUMNS = 2 * LANES  # of a tile
+SQUARE = 8  # the side of what is transposed at once
+
+
+def multiply(
+    c: Array, c_row: Operand, a: Array, a_strides: tuple[Operand, Operand],
+    b: Array, b_row: Operand, *, rows: int, depth: Value, add: Value | bool,
+) -> None:  # fmt: skip
+    """`c (+)= a @ b` in fp32, for `rows` rows and `COLUMNS` columns. Strides are in elements."""
+    zero = constant(depth.builder, F32, 0).spread(LANES)
+    sums = {(row, lane): Variable(zero) for row in range(rows) for lane in (0, LANES)}
+    for first, count in sweep(0, depth, 4):
+        for k in (first + step for step in range(count)):
+            right = {lane: b[k * b_row + lane, LANES] for lane in (0, LANES)}
+            for (row, lane), total in sums.items():
+                left = a[k * a_strides[1] + row * a_strides[0]]
+                total.value = fma(left, right[lane], total.value)
+    for (row, lane), total in sums.items():
+        place, result = row * c_row + lane, total.value
+        if add is not False:
+            added = result + c[place, LANES]
+            result = added if add is True else where(add, added, result)
+        c[place] = result
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """Of `SQUARE` vectors with as many lanes, by the shuffles that are cheap on x86."""
+    rows = list(rows)
+    for apart, order in (
+        (1, (0, 8, 1, 9, 4, 12, 5, 13)),
+        (2, (0, 1, 8, 9, 4, 5, 12, 13)),
+        (4, (0, 1, 2, 3, 8, 9, 10, 11)),
+    ):
+        upper = [lane + max(apart, 2) for lane in order]
+        for i in (i for i in range(SQUARE) if not i & apart):
+            first, second = rows[i], rows[i + apart]
+            rows[i], rows[i + apart] = first.pick(order, second), first.pick(upper, second)
+    return [rows[i] for i in (0, 2, 1, 3, 4, 6, 5, 7)]

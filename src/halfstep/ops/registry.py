@@ -1,0 +1,57 @@
+"""Importing this tells torch of our operators, so it waits until a policy is made."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from halfstep.kernels import Kernels, attention, linear
+
+_library = torch.library.Library("halfstep", "FRAGMENT")
+
+
+def _define(kernel: str, direction: str, schema: str, blank_results: Callable[..., Any]) -> None:
+    def compute(*args: Any) -> Any:
+        return getattr(Kernels().operation(kernel), direction)(*args)
+
+    name = kernel if direction == "forward" else f"{kernel}_{direction}"
+    _library.define(name + schema)
+    _library.impl(name, compute, "CPU")
+    _library.impl(name, blank_results, "Meta")
+
+
+def _attention_blanks(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return attention.laid_out_like(query), query.new_empty(
+        (*query.shape[:3], 2), dtype=torch.float32
+    )
+
+
+_define(
+    "attention",
+    "forward",
+    "(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale)"
+    " -> (Tensor, Tensor)",
+    _attention_blanks,
+)
+_define(
+    "linear", "forward", "(Tensor input, Tensor weight, Tensor? bias) -> Tensor", linear.forward
+)
+_define(
+    "linear",
+    "backward",
+    "(Tensor d_out, Tensor? input, Tensor? weight, bool by_column, bool biased) -> Tensor[]",
+    linear.backward,
+)
+
+
+@register_flop_formula(torch.ops.halfstep.linear)
+def _linear_flops(input: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(input) * weight[0]
+
+
+@register_flop_formula(torch.ops.halfstep.linear_backward)
+def _linear_backward_flops(d_out: torch.Size, input: Any, weight: Any, *_: Any, **__: Any) -> int:
+    return sum(2 * math.prod(d_out) * each[-1] for each in (input, weight) if each is not None)
