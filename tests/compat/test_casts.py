@@ -139,6 +139,50 @@ def test_writes_reach_the_callers_tensor(arithmetic):
         assert (out == 3).all()
 
 
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize("dtype", [FLOAT, torch.float64])
+@pytest.mark.parametrize(
+    ("name", "start", "operands"),
+    [
+        ("div_", 1000, [1e5]),
+        ("mul_", 1e-3, [1e5]),
+        ("mul_", 1e4, [1e-8]),
+        ("add_", -6e4, [1e5]),
+        ("addcmul_", 1, [1e5, 1e-4]),
+        ("addcdiv_", 1, [1e-8, 1e-9]),
+        ("atan2_", 6e4, [1e5]),
+        ("lt_", 1, [1.0001]),
+        ("eq_", 1, [1.0001]),
+    ],
+)
+def test_an_in_place_operation_rounds_only_its_result(name, start, operands, dtype, shape):
+    half = torch.tensor([start], dtype=HALF)
+    others = [torch.full(shape, value, dtype=dtype) for value in operands]
+    expected = getattr(half.float(), name)(*others).half()
+    amp.init()
+    assert getattr(half, name)(*others) is half
+    torch.testing.assert_close(half, expected, rtol=0, atol=0)
+
+
+def test_an_in_place_operation_has_gradients_and_takes_a_sparse_tensor():
+    amp.init()
+    leaf, divisor = ones(HALF).requires_grad_(), torch.tensor(2.0**17, requires_grad=True)
+    (leaf * 1024).div_(divisor).sum().backward()
+    assert (leaf.grad == 2**-7).all()
+    assert divisor.grad.item() == -(2**-22)
+    sparse = (ones(HALF) * 1024).to_sparse()
+    sparse.div_(divisor.detach())
+    assert (sparse.to_dense() == 2**-7).all()
+
+
+def test_a_factor_that_is_a_tensor_is_not_rounded(arithmetic):
+    small, factor = ones(HALF) / 64, torch.tensor(2.0**17)
+    amp.init()
+    assert (torch.addmm(small, small, small, beta=factor, alpha=factor) == 2048 + 64).all()
+    assert (ones(HALF).addmm_(small, small, alpha=factor) == 1 + 64).all()
+    assert amp.half_function(lambda alpha: alpha)(alpha=factor).dtype is HALF
+
+
 def test_a_weight_is_never_served_stale(arithmetic):
     handle, layer = amp.init(), nn.Linear(2, 2, bias=False)
     for value in (1.0, 2.0):

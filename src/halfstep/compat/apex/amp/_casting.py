@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfstep.compat.apex.amp import _arithmetic
 from halfstep.compat.apex.amp._switch import disable_casts
+from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.ops import wide
 from halfstep.precision.casts import CASTABLE, cast, operands
 from halfstep.precision.rules import Args, Func, Kwargs
@@ -18,6 +19,7 @@ Rule = Callable[["Caster", str, Func, Args, Kwargs], Any]
 _FLOATS = (*CASTABLE, torch.float64)
 _TYPE_NAMES = dict(zip(_FLOATS, ("BFloat16", "Half", "Float", "Double"), strict=True))
 _PROMOTED = {torch.float16, torch.float32}
+_FACTORS = ("alpha", "beta")  # torch reads these as numbers, also when they are tensors
 
 
 class Caster:
@@ -66,12 +68,19 @@ class Caster:
 
     def match_self(self, name: str, func: Func, args: Args, kwargs: Kwargs) -> Any:
         if args and self.takes(args[0]):
-            args, kwargs = self._cast_call(args[0].dtype, name, args, kwargs)
+            args, kwargs = self._cast_call(args[0].dtype, name, func, args, kwargs)
         return func(*args, **kwargs)
+
+    def promote_in_place(self, name: str, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        """Round the result, and not the operands: in fp16, a divisor of 1e5 is infinite."""
+        narrow = bool(args) and self.takes(args[0]) and args[0].dtype in HALF_DTYPES
+        if narrow and len(self._dtypes(args, kwargs)) > 1:
+            return args[0].copy_(self.single(name, func, args, kwargs))
+        return self.match_self(name, func, args, kwargs)
 
     def single_in_place(self, name: str, func: Func, args: Args, kwargs: Kwargs) -> Any:
         self._refuse_half(args[:1], {}, _in_place_error(name))
-        rest, kwargs = self._cast_call(torch.float32, name, args[1:], kwargs)
+        rest, kwargs = self._cast_call(torch.float32, name, func, args[1:], kwargs)
         return func(args[0], *rest, **kwargs)
 
     def banned(self, name: str, func: Func, args: Args, kwargs: Kwargs, message: str = "") -> Any:
@@ -103,7 +112,7 @@ class Caster:
         kwargs: Kwargs,
         call: Callable[[str, Func, Args, Kwargs], Any],
     ) -> Any:
-        args, kwargs = self._cast_call(dtype, name, args, kwargs)
+        args, kwargs = self._cast_call(dtype, name, func, args, kwargs)
         out: Any = kwargs.get("out")
         if not self.takes(out) or out.dtype is dtype or not _is_torch(func):
             return call(name, func, args, kwargs)
@@ -112,7 +121,7 @@ class Caster:
         return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
     def _cast_call(
-        self, dtype: torch.dtype, name: str, args: Args, kwargs: Kwargs
+        self, dtype: torch.dtype, name: str, func: Func, args: Args, kwargs: Kwargs
     ) -> tuple[list[Any], Kwargs]:
         def convert(value: Any) -> Any:
             if type(value) in (list, tuple):
@@ -124,7 +133,8 @@ class Caster:
                 print(f"{_TYPE_NAMES[value.dtype]}->{_TYPE_NAMES[dtype]} ({name})")
             return cast(value, dtype) if value.dtype in CASTABLE else value.to(dtype)
 
-        named = {key: value if key == "out" else convert(value) for key, value in kwargs.items()}
+        kept = ("out", *_FACTORS) if kwargs and _is_torch(func) else ("out",)
+        named = {key: value if key in kept else convert(value) for key, value in kwargs.items()}
         return [convert(value) for value in args], named
 
 

@@ -37,7 +37,7 @@ def listed_patches(allow_banned: bool, emulated: bool) -> Iterator[Patch]:
         owner = lists.MODULE
         promoted = [*getattr(lists, "CASTS", ()), *getattr(lists, "SEQUENCE_CASTS", ())]
         rows: tuple[tuple[list[str], Rule, Rule], ...] = (
-            (promoted, Caster.promote, Caster.match_self),
+            (promoted, Caster.promote, Caster.promote_in_place),
             (
                 lists.FP32_FUNCS,
                 Caster.single,
