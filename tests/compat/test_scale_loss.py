@@ -7,11 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import dot
 from torch import nn
 
 from halfstep.compat.apex import amp
 from halfstep.compat.apex.amp import _amp_state
-from halfstep.compat.apex.optimizers import FusedSGD
+from halfstep.compat.apex.optimizers import FusedAdam, FusedSGD
 from halfstep.compat.apex.parallel.LARC import LARC
 
 HALF, FLOAT = torch.float16, torch.float32
@@ -383,3 +384,22 @@ def test_a_delayed_pass_does_not_count_an_earlier_overflow_again(level):
         optimizer.step()
     assert [model.wide.tolist() for model in models] == [[1.0, 2.0], [0.5, 1.5]]
     assert _amp_state.loss_scalers[0].loss_scale() == 32
+
+
+def test_o3_with_torchs_adam_is_torch_in_fp16_and_fused_adam_keeps_its_moments():
+    def moved(kind, level=None, dtype=FLOAT, **options):
+        model = dot(0.0, size=32).to(dtype)
+        optimizer = kind(model.parameters(), lr=2**-7, **options)
+        if level:
+            amp.initialize(model, optimizer, opt_level=level, verbosity=0, max_loss_scale=64)
+        for _ in range(10):
+            optimizer.zero_grad()
+            loss = model(torch.tensor(2**-9, dtype=dtype))  # its second moment underflows fp16
+            backward(loss, optimizer) if level else loss.backward()
+            optimizer.step()
+        return model.w[0].item()
+
+    true, stock = (moved(torch.optim.Adam, dtype=dtype, fused=True) for dtype in (FLOAT, HALF))
+    assert moved(torch.optim.Adam, "O3", fused=True) == stock < 2 * true
+    assert moved(FusedAdam, "O3") == pytest.approx(true, rel=1e-3)
+    assert moved(torch.optim.Adam, "O2", fused=True) == pytest.approx(true, rel=1e-3)
