@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import dot
+from support import dot, loss_of, mlp, relative_error, tolerance
 from torch import nn
 
 from halfstep.compat.apex import amp
@@ -403,3 +403,68 @@ def test_o3_with_torchs_adam_is_torch_in_fp16_and_fused_adam_keeps_its_moments()
     assert moved(torch.optim.Adam, "O3", fused=True) == stock < 2 * true
     assert moved(FusedAdam, "O3") == pytest.approx(true, rel=1e-3)
     assert moved(torch.optim.Adam, "O2", fused=True) == pytest.approx(true, rel=1e-3)
+
+
+class Lookahead(torch.optim.Optimizer):
+    """As most are written: without `Optimizer.__init__`, and editing through `.data`."""
+
+    def __init__(self, inner, edited=None, through_data=True):
+        self.inner, self.param_groups, self.state = inner, inner.param_groups, {}
+        self.edited = edited or self.param_groups[0]["params"]
+        self.through_data, self.steps = through_data, 0
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+        self.param_groups = self.inner.param_groups
+
+    @torch.no_grad()
+    def step(self):
+        if not self.steps:
+            self.slow = [weight.float().clone() for weight in self.edited]
+        self.inner.step()
+        self.steps += 1
+        for weight, slow in zip(self.edited, self.slow, strict=True) if self.steps % 3 == 0 else ():
+            (weight.data if self.through_data else weight).copy_(slow.lerp_(weight.float(), 0.5))
+
+
+def moved_by_lookahead(level, given="wrapper", on_model=False, through_data=True, copy_back=False):
+    model = mlp()
+    inner = torch.optim.SGD(model.parameters(), 0.2, momentum=0.9)
+    wrapper = Lookahead(inner, list(model.parameters()) if on_model else None, through_data)
+    optimizer = wrapper if given == "wrapper" else inner
+    amp.initialize(model, optimizer, bool(level), level, verbosity=0, loss_scale=64)
+    for seed in range(10):
+        wrapper.zero_grad()
+        backward(loss_of(model, seed), optimizer)
+        wrapper.step()
+        if copy_back:
+            optimizer._master_params_to_model_params()
+    return {key: value - mlp().state_dict()[key] for key, value in model.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"given": "inner", "copy_back": True},
+        {"given": "inner", "on_model": True, "through_data": False},
+    ],
+)
+def test_lookahead_on_masters_trains_as_in_fp32(options):
+    found, expected = moved_by_lookahead("O2", **options), moved_by_lookahead(None)
+    assert relative_error(found, expected) < tolerance("fp16")
+
+
+def test_the_state_inside_a_wrapper_keeps_its_bits_and_follows_the_masters():
+    trained, model = dot(), dot()
+    saved = torch.optim.Adam(trained.parameters())
+    trained(1e-4).backward()
+    saved.step()
+    wrapper = Lookahead(torch.optim.Adam(model.parameters()))
+    amp.initialize(model, wrapper, opt_level="O2", verbosity=0)
+    wrapper.load_state_dict(saved.state_dict())
+    (master,) = amp.master_params(wrapper)
+    torch.testing.assert_close(wrapper.inner.state[master], saved.state[trained.w], rtol=0, atol=0)

@@ -10,7 +10,7 @@ from torch import Tensor
 from halfstep import _torch
 from halfstep._nested import map_nested
 from halfstep.compat.apex.amp._amp_state import maybe_print
-from halfstep.compat.apex.amp._stash import Stash
+from halfstep.compat.apex.amp._stash import Stash, wrapped_by
 from halfstep.compat.apex.amp._switch import disable_casts
 from halfstep.compat.apex.parallel.LARC import LARC
 from halfstep.optim._optimizers import Fused
@@ -30,17 +30,26 @@ def attach(optimizer: Any, with_masters: bool, converted: bool) -> None:
     """`converted`: the dtypes of its parameters may just have changed."""
     stash = optimizer._amp_stash = Stash(optimizer, with_masters)
     inner = innermost(optimizer)
-    if not isinstance(inner, Fused):  # whose state is always fp32
-        if with_masters:
-            ExactState(inner, Masters())  # state that is loaded before set-up keeps its bits
-        elif converted:
-            _convert_state(inner)
+    if with_masters:
+        _keep_state_exact(inner)
+    elif converted and not isinstance(inner, Fused):  # whose state is always fp32
+        _convert_state(inner)
     methods = _Methods(stash)
     for name in ("step", "zero_grad", "add_param_group"):
         setattr(optimizer, name, _as_method(getattr(methods, name), optimizer))
     _torch.tell_schedulers_step_is_counted(optimizer.step.__func__)
     optimizer._amp_lazy_init = optimizer._lazy_init_maybe_master_weights = stash.set_up
     optimizer._master_params_to_model_params = stash.masters_to_model
+
+
+def _keep_state_exact(optimizer: Any) -> None:
+    """Have state that is loaded before set-up keep its bits."""
+    if not isinstance(optimizer, Fused):
+        try:
+            ExactState(optimizer, Masters())
+        except AttributeError:  # a wrapper that skips `Optimizer.__init__` takes no hooks
+            for inner in wrapped_by(optimizer):
+                _keep_state_exact(inner)
 
 
 def _as_method(function: Callable[..., Any], optimizer: Any) -> types.MethodType:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from halfstep import _torch
 from halfstep._nested import map_nested
@@ -34,6 +35,11 @@ def follow_load(module: nn.Module, incompatible_keys: object) -> None:
     for stash in _with_masters:
         for weight in module.parameters(recurse=False):
             stash.follow_edit(weight, restart=True)
+
+
+def wrapped_by(optimizer: Any) -> list[Optimizer]:
+    """The optimizers that a wrapper such as Lookahead holds."""
+    return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
 
 
 class Stash:
@@ -75,7 +81,8 @@ class Stash:
         self.lazy_init_called = True
 
     def _make_masters(self) -> None:
-        groups, state = [g["params"] for g in self.optimizer.param_groups], self.optimizer.state
+        groups = [g["params"] for g in self.optimizer.param_groups]
+        states = [each.state for each in (self.optimizer, *wrapped_by(self.optimizer))]
         drops_gradients = not (self.lazy_init_called or self.params_have_scaled_gradients)
         for group in groups:
             for index, weight in enumerate(group):
@@ -84,8 +91,9 @@ class Stash:
                         self.masters[weight] = weight.detach().float().requires_grad_()
                         self._versions[weight] = _torch.version(weight)
                     group[index] = master = self.masters[weight]
-                    if weight in state:
-                        state[master] = map_nested(_at_least_fp32, state.pop(weight))
+                    for state in states:
+                        if weight in state:
+                            state[master] = map_nested(_at_least_fp32, state.pop(weight))
                 elif drops_gradients:
                     weight.grad = None
         sources = {master: weight for weight, master in self.masters.items()}
