@@ -468,3 +468,30 @@ def test_the_state_inside_a_wrapper_keeps_its_bits_and_follows_the_masters():
     wrapper.load_state_dict(saved.state_dict())
     (master,) = amp.master_params(wrapper)
     torch.testing.assert_close(wrapper.inner.state[master], saved.state[trained.w], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"given": "inner"}, "ran with the old values"),
+        ({"given": "inner", "through_data": False}, "ran with the old values"),
+        ({"given": "inner", "on_model": True}, "undoes the edit"),
+        ({"on_model": True, "through_data": False}, "undoes the edit"),
+    ],
+)
+def test_an_edit_that_parts_weights_from_masters_is_warned_of(options, message):
+    with pytest.warns(UserWarning, match=message):
+        moved_by_lookahead("O2", **options)
+
+
+def test_edits_that_lose_nothing_are_not_warned_of():
+    model, optimizer = start("O2")
+    for _ in range(3):
+        optimizer.zero_grad()
+        model.narrow.data.add_(1)  # as adversarial training perturbs a weight for one pass
+        backward(model(), optimizer)
+        model.narrow.data.sub_(1)
+        for master in amp.master_params(optimizer):  # a decay of the program's own
+            master.data.mul_(0.5)
+        optimizer.step()
+    assert model.narrow.tolist() == [-1, -0.875]

@@ -78,6 +78,8 @@ class ScaledPass:
             for stash in self._stashes:
                 if stash.lazy_init_called or not self._delayed:
                     stash.catch_up(thorough=True)
+                if stash.spot_check is not None:
+                    stash.spot_check.before_backward()
             for stash in self._stashes:
                 for weight in stash.weights():
                     self._holders.setdefault(weight, []).append(stash)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from halfstep import _torch
 from halfstep._nested import map_nested
+from halfstep.compat.apex.amp._spot_check import SpotCheck
 from halfstep.kernels.formats import read_master
 from halfstep.optim._stand_ins import weights_of
 from halfstep.optim._state import _at_least_fp32
@@ -55,6 +56,8 @@ class Stash:
         self._witnesses: dict[Tensor, _Witness] = {}
         self._hidden_sums: dict[Tensor, Tensor | None] = {}
         self._zero_filled: dict[Tensor, weakref.ref[Tensor]] = {}
+        self.spot_check: SpotCheck | None = None
+        self._steps = 0
         if with_masters:
             _with_masters.add(self)
 
@@ -129,11 +132,17 @@ class Stash:
             master = self.masters[weight].detach()
             master.copy_(read_master(weight.detach(), None if restart else master))
             self._versions[weight] = _torch.version(weight)
+            if self.spot_check is not None and self.spot_check.weight is weight:
+                self.spot_check = SpotCheck(weight, master)
 
     def masters_to_model(self) -> None:
         for weight, master in self.masters.items():
             weight.detach().copy_(master.detach())
             self._versions[weight] = _torch.version(weight)
+        if self.masters:
+            self.spot_check = SpotCheck(
+                *list(self.masters.items())[self._steps % len(self.masters)]
+            )
 
     def sum_of(self, weight: Tensor) -> Tensor | None:
         """The true gradient so far of a weight that has a master."""
@@ -172,6 +181,8 @@ class Stash:
     def stepping(self) -> Iterator[None]:
         """Around the optimizer's own step on the masters."""
         self.catch_up()
+        if self.spot_check is not None:
+            self.spot_check.around_step()
         for weight, total in self._hidden_sums.items():
             self.masters[weight].grad = total
         # Momentum and decay must not move a weight whose gradient only `zero_grad` made.
@@ -187,5 +198,8 @@ class Stash:
         finally:
             for weight, grad in unreached.items():
                 weight.grad = grad
+        if self.spot_check is not None:
+            self.spot_check.around_step()
+        self._steps += 1
         self.masters_to_model()
         self.clear_sums()
