@@ -8,6 +8,7 @@ from launching import Launch, assert_same_on_all_ranks, cases_in
 from memory.watching import allocator_peak
 from problem import Net, movement, own_loss, sgd, stock_training
 from support import assert_same, loss_of, mlp, relative_error, tolerance
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
 import halfstep
@@ -184,6 +185,51 @@ def test_an_average_of_weights_needs_them_in_fp32(make):
     assert relative_error(found, expected) < 3 * tolerance("fp16")
 
 
+class EveryFifth(prune.BasePruningMethod):
+    """A mask that no rounding changes."""
+
+    PRUNING_TYPE = "unstructured"
+
+    def compute_mask(self, t, default_mask):
+        return default_mask * (torch.arange(len(t)) % 5 > 0)
+
+
+def pruning(reset):
+    return [
+        lightning.pytorch.callbacks.ModelPruning(EveryFifth, use_lottery_ticket_hypothesis=reset)
+    ]
+
+
+class Faint(Small):
+    """Its true gradients underflow fp16, and its hook has them unscaled."""
+
+    def training_step(self, seed):
+        return super().training_step(seed) * 2**-24
+
+    def on_before_optimizer_step(self, optimizer):
+        pass
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_pruning_trains_as_in_fp32(reset):
+    def trained(precision):
+        module = Faint(lambda weights: torch.optim.SGD(weights, 2.0**21))
+        settings = {"max_epochs": 2, "accumulate_grad_batches": 2, "callbacks": pruning(reset)}
+        loop = trainer(precision, {"scaler": scaler("fp16", 2.0**30)}, **settings)
+        loop.fit(module, DataLoader(range(4), None))
+        start = mlp().state_dict()
+        return {k: v - start[k] * (v != 0) for k, v in module.model.state_dict().items()}
+
+    assert relative_error(trained("fp16"), trained(None)) < tolerance("fp16")
+
+
+def test_a_model_that_pruning_has_reset_is_plain_afterwards():
+    module = Small()
+    moved_by(module, "bf16", callbacks=pruning(True), accumulate_grad_batches=2)
+    loss_of(module.model).backward()
+    assert {weight.grad.dtype for weight in module.parameters()} == {torch.float32}
+
+
 def test_a_skipped_step_holds_the_schedule_and_hooks_see_true_gradients():
     norms = []
 
@@ -260,6 +306,18 @@ def case_the_trainer_under_ddp(rank):
     assert_same_on_all_ranks(module.state_dict())
     expected, _ = stock_training(steps=3, calls=3)
     assert relative_error(movement(module.model.state_dict()), expected) < 3 * tolerance("fp16")
+
+
+def case_pruning_under_ddp(rank):
+    def trained(precision, reset):
+        module, seeds = Small(), range(rank, 4, 2)
+        settings = {"strategy": "ddp", "devices": 2, "use_distributed_sampler": False}
+        return moved_by(module, precision, seeds, 2, callbacks=pruning(reset), **settings)
+
+    assert_same_on_all_ranks(trained("bf16", False))
+    assert_same_on_all_ranks(trained("bf16-mixed", True))
+    with pytest.raises(RuntimeError, match="changed dtype under DDP"):
+        trained("bf16", True)
 
 
 def case_fabric_under_ddp(rank):

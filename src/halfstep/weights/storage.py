@@ -89,14 +89,27 @@ class WeightStorage:
     def detach(self) -> None:
         while self._overrides:
             self._overrides.pop().remove()
-        for weight in self._dtypes:
-            was_narrow = weight.dtype in HALF_DTYPES
+        for weight, dtype in self._dtypes.items():
+            was_narrow = weight.dtype in HALF_DTYPES or dtype in HALF_DTYPES
             self.masters.store_as(weight, torch.float32, with_master=False)
             if was_narrow:  # or a later `model.double()` would keep fp32 gradients
                 _torch.unset_grad_dtype(weight)
             for name in _COPY_METHODS:
                 vars(weight).pop(name, None)
         self._flatten_recurrent_weights()
+
+    def follow_replacements(self) -> set[Tensor]:
+        """The trained weights that have left their dtype, as `weight.data = other` makes them.
+
+        Their gradients leave it too: ours would stay in 16 bits, and be summed and unscaled there.
+        """
+        replaced = {w for w, d in self._dtypes.items() if w.dtype is not d and w.requires_grad}
+        for weight in replaced:
+            if weight.dtype not in HALF_DTYPES and weight.grad_dtype in HALF_DTYPES:
+                grad, weight.grad = weight.grad, None
+                weight.grad_dtype = weight.dtype
+                weight.grad = None if grad is None else grad.to(weight.dtype)
+        return replaced
 
     def full_state(self, model: nn.Module, *, widen_frozen: bool) -> dict[str, Any]:
         """The model's `state_dict` with masters in place of 16-bit weights, and ties kept.
