@@ -495,3 +495,18 @@ def test_edits_that_lose_nothing_are_not_warned_of():
             master.data.mul_(0.5)
         optimizer.step()
     assert model.narrow.tolist() == [-1, -0.875]
+
+
+def test_an_edit_that_is_taken_back_before_the_step_keeps_small_updates():
+    model = dot()
+    optimizer = torch.optim.SGD(model.parameters(), lr=2**-14)  # too little to move fp16 from 1
+    amp.initialize(model, optimizer, opt_level="O2", verbosity=0, loss_scale=8)
+    for _ in range(32):
+        optimizer.zero_grad()
+        backup = model.w.detach().clone()
+        for _ in range(2):  # the passes of adversarial training
+            model.w.detach().add_(0.1)
+            backward(model(1.0), optimizer)
+        model.w.detach().copy_(backup)
+        optimizer.step()
+    assert model.w.item() == 1 - 64 * 2**-14

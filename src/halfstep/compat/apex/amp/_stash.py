@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from halfstep import _torch
 from halfstep._nested import map_nested
 from halfstep.compat.apex.amp._spot_check import SpotCheck
-from halfstep.kernels.formats import read_master
+from halfstep.kernels.formats import read_master, round_to
 from halfstep.optim._stand_ins import weights_of
 from halfstep.optim._state import _at_least_fp32
 
@@ -53,6 +53,7 @@ class Stash:
         self.gradient_scale = 1.0  # what they carry
         self.masters: dict[Tensor, Tensor] = {}
         self._versions: dict[Tensor, int] = {}
+        self._displaced: dict[Tensor, Tensor] = {}  # masters as they were before this step's edits
         self._witnesses: dict[Tensor, _Witness] = {}
         self._hidden_sums: dict[Tensor, Tensor | None] = {}
         self._zero_filled: dict[Tensor, weakref.ref[Tensor]] = {}
@@ -130,12 +131,26 @@ class Stash:
     def follow_edit(self, weight: Tensor, restart: bool = False) -> None:
         if weight in self.masters and _torch.version(weight) != self._versions[weight]:
             master = self.masters[weight].detach()
-            master.copy_(read_master(weight.detach(), None if restart else master))
+            if restart:
+                self._displaced.pop(weight, None)
+                master.copy_(weight.detach())
+            else:
+                self._merge_edit(weight, master)
             self._versions[weight] = _torch.version(weight)
             if self.spot_check is not None and self.spot_check.weight is weight:
                 self.spot_check = SpotCheck(weight, master)
 
+    def _merge_edit(self, weight: Tensor, master: Tensor) -> None:
+        """An edit may be taken back before the step, and the master's low bits must then return."""
+        edited = round_to(weight.dtype, master) != weight.detach()
+        if edited.any():
+            if weight not in self._displaced:
+                self._displaced[weight] = master.clone()
+            earlier = read_master(weight.detach(), self._displaced[weight])
+            master.copy_(torch.where(edited, earlier, master))
+
     def masters_to_model(self) -> None:
+        self._displaced.clear()
         for weight, master in self.masters.items():
             weight.detach().copy_(master.detach())
             self._versions[weight] = _torch.version(weight)
