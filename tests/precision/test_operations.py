@@ -243,7 +243,7 @@ def test_no_function_stands_in_two_rows_of_the_table():
     """Two names can be one function to a dictionary, as `torch.spmm` and `torch.mm` are."""
     rows = {}
     for title, names in vars(table).items():
-        for name in names if title.isupper() and not title.startswith("_") else ():
+        for name in names if isinstance(names, tuple) and title[0] != "_" else ():
             for function in table.spellings(name):
                 assert rows.setdefault(function, title) == title, name
     assert rows[torch.mm] == "PRODUCTS"
