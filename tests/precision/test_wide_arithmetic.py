@@ -20,7 +20,12 @@ CASES = {
     "transposed matmul": (lambda a, b: a @ b.t(), [(5, 300), (7, 300)]),
     "matmul": (torch.matmul, [(300,), (300, 7)]),
     "broadcast matmul": (torch.matmul, [(2, 1, 5, 30), (3, 30, 4)]),
-    "convolution": (F.conv2d, [(2, 6, 9, 9), (4, 6, 3, 3), (4,)]),
+    "convolution": (F.conv2d, [(5, 6, 9, 9), (4, 6, 3, 3), (4,)]),
+    "unbatched convolution": (F.conv1d, [(6, 9), (4, 6, 3)]),
+    "transposed convolution": (
+        lambda x, w, b: F.conv_transpose1d(x, w, bias=b, stride=2, groups=2),
+        [(5, 6, 9), (6, 2, 3), (4,)],
+    ),
     "attention": (F.scaled_dot_product_attention, [(2, 2, 9, 8)] * 3),
 }
 
@@ -46,6 +51,7 @@ def by_kernel(stored, monkeypatch):
 def policy(request, stored, monkeypatch):
     if request.param == "in tiles":
         monkeypatch.setattr(wide, "TILE", 900)
+        monkeypatch.setattr(wide, "samples_in_a_piece", lambda *_: 2)
     return wide_run(stored, monkeypatch, request.param == "our kernel").autocast
 
 
@@ -117,6 +123,20 @@ def test_a_large_weight_is_never_widened_whole(stored, by_torch):
     assert (result == 64).all()
     assert (weight.grad == 2).all()
     assert max(size for _, size in watch.made) <= wide.TILE
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_large_batch_is_convolved_in_pieces(layout, stored, by_torch):
+    images = torch.ones(64 * torch.get_num_threads() + 1, 8, 64, 64, dtype=compute_dtype(stored))
+    weight = torch.ones(8, 8, 1, 1, dtype=images.dtype, requires_grad=True)
+    with Watch() as watch:
+        with by_torch():
+            result = F.conv2d(images.contiguous(memory_format=layout), weight)
+        assert [size for storage, size in watch.made if storage() is not None] == []
+        result.backward(torch.full_like(result, 2**-12))
+    assert result.is_contiguous(memory_format=layout) and (result == 8).all()
+    assert (weight.grad == torch.tensor(len(images)).to(weight.dtype)).all()
+    assert max(size for _, size in watch.made) <= images.numel() / 4
 
 
 @pytest.mark.parametrize("name", ["linear", "broadcast matmul", "convolution"])

@@ -5,6 +5,7 @@ own fp32 operation does the work, so every option and double backward come with 
 needs no cast policy. Saved-tensor hooks keep the 16-bit operand in place of its widened copy.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from halfstep._nested import map_nested
 from halfstep.kernels.formats import HALF_DTYPES
 
 TILE = 1 << 22  # elements of a weight that are widened at once
+PIECE = 1 << 19  # elements of a batch that are convolved at once, so that they stay in cache
 
 
 def _keep(tensor: Tensor) -> tuple[Tensor, int]:
@@ -80,6 +82,11 @@ class _Widening:
             self._copies.append(wide)
         return wide
 
+    def release(self, wide: Tensor) -> None:
+        """For a copy that has had its last use."""
+        self._sources.pop(_torch.storage_id(wide), None)
+        self._copies = [copy for copy in self._copies if copy is not wide]
+
     def _pack(self, saved: Tensor) -> _Saved:
         source = self._sources.get(_torch.storage_id(saved)) if _has_storage(saved) else None
         pack, unpack = self._outer
@@ -122,3 +129,23 @@ def linear_in_tiles(input: Tensor, weight: Tensor, bias: Tensor | None = None) -
         for tile, part in zip(tiles, biases, strict=True)
     ]
     return torch.cat(outputs, -1)
+
+
+def samples_in_a_piece(input: Tensor, weight: Tensor) -> int:
+    """Enough for all threads, and to outweigh the work on the weight that each piece repeats."""
+    channels = max(input.shape[1], len(weight))
+    sample = max(1, channels * math.prod(input.shape[2:]))
+    return max(torch.get_num_threads(), max(PIECE, 2 * weight.numel()) // sample)
+
+
+def convolve_in_pieces(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """Torch makes several fp32 copies of what it convolves, and fresh memory is slow."""
+    outputs, input = [], args[0]
+    with _Widening() as context:
+        # Shared, so that the pieces' gradients add up in fp32.
+        rest, kwargs = map_nested(context.widen, (args[1:], kwargs))
+        for piece in input.split(samples_in_a_piece(input, args[1])):
+            wide = context.widen(piece)
+            outputs.append(func(wide, *rest, **kwargs).to(input.dtype))
+            context.release(wide)
+    return torch.cat(outputs)

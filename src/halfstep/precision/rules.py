@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep import _torch
 from halfstep.ops import lookups, wide
 from halfstep.precision.casts import CASTABLE, HALF, cast, cast_call, operands, widest
 
@@ -23,6 +24,10 @@ Target = torch.dtype | None
 Rule = Callable[[Func, Args, Kwargs, Target, Native], Any]
 
 _MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm)
+_CONVOLUTIONS = (
+    *(F.conv1d, F.conv2d, F.conv3d),
+    *(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+)
 
 
 def plain(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
@@ -67,7 +72,16 @@ def matrix(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
             return wide.linear_in_tiles(*args)
         if func in _MATMULS:
             return wide.linear_in_tiles(args[0], args[1].t())
+    if func in _CONVOLUTIONS and _is_large_batch(*args[:2]):
+        return wide.convolve_in_pieces(func, args, kwargs)
     return wide.call(func, args, kwargs, dtype)
+
+
+def _is_large_batch(input: Any = None, weight: Any = None) -> bool:
+    if weight is None or _torch.needs_stock_operations():
+        return False
+    batched = _torch.are_plain_on_cpu([input], HALF) and input.ndim == weight.ndim > 2
+    return batched and len(input) > wide.samples_in_a_piece(input, weight)
 
 
 def _is_dense(first: Tensor, second: Tensor) -> bool:
