@@ -186,6 +186,28 @@ def top_dispatch_mode(kind: type) -> Any:
 has_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
+def never_compiled(method: Any) -> Any:
+    """For a mode's `__torch_dispatch__`: as torch's own guard, without its cost for each call.
+
+    The mode's `_should_skip_dynamo` must then be false; see `QuickDispatchMode`.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(method.__code__, frames._FrameExecStrategy(skip, skip))
+    return method
+
+
+class QuickDispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def direct_call(operation: Any) -> Any:
+    """What an operator's `__call__` passes its arguments on to."""
+    return operation._op if type(operation) is torch._ops.OpOverload else operation
+
+
 def schema(operation: Any) -> Any:
     return operation._schema
 
@@ -211,11 +233,13 @@ def saved_by(node: Any) -> Iterator[Any]:
                 yield getattr(saved, "data", None)
 
 
+_LEGACY_VMAP = _C.DispatchKeySet(_C._dispatch_key_parse("VmapMode"))
+
+
 @contextmanager
 def outside_vmap() -> Iterator[None]:
     """For work that is the same for a whole batch of gradients, random operations included."""
-    legacy = _C._dispatch_key_parse("VmapMode")
-    with _C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(legacy)):
+    with _C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_LEGACY_VMAP):
         yield
 
 

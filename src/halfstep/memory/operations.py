@@ -34,25 +34,34 @@ Argument = tuple[int, str]  # position and name
 
 
 class Traits(NamedTuple):
+    operation: Any  # held, so that nothing else takes its identity
+    call: Any  # does the same, faster
     view: bool  # touches no data, so the tape need not see it
-    replayable: bool
-    only_on_cpu: bool  # replayable only there
-    random: bool
-    uninitialised: bool
-    shape_only: bool  # reads just the layout of its first argument
-    overwrites: bool
-    makes_tensors: bool  # beside those that it writes
-    writes: tuple[Argument, ...]
-    writes_if: Argument | None  # a flag without which nothing is written
+    replayable: bool = False
+    only_on_cpu: bool = False  # replayable only there
+    random: bool = False
+    random_if: Argument | None = None  # a probability, at zero of which nothing is drawn
+    uninitialised: bool = False
+    shape_only: bool = False  # reads just the layout of its first argument
+    overwrites: bool = False
+    makes_tensors: bool = False  # beside those that it writes
+    writes: tuple[Argument, ...] = ()
+    writes_if: Argument | None = None  # a flag without which nothing is written
 
 
-_UNKNOWN = Traits(True, False, False, False, False, False, False, False, (), None)
+_BY_IDENTITY: dict[int, Traits] = {}  # a cache, since an operation's own hash is slow Python
 
 
-@functools.cache
 def traits_of(operation: Any) -> Traits:
+    traits = _BY_IDENTITY.get(id(operation))
+    if traits is None:
+        traits = _BY_IDENTITY[id(operation)] = _work_out_traits(operation)
+    return traits
+
+
+def _work_out_traits(operation: Any) -> Traits:
     if not hasattr(operation, "is_view"):  # such as `torch.cond`: its results count as inputs
-        return _UNKNOWN
+        return Traits(operation, call=operation, view=True)
     schema = _torch.schema(operation)
     name = schema.name.partition("::")[2].removesuffix("_")
     # Other libraries' operations are users' code, which runs once.
@@ -67,10 +76,13 @@ def traits_of(operation: Any) -> Traits:
         written = list(arguments)
     reshapes = torch.Tag.inplace_view in operation.tags and not name.startswith("resize")
     return Traits(
+        operation,
+        call=_torch.direct_call(operation),
         view=builtin and (operation.is_view or reshapes or name == "_unsafe_view"),
         replayable=builtin and name not in _UNREPEATABLE,
         only_on_cpu=name in _UNREPEATABLE_ON_DEVICES,
         random=torch.Tag.nondeterministic_seeded in operation.tags,
+        random_if=(arguments["dropout_p"][0], "dropout_p") if "dropout_p" in arguments else None,
         uninitialised=name in _UNINITIALISED,
         shape_only=not written and (name.endswith("_like") or name.startswith("new_")),
         overwrites=name in _OVERWRITING or any(a.is_out for a in schema.arguments),

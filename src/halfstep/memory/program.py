@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from halfstep.memory import storages
-from halfstep.memory.operations import with_generator
+from halfstep.memory.operations import traits_of, with_generator
 from halfstep.memory.storages import Layout
 
 SOURCE = -1  # the producer of a value that cannot be replayed, and has to be held
@@ -50,7 +50,7 @@ class Program:
 
     def structure(self) -> int:
         """A hash of the operations and their wiring, which sizes do not change."""
-        return hash(tuple([(op.func, *op.inputs) for op in self.operations]))
+        return hash(tuple([(id(op.func), *op.inputs) for op in self.operations]))
 
     def needed(self, targets: Iterable[int], held: Container[int]) -> tuple[list[int], set[int]]:
         """The operations that make `targets`, in order, and the values that they start from."""
@@ -120,16 +120,19 @@ class Program:
 
 
 def flatten(result: Any) -> list[Any]:
-    if not isinstance(result, list | tuple):
+    if not isinstance(result, (list, tuple)):
         return [result]
-    return [item for part in result for item in flatten(part)]
+    items = []
+    for part in result:
+        items += flatten(part) if isinstance(part, (list, tuple)) else [part]
+    return items
 
 
 def _run(operation: Operation, values: dict[int, UntypedStorage]) -> list[Any]:
     args = [_fill(item, values) for item in operation.args]
     kwargs = {key: _fill(item, values) for key, item in operation.kwargs.items()}
     if operation.random is None:
-        return flatten(operation.func(*args, **kwargs))
+        return flatten(traits_of(operation.func).call(*args, **kwargs))
     generator, then = operation.random
     seeded = with_generator(operation.func)
     if seeded is not None:  # other threads may be drawing from the original

@@ -28,7 +28,7 @@ class Chooser(Protocol):
     def choose(self, region: object, closed: Closed) -> None: ...
 
 
-class Recorder(_torch.TorchDispatchMode):
+class Recorder(_torch.QuickDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
@@ -50,10 +50,11 @@ class Recorder(_torch.TorchDispatchMode):
         finally:  # the graph keeps the hooks, and so this object
             vars(self).update(_tape=None, _saved=None, _outer=None, _shipment=None, _chooser=None)
 
+    @_torch.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         traits = traits_of(func)
         if traits.view:
-            return func(*args, **kwargs) if kwargs else func(*args)
+            return traits.call(*args, **kwargs) if kwargs else traits.call(*args)
         return self._tape.record(func, traits, args, kwargs or {})
 
     def pack(self, tensor: Tensor) -> Saved:

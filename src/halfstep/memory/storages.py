@@ -1,5 +1,6 @@
 """Helpers for raw storages, which is what the tape tracks: a view is only sizes and strides."""
 
+import functools
 from typing import Any
 
 import torch
@@ -28,7 +29,8 @@ def size_of(tensor: Tensor) -> int:
 
 
 def is_weight(tensor: Tensor) -> bool:
-    return isinstance(_torch.view_base(tensor), nn.Parameter)
+    base = _torch.view_base(tensor)
+    return type(base) is not Tensor and isinstance(base, nn.Parameter)  # the second is slow
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -36,7 +38,15 @@ def layout_of(tensor: Tensor) -> Layout:
 
 
 def view(storage: UntypedStorage, layout: Layout) -> Tensor:
-    return torch.empty(0, dtype=layout[0], device=storage.device).set_(storage, *layout[1:])
+    dtype, offset, sizes, strides = layout
+    return _blank(dtype, storage.device).new().set_(storage, offset, sizes, strides)
+
+
+@functools.cache
+def _blank(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Its `new` takes half the time of `torch.empty`."""
+    with unobserved():
+        return torch.empty(0, dtype=dtype, device=device)
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:

@@ -47,7 +47,7 @@ class Tape:
     def record(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         written = self._written(traits, args, kwargs) if traits.writes else {}
         if not (written or traits.makes_tensors):
-            return func(*args, **kwargs)
+            return traits.call(*args, **kwargs)
         inputs: list[int] = []
         self._describable = traits.replayable
         described = self._describe_call(traits, args, kwargs, inputs) if traits.replayable else None
@@ -57,20 +57,21 @@ class Tape:
             traits.makes_tensors or all(producers[cell.value] != SOURCE for cell in written)
         )
         random = None
-        if recorded and (traits.random or traits.only_on_cpu):
+        draws = traits.random and (not traits.random_if or argument(args, kwargs, traits.random_if))
+        if recorded and (draws or traits.only_on_cpu):
             device = _device(args, kwargs)
-            generator = _generator(device, args, kwargs) if traits.random else None
+            generator = _generator(device, args, kwargs) if draws else None
             random = None if generator is None else (generator, generator.get_state())
-            recorded = random is not None if traits.random else device.type == "cpu"
+            recorded = random is not None if draws else device.type == "cpu"
         if recorded:
             self._read.update(inputs)
         for cell in written:
             self._before_write(cell)
 
         if recorded and self.seconds is not None:
-            result = _timed(self.seconds, lambda: func(*args, **kwargs))
+            result = _timed(self.seconds, lambda: traits.call(*args, **kwargs))
         else:
-            result = func(*args, **kwargs)
+            result = traits.call(*args, **kwargs)
 
         index = len(self.program.operations) if recorded else SOURCE
         writes = [self._after_write(cell, tensor, index) for cell, tensor in written.items()]
