@@ -1,5 +1,8 @@
 """Our attention and chunked loss, behind the ordinary calls."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,6 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import halfstep
 from halfstep import _torch
+from halfstep.kernels import pages
 
 ROWS, CLASSES = 130, 33_000
 
@@ -193,3 +197,31 @@ def test_a_large_loss_adds_little_but_its_gradient():
             F.cross_entropy(logits, target).backward()
 
     assert allocator_peak(work) < 1.3 * logits.nbytes
+
+
+def test_a_large_table_has_batched_gradients_and_second_derivatives(monkeypatch):
+    monkeypatch.setattr(pages, "LEAST", 4 << 20)
+    table = torch.randint(-3, 4, (40_000, 64)).bfloat16()
+    ids, slopes = torch.tensor([[5, 39_999, 5, 0]], dtype=torch.int32), torch.eye(2, 256)
+    found = []
+    for weight in (table.requires_grad_(), table.detach().float().requires_grad_()):
+        with prepare(nn.Linear(1, 1)).autocast():
+            out = F.embedding(ids, weight, padding_idx=0).flatten().float()
+        batched = torch.autograd.grad(out, weight, slopes, retain_graph=True, is_grads_batched=True)
+        (slope,) = torch.autograd.grad(out.square().sum(), weight, create_graph=True)
+        found.append([*batched, slope, *torch.autograd.grad(slope.float().square().sum(), weight)])
+    assert all(map(torch.equal, *found))
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs them")
+def test_huge_pages_are_asked_for_only_within_the_tensor():
+    def advised():
+        regions = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", smaps.read_text())
+        return {(int(a, 16), int(b, 16)) for a, b, flags in regions if "hg" in flags.split()}
+
+    smaps, blank = Path("/proc/self/smaps"), torch.empty(pages.LEAST + 999, dtype=torch.uint8)
+    before = advised()
+    pages.in_huge_pages(blank)
+    start, stop = blank.data_ptr(), blank.data_ptr() + blank.nbytes
+    assert any(a <= start + blank.nbytes // 2 < b for a, b in advised())
+    assert all(start <= a < b <= stop for a, b in advised() - before)

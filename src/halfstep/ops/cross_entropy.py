@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep import _torch
+from halfstep.kernels.pages import in_huge_pages
 
 CHUNK = 1 << 19  # elements; its temporaries stay in cache
 
@@ -47,7 +48,7 @@ class _RowLosses(torch.autograd.Function):
         with _torch.disable_function_modes(), _torch.disable_autocast():
             if again or not _torch.has_own_memory(d_losses):  # second derivatives, or a batch
                 return gradient(logits, target, d_losses), None, None, None
-            grad = torch.empty_like(logits)
+            grad = in_huge_pages(torch.empty_like(logits))
             for part, rows, *rest in _chunks(grad, logits, target, d_losses):
                 part.copy_(gradient(rows.detach().requires_grad_(), *rest))
         return grad, None, None, None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfstep.kernels.cpu.linear_blocks import Product, plan
 from halfstep.kernels.cpu.team import Plan
+from halfstep.kernels.pages import in_huge_pages
 
 Layout = tuple[torch.Size, tuple[int, ...]]
 
@@ -19,7 +20,7 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     shape, launch = _plan_forward(
         input.dtype, _layout(input), _layout(weight), torch.get_num_threads()
     )
-    out = input.new_empty(shape)
+    out = in_huge_pages(input.new_empty(shape))
     launch.run(out, bias, input, weight)
     return out
 
@@ -42,7 +43,7 @@ def backward(
     d_out, input = _flattenable(d_out), None if input is None else _flattenable(input)
     dtype, layouts = d_out.dtype, map(_layout, (d_out, input, weight))
     results, launch = _plan_backward(dtype, *layouts, by_column, biased, torch.get_num_threads())
-    grads = [d_out.new_empty_strided(*layout) for layout in results]
+    grads = [in_huge_pages(d_out.new_empty_strided(*layout)) for layout in results]
     launch.run(None, d_out, input, weight, *grads)
     return grads
 
