@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim import optimizer as optimizer_module
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -337,33 +335,6 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return any(".fsdp." not in str(getattr(hook, "__module__", "")) for hook in hooks)
 
 
-def has_step_hooks(optimizer: Optimizer, ours: int) -> bool:
-    """Whether anybody but us, who hold `ours` hooks, watches `optimizer.step`."""
-    return bool(
-        len(optimizer._optimizer_step_pre_hooks) > ours
-        or optimizer._optimizer_step_post_hooks
-        or optimizer_module._global_optimizer_pre_hooks
-        or optimizer_module._global_optimizer_post_hooks
-    )
-
-
-def takes_hooks(optimizer: Optimizer) -> bool:
-    """False for a wrapper that never called `Optimizer.__init__`."""
-    tables = ("step_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post")
-    return all(f"_optimizer_{table}_hooks" in vars(optimizer) for table in tables)
-
-
-def has_patched_step(optimizer: Optimizer) -> bool:
-    """Whether `step` was replaced on the instance, other than by a scheduler's call counter."""
-    step = vars(optimizer).get("step")
-    return step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step
-
-
-def mark_stepped(optimizer: Optimizer) -> None:
-    """Tell torch's schedulers that the update came first, or they warn about the order."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
 def gradient_hooks(tensor: Tensor) -> Sequence[object]:
     return list((tensor._backward_hooks or {}).values())
 
@@ -386,11 +357,6 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
-def tell_schedulers_step_is_counted(step: Any) -> None:
-    """For a stand-in of `optimizer.step` that calls `mark_stepped` itself."""
-    step._wrapped_by_lr_sched = True
-
-
 @contextmanager
 def scripted_as(wrapper: Any, original: Any) -> Iterator[Any]:
     """Yields `wrapper`, which must use no global, such that TorchScript sees `original`."""
@@ -409,36 +375,6 @@ def scripted_as(wrapper: Any, original: Any) -> Iterator[Any]:
         yield wrapper
     finally:
         builtins.pop(id(wrapper), None)
-
-
-def expect_gradients(ddp: nn.parallel.DistributedDataParallel) -> None:
-    """What DDP's forward does so that the coming backward pass is reduced."""
-    ddp.reducer._rebuild_buckets()
-    ddp.reducer.prepare_for_backward([])
-
-
-def stop_reducing(ddp: nn.parallel.DistributedDataParallel) -> None:
-    ddp._remove_autograd_hooks()
-
-
-def active_ddp() -> Any:
-    """The `DistributedDataParallel` whose forward is running, or None."""
-    return nn.parallel.DistributedDataParallel._active_ddp_module
-
-
-def replicated_by(ddp: Any) -> list[Tensor]:
-    """The parameters that it keeps equal on all ranks, in the same order on each."""
-    return [*ddp._module_parameters, *ddp._delay_all_reduce_params]
-
-
-def was_built_for(ddp: Any, dtype: torch.dtype) -> bool:
-    """Whether it had a parameter of this dtype when it laid out its buckets."""
-    names = {torch.bfloat16: "BFloat16", torch.float16: "Half", torch.float32: "float"}
-    return names.get(dtype, "") in ddp._get_ddp_logging_data()["dtypes"]
-
-
-def is_joining(ddp: Any) -> bool:
-    return ddp._join_config.enable
 
 
 def is_compiled(module: nn.Module) -> bool:

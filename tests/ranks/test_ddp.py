@@ -60,6 +60,23 @@ def case_stochastic_rounding_ignores_the_ranks_seeds(rank):
     assert_same(resumed.export(), run.export())
 
 
+def case_weights_that_change_dtype(rank):
+    for undone in (False, True):
+        run, model = replicated("bf16", rank)
+        accumulate(run, model, 0, 1)
+        for weight in model.parameters():
+            before, weight.data = weight.data, weight.data.float()
+            weight.data = before if undone else weight.data
+        with pytest.raises(RuntimeError, match="changed dtype under DDP"):
+            accumulate(run, model, 1, 1)
+    run, model = replicated("bf16", rank)
+    for step in range(3):  # the same dtype keeps the hooks
+        accumulate(run, model, step, 1)
+        for weight in model.parameters():
+            weight.data = weight.data.clone()
+    assert_same_on_all_ranks(run.export())
+
+
 def case_unused_parameters(rank):
     def mine(model, seed):  # block 1 only in the first call, and there only on rank 0
         return own_loss(model, seed, blocks=(0, 1) if seed % 3 == rank == 0 else (0,))

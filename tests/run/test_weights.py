@@ -22,6 +22,8 @@ from support import (
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn, get_ema_multi_avg_fn
 
+import halfstep
+
 ONE = torch.ones(1)
 
 
@@ -324,3 +326,17 @@ def test_a_dropped_run_is_freed(bare, precision, arithmetic):
     references = use()
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
+
+
+def test_a_weight_that_is_replaced_by_an_fp32_one_gets_fp32_gradients():
+    model = Calls(lambda m: m.weight.float().sum() * 1e-9, weight=nn.Parameter(torch.zeros(2)))
+    scaler = halfstep.LossScaler(init_scale=2.0**24)
+    run = prepare(model, torch.optim.SGD(model.parameters(), 1), "fp16", scaler=scaler)
+    for replace in (False, True):
+        if replace:
+            model.weight.data = torch.zeros(2)
+        run.backward(model())
+        run.backward(model())
+        run.unscale()
+        assert model.weight.grad.tolist() == pytest.approx([2e-9] * 2, rel=1e-3)
+        run.step()

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep import _torch_fsdp as fsdp
-from halfstep import errors
 from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.optim._binding import check_steppable
 from halfstep.optim._optimizers import check_state
@@ -91,22 +90,9 @@ class Driver:
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         stepper = self.stepper
         for run in self.runs:
-            if replaced := run._storage.follow_replacements():
-                self._check_not_replicated(replaced)
+            run._follow_replacements()
         stepper.gradients.scale_again(stepper.scaler._scale)
         self.runs[0].backward(loss, *args, **kwargs)
-
-    def _check_not_replicated(self, replaced: set[Tensor]) -> None:
-        """A new dtype takes DDP's hook off a weight, and the ranks would drift apart unnoticed."""
-        wrapper: Any
-        for wrapper, weights in self.stepper.replicas._weights.items():
-            names = [self.stepper.gradients.names[w] for w in weights if w in replaced]
-            if names and wrapper.process_group.size() > 1:
-                raise RuntimeError(
-                    f"{errors.listing(names)} changed dtype under DDP, which no longer reduces "
-                    "their gradients. Lightning's ModelPruning does that to 16-bit weights, unless "
-                    "use_lottery_ticket_hypothesis=False. Use a '-mixed' precision."
-                )
 
     def unscale(self) -> None:
         self.stepper.unscale()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep import _torch
+from halfstep import _torch_optim
 from halfstep._nested import tensors_in
 from halfstep.kernels import Kernels
 from halfstep.optim import _compact
@@ -37,7 +37,7 @@ def inherit_masters(masters: Masters, optimizer: Optimizer) -> None:
 
 def state_holder(optimizer: Optimizer) -> Optimizer:
     """The optimizer itself, or the one inside a wrapper, such as Lookahead, that takes no hooks."""
-    if _torch.takes_hooks(optimizer):
+    if _torch_optim.takes_hooks(optimizer):
         return optimizer
     inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
     if len(inner) != 1:
@@ -74,7 +74,9 @@ def _check_compact(optimizer: Optimizer, our_hooks: int) -> None:
     kind = type(optimizer)
     if kind not in _KNOWN:
         raise _compact.refusal(f"the optimizer is {f'{kind.__module__}.{kind.__name__}'!r}")
-    if _torch.has_step_hooks(optimizer, ours=our_hooks) or _torch.has_patched_step(optimizer):
+    if _torch_optim.has_step_hooks(optimizer, ours=our_hooks) or _torch_optim.has_patched_step(
+        optimizer
+    ):
         raise _compact.refusal("something hooks or wraps the optimizer's step()")
     _compact.check_options(optimizer.param_groups)
 
@@ -138,8 +140,8 @@ class BoundOptimizer:
             _check_compact(optimizer, our_hooks=1)
         return (
             type(optimizer) in _KNOWN
-            and not _torch.has_step_hooks(optimizer, ours=1)
-            and not _torch.has_patched_step(optimizer)
+            and not _torch_optim.has_step_hooks(optimizer, ours=1)
+            and not _torch_optim.has_patched_step(optimizer)
             and not optimizer.defaults.get("differentiable")
         )
 
@@ -159,7 +161,7 @@ class BoundOptimizer:
     def step_fused(self, plan: FusedUpdate | None, multiplier: Tensor, applied: Tensor) -> None:
         if plan is not None:
             plan.apply(self._masters, self._kernels, multiplier, applied)
-            _torch.mark_stepped(self.optimizer)
+            _torch_optim.mark_stepped(self.optimizer)
 
     def step_with_closure(
         self, evaluate: Callable[[bool], tuple[Any, Tensor]], multiplier: Tensor

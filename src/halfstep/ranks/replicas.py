@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from halfstep import _torch
+from halfstep import _torch_ddp, errors
 from halfstep._overrides import Override, has_forward
 from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.ranks.agreement import Ranks
@@ -33,6 +33,9 @@ class Replicas:
         # Wrappers called since the last backward, and whether the next will reduce.
         self._called: dict[nn.Module, bool] = {}
         self._unreduced: set[Tensor] = set()
+        self._hooked: dict[nn.Module, dict[Tensor, Any]] = {}  # the nodes that a wrapper hooks
+        self._turn = 0
+        self.suspects: set[Tensor] = set()  # weights that have left the dtype that we gave them
 
     def attach(self, models: Sequence[nn.Module]) -> None:
         if not dist.is_available():
@@ -46,7 +49,7 @@ class Replicas:
     def detach(self) -> None:
         while self._watchers:
             self._watchers.pop().remove()
-        self._weights, self._called = {}, {}
+        self._weights, self._called, self._hooked = {}, {}, {}
 
     def note(self, wrapper: Any) -> None:
         """A forward pass that records a graph is running under `wrapper`."""
@@ -63,15 +66,34 @@ class Replicas:
             _check_no_join(wrapper)
             if wrapper not in self._weights and self._join(wrapper):
                 joined = wrapper.process_group
+            self._check_hooks(self._hooked.get(wrapper, {}))
         return joined
 
+    def _check_hooks(self, hooked: dict[Tensor, Any]) -> None:
+        """A change of dtype takes DDP's hook off a weight, even if it is undone.
+
+        Ranks would then drift apart unnoticed. Asking is slow, so the weights take turns.
+        """
+        self._turn += 1
+        in_turn = list(hooked)[self._turn % max(len(hooked), 1) :][:1]
+        asked = (w for w in {*in_turn, *self.suspects} if w in hooked and w.requires_grad)
+        if lost := [self._gradients.names[w] for w in asked if _accumulator(w) is not hooked[w]]:
+            raise RuntimeError(
+                f"{errors.listing(sorted(lost))} changed dtype under DDP, which no longer reduces "
+                "their gradients. Write `weight.data.copy_(new)` in place of `weight.data = new`, "
+                "or use a '-mixed' precision. Lightning's ModelPruning does that to 16-bit "
+                "weights, unless use_lottery_ticket_hypothesis=False."
+            )
+
     def _join(self, wrapper: Any) -> bool:
-        weights = [w for w in _torch.replicated_by(wrapper) if w in self._gradients.names]
+        weights = [w for w in _torch_ddp.replicated_by(wrapper) if w in self._gradients.names]
         if weights:
             _check_set_up(wrapper, weights)
             group = wrapper.process_group
             self._ranks.enlist([group], weights[0].device, weights if group.rank() else ())
             self._gradients.exchange = self._exchange
+            if group.size() > 1:
+                self._hooked[wrapper] = {w: _accumulator(w) for w in weights if w.requires_grad}
         for weight in weights:
             extra = self._masters.ensure(weight) if weight.requires_grad else None
             if extra is not None:
@@ -107,6 +129,10 @@ class Replicas:
             self._unreduced = {w for each in self._weights.values() for w in each} - reduced
 
 
+def _accumulator(weight: Tensor) -> Any:
+    return torch.autograd.graph.get_gradient_edge(weight).node
+
+
 def share(value: Any, group: Any) -> Any:
     """Rank 0's `value`."""
     box = [value]
@@ -121,7 +147,7 @@ def _check_set_up(wrapper: Any, weights: list[Tensor]) -> None:
             "argument out, and give precision= to halfstep.prepare."
         )
     dtypes = {weight.dtype for weight in weights if weight.requires_grad}
-    if not all(_torch.was_built_for(wrapper, dtype) for dtype in dtypes):
+    if not all(_torch_ddp.was_built_for(wrapper, dtype) for dtype in dtypes):
         raise RuntimeError(
             "The model was wrapped in DistributedDataParallel before its weights changed dtype, so "
             f"no gradient would be reduced. {WRAP_AFTERWARDS}"
@@ -129,7 +155,7 @@ def _check_set_up(wrapper: Any, weights: list[Tensor]) -> None:
 
 
 def _check_no_join(wrapper: Any) -> None:
-    if _torch.is_joining(wrapper):
+    if _torch_ddp.is_joining(wrapper):
         raise RuntimeError(
             "A rank that has run out of batches under DDP's join() cannot take part in run.step(). "
             "Give every rank the same number of steps, as DistributedSampler does."
@@ -153,7 +179,7 @@ class _Watcher(Override):
         self.traced_under: Any = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        wrapper = _torch.active_ddp()
+        wrapper = _torch_ddp.active_ddp()
         if wrapper is not None and torch.is_grad_enabled():
             if not torch.compiler.is_compiling():
                 self.replicas.note(wrapper)

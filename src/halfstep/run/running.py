@@ -69,6 +69,7 @@ class Run:
                 "The loss does not require grad. Compute it outside torch.no_grad(), with no "
                 ".detach(), from parameters that are not all frozen."
             )
+        self._follow_replacements()
         retained = create_graph if retain_graph is None else retain_graph
         with self._memory.backward(loss, retained, self._stepper.refuse):
             self._stepper.backward(
@@ -168,6 +169,9 @@ class Run:
 
     def __reduce__(self) -> Any:
         raise TypeError("A Run cannot be copied or pickled. Use run.save() or run.state_dict().")
+
+    def _follow_replacements(self) -> None:
+        self._stepper.replicas.suspects |= self._storage.follow_replacements()
 
     def _check_whole(self, cure: str = SAVE_BY_RUN) -> None:
         self._check_attached()

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep import _torch
 from halfstep import _torch_fsdp as fsdp
+from halfstep import _torch_optim
 from halfstep._nested import map_nested
 from halfstep.kernels import Kernels
 from halfstep.optim._binding import BoundOptimizer, has_known_rule
@@ -74,7 +74,7 @@ class ShardedOptimizer(BoundOptimizer):
 
     def step_fused(self, plan: FusedUpdate | None, multiplier: Tensor, applied: Tensor) -> None:
         self.double.step_fused(plan, multiplier, applied)
-        _torch.mark_stepped(self.optimizer)
+        _torch_optim.mark_stepped(self.optimizer)
         for weight, twin in zip(self.weights, self.double.weights, strict=True):
             if twin is not weight:
                 twin.grad = None

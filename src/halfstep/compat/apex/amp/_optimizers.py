@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import _torch
+from halfstep import _torch_optim
 from halfstep._nested import map_nested
 from halfstep.compat.apex.amp._amp_state import maybe_print
 from halfstep.compat.apex.amp._stash import Stash, wrapped_by
@@ -37,19 +37,18 @@ def attach(optimizer: Any, with_masters: bool, converted: bool) -> None:
     methods = _Methods(stash)
     for name in ("step", "zero_grad", "add_param_group"):
         setattr(optimizer, name, _as_method(getattr(methods, name), optimizer))
-    _torch.tell_schedulers_step_is_counted(optimizer.step.__func__)
+    _torch_optim.tell_schedulers_step_is_counted(optimizer.step.__func__)
     optimizer._amp_lazy_init = optimizer._lazy_init_maybe_master_weights = stash.set_up
     optimizer._master_params_to_model_params = stash.masters_to_model
 
 
 def _keep_state_exact(optimizer: Any) -> None:
     """Have state that is loaded before set-up keep its bits."""
-    if not isinstance(optimizer, Fused):
-        try:
-            ExactState(optimizer, Masters())
-        except AttributeError:  # a wrapper that skips `Optimizer.__init__` takes no hooks
-            for inner in wrapped_by(optimizer):
-                _keep_state_exact(inner)
+    if not _torch_optim.takes_hooks(optimizer):
+        for inner in wrapped_by(optimizer):
+            _keep_state_exact(inner)
+    elif not isinstance(optimizer, Fused):
+        ExactState(optimizer, Masters())
 
 
 def _as_method(function: Callable[..., Any], optimizer: Any) -> types.MethodType:
@@ -87,7 +86,7 @@ class _Methods:
                 "amp cannot step with a closure on master weights, or after an overflow. Call "
                 "the closure yourself and then step(), or use halfstep.prepare, which takes one."
             )
-        _torch.mark_stepped(innermost(stash.optimizer))
+        _torch_optim.mark_stepped(innermost(stash.optimizer))
         if stash.already_patched:
             return self._skip()
         if stash.params_have_scaled_gradients and any(w.grad is not None for w in stash.weights()):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from halfstep import _torch
+from halfstep import _torch, _torch_ddp
 from halfstep.compat._imports import refusal
 from halfstep.compat.apex.amp._switch import disable_casts
 
@@ -147,7 +147,7 @@ class _Reduction:
         for handle in self._handles:
             handle.remove()
         if self._ddp is not None:
-            _torch.stop_reducing(self._ddp)
+            _torch_ddp.stop_reducing(self._ddp)
 
     def _before_gradient(self, weight: Tensor) -> None:
         self._unreduced.add(weight)
@@ -157,7 +157,7 @@ class _Reduction:
         if self._ddp is None:
             _torch.after_backward(self._reduce_all)
         else:
-            _torch.expect_gradients(self._ddp)
+            _torch_ddp.expect_gradients(self._ddp)
 
     def _reduce_all(self) -> None:
         def reduce(flat: Tensor) -> Tensor:
