@@ -280,6 +280,13 @@ def cpu_multiplies_in(dtype: torch.dtype) -> bool:
     return present and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def openmp_entry() -> Any:
+    """`GOMP_parallel` of the OpenMP library that torch uses. Intel's and LLVM's have it too."""
+    if not torch.backends.openmp.is_available():
+        return None
+    return getattr(ctypes.CDLL(_C.__file__), "GOMP_parallel", None)
+
+
 def cpu_suits_our_kernels() -> bool:
     """They multiply in fp32 with AVX. Where there is AMX, torch's own use that."""
     features = torch.cpu.get_capabilities()

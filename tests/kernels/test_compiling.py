@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pytest
 from support import python
 
 import halfstep
@@ -37,13 +38,22 @@ def test_an_install_with_nowhere_to_write_works_and_says_so(tmp_path):
     assert "Set NUMBA_CACHE_DIR" in python(STEP, tmp_path, HALFSTEP_KERNELS="numba", **homes).stderr
 
 
-def test_starting_numbas_threads_keeps_torchs_count():
+@pytest.mark.parametrize("pool", ["torch's", "Numba's"])
+def test_either_pool_gives_the_same_bits_and_keeps_torchs_count(pool):
     code = """
-        import torch
+        import sys, torch
+        from numba.np.ufunc import parallel
+        from halfstep import _torch
         from halfstep.kernels import Kernels
 
-        torch.set_num_threads(2)
-        assert Kernels().sum_squares([torch.ones(2**20)]) == 2**20
-        print(torch.get_num_threads())
+        if sys.argv[1] == "Numba's":
+            _torch.openmp_entry = lambda: None
+        values, found = torch.randn(500, 500).bfloat16(), []
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            product = Kernels().operation("linear").forward(values, values)
+            found.append((product.tolist(), Kernels().sum_squares([values, product]).tolist()))
+        assert found[0] == found[1] and torch.get_num_threads() == 3
+        assert parallel._is_initialized == (_torch.openmp_entry() is None)
     """
-    assert python(code, HALFSTEP_KERNELS="numba", NUMBA_NUM_THREADS="4").stdout.strip() == "2"
+    python(code, pool, HALFSTEP_KERNELS="numba", NUMBA_NUM_THREADS="4")

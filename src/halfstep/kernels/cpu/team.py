@@ -5,32 +5,34 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from numba import njit, prange
+from numba import njit
 from torch import Tensor
 
 from halfstep.kernels.cpu.compiling import compiled
 from halfstep.kernels.cpu.emitting import Array, repeat
-from halfstep.kernels.cpu.intrinsics import call_span
-from halfstep.kernels.cpu.launch import on_torchs_threads
+from halfstep.kernels.cpu.intrinsics import pointer
+from halfstep.kernels.cpu.threads import blank_calls, make_calls, run
 from halfstep.kernels.cpu.values import F32, I64, Operand, Value
 
-_SIGNATURE = "void(int64[::1], int64[::1])"
+_SIGNATURE = "void(int64[::1], int64[::1], int64, int64, int64)"
 _SPAN, _JOBS, _SCRATCH, _THREADS, _ARGUMENTS = range(5)  # of a plan's numbers
 _LINE = 64  # bytes of a cache line
 
 
 @functools.cache
 def _driver(parallel: bool) -> Any:
-    def lead(plan: Any, addresses: Any) -> None:
+    def lead(plan: Any, addresses: Any, count: int, worker: int, openmp: int) -> None:
         share = (4 * plan[_SCRATCH] + _LINE - 1) // _LINE * _LINE
         memory = np.empty(2 * _LINE + plan[_THREADS] * share, np.uint8)
-        skip = -np.int64(memory.ctypes.data) % _LINE
-        for i in range(8):  # the count of jobs taken, which has a line to itself
-            memory[skip + i] = 0
-        for thread in prange(plan[_THREADS]):
-            taken = np.int64(memory.ctypes.data) + skip
-            scratch = taken + _LINE + np.int64(thread) * share
-            call_span(plan[_SPAN], plan.ctypes.data, addresses.ctypes.data, scratch, taken)
+        taken = (np.int64(memory.ctypes.data) + _LINE - 1) // _LINE * _LINE
+        pointer(taken, np.int64)[0] = 0  # the count of jobs taken, which has a line to itself
+        calls = blank_calls(plan[_THREADS])
+        for member in range(plan[_THREADS]):
+            calls[member, 0], calls[member, 1] = plan[_SPAN], plan.ctypes.data
+            calls[member, 2] = addresses.ctypes.data
+            calls[member, 3], calls[member, 4] = taken + _LINE + member * share, taken
+        make_calls(calls, count, worker, openmp)
+        memory[0] = 0  # a use, or it would be freed early
 
     compiler = functools.partial(njit, _SIGNATURE, nogil=True)
     return compiled(compiler, lead, parallel, parallel=parallel)
@@ -50,10 +52,7 @@ class Plan:
 
     def run(self, *tensors: Tensor | None) -> None:
         addresses = np.array([0 if t is None else t.data_ptr() for t in tensors], np.int64)
-        if self._threads == 1:
-            _driver(False)(self._numbers, addresses)
-        else:
-            on_torchs_threads(_driver, self._numbers, addresses)
+        run(_driver, self._numbers, addresses, shared=self._threads > 1)
 
 
 class Member:
