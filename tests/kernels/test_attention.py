@@ -29,7 +29,7 @@ def problem(dtype, batch, heads, group, length, keys, width, masking, spread=1.0
 
 def by(module, inputs, options, d_out):
     out, stats = module.forward(*inputs, *options)
-    return [out, *module.backward(d_out, *inputs, out, stats, *options)]
+    return [out, *module.backward(d_out, *inputs, stats, *options)]
 
 
 def by_torch(dtype, inputs, options, d_out):
@@ -68,6 +68,14 @@ def test_it_is_no_less_accurate_than_torchs(dtype, masking):
     results = by(kernel, *given), by_torch(dtype, *given), by_torch(torch.float64, *given)
     for ours, stock, exact in zip(*results, strict=True):
         assert relative_error(ours, exact) <= relative_error(stock, exact)
+
+
+@pytest.mark.parametrize("module", [kernel, definition])
+def test_keys_and_values_far_from_zero_cost_no_accuracy(module):
+    (query, key, value, _), *rest = problem(torch.bfloat16, 1, 2, 1, 70, 200, 32, None)
+    given = (query, key + 10, value + 10, None), *rest
+    for ours, exact in zip(by(module, *given), by_torch(torch.float64, *given), strict=True):
+        assert relative_error(ours, exact) < 2**-8
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

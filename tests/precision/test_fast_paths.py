@@ -1,5 +1,7 @@
 """Our attention and chunked loss, behind the ordinary calls."""
 
+import functools
+import itertools
 import re
 from pathlib import Path
 
@@ -225,3 +227,39 @@ def test_huge_pages_are_asked_for_only_within_the_tensor():
     start, stop = blank.data_ptr(), blank.data_ptr() + blank.nbytes
     assert any(a <= start + blank.nbytes // 2 < b for a, b in advised())
     assert all(start <= a < b <= stop for a, b in advised() - before)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    ("look_up", "way"),
+    [
+        *itertools.product([F.embedding, F.embedding_bag], ["eager", "traced"]),
+        (F.embedding, "compiled"),
+    ],
+)
+def test_a_large_tables_padding_does_not_depend_on_the_first_batch(look_up, way):
+    table = torch.randint(-3, 4, (40_000, 32)).bfloat16()
+    options = {"padding_idx": 5 - len(table), "sparse": way == "compiled"}
+    model = Calls(lambda m, ids: look_up(ids, m.table, **options), table=nn.Parameter(table))
+    with_sgd(model, "bf16")
+    call, first = model, torch.tensor([[5, 7, 9]])
+    if way == "traced":
+        call = torch.jit.trace(lambda ids, _: model(ids), (first, model.table), check_trace=False)
+        call = functools.partial(lambda traced, ids: traced(ids, model.table), call)
+    elif way == "compiled":
+        call = torch.compile(model, fullgraph=True, backend="eager")
+    exact = table.float().requires_grad_()
+    for ids in (first, torch.tensor([[1, 2, 2, 3]]), torch.tensor([[2, 5, 5]])):
+        found, expected = call(ids), look_up(ids, exact, **options)
+        torch.testing.assert_close(found, expected)
+        (ours,), (theirs,) = map(
+            torch.autograd.grad, (found.sum(), expected.sum()), (model.table, exact)
+        )
+        assert torch.equal(ours.to_dense(), theirs.to_dense().bfloat16())
+
+
+@pytest.mark.parametrize("look_up", [F.embedding, F.embedding_bag])
+def test_a_large_table_refuses_padding_beyond_its_end(look_up):
+    table = torch.zeros(40_000, 32, dtype=torch.bfloat16, requires_grad=True)
+    with prepare(nn.Linear(1, 1)).autocast(), pytest.raises(AssertionError, match="Padding_idx"):
+        look_up(torch.tensor([[0]]), table, padding_idx=len(table))

@@ -27,6 +27,7 @@ CASES = {
         [(5, 6, 9), (6, 2, 3), (4,)],
     ),
     "attention": (F.scaled_dot_product_attention, [(2, 2, 9, 8)] * 3),
+    "long attention": (F.scaled_dot_product_attention, [(2, 2, 20, 8)] * 3),
 }
 
 
@@ -70,10 +71,10 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if any(word in func.__name__ for word in ("mm", "mv", "convolution", "attention")):
-            self.multiplied.add(args[0].dtype)
         if func.namespace == "halfstep":
             self.multiplied.add("by our kernel")
+        elif any(word in func.__name__ for word in ("mm", "mv", "convolution", "attention")):
+            self.multiplied.add(args[0].dtype)
         if func is torch.ops.aten._to_copy.default and result.dtype is torch.float32:
             self.made.append((weakref.ref(result.untyped_storage()), result.numel()))
         return result
@@ -127,7 +128,7 @@ def test_a_large_weight_is_never_widened_whole(stored, by_torch):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_a_large_batch_is_convolved_in_pieces(layout, stored, by_torch):
-    images = torch.ones(64 * torch.get_num_threads() + 1, 8, 64, 64, dtype=compute_dtype(stored))
+    images = torch.ones(128 * torch.get_num_threads() + 1, 8, 64, 64, dtype=compute_dtype(stored))
     weight = torch.ones(8, 8, 1, 1, dtype=images.dtype, requires_grad=True)
     with Watch() as watch:
         with by_torch():
@@ -203,6 +204,43 @@ def test_each_spelling_is_right_and_reported(function, shapes, route, by_kernel)
 def test_wrong_shapes_get_torchs_error(function, shapes, by_kernel):
     with by_kernel.autocast(), pytest.raises(RuntimeError, match=r"multiplied|matrix|at least 1D"):
         function(*map(torch.ones, shapes))
+
+
+def test_a_last_sample_changes_no_convolutions_layout(stored, by_torch):
+    volumes, weight = torch.randn(33, 8, 16, 16, 16), torch.randn(8, 8, 3, 3, 3)
+    volumes = volumes.contiguous(memory_format=torch.channels_last_3d)
+    with by_torch():
+        result = F.conv3d(volumes, weight)
+    assert result.stride() == F.conv3d(volumes, weight).stride()
+
+
+def test_only_a_true_outer_product_stays_in_fp32(stored, by_torch):
+    column, row = torch.ones(5, 1), torch.ones(1, 5)
+    with by_torch():
+        assert column.__rmatmul__(row).dtype is (row @ column).dtype is compute_dtype(stored)
+        assert row.__rmatmul__(column).dtype is (column @ row).dtype is torch.float32
+
+
+@pytest.mark.parametrize("name", ["linear", "long attention"])
+def test_a_freed_storage_is_an_error(name, stored, by_kernel):
+    function, given = CASES[name][0], operands(name, stored)
+    with by_kernel.autocast():
+        loss = function(*given).sum()
+        given[1].untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match="has been freed"):
+            function(*given)
+    with pytest.raises(RuntimeError, match="has been freed"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("name", ["linear", "long attention"])
+def test_hooks_may_hand_back_another_dtype(name, stored, by_kernel):
+    given, found = operands(name, stored), []
+    for unpack in (torch.clone, torch.Tensor.float):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t, unpack), by_kernel.autocast():
+            result = CASES[name][0](*given)
+        found.append(torch.autograd.grad(result, given, result.detach().cos()))
+    assert relative_error(*found) < 2**-8
 
 
 def test_the_input_of_a_frozen_layer_is_not_kept(stored, by_kernel):

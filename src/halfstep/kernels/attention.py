@@ -24,13 +24,13 @@ def forward(
 
 def backward(
     d_out: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
-    out: Tensor, stats: Tensor, causal: bool, scale: float,
+    stats: Tensor, causal: bool, scale: float,
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of the query, the key and the value."""
     d_out = d_out.float()
     weights = (_scores(query, key, mask, causal, scale) - stats[..., :1]).exp() * stats[..., 1:]
-    mean = (d_out * out).sum(-1, keepdim=True)
-    slopes = weights * (d_out @ _for_each_head(value, query).mT - mean) * scale
+    d_weights = d_out @ _for_each_head(value, query).mT
+    slopes = weights * (d_weights - (weights * d_weights).sum(-1, keepdim=True)) * scale
     shared = [slopes.mT @ query.float(), weights.mT @ d_out]
     grads = [slopes @ _for_each_head(key, query)]
     grads += [grad.unflatten(1, (key.shape[1], -1)).sum(2) for grad in shared]

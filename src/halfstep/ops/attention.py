@@ -14,17 +14,24 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Any, *args: Any) -> Tensor:
         out, stats = operators.call("attention", kernel.forward, *args)
-        ctx.save_for_backward(*args[:4], out, stats)
-        ctx.kernel, ctx.options = kernel, args[4:]
+        ctx.save_for_backward(*args[:4], stats)
+        ctx.kernel, ctx.options, ctx.shapes = kernel, args[4:], [each.shape for each in args[:3]]
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        saved = ctx.saved_tensors
+        *operands, mask, stats = ctx.saved_tensors
         with _torch.disable_function_modes(), _torch.disable_autocast():
-            if torch.is_grad_enabled() or not _torch.has_own_memory(d_out):
-                return None, *_by_autograd(d_out, saved[:4], ctx.options), None, None, None
-            grads = ctx.kernel.backward(d_out, *saved, *ctx.options)
+            # Hooks, or an assignment to `.data`, may have made something else of what was saved.
+            as_saved = (
+                _torch.are_plain_on_cpu([d_out, *operands], [d_out.dtype])
+                and _torch.are_plain_on_cpu([stats], [torch.float32])
+                and [each.shape for each in operands] == ctx.shapes
+            )
+            if as_saved and not torch.is_grad_enabled():
+                grads = ctx.kernel.backward(d_out, *operands, mask, stats, *ctx.options)
+            else:
+                grads = _by_autograd(d_out, [*operands, mask], ctx.options)
         return None, *grads, None, None, None
 
 

@@ -16,54 +16,67 @@ from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.kernels.pages import in_huge_pages
 
 _SMALL_TABLE = 1 << 20  # elements; cheaper to widen whole than to find the rows in use
+_FOR_THE_TABLE = ("padding_idx", "max_norm", "norm_type", "sparse")
 
 
 def embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    index, rows, options = _wide_rows(input, weight, options)
-    return F.embedding(index, rows, **options).to(weight.dtype)
+    if _widens_whole(input, weight, options):
+        return F.embedding(input, weight.float(), **options).to(weight.dtype)
+    index, rows = _rows_in_use(input, weight, options)
+    by_frequency = options.get("scale_grad_by_freq", False)
+    return F.embedding(index, rows, scale_grad_by_freq=by_frequency).to(weight.dtype)
 
 
 def embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
     """Returns fp32, as every sum does."""
-    index, rows, options = _wide_rows(input, weight, options)
     if options.get("per_sample_weights") is not None:
         options["per_sample_weights"] = options["per_sample_weights"].float()
-    return F.embedding_bag(index, rows, **options)
+    if _widens_whole(input, weight, options):
+        return F.embedding_bag(input, weight.float(), **options)
+    index, rows = _rows_in_use(input, weight, options)
+    rest = {key: value for key, value in options.items() if key not in _FOR_THE_TABLE}
+    if options.get("padding_idx") is not None:
+        # A first row of its own, since a trace or a graph cannot depend on where it would fall.
+        index = torch.where(input == options["padding_idx"] % len(weight), 0, index + 1)
+        rows, rest["padding_idx"] = F.pad(rows, (0, 0, 1, 0)), 0
+    return F.embedding_bag(index, rows, **rest)
+
+
+def _is_plain(options: dict[str, Any]) -> bool:
+    return options.get("max_norm") is None and not options.get("sparse")
+
+
+def _widens_whole(index: Tensor, weight: Tensor, options: dict[str, Any]) -> bool:
+    return _is_plain(options) and (
+        weight.numel() <= _SMALL_TABLE or index.is_nested or _torch.is_transforming()
+    )
+
+
+def _rows_in_use(index: Tensor, weight: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """An fp32 table of them, and the index into it."""
+    used, index = index.unique(return_inverse=True)
+    ours = _is_plain(options) and not _torch.needs_stock_operations()
+    if ours and _torch.are_plain_on_cpu([weight], HALF_DTYPES):
+        return index, _DistinctRows.apply(weight, used, options.get("padding_idx")).float()
+    for_table = {key: options[key] for key in _FOR_THE_TABLE if key in options}
+    return index, F.embedding(used, weight, **for_table).float()
 
 
 class _DistinctRows(torch.autograd.Function):
     """`F.embedding` without repeats, whose gradient is mostly zeros in fresh memory."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, used: Tensor) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, used: Tensor, padding: int | None) -> Tensor:
         ctx.save_for_backward(used)
-        ctx.shape = weight.shape
-        return F.embedding(used, weight)
+        ctx.shape, ctx.padding = weight.shape, padding
+        return F.embedding(used, weight, padding)
 
     @staticmethod
-    def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         (used,) = ctx.saved_tensors
         with _torch.disable_function_modes():
             grad = in_huge_pages(d_rows.new_empty(ctx.shape)).zero_()
-            return grad.index_copy_(0, used.long(), d_rows), None
-
-
-def _wide_rows(
-    index: Tensor, weight: Tensor, options: dict[str, Any]
-) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """An fp32 table, with the index and options that give the same result on it."""
-    on_table = {key: options[key] for key in ("max_norm", "norm_type", "sparse") if key in options}
-    plain = options.get("max_norm") is None and not options.get("sparse")
-    if plain and (weight.numel() <= _SMALL_TABLE or index.is_nested or _torch.is_transforming()):
-        return index, weight.float(), dict(options)
-    used, index = index.unique(return_inverse=True)
-    ours = plain and _torch.are_plain_on_cpu([weight], HALF_DTYPES)
-    if ours and not _torch.needs_stock_operations():
-        rows = _DistinctRows.apply(weight, used).float()
-    else:
-        rows = F.embedding(used, weight, **on_table).float()
-    rest = {key: value for key, value in options.items() if key not in on_table}
-    if rest.get("padding_idx") is not None:
-        place = (used == rest["padding_idx"] % len(weight)).nonzero()
-        rest["padding_idx"] = int(place) if len(place) else None
-    return index, rows, rest
+            grad.index_copy_(0, used.long(), d_rows)
+            if ctx.padding is not None:
+                grad[ctx.padding] = 0
+        return grad, None, None

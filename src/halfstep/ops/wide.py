@@ -135,7 +135,7 @@ def samples_in_a_piece(input: Tensor, weight: Tensor) -> int:
     """Enough for all threads, and to outweigh the work on the weight that each piece repeats."""
     channels = max(input.shape[1], len(weight))
     sample = max(1, channels * math.prod(input.shape[2:]))
-    return max(torch.get_num_threads(), max(PIECE, 2 * weight.numel()) // sample)
+    return max(2, torch.get_num_threads(), max(PIECE, 2 * weight.numel()) // sample)
 
 
 def convolve_in_pieces(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -144,7 +144,9 @@ def convolve_in_pieces(func: Callable[..., Any], args: Any, kwargs: dict[str, An
     with _Widening() as context:
         # Shared, so that the pieces' gradients add up in fp32.
         rest, kwargs = map_nested(context.widen, (args[1:], kwargs))
-        for piece in input.split(samples_in_a_piece(input, args[1])):
+        # Even ones: torch gives a last piece of one sample another kernel, and another layout.
+        count = len(input) // samples_in_a_piece(input, args[1])
+        for piece in input.split([(len(input) + i) // count for i in range(count)]):
             wide = context.widen(piece)
             outputs.append(func(wide, *rest, **kwargs).to(input.dtype))
             context.release(wide)

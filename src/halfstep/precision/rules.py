@@ -81,7 +81,7 @@ def _is_large_batch(input: Any = None, weight: Any = None) -> bool:
     if weight is None or _torch.needs_stock_operations():
         return False
     batched = _torch.are_plain_on_cpu([input], HALF) and input.ndim == weight.ndim > 2
-    return batched and len(input) > wide.samples_in_a_piece(input, weight)
+    return batched and len(input) >= 2 * wide.samples_in_a_piece(input, weight)
 
 
 def _is_dense(first: Tensor, second: Tensor) -> bool:
@@ -106,7 +106,8 @@ def _sums_nothing(func: Func, args: Args) -> bool:
         inputs, arrow, output = args[0].partition("->")
         letters = [letter for letter in inputs if letter.isalpha()]
         return set(letters) <= set(output) if arrow else len(set(letters)) == len(letters)
-    return func is not torch.einsum and not args[0].is_nested and args[0].shape[-1:] == (1,)
+    left = args[1] if func is Tensor.__rmatmul__ else args[0]
+    return func is not torch.einsum and not left.is_nested and left.shape[-1:] == (1,)
 
 
 def recurrent(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:

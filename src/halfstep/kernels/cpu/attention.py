@@ -20,20 +20,20 @@ def forward(
     """As `kernels.attention.forward`."""
     out = laid_out_like(query)
     stats = query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
-    tensors = [query, key, value, _additive(mask, query, key), out, stats]
+    tensors = [query, key, value, _additive(mask, query, key), stats, out]
     _launch(tensors, causal, scale, backward=False)
     return out, stats
 
 
 def backward(
     d_out: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
-    out: Tensor, stats: Tensor, causal: bool, scale: float,
+    stats: Tensor, causal: bool, scale: float,
 ) -> list[Tensor]:  # fmt: skip
     """As `kernels.attention.backward`."""
     grouped = key.shape[1] != query.shape[1]
     shared = key.shape[2], torch.float32 if grouped else query.dtype
     grads = [_by_position(query, *each) for each in ((query.shape[2], query.dtype), shared, shared)]
-    tensors = [query, key, value, _additive(mask, query, key), out, stats.contiguous(), d_out]
+    tensors = [query, key, value, _additive(mask, query, key), stats.contiguous(), d_out]
     _launch([*tensors, *grads], causal, scale, backward=True)
     if grouped:
         grads[1:] = [g.unflatten(1, (key.shape[1], -1)).sum(2).to(query.dtype) for g in grads[1:]]

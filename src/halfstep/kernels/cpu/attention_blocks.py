@@ -18,16 +18,16 @@ from halfstep.kernels.cpu.values import F32, F64, I32, Operand, Value, constant,
 QUERIES, _KEYS = 64, 96  # of a block
 _ROWS = 8 if LANES == 16 else 6  # of a tile; it divides `_KEYS`
 # Of the tensors that a span is given, in order.
-_Q, _K, _V, _MASK, _OUT, _STATS, _D_OUT, _D_Q, _D_K, _D_V = range(10)
+_Q, _K, _V, _MASK, _STATS, _OUT, _D_Q, _D_K, _D_V = range(9)
+_D_OUT = _OUT
 _SIZES, _FIELDS = 6, 4  # the arguments before the tensors, and those of each
 
 
 def scratch_size(key_count: int, width: int, backward: bool) -> int:
     """In fp32 elements; no less than `_Head` and the spans take."""
-    pitch = _pitch(width)
-    tables, blocks, scores = (4, 6, 2) if backward else (2, 3, 1)
-    lines = tables * (key_count + _ROWS) + blocks * QUERIES
-    return lines * pitch + (scores * _KEYS + blocks * _ROWS + 3) * QUERIES
+    pitch, keys = _pitch(width), key_count + _ROWS
+    tables, blocks, scores = (4, 5, 2 * keys) if backward else (2, 3, _KEYS)
+    return tables * keys * pitch + (blocks * (pitch + _ROWS) + scores + 3) * QUERIES
 
 
 def _pitch(width: Any) -> Any:
@@ -56,10 +56,9 @@ class _Head:
         self._addresses = [self._member.addresses[i] for i in range(tensors)]
         self._heads, self._length, self.key_count, self.width = self._arguments[:4]
         self._causal, self.scale = self._arguments[4] != 0, self._arguments[5].view(F64).to(F32)
-        self.pitch = _pitch(self.width)
+        self.pitch, self._masked = _pitch(self.width), self._addresses[_MASK] != 0
         self.keys, self.values = self.table(), self.table()
         self.rows, self.queries = self.block(), self.block()
-        self.scores = self.scratch(_KEYS * QUERIES)
 
     def scratch(self, count: Operand) -> Array:
         """Zeros, so that the padding, which reaches no result, is not slow to compute with."""
@@ -83,6 +82,7 @@ class _Head:
     def each_head(self) -> Iterator[None]:
         for job in self._member.jobs():
             self._batch, self._head = job // self._heads, job % self._heads
+            self._mask_place = self.place(_MASK)
             self.read(_K, 0, self.key_count, self.keys)
             self.read(_V, 0, self.key_count, self.values)
             yield
@@ -96,39 +96,36 @@ class _Head:
             yield query
 
     def each_key_block(self) -> Iterator[tuple[Value, Value]]:
-        """Its start in a table and its length, with `scores` filled. Hidden ones are left out."""
+        """Its first key and its length. Those that no query of this block sees are left out."""
         last = minimum(self.key_count, self._query + self.here)
         end = where(self._causal, last, self.key_count)
         for key in loop(0, end, _KEYS):
-            count = minimum(end - key, _KEYS)
-            address, stride = self.place(_MASK)
-            masked = self._addresses[_MASK] != 0
-            mask = Array(address, F32) + (key * stride + where(stride > QUERIES, self._query, 0))
-            visible = Variable(~masked)
-            for j in loop(0, where(masked, count, 0)):
+            count, visible = minimum(end - key, _KEYS), Variable(~self._masked)
+            for j in loop(0, where(self._masked, count, 0)):
                 with when(~visible.value):
                     for i in self.each_vector():
-                        shown = mask[j * stride + i, LANES] != -math.inf
-                        visible.value |= shown.reduce(Value.__or__)
+                        visible.value |= (self._mask(key + j, i) != -math.inf).reduce(Value.__or__)
             with when(visible.value):
-                self.by_key(self.scores, self.keys + key * self.pitch, self.queries, count)
-                with when(masked):
-                    for j in loop(0, count):
-                        for i in self.each_vector():
-                            added = mask[j * stride + i, LANES]
-                            self.scores[j * QUERIES + i] = (
-                                self.scores[j * QUERIES + i, LANES] + added
-                            )
-                with when(self._causal & (key + count > self._query + 1)):
-                    self._hide_the_future(key, count)
-                yield key * self.pitch, count
+                yield key, count
 
-    def _hide_the_future(self, key: Value, count: Value) -> None:
-        for j in loop(0, count):
-            for i in self.each_vector():
-                ahead, at = (key + j - self._query - i).to(I32), j * QUERIES + i
-                later = ahead > ahead.counting(LANES)
-                self.scores[at] = where(later, -math.inf, self.scores[at, LANES])
+    def _mask(self, key: Value, i: Value) -> Value:
+        """One whose rows are a block long serves every block."""
+        address, stride = self._mask_place
+        start = key * stride + where(stride > QUERIES, self._query, 0)
+        return Array(address, F32)[start + i, LANES]
+
+    def score(self, scores: Array, key: Value, count: Value) -> None:
+        self.by_key(scores, self.keys + key * self.pitch, self.queries, count)
+        with when(self._masked):
+            for j in loop(0, count):
+                for i in self.each_vector():
+                    at = j * QUERIES + i
+                    scores[at] = scores[at, LANES] + self._mask(key + j, i)
+        with when(self._causal & (key + count > self._query + 1)):
+            for j in loop(0, count):
+                for i in self.each_vector():
+                    ahead, at = (key + j - self._query - i).to(I32), j * QUERIES + i
+                    scores[at] = where(ahead > ahead.counting(LANES), -math.inf, scores[at, LANES])
 
     def each_vector(self) -> Iterator[Value]:
         """Of a row of scores."""
@@ -205,15 +202,16 @@ class _Head:
 
 
 def attend(kind: int, *given: Value) -> None:
-    head = _Head(kind, _STATS + 1, given)
+    head = _Head(kind, _OUT + 1, given)
     total, tops, sums = head.block(), head.scratch(QUERIES), head.scratch(QUERIES)
-    scores = head.scores
+    scores = head.scratch(_KEYS * QUERIES)
     for _ in head.each_head():
         for query in head.each_query_block():
             head.fill(total, head.width * QUERIES, 0)
             head.fill(tops, QUERIES, -math.inf)
             head.fill(sums, QUERIES, 0)
-            for skip, count in head.each_key_block():
+            for key, count in head.each_key_block():
+                head.score(scores, key, count)
                 # Turn scores into weights, and bring earlier blocks' sums to the same maximum.
                 for i in head.each_vector():
                     earlier = tops[i, LANES]
@@ -231,7 +229,7 @@ def attend(kind: int, *given: Value) -> None:
                     sums[i] = running.value
                     for d in loop(0, head.width):
                         total[d * QUERIES + i] = total[d * QUERIES + i, LANES] * decay
-                head.over_keys(total, head.values + skip, scores, count)
+                head.over_keys(total, head.values + key * head.pitch, scores, count)
             # Kept apart: beside a huge mask value, a logarithm added to it would be lost.
             stats = Array(head.place(_STATS)[0], F32) + 2 * query
             for i in loop(0, head.here):
@@ -245,41 +243,54 @@ def attend(kind: int, *given: Value) -> None:
 
 
 def attend_back(kind: int, grouped: bool, *given: Value) -> None:
-    """`grouped`: heads share keys and values, whose gradients stay in fp32 to be added up."""
+    """`grouped`: heads share keys and values, whose gradients stay in fp32 to be added up.
+
+    A query's gradients are centred on their weighted mean. The usual way to get it, from the
+    output, has that tensor's 16-bit error, which keys far from zero magnify. So a block of queries
+    keeps its weights and their gradients for all keys, and sums the mean from those.
+    """
     head = _Head(kind, _D_V + 1, given)
     d_keys, d_values = head.table(), head.table()
-    d_rows, d_outs, outs, d_queries = (head.block() for _ in range(4))
-    scores, slopes = head.scores, head.scratch(_KEYS * QUERIES)
+    d_rows, d_outs, d_queries = (head.block() for _ in range(3))
+    all_scores, all_slopes = (head.scratch((head.key_count + _ROWS) * QUERIES) for _ in range(2))
     shifts, shares, means = (head.scratch(QUERIES) for _ in range(3))
+
+    def each_key_block() -> Iterator[tuple[Value, Value, Array, Array]]:
+        for key, count in head.each_key_block():
+            yield key, count, all_scores + key * QUERIES, all_slopes + key * QUERIES
+
     for _ in head.each_head():
         for table in (d_keys, d_values):
             head.fill(table, head.key_count * head.pitch, 0)
         for query in head.each_query_block():
             head.read(_D_OUT, query, head.here, d_rows)
-            head.read(_OUT, query, head.here, outs)
             head.to_columns(d_rows, d_outs, 1)
             head.fill(d_queries, head.width * QUERIES, 0)
+            head.fill(means, QUERIES, 0)
             stats = Array(head.place(_STATS)[0], F32) + 2 * query
             for i in loop(0, head.here):
-                mean = Variable(constant(i.builder, F32, 0).spread(SQUARE))
-                for d in loop(i * head.pitch, i * head.pitch + head.width, SQUARE):
-                    mean.value = fma(outs[d, SQUARE], d_rows[d, SQUARE], mean.value)
                 shifts[i], shares[i] = stats[2 * i], stats[2 * i + 1]
-                means[i] = mean.value.reduce(Value.__add__)
-            for skip, count in head.each_key_block():
-                head.by_key(slopes, head.values + skip, d_outs, count)
-                # Scores become weights, and the weights' gradients become the scores'.
-                for i in head.each_vector():
-                    shift, share, centre = shifts[i, LANES], shares[i, LANES], means[i, LANES]
+            for key, count, scores, slopes in each_key_block():
+                head.score(scores, key, count)
+                head.by_key(slopes, head.values + key * head.pitch, d_outs, count)
+                for i in head.each_vector():  # scores become weights
+                    shift, share = shifts[i, LANES], shares[i, LANES]
+                    part = Variable(constant(i.builder, F32, 0).spread(LANES))
                     for j in loop(0, count):
                         at = j * QUERIES + i
                         scores[at] = weight = _exp(scores[at, LANES] - shift) * share
-                        slopes[at] = weight * (slopes[at, LANES] - centre)
+                        part.value = fma(weight, slopes[at, LANES], part.value)
+                    means[i] = means[i, LANES] + part.value
                 for block in (scores, slopes):
                     head.fill(block + count * QUERIES, (_KEYS - count) % _ROWS * QUERIES, 0)
-                head.over_queries(d_values + skip, scores, d_rows, count)
-                head.over_queries(d_keys + skip, slopes, head.rows, count)
-                head.over_keys(d_queries, head.keys + skip, slopes, count)
+                head.over_queries(d_values + key * head.pitch, scores, d_rows, count)
+            for key, count, scores, slopes in each_key_block():
+                for j in loop(0, count):  # the weights' gradients become the scores'
+                    for i in head.each_vector():
+                        at = j * QUERIES + i
+                        slopes[at] = scores[at, LANES] * (slopes[at, LANES] - means[i, LANES])
+                head.over_queries(d_keys + key * head.pitch, slopes, head.rows, count)
+                head.over_keys(d_queries, head.keys + key * head.pitch, slopes, count)
             head.to_rows(d_queries, head.rows)
             head.write(_D_Q, query, head.here, head.rows, head.scale, kind)
         head.write(_D_K, 0, head.key_count, d_keys, head.scale, FP32 if grouped else kind)

@@ -51,8 +51,18 @@ class Plan:
         self._numbers = np.array([span.address, jobs, scratch, self._threads, *arguments], np.int64)
 
     def run(self, *tensors: Tensor | None) -> None:
-        addresses = np.array([0 if t is None else t.data_ptr() for t in tensors], np.int64)
+        addresses = np.array([0 if t is None else _address(t) for t in tensors], np.int64)
         run(_driver, self._numbers, addresses, shared=self._threads > 1)
+
+
+def _address(tensor: Tensor) -> int:
+    address = tensor.data_ptr()
+    if address == tensor.storage_offset() * tensor.itemsize:
+        raise RuntimeError(
+            f"The storage of a tensor of shape {list(tensor.shape)} has been freed, as sharding "
+            "and offloading do. Bring it back before the layer's forward and backward."
+        )
+    return address
 
 
 class Member:
