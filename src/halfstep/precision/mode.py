@@ -124,7 +124,9 @@ class CastMode(TorchFunctionMode):
         self, dtype: torch.dtype, call: Callable[[], Any], kinds: tuple[str, ...] | None = None
     ) -> Any:
         """`call` as under `computing_in`, with the only context that the compiler can restore."""
-        kinds = self._device_types if kinds is None else kinds
+        if kinds is None:  # a CUDA build names its accelerator on a machine that has none
+            absent = self._device_types[-1] == "cuda" and not torch.cuda.is_available()
+            kinds = self._device_types[:1] if absent else self._device_types
         if not kinds:
             return call()
         half = dtype if dtype in HALF else None
