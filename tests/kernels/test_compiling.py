@@ -48,7 +48,7 @@ def test_either_pool_gives_the_same_bits_and_keeps_torchs_count(pool):
 
         if sys.argv[1] == "Numba's":
             _torch.openmp_entry = lambda: None
-        values, found = torch.randn(500, 500).bfloat16(), []
+        values, found = torch.randn(600, 600).bfloat16(), []
         for threads in (1, 3):
             torch.set_num_threads(threads)
             product = Kernels().operation("linear").forward(values, values)

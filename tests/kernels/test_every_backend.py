@@ -26,6 +26,7 @@ from halfstep.kernels import (
     reference,
     trial,
 )
+from halfstep.kernels.cpu import launch
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 RULES = {
@@ -137,6 +138,16 @@ def test_tensors_of_several_chunks_late_in_a_run(device, monkeypatch):
     for slot, count in zip(slots, (700, 5, 2**24 - 1, 0), strict=True):
         slot.step.fill_(count)
     assert_agrees(RULES["adamw"], slots, device, [True])
+
+
+@pytest.mark.parametrize("state", ["exact", "compact"])
+def test_a_tensor_of_several_cpu_chunks(state, monkeypatch):
+    monkeypatch.setenv("HALFSTEP_KERNELS", "numba")
+    weight, grad = torch.randn(2, 2 * launch._CHUNK + 1037).bfloat16()
+    slot = slot_for(RULES["adamw"], state, weight.clone(), grad)
+    assert_agrees(RULES["adamw"], [slot], weight.device, [True, True])
+    expected = grad.double().square().sum().item()
+    assert Kernels().sum_squares([grad]).item() == pytest.approx(expected, rel=1e-12)
 
 
 def test_sums_of_squares(device):

@@ -16,8 +16,8 @@ from halfstep.kernels.cpu.threads import RESULT, blank_calls, make_calls
 
 SPAN, SIZE = range(2)  # the first columns of a launch table
 
-_CHUNK = 1 << 15  # fixed, so that sums do not depend on the thread count
-_LEAST_TO_SHARE = 2 * _CHUNK  # below it, waking the threads costs more than they save
+_CHUNK = 1 << 18  # fixed, so that sums do not depend on the thread count
+_LEAST_TO_SHARE = 1 << 16  # below it, waking the threads costs more than they save
 _SIGNATURE = "void(int64[:, ::1], float64[::1], float64[::1], int64, int64, int64)"
 
 

@@ -12,16 +12,25 @@ from halfstep.kernels.cpu.values import F32, F64, I8, I32, I64, Value, constant,
 # The columns of a launch table, after the span and its size.
 GRAD, WEIGHT, EXTRA, STEP, SEED, MOMENTS = range(2, 8)
 
-_SUMS = 32  # side by side, on any CPU, so that the norm is the same on all
+# The same on any CPU, and so is the norm. One core reads several stretches faster than one.
+_STRETCHES, _SUMS = 4, 8
 
 
 def sum_squares(kind: int, row: Value, start: Value, stop: Value, scalars: Value) -> Value:
     grads, zero = Floats(kind, Array(row, I64)[GRAD]), constant(row.builder, F64, 0)
-    totals = {lanes: Variable(zero.spread(lanes)) for lanes in (_SUMS, 1)}
-    for i, lanes in sweep(start, stop, _SUMS):
+
+    def add(total: Variable, i: Value, lanes: int) -> None:
         value = grads[i, lanes].to(F64)  # its square is exact, and cannot overflow
-        totals[lanes].value = fma(value, value, totals[lanes].value)
-    return totals[_SUMS].value.reduce(Value.__add__) + totals[1].value
+        total.value = fma(value, value, total.value)
+
+    length = (stop - start) // (_STRETCHES * _SUMS) * _SUMS
+    totals, rest = [Variable(zero.spread(_SUMS)) for _ in range(_STRETCHES)], Variable(zero)
+    for i in loop(start, start + length, _SUMS):
+        for stretch, total in enumerate(totals):
+            add(total, i + stretch * length, _SUMS)
+    for i in loop(start + _STRETCHES * length, stop):
+        add(rest, i, 1)
+    return sum((total.value.reduce(Value.__add__) for total in totals), rest.value)
 
 
 def adam(
