@@ -185,9 +185,9 @@ has_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 
 
 def never_compiled(method: Any) -> Any:
-    """For a mode's `__torch_dispatch__`: as torch's own guard, without its cost for each call.
+    """Keeps torch.compile out of a function, and all it calls, where a graph has broken around it.
 
-    The mode's `_should_skip_dynamo` must then be false; see `QuickDispatchMode`.
+    Unlike `torch.compiler.disable` this costs nothing for each call.
     """
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
@@ -196,6 +196,8 @@ def never_compiled(method: Any) -> Any:
 
 
 class QuickDispatchMode(TorchDispatchMode):
+    """Without torch's own guard: its `__torch_dispatch__` must be `never_compiled`."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False

@@ -12,6 +12,7 @@ from halfstep.ops import operators
 
 class _Attention(torch.autograd.Function):
     @staticmethod
+    @_torch.never_compiled
     def forward(ctx: Any, kernel: Any, *args: Any) -> Tensor:
         out, stats = operators.call("attention", kernel.forward, *args)
         ctx.save_for_backward(*args[:4], stats)
@@ -19,6 +20,7 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
+    @_torch.never_compiled
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         *operands, mask, stats = ctx.saved_tensors
         with _torch.disable_function_modes(), _torch.disable_autocast():
@@ -50,6 +52,7 @@ def _by_autograd(d_out: Tensor, inputs: Any, options: Any) -> list[Tensor | None
     return [next(grads) if tensor.requires_grad else None for tensor in (query, key, value)]
 
 
+@_torch.never_compiled
 def attention(
     kernel: Any,
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float

@@ -14,6 +14,7 @@ from halfstep.ops import operators, wide
 
 class _Linear(torch.autograd.Function):
     @staticmethod
+    @_torch.never_compiled
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, kernel: Any
     ) -> Tensor:
@@ -24,6 +25,7 @@ class _Linear(torch.autograd.Function):
         return operators.call("linear", kernel.forward, input, weight, bias)
 
     @staticmethod
+    @_torch.never_compiled
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         grads = _gradients((d_out, *ctx.saved_tensors), *ctx.kept)
         return tuple([grads.pop(0) if wanted else None for wanted in ctx.needs_input_grad])

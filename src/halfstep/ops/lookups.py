@@ -66,12 +66,14 @@ class _DistinctRows(torch.autograd.Function):
     """`F.embedding` without repeats, whose gradient is mostly zeros in fresh memory."""
 
     @staticmethod
+    @_torch.never_compiled
     def forward(ctx: Any, weight: Tensor, used: Tensor, padding: int | None) -> Tensor:
         ctx.save_for_backward(used)
         ctx.shape, ctx.padding = weight.shape, padding
         return F.embedding(used, weight, padding)
 
     @staticmethod
+    @_torch.never_compiled
     def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         (used,) = ctx.saved_tensors
         with _torch.disable_function_modes():

@@ -95,8 +95,11 @@ class _Widening:
         return _Saved(pack(source), unpack, (saved.shape, saved.stride(), saved.storage_offset()))
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
+def _widened(value: Any) -> Any:
+    """Torch 2.11 cannot compile `map_nested` on a list."""
+    if type(value) in (tuple, list):
+        return type(value)([_widened(item) for item in value])
+    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_DTYPES else value
 
 
 def _has_storage(tensor: Tensor) -> bool:
@@ -106,8 +109,7 @@ def _has_storage(tensor: Tensor) -> bool:
 def in_fp32(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """`func` on fp32 copies of its 16-bit operands, which backward makes again."""
     if torch.compiler.is_compiling():  # it decides itself what to keep
-        args, kwargs = map_nested(_widened, (args, kwargs))
-        return func(*args, **kwargs)
+        return func(*_widened(args), **{key: _widened(value) for key, value in kwargs.items()})
     with _Widening() as context:
         args, kwargs = map_nested(context.widen, (args, kwargs))
         return func(*args, **kwargs)

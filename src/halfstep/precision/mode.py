@@ -149,7 +149,7 @@ class CastMode(TorchFunctionMode):
         if len(self._device_types) == 1:
             return "cpu"
         on_host = all(tensor.is_cpu for tensor in operands((*args, *kwargs.values())))
-        return self._device_types[not on_host]
+        return self._device_types[0 if on_host else 1]  # torch.compile takes no bool for an index
 
     def _look_inside(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Stay on during functions that would otherwise hide their operations from us."""
