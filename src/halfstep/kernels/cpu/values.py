@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
-F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+F32, F64 = ir.FloatType(), ir.DoubleType()
 
 Operand = Union["Value", int, float]
 
@@ -112,7 +112,7 @@ class Value:
 
 
 def bits_in(kind: Any) -> int:
-    return {F16: 16, F32: 32, F64: 64}.get(kind) or kind.width
+    return {F32: 32, F64: 64}.get(kind) or kind.width
 
 
 def vector_of(kind: Any, lanes: int) -> Any:
