@@ -1,5 +1,7 @@
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -19,9 +21,30 @@ settings.register_profile(
 settings.load_profile("repeatable")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seed", type=int, default=0, help="Try others to find a test that is lucky.")
+
+
+def _seed(config):
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(config.getoption("seed"))
+
+
+def pytest_collectstart(collector):
+    """A module may draw its parameters while it is imported."""
+    if isinstance(collector, pytest.Module):
+        _seed(collector.config)
+
+
+def pytest_fixture_setup(fixturedef, request):
+    """A shared fixture runs before `_seeded`, after whichever test its worker ran last."""
+    if fixturedef.scope != "function":
+        _seed(request.config)
+
+
 @pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+def _seeded(pytestconfig):
+    _seed(pytestconfig)
 
 
 @pytest.fixture(params=["native", "wide"])

@@ -146,29 +146,32 @@ def labels():
     [
         (labels, {}),
         (labels, {"reduction": "sum", "label_smoothing": 0.1}),
-        (labels, {"weight": torch.rand(CLASSES), "label_smoothing": 0.2}),
+        (labels, {"weight": True, "label_smoothing": 0.2}),
         (lambda: labels().clamp(min=5), {"ignore_index": 5, "reduction": "none"}),
-        (lambda: torch.randn(ROWS, CLASSES).softmax(1), {"weight": torch.rand(CLASSES)}),
+        (lambda: torch.randn(ROWS, CLASSES).softmax(1), {"weight": True}),
     ],
 )
 def test_a_large_loss_is_as_accurate_as_torchs(dtype, target, options):
     run, target = prepare(nn.Linear(1, 1)), target()
-    logits = (3 * torch.randn(ROWS, CLASSES)).to(dtype).requires_grad_()
+    logits = (3 * torch.randn(ROWS, CLASSES)).to(dtype)
+    if "weight" in options:
+        options = {**options, "weight": torch.rand(CLASSES)}
 
-    def result(compute):
+    def result(stored, compute=None):
         def widen(value):
-            return (
-                value.to(compute) if torch.is_tensor(value) and value.is_floating_point() else value
-            )
+            is_float = torch.is_tensor(value) and value.is_floating_point()
+            return value.to(compute) if is_float and compute else value
 
-        given = logits if compute is None else widen(logits)
-        loss = F.cross_entropy(given, widen(target), **{k: widen(v) for k, v in options.items()})
-        return loss, torch.autograd.grad(loss.square().sum(), logits)[0]
+        leaf, given = logits.to(stored).requires_grad_(), {k: widen(v) for k, v in options.items()}
+        loss = F.cross_entropy(widen(leaf), widen(target), **given)
+        return loss, torch.autograd.grad(loss.square().sum(), leaf)[0]
 
     with run.autocast():
-        ours = result(None)
+        ours = result(dtype)
     assert taken(run) == {"cross_entropy: halfstep's"}
-    for found, stock, exact in zip(ours, result(torch.float32), result(torch.float64), strict=True):
+    # The exact gradient stays in fp64: once rounded, it would only count the ties that fall apart.
+    stocks, exacts = result(dtype, torch.float32), result(torch.float64, torch.float64)
+    for found, stock, exact in zip(ours, stocks, exacts, strict=True):
         assert relative_error(found, exact) <= relative_error(stock, exact) * 1.05 + 2e-7
 
 
