@@ -77,6 +77,21 @@ def case_weights_that_change_dtype(rank):
     assert_same_on_all_ranks(run.export())
 
 
+def case_a_lost_hook_is_found_under_any_of_several_wrappers(rank):
+    for lost in range(4):
+        parts = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+        run = prepare(parts, sgd(parts.parameters()), "bf16")
+        # DDP itself would take the weight for an unused one, and say nothing.
+        model = nn.Sequential(*(DDP(part, find_unused_parameters=True) for part in parts))
+        accumulate(run, model, 0, 1, lambda model, _: model(torch.ones(4)).sum())
+        weight = list(parts.parameters())[lost]
+        weight.data = weight.data.float()
+        weight.data = weight.data.bfloat16()
+        with pytest.raises(RuntimeError, match="changed dtype under DDP"):
+            for step in range(2):  # a wrapper has two weights, which take turns
+                accumulate(run, model, step, 1, lambda model, _: model(torch.ones(4)).sum())
+
+
 def case_unused_parameters(rank):
     def mine(model, seed):  # block 1 only in the first call, and there only on rank 0
         return own_loss(model, seed, blocks=(0, 1) if seed % 3 == rank == 0 else (0,))

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from halfstep.memory.holders import Resident
 from halfstep.memory.meter import Meter
 from halfstep.memory.saved import Inspector, Replayer
 from halfstep.memory.sizes import format_size
+from halfstep.weights import long_sums
 
 _CLOSE_ENOUGH = 0.75  # a batch at least this share of a measured one's size uses its plan
 _MOST_PROFILES = 64
@@ -312,17 +314,17 @@ class Budget:
 
 def _saved_by_loss(loss: Tensor) -> int:
     """The bytes that the graph holds between the models' outputs and the loss."""
-    nodes: list[Any] = [] if loss.grad_fn is None else [loss.grad_fn]
-    seen, sizes = set(nodes), {}
-    for node in nodes:
-        if _Token in node.metadata:
-            continue
-        for saved in _torch.saved_by(node):
-            if isinstance(saved, Tensor) and storages.has_storage(saved):
-                sizes[saved.data_ptr()] = 0 if storages.is_weight(saved) else saved.nbytes
-        earlier = {each for each, _ in node.next_functions} - seen - {None}
-        seen |= earlier
-        nodes += earlier
+
+    def is_output(node: Any) -> bool:
+        return _Token in node.metadata
+
+    nodes, _ = long_sums.reachable(filter(None, [loss.grad_fn]), stops_at=is_output)
+    sizes = {
+        saved.data_ptr(): 0 if storages.is_weight(saved) else saved.nbytes
+        for node in filterfalse(is_output, nodes)
+        for saved in _torch.saved_by(node)
+        if isinstance(saved, Tensor) and storages.has_storage(saved)
+    }
     return sum(sizes.values())
 
 

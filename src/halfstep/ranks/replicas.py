@@ -6,6 +6,7 @@ dtype, while we add gradients up in fp32.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -34,7 +35,6 @@ class Replicas:
         self._called: dict[nn.Module, bool] = {}
         self._unreduced: set[Tensor] = set()
         self._hooked: dict[nn.Module, dict[Tensor, Any]] = {}  # the nodes that a wrapper hooks
-        self._turn = 0
         self.suspects: set[Tensor] = set()  # weights that have left the dtype that we gave them
 
     def attach(self, models: Sequence[nn.Module]) -> None:
@@ -74,8 +74,9 @@ class Replicas:
 
         Ranks would then drift apart unnoticed. Asking is slow, so the weights take turns.
         """
-        self._turn += 1
-        in_turn = list(hooked)[self._turn % max(len(hooked), 1) :][:1]
+        in_turn = list(islice(hooked, 1))
+        for weight in in_turn:
+            hooked[weight] = hooked.pop(weight)  # to the back of the queue
         asked = (w for w in {*in_turn, *self.suspects} if w in hooked and w.requires_grad)
         if lost := [self._gradients.names[w] for w in asked if _accumulator(w) is not hooked[w]]:
             raise RuntimeError(

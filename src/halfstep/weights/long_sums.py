@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -23,11 +24,13 @@ _MOST_USES_OF_A_WEIGHT = 2
 _MOST_USES_OF_A_RESULT = 8
 
 
-def reachable(roots: Iterable[Any]) -> tuple[list[Any], list[Edge]]:
+def reachable(
+    roots: Iterable[Any], stops_at: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], list[Edge]]:
     """The nodes that backward will reach, and each input of theirs once for every feed."""
     nodes, edges = list(roots), []
     seen = {None, *nodes}
-    for node in nodes:
+    for node in nodes if stops_at is None else filterfalse(stops_at, nodes):
         for edge in node.next_functions:
             edges.append(edge)
             if edge[0] not in seen:

@@ -53,11 +53,6 @@ class Array:
     def __add__(self, elements: Operand) -> "Array":
         return Array(self.address + elements * (bits_in(self.type) // 8), self.type)
 
-    def take_number(self, index: int) -> Value:
-        """Adds 1 to a counter that threads share, and returns what it was."""
-        taken = self._builder.atomic_rmw("add", self._place(index, 1), self.type(1), "monotonic")
-        return Value(self._builder, taken)
-
 
 class Variable:
     """A value that a loop carries from one round to the next."""

@@ -21,13 +21,16 @@ def pointer(typing_context: Any, address: Any, dtype: Any) -> Any:
     return result(types.int64, dtype), emit
 
 
+def emit_take_number(builder: Any, address: Any) -> Any:
+    """Adds 1 to a counter that threads share, and returns what it was."""
+    counter = builder.inttoptr(address, _I64.as_pointer())
+    return builder.atomic_rmw("add", counter, _I64(1), "monotonic")
+
+
 @intrinsic
 def take_number(typing_context: Any, address: Any) -> Any:
-    """Adds 1 to a counter that threads share, and returns what it was."""
-
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        counter = builder.inttoptr(args[0], _I64.as_pointer())
-        return builder.atomic_rmw("add", counter, _I64(1), "monotonic")
+        return emit_take_number(builder, args[0])
 
     return types.int64(types.int64), emit
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfstep.kernels.cpu.compiling import compiled
 from halfstep.kernels.cpu.emitting import Array, repeat
-from halfstep.kernels.cpu.intrinsics import pointer
+from halfstep.kernels.cpu.intrinsics import emit_take_number, pointer
 from halfstep.kernels.cpu.threads import blank_calls, make_calls, run
 from halfstep.kernels.cpu.values import F32, I64, Operand, Value
 
@@ -70,7 +70,7 @@ class Member:
 
     def __init__(self, plan: Value, addresses: Value, scratch: Value, taken: Value) -> None:
         self.arguments, self.addresses = Array(plan, I64) + _ARGUMENTS, Array(addresses, I64)
-        self._jobs, self._taken = Array(plan, I64)[_JOBS], Array(taken, I64)
+        self._jobs, self._taken = Array(plan, I64)[_JOBS], taken
         self._free = Array(scratch, F32)
 
     def scratch(self, count: Operand) -> Array:
@@ -79,4 +79,5 @@ class Member:
         return taken
 
     def jobs(self) -> Iterator[Value]:
-        return repeat(self._jobs, lambda: self._taken.take_number(0))
+        builder, counter = self._taken.builder, self._taken.raw
+        return repeat(self._jobs, lambda: Value(builder, emit_take_number(builder, counter)))
