@@ -88,7 +88,8 @@ def train_plain(model, optimizer, seeds):
 
 def probe(output):
     """A loss that weighs every entry differently, so that no gradient vanishes by symmetry."""
-    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    generator = torch.Generator().manual_seed(7919)  # no test's seed, or they would be its inputs
+    weights = torch.randn(output.shape, generator=generator)
     return (output * weights.to(output.device)).sum() / output.numel() ** 0.5
 
 

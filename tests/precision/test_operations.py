@@ -215,7 +215,9 @@ LARGE = {
     "log_softmax": lambda h: h.log_softmax(-1),
     "index_select": lambda h: h.index_select(0, torch.arange(256) // 2),
     "index_add_": lambda h: h.clone().index_add_(0, torch.arange(256) // 2, h),
-    "scatter_reduce_": lambda h: (h * 2).scatter_reduce_(0, torch.zeros(1, 256).long(), h, "prod"),
+    "scatter_reduce_": lambda h: (h * 2).scatter_reduce_(
+        0, torch.zeros(1, 256).long(), h[1:2], "prod"
+    ),
 }
 
 

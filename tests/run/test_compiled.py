@@ -34,9 +34,8 @@ def backend():
 
 
 def encoder():
-    return nn.Sequential(
-        nn.Linear(8, 16), nn.TransformerEncoderLayer(16, 2, 32, 0), nn.Linear(16, 4)
-    )
+    layer = nn.TransformerEncoderLayer(16, 2, 32, 0, "gelu")  # a rounding could flip a ReLU
+    return nn.Sequential(nn.Linear(8, 16), layer, nn.Linear(16, 4))
 
 
 def llama():
