@@ -23,6 +23,8 @@ CHECK = """
     from halfstep.kernels import Kernels, trial
 
     assert trial.fault(Kernels().backend(torch.device("cpu")), torch.device("cpu")) is None
+    updates = runpy.run_path(sys.argv[4])
+    updates["test_awkward_tensors"]("adamw", "compact", "bf16", torch.device("cpu"))
     for path, given, expected in torch.load(sys.argv[3]):
         suite = runpy.run_path(path)
         for threads in (1, 2):
@@ -44,4 +46,5 @@ def test_they_give_the_same_results(cpu, tmp_path):
     torch.save(saved, tmp_path / "cases.pt")
     target = {"NUMBA_CPU_NAME": "generic"} if cpu == "generic" else {}
     settings = {"NUMBA_CACHE_DIR": str(tmp_path), "HALFSTEP_KERNELS": "numba", **target}
-    python(CHECK, str(8 if target else 24 - LANES), cpu, tmp_path / "cases.pt", **settings)
+    lanes, updates = 8 if target else 24 - LANES, Path(__file__).with_name("test_every_backend.py")
+    python(CHECK, str(lanes), cpu, tmp_path / "cases.pt", updates, **settings)

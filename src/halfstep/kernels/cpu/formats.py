@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from halfstep.kernels.cpu.emitting import Array
+from halfstep.kernels.cpu.narrowing import narrowed
 from halfstep.kernels.cpu.values import F32, I8, I16, I32, Operand, Value, minimum, where
 from halfstep.kernels.formats import FP16_LARGEST, FP16_SMALLEST_NORMAL, INFINITY, REBIAS
 
@@ -117,8 +118,8 @@ class CompactMasters(NamedTuple):
         long = (
             (bits + (noise & 0xFF)) >> 8 if self.weights.kind == BF16 else _long_fp16(bits, noise)
         )
-        self.extra[i] = long.to(I8)
-        self.weights.raw[i] = ((long + 0x80) >> 8).to(I16)
+        self.extra[i] = narrowed(long & 0xFF, I8, signed=False)
+        self.weights.raw[i] = narrowed((long + 0x80) >> 8, I16, signed=True)
 
 
 def _long_fp16(bits: Value, noise: Value) -> Value:
@@ -128,4 +129,4 @@ def _long_fp16(bits: Value, noise: Value) -> Value:
     dropped = (longer < 1 << 12).to(I32) & 0xFE0 | 0x1F
     long = ((longer + (noise & dropped)) & ~dropped) >> 5
     long = where(size > INFINITY, 0x7E0000, where(size == INFINITY, 0x7C0000, long))
-    return long | bits >> 8 & 0x800000
+    return long | (bits & _SIGN_BIT) >> 8

@@ -20,17 +20,16 @@ class Adam:
         self._correction = (1 / sqrt(1 - power(beta2, step))).to(F32)
         self._step_size = (lr / (1 - power(beta1, step))).to(F32)
 
-    def moments(
-        self, master: Value, grad: Value, mean: Value, square: Value
-    ) -> tuple[Value, Value, Value]:
-        """Returns the decayed master and the new moments."""
-        master, grad = master * self._shrink, grad * self._multiplier
+    def moments(self, master: Value, grad: Value, mean: Value, square: Value) -> list[Value]:
+        grad = grad * self._multiplier
         grad = where(self._penalty != 0, grad + master * self._penalty, grad)
         mean = mean + (grad - mean) * self._take1
-        return master, mean, square * self._keep2 + grad * self._take2 * grad
+        return [mean, square * self._keep2 + grad * self._take2 * grad]
 
-    def master(self, master: Value, mean: Value, square: Value) -> Value:
-        return master - mean / (sqrt(square) * self._correction + self._eps) * self._step_size
+    def master(self, master: Value, mean: Value, root: Value) -> Value:
+        """`root` is that of the second moment."""
+        direction = mean / (root * self._correction + self._eps)
+        return master * self._shrink - direction * self._step_size
 
 
 class SGD:

@@ -3,11 +3,25 @@
 `emitting.span_of` compiles one on first use, for each combination of its leading arguments.
 """
 
+from typing import Any
+
 from halfstep.kernels.cpu import rules
 from halfstep.kernels.cpu.emitting import Array, Variable, loop, on_stack, sweep
 from halfstep.kernels.cpu.formats import CompactMasters, ExactMasters, Floats
-from halfstep.kernels.cpu.packing import BATCH, TILE, Tile, mix
-from halfstep.kernels.cpu.values import F32, F64, I8, I32, I64, Value, constant, fma, minimum, where
+from halfstep.kernels.cpu.packing import TILE, Tile, mix
+from halfstep.kernels.cpu.values import (
+    F32,
+    F64,
+    I8,
+    I32,
+    I64,
+    Value,
+    constant,
+    fma,
+    minimum,
+    sqrt,
+    where,
+)
 
 # The columns of a launch table, after the span and its size.
 GRAD, WEIGHT, EXTRA, STEP, SEED, MOMENTS = range(2, 8)
@@ -43,13 +57,12 @@ def adam(
     means, squares, *largest = (Array(at[MOMENTS + i], F32) for i in range(2 + amsgrad))
     rule = rules.Adam(Array(scalars, F64), Array(at[STEP], F32)[0])
     for i, n in sweep(start, stop):
-        master, mean, square = rule.moments(
-            masters.read(i, n), grads[i, n], means[i, n], squares[i, n]
-        )
+        master = masters.read(i, n)
+        mean, square = rule.moments(master, grads[i, n], means[i, n], squares[i, n])
         means[i], squares[i] = mean, square
         if amsgrad:
             largest[0][i] = square = where(largest[0][i, n] > square, largest[0][i, n], square)
-        masters.write(i, rule.master(master, mean, square))
+        masters.write(i, rule.master(master, mean, sqrt(square)))
 
 
 def sgd(
@@ -74,26 +87,33 @@ def compact(
     grads, step = Floats(grad_kind, at[GRAD]), Array(at[STEP], F32)[0]
     packed = [at[MOMENTS + i] for i in range(2 * moments)]
     key = mix(mix(step.to(I32)) + at[SEED].to(I32))
-    rule = rules.Adam(given, step) if moments == 2 else rules.SGD(given)
-    stepped = on_stack(row, F32, TILE)
+    rule: Any = rules.Adam(given, step) if moments == 2 else rules.SGD(given)
     for first in loop(start, stop, TILE):
-        count = minimum(stop - first, TILE)
-        tile = Tile(packed, first, count)
-        tile.draw(key)
-        tile.read()
-        for j, n in sweep(0, count, BATCH):
-            master, grad = masters.read(first + j, n), grads[first + j, n]
-            if isinstance(rule, rules.Adam):
-                master, mean, square = rule.moments(
-                    master, grad, tile.means[j, n], tile.squares[j, n]
-                )
-                tile.means[j], tile.squares[j] = mean, square
-                stepped[j] = rule.master(master, mean, square)
-            else:
-                stepped[j] = rule.step(master, grad, tile.means if moments else None, j)
-        for j, n in sweep(0, count, BATCH):
-            masters.write(first + j, stepped[j, n], tile.noise[j, n])
+        tile = Tile(packed, first, minimum(stop - first, TILE), key)
+        (_adam_tile if moments == 2 else _sgd_tile)(rule, tile, masters, grads)
         tile.write()
+
+
+def _adam_tile(rule: rules.Adam, tile: Tile, masters: CompactMasters, grads: Floats) -> None:
+    roots = on_stack(tile.first, F32, TILE)
+    for j, n in tile.sweep():
+        master, grad = masters.read(tile.first + j, n), grads[tile.first + j, n]
+        tile.means[j], tile.squares[j] = rule.moments(master, grad, *tile.read(j, n))
+    for j, n in tile.draw():
+        roots[j] = sqrt(tile.squares[j, n])
+    for j, n in tile.sweep():
+        master = rule.master(masters.read(tile.first + j, n), tile.means[j, n], roots[j, n])
+        masters.write(tile.first + j, master, tile.noise[j, n])
+
+
+def _sgd_tile(rule: rules.SGD, tile: Tile, masters: CompactMasters, grads: Floats) -> None:
+    velocities = tile.means if tile.moments else None
+    for j, n in tile.draw():
+        if tile.moments:
+            (tile.means[j],) = tile.read(j, n)
+    for j, n in tile.sweep():
+        master, grad = masters.read(tile.first + j, n), grads[tile.first + j, n]
+        masters.write(tile.first + j, rule.step(master, grad, velocities, j), tile.noise[j, n])
 
 
 def advance_step(row: Value, start: Value, stop: Value, scalars: Value) -> None:

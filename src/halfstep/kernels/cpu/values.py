@@ -15,6 +15,7 @@ I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
 Operand = Union["Value", int, float]
+Combine = Callable[["Value", "Value"], "Value"]
 
 
 def _arithmetic(for_integers: str, for_floats: str = "", swapped: bool = False) -> Any:
@@ -89,10 +90,10 @@ class Value:
         mask = ir.VectorType(I32, len(order))(order)
         return Value(self.builder, self.builder.shuffle_vector(self.raw, second, mask))
 
-    def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
-        """One half of the lanes with the other, until a scalar is left."""
+    def reduce(self, combine: Combine, lanes: int = 1) -> "Value":
+        """One half of the lanes with the other, until so many are left."""
         value = self
-        while value.lanes > 1:
+        while value.lanes > lanes:
             half = value.lanes // 2
             value = combine(value.pick(range(half)), value.pick(range(half, 2 * half)))
         return value
@@ -137,15 +138,19 @@ def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
     return Value(condition.builder, condition.builder.select(condition.raw, yes.raw, no.raw))
 
 
+def call_llvm(name: str, result: Any, *values: Value) -> Value:
+    builder, raws = values[0].builder, [value.raw for value in values]
+    signature = ir.FunctionType(result, [raw.type for raw in raws])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
+    return Value(builder, builder.call(function, raws))
+
+
 def _builtin(name: str) -> Callable[..., Value]:
     def call(*operands: Operand) -> Value:
         first, *_ = values = alike(*operands)
         lane = f"{'f' if first.is_float else 'i'}{bits_in(first.type)}"
         suffix = lane if first.lanes == 1 else f"v{first.lanes}{lane}"
-        signature = ir.FunctionType(first.raw.type, [first.raw.type] * len(values))
-        module = first.builder.module
-        function = cgutils.get_or_insert_function(module, signature, f"llvm.{name}.{suffix}")
-        return Value(first.builder, first.builder.call(function, [v.raw for v in values]))
+        return call_llvm(f"{name}.{suffix}", first.raw.type, *values)
 
     return call
 
