@@ -36,3 +36,8 @@ def mark_stepped(optimizer: Optimizer) -> None:
 def tell_schedulers_step_is_counted(step: Any) -> None:
     """For a stand-in of `optimizer.step` that calls `mark_stepped` itself."""
     step._wrapped_by_lr_sched = True
+
+
+def wrapped_by(optimizer: Any) -> list[Optimizer]:
+    """The optimizers that a wrapper such as Lookahead holds."""
+    return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]

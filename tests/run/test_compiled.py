@@ -97,6 +97,17 @@ def test_the_compiled_policy_is_the_eager_one(memory, backend):
     assert_same(true_gradients(run, model, loss_of(compiled)), expected)
 
 
+def test_it_compiles_where_torch_knows_a_second_kind_of_device(backend, monkeypatch):
+    model = mlp()
+    with monkeypatch.context() as patch:  # as on a CUDA build, with or without a GPU
+        patch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+        run = with_sgd(model, "bf16")
+    expected = true_gradients(run, model, loss_of(model))
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    found = true_gradients(run, model, loss_of(compiled))
+    assert relative_error(found, expected) < tolerance("bf16")
+
+
 def test_a_skipped_step_restores_statistics(backend):
     model = mlp(norm=True)
     run = with_sgd(model, "bf16")

@@ -39,7 +39,7 @@ def state_holder(optimizer: Optimizer) -> Optimizer:
     """The optimizer itself, or the one inside a wrapper, such as Lookahead, that takes no hooks."""
     if _torch_optim.takes_hooks(optimizer):
         return optimizer
-    inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
+    inner = _torch_optim.wrapped_by(optimizer)
     if len(inner) != 1:
         raise TypeError(
             f"{type(optimizer).__name__} never called Optimizer.__init__, so halfstep cannot keep "
@@ -74,9 +74,8 @@ def _check_compact(optimizer: Optimizer, our_hooks: int) -> None:
     kind = type(optimizer)
     if kind not in _KNOWN:
         raise _compact.refusal(f"the optimizer is {f'{kind.__module__}.{kind.__name__}'!r}")
-    if _torch_optim.has_step_hooks(optimizer, ours=our_hooks) or _torch_optim.has_patched_step(
-        optimizer
-    ):
+    hooked = _torch_optim.has_step_hooks(optimizer, ours=our_hooks)
+    if hooked or _torch_optim.has_patched_step(optimizer):
         raise _compact.refusal("something hooks or wraps the optimizer's step()")
     _compact.check_options(optimizer.param_groups)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from halfstep import _torch_optim
 from halfstep._nested import map_nested
 from halfstep.compat.apex.amp._amp_state import maybe_print
-from halfstep.compat.apex.amp._stash import Stash, wrapped_by
+from halfstep.compat.apex.amp._stash import Stash
 from halfstep.compat.apex.amp._switch import disable_casts
 from halfstep.compat.apex.parallel.LARC import LARC
 from halfstep.optim._optimizers import Fused
@@ -45,7 +45,7 @@ def attach(optimizer: Any, with_masters: bool, converted: bool) -> None:
 def _keep_state_exact(optimizer: Any) -> None:
     """Have state that is loaded before set-up keep its bits."""
     if not _torch_optim.takes_hooks(optimizer):
-        for inner in wrapped_by(optimizer):
+        for inner in _torch_optim.wrapped_by(optimizer):
             _keep_state_exact(inner)
     elif not isinstance(optimizer, Fused):
         ExactState(optimizer, Masters())

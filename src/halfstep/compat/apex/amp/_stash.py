@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from halfstep import _torch
 from halfstep._nested import map_nested
+from halfstep._torch_optim import wrapped_by
 from halfstep.compat.apex.amp._spot_check import SpotCheck
 from halfstep.kernels.formats import read_master, round_to
 from halfstep.optim._stand_ins import weights_of
@@ -36,11 +36,6 @@ def follow_load(module: nn.Module, incompatible_keys: object) -> None:
     for stash in _with_masters:
         for weight in module.parameters(recurse=False):
             stash.follow_edit(weight, restart=True)
-
-
-def wrapped_by(optimizer: Any) -> list[Optimizer]:
-    """The optimizers that a wrapper such as Lookahead holds."""
-    return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
 
 
 class Stash:
