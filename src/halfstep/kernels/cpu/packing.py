@@ -1,6 +1,6 @@
 """`kernels.packing` and `kernels.noise`, for a tile of whole groups that is on the stack.
 
-Each loop does one thing: the CPU overlaps short rounds, but waits on a long chain of steps.
+Each loop does little: the CPU overlaps short rounds, but waits on a long chain of steps.
 """
 
 from collections.abc import Callable, Iterator
