@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -14,6 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import halfstep
+from halfstep.ranks.agreement import Ranks
 
 
 def replicated(precision, seed, make=sgd, wrapping=None, **options):
@@ -90,6 +92,16 @@ def case_a_lost_hook_is_found_under_any_of_several_wrappers(rank):
         with pytest.raises(RuntimeError, match="changed dtype under DDP"):
             for step in range(2):  # a wrapper has two weights, which take turns
                 accumulate(run, model, step, 1, lambda model, _: model(torch.ones(4)).sum())
+
+
+def case_gloo_is_not_left_to_free_the_last_sum(rank):
+    """Its thread would ask for the GIL, which aborts a process that has begun to exit."""
+    ranks = Ranks()
+    ranks.enlist([dist.group.WORLD], torch.device("cpu"), ())
+    total = weakref.ref(ranks.sum(torch.ones(3)))
+    for _ in range(10):  # by then its threads have let go
+        dist.all_reduce(torch.ones(1))
+    assert total().tolist() == [2, 2, 2]
 
 
 def case_unused_parameters(rank):

@@ -26,6 +26,8 @@ class Ranks:
         self.device = torch.device("cpu")
         self.error: Exception | None = None
         self._copies: set[Tensor] = set()
+        # Held, or gloo's thread would free them: that needs the GIL, and aborts an exiting process.
+        self._latest: list[Any] = []
 
     def enlist(self, groups: Sequence[Any], device: torch.device, copies: Sequence[Tensor]) -> None:
         """`copies`: the weights whose gradients another rank has too, and counts in the norm."""
@@ -53,6 +55,8 @@ class Ranks:
 
     def sum(self, values: Tensor) -> Tensor:
         values = values.to(self.device)
+        self._latest.clear()
         for group in self.groups:
-            dist.all_reduce(values, group=group)
+            self._latest.append(dist.all_reduce(values, group=group, async_op=True))
+            self._latest[-1].wait()  # on a GPU only the stream waits
         return values
