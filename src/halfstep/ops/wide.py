@@ -17,6 +17,7 @@ from torch import Tensor
 from halfstep import _torch, errors
 from halfstep._nested import map_nested
 from halfstep.kernels.formats import HALF_DTYPES
+from halfstep.ops.casts import cast_call
 
 TILE = 1 << 22  # elements of a weight that are widened at once
 PIECE = 1 << 19  # elements of a batch that are convolved at once, so that they stay in cache
@@ -95,13 +96,6 @@ class _Widening:
         return _Saved(pack(source), unpack, (saved.shape, saved.stride(), saved.storage_offset()))
 
 
-def _widened(value: Any) -> Any:
-    """Torch 2.11 cannot compile `map_nested` on a list."""
-    if type(value) in (tuple, list):
-        return type(value)([_widened(item) for item in value])
-    return value.float() if isinstance(value, Tensor) and value.dtype in HALF_DTYPES else value
-
-
 def _has_storage(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
 
@@ -109,7 +103,8 @@ def _has_storage(tensor: Tensor) -> bool:
 def in_fp32(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """`func` on fp32 copies of its 16-bit operands, which backward makes again."""
     if torch.compiler.is_compiling():  # it decides itself what to keep
-        return func(*_widened(args), **{key: _widened(value) for key, value in kwargs.items()})
+        args, kwargs = cast_call(args, kwargs, torch.float32)  # 2.11 cannot compile `map_nested`
+        return func(*args, **kwargs)
     with _Widening() as context:
         args, kwargs = map_nested(context.widen, (args, kwargs))
         return func(*args, **kwargs)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from halfstep import _torch, errors
 from halfstep._overrides import Override, has_forward
-from halfstep.precision.casts import CASTABLE, HALF
+from halfstep.ops.casts import CASTABLE, HALF
 from halfstep.precision.entry import Fp32Entry, PolicyEntry
 from halfstep.precision.mode import CastMode, active_mode
 from halfstep.precision.policy import Policy, compute_dtypes, selects

@@ -12,7 +12,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from halfstep import _torch
 from halfstep._nested import map_nested
 from halfstep._overrides import Override
-from halfstep.precision.casts import HALF
+from halfstep.ops.casts import HALF
 from halfstep.precision.mode import CastMode, active_mode
 
 _OUTPUTS = (Tensor, Distribution)

@@ -10,10 +10,10 @@ from torch import Tensor
 from halfstep import _torch
 from halfstep.kernels import Kernels
 from halfstep.ops.attention import attention
+from halfstep.ops.casts import CASTABLE, HALF, cast
 from halfstep.ops.cross_entropy import CHUNK, cross_entropy
 from halfstep.ops.linear import linear
 from halfstep.precision import rules
-from halfstep.precision.casts import CASTABLE, HALF, cast
 from halfstep.precision.rules import Args, Func, Kwargs, Native, Target
 
 _ANY_REAL = (*CASTABLE, torch.float64, torch.bool, torch.long, torch.uint8)

@@ -19,8 +19,8 @@ from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from halfstep import _torch, errors
+from halfstep.ops.casts import HALF, operands
 from halfstep.precision import rules, table
-from halfstep.precision.casts import HALF, operands
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.precision.policy import Policy
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from halfstep import _torch
 from halfstep.ops import lookups, wide
-from halfstep.precision.casts import CASTABLE, HALF, cast, cast_call, operands, widest
+from halfstep.ops.casts import CASTABLE, HALF, cast, cast_call, operands, widest
 
 Func = Callable[..., Any]
 Args = Sequence[Any]

@@ -3,8 +3,6 @@
 `emitting.span_of` compiles one on first use, for each combination of its leading arguments.
 """
 
-from typing import Any
-
 from halfstep.kernels.cpu import rules
 from halfstep.kernels.cpu.emitting import Array, Variable, loop, on_stack, sweep
 from halfstep.kernels.cpu.formats import CompactMasters, ExactMasters, Floats
@@ -87,10 +85,13 @@ def compact(
     grads, step = Floats(grad_kind, at[GRAD]), Array(at[STEP], F32)[0]
     packed = [at[MOMENTS + i] for i in range(2 * moments)]
     key = mix(mix(step.to(I32)) + at[SEED].to(I32))
-    rule: Any = rules.Adam(given, step) if moments == 2 else rules.SGD(given)
+    rule = rules.Adam(given, step) if moments == 2 else rules.SGD(given)
     for first in loop(start, stop, TILE):
         tile = Tile(packed, first, minimum(stop - first, TILE), key)
-        (_adam_tile if moments == 2 else _sgd_tile)(rule, tile, masters, grads)
+        if isinstance(rule, rules.Adam):
+            _adam_tile(rule, tile, masters, grads)
+        else:
+            _sgd_tile(rule, tile, masters, grads)
         tile.write()
 
 

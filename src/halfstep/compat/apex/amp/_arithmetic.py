@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from halfstep import _torch
 from halfstep.compat.apex.amp._switch import disable_casts
+from halfstep.ops.casts import operands
 from halfstep.precision import rules, table
-from halfstep.precision.casts import operands
 from halfstep.precision.mode import _native_dtypes
 
 RULES: dict[str, rules.Rule] = {

@@ -11,7 +11,7 @@ from halfstep.compat.apex.amp import _arithmetic
 from halfstep.compat.apex.amp._switch import disable_casts
 from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.ops import wide
-from halfstep.precision.casts import CASTABLE, cast, operands
+from halfstep.ops.casts import CASTABLE, cast, operands
 from halfstep.precision.rules import Args, Func, Kwargs
 
 Rule = Callable[["Caster", str, Func, Args, Kwargs], Any]
