@@ -122,18 +122,21 @@ def time_updates(width: int, rounds: int, device: torch.device) -> None:
 
 def check_assembly() -> bool:
     """Whether each kernel does its arithmetic in vector registers, on x86 or ARM."""
-    from halfstep.kernels.cpu import spans
+    from halfstep.kernels.cpu import update_loops as loops
     from halfstep.kernels.cpu.emitting import span_of
-    from halfstep.kernels.cpu.formats import BF16, FP16
+    from halfstep.kernels.formats import BF16, FP16
+    from halfstep.kernels.rules import adam, sgd, trace
 
     rows = []
     for name, kind in (("bf16", BF16), ("fp16", FP16)):
+        of_adam, _ = trace(adam.Adam(1e-3, (0.9, 0.999), 1e-8, 0.1, True))
+        of_sgd, _ = trace(sgd.SGD(1e-3, 0.9, 0.0, 0.1, False))
         kernels = {
-            "norm": span_of(spans.sum_squares, kind),
-            "exact Adam": span_of(spans.adam, kind, kind, False),
-            "exact SGD": span_of(spans.sgd, kind, kind, True),
-            "compact Adam": span_of(spans.compact, kind, kind, 2),
-            "compact SGD": span_of(spans.compact, kind, kind, 1),
+            "norm": span_of(loops.sum_squares, kind),
+            "exact Adam": span_of(loops.exact, of_adam, kind, kind),
+            "exact SGD": span_of(loops.exact, of_sgd, kind, kind),
+            "compact Adam": span_of(loops.compact, of_adam, kind, kind),
+            "compact SGD": span_of(loops.compact, of_sgd, kind, kind),
         }
         for label, kernel in kernels.items():
             text = kernel._library.get_asm_str()

@@ -1,9 +1,13 @@
 """Wording and checks that the error messages share."""
 
 import difflib
+import itertools
 import math
 import numbers
 import os
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -59,6 +63,13 @@ def count(option: str, value: object) -> int:
     if not checked.is_integer():
         raise ValueError(f"{option} must be a whole number, not {value!r}.")
     return int(checked)
+
+
+def warn(message: str) -> None:
+    """A warning that points at the user's line, however deep in halfstep it arises."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = itertools.takewhile(lambda f: f.f_globals.get("__name__", "")[:9] == "halfstep.", frames)
+    warnings.warn(message, stacklevel=1 + len(list(ours)))
 
 
 def edited(user: str, shape: Sequence[int]) -> RuntimeError:

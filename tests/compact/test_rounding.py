@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from support import DTYPES, assert_same, relative_error
 
 import halfstep
-from halfstep.kernels import formats, noise, packing
+from halfstep.kernels import formats, moments
 
 DRAWS = 4096
 
 
 def bits(count, step=1, seed=0):
-    return noise.draw(seed, torch.tensor(float(step)), 0, count)
+    return moments.draw(seed, torch.tensor(float(step)), 0, count)
 
 
 def through_24_bits(master, dtype, random=None):
@@ -64,8 +64,8 @@ def test_moments_are_rounded_without_bias_whatever_their_range(top, decades, see
     root = 10 ** torch.empty(64).uniform_(max(top - decades, -18), top)
     root[:3] = 0
     mean, square = root * torch.empty(64).uniform_(-3, 3), root.square()
-    packed = packing.encode([mean.repeat(DRAWS), square.repeat(DRAWS)], bits(64 * DRAWS))
-    means, squares = (m.view(DRAWS, 64).double() for m in packing.read(packed, 0, 64 * DRAWS))
+    packed = moments.encode([mean.repeat(DRAWS), square.repeat(DRAWS)], bits(64 * DRAWS))
+    means, squares = (m.view(DRAWS, 64).double() for m in moments.read(packed, 0, 64 * DRAWS))
     assert not means[:, :3].any() and not squares[:, :3].any()
     ratios, slips = (squares / square)[:, 3:], ((means - mean) / root)[:, 3:]
     binades = (square.max().double() / square[3:].min()).log2()
@@ -128,7 +128,7 @@ def test_a_second_moment_decays_beside_steady_neighbours():
 
     _, state = after(2500, "AdamW", "compact", gradients)
     names = ("exp_avg_codes", "exp_avg_scales", "exp_avg_sq_codes", "exp_avg_sq_grids")
-    squares = packing.read([state[name] for name in names], 0, 1024 * 64)[1].view(1024, 64)
+    squares = moments.read([state[name] for name in names], 0, 1024 * 64)[1].view(1024, 64)
     assert squares[:, 5].mean() == pytest.approx(0.25 * (1 - 0.999**500) * 0.999**2000, rel=0.03)
     assert squares[:, 6].mean() == pytest.approx(1 - 0.999**2500, rel=0.02)
 

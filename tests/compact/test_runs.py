@@ -23,7 +23,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import halfstep
-from halfstep.stepping.footprint import FootprintCounter
 
 KINDS = {
     "adam": partial(torch.optim.Adam, lr=1e-3, weight_decay=1e-4),
@@ -91,7 +90,7 @@ def test_the_bytes_of_a_parameter(stored, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_budget_foresees_the_size_of_the_state(kind):
     run, model, _ = start(kind=kind, width=512)
-    count = FootprintCounter([model], run._storage.masters, run._stepper)
+    count = run._engine.footprint
     foreseen = count(torch.device("cpu")).state
     train(run, model, [0])
     assert foreseen == pytest.approx(count(torch.device("cpu")).state, rel=1e-3)

@@ -43,17 +43,17 @@ def test_either_pool_gives_the_same_bits_and_keeps_torchs_count(pool):
     code = """
         import sys, torch
         from numba.np.ufunc import parallel
-        from halfstep import _torch
+        from halfstep import internals
         from halfstep.kernels import Kernels
 
         if sys.argv[1] == "Numba's":
-            _torch.openmp_entry = lambda: None
+            internals.openmp_entry = lambda: None
         values, found = torch.randn(600, 600).bfloat16(), []
         for threads in (1, 3):
             torch.set_num_threads(threads)
             product = Kernels().operation("linear").forward(values, values)
             found.append((product.tolist(), Kernels().sum_squares([values, product]).tolist()))
         assert found[0] == found[1] and torch.get_num_threads() == 3
-        assert parallel._is_initialized == (_torch.openmp_entry() is None)
+        assert parallel._is_initialized == (internals.openmp_entry() is None)
     """
     python(code, pool, HALFSTEP_KERNELS="numba", NUMBA_NUM_THREADS="4")

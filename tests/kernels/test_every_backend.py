@@ -6,6 +6,7 @@ Without a GPU, Triton runs in its interpreter.
 import copy
 import importlib.util
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,28 +15,28 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DTYPES, assert_same, python
 
+from halfstep import devices
 from halfstep.kernels import (
-    AdamRule,
     Kernels,
-    SGDRule,
     Slot,
     backends,
     formats,
-    layout,
-    packing,
+    moments,
     reference,
-    trial,
+    self_test,
 )
 from halfstep.kernels.cpu import launch
+from halfstep.kernels.rules.adam import Adam
+from halfstep.kernels.rules.sgd import SGD
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 RULES = {
-    "adamw": AdamRule(1e-2, 0.9, 0.999, 1e-8, 0.1, True, False, False),
-    "adam": AdamRule(1e-2, 0.0, 0.5, 1e-3, 0.1, False, False, True),
-    "amsgrad": AdamRule(1e-2, 0.9, 0.5, 1e-8, 0.0, False, True, False),
-    "sgd": SGDRule(1e-2, 0.0, 0.0, 0.1, False, True, False),
-    "momentum": SGDRule(1e-2, 0.9, 0.3, 0.0, False, False, False),
-    "nesterov": SGDRule(1e-2, 0.9, 0.0, 0.1, True, False, False),
+    "adamw": Adam(1e-2, (0.9, 0.999), 1e-8, 0.1, True, False, False),
+    "adam": Adam(1e-2, (0.0, 0.5), 1e-3, 0.1, False, False, True),
+    "amsgrad": Adam(1e-2, (0.9, 0.5), 1e-8, 0.0, False, True, False),
+    "sgd": SGD(1e-2, 0.0, 0.0, 0.1, False, True),
+    "momentum": SGD(1e-2, 0.9, 0.3, 0.0, False, False),
+    "nesterov": SGD(1e-2, 0.9, 0.0, 0.1, True, False),
 }
 CASES = [(r, s) for r in RULES for s in ("exact", "compact") if (r, s) != ("amsgrad", "compact")]
 
@@ -50,14 +51,13 @@ def device(request, monkeypatch):
 
 
 def slot_for(rule, state, weight, grad, seed=0):
-    is_adam, compact = isinstance(rule, AdamRule), state == "compact"
-    count = 2 + rule.amsgrad if is_adam else int(rule.momentum != 0)
+    is_adam, compact, count = isinstance(rule, Adam), state == "compact", len(rule.kept())
     extra = None if weight.dtype is torch.float32 else formats.blank_extra(weight, compact=compact)
-    moments = [torch.zeros_like(weight, dtype=torch.float32) for _ in range(count)]
+    held = [torch.zeros_like(weight, dtype=torch.float32) for _ in range(count)]
     if compact:
-        moments = packing.blank(weight.numel(), count, weight.device)
+        held = moments.blank(weight.numel(), count, weight.device)
     step = weight.new_zeros((), dtype=torch.float32) if is_adam or compact else None
-    return Slot(weight, extra, grad, moments, step, seed if compact else None)
+    return Slot(weight, extra, grad, held, step, seed if compact else None)
 
 
 def spread(size, low, high):
@@ -95,7 +95,7 @@ def assert_agrees(rule, slots, device, verdicts):
     expected = [Slot(s.weight.cpu(), *map(on_cpu, s[1:5]), s.seed) for s in copy.deepcopy(slots)]
     half = torch.tensor(0.5)
     for step, applied in enumerate(map(torch.tensor, verdicts)):
-        now = rule._replace(first=step == 0) if isinstance(rule, SGDRule) else rule
+        now = replace(rule, first=step == 0)
         Kernels().update(now, slots, half.to(device), applied.to(device))
         reference.update(now, expected, half, applied)
     assert_same([on_cpu(slot[:5]) for slot in slots], [list(slot[:5]) for slot in expected])
@@ -132,7 +132,7 @@ def test_any_sizes_with_a_skipped_step(device, case, dtype, sizes, exponent):
 
 
 def test_tensors_of_several_chunks_late_in_a_run(device, monkeypatch):
-    monkeypatch.setattr(layout, "_PIECE", 4096)
+    monkeypatch.setattr(devices, "piece", lambda _: 4096)
     pairs = [torch.randn(2, n).to(device, torch.bfloat16) for n in (33_001, 0, 8208, 16)]
     slots = [slot_for(RULES["adamw"], "compact", *pair.clone(), i) for i, pair in enumerate(pairs)]
     for slot, count in zip(slots, (700, 5, 2**24 - 1, 0), strict=True):
@@ -182,7 +182,7 @@ def faulty_triton(monkeypatch):
 
 @needs_triton
 def test_a_back_end_that_fails_its_trial_is_not_used(faulty_triton, monkeypatch):
-    assert trial.fault(reference, torch.device("cpu")) is None
+    assert self_test.fault(reference, torch.device("cpu")) is None
     with pytest.warns(UserWarning, match="differs from the plain definition"):
         assert backends._default_for_cuda(faulty_triton) is reference
     monkeypatch.setenv("HALFSTEP_KERNELS", "triton")
@@ -207,5 +207,5 @@ def test_the_triton_kernels_compile_for_gpus_to_exact_arithmetic(tmp_path):
     for kernel, constants, _, instructions in results:
         inexact = [i for i in instructions if {"approx", "full", "ftz", "fma"} & {*i.split(".")}]
         assert not inexact, (kernel, constants)
-        if constants and constants[-1]:  # aligned
+        if kernel in ("sum_chunks", "update") and constants[-1]:  # aligned
             assert "ld.global.v4.b32" in instructions, (kernel, constants)

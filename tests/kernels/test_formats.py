@@ -4,13 +4,14 @@ import pytest
 import torch
 from support import assert_same, compute_dtype
 
-from halfstep.kernels import Kernels, SGDRule, Slot, formats
+from halfstep.kernels import Kernels, Slot, formats
+from halfstep.kernels.rules.sgd import SGD
 
 PATTERNS = torch.arange(-(2**15), 2**15).to(torch.int16)
 
 
 def subtract(weight, extra, amount):
-    rule = SGDRule(1.0, 0.0, 0.0, 0.0, False, False, False)
+    rule = SGD(1.0, 0.0, 0.0, 0.0, False)
     slot = Slot(weight, extra, amount, [], None)
     Kernels().update(rule, [slot], torch.tensor(1.0), torch.tensor(True))
 

@@ -20,9 +20,9 @@ CHECK = """
     emitting.LANES = int(sys.argv[1])  # LLVM splits a vector that is wider than the registers
 
     from support import assert_same, relative_error
-    from halfstep.kernels import Kernels, trial
+    from halfstep.kernels import Kernels, self_test
 
-    assert trial.fault(Kernels().backend(torch.device("cpu")), torch.device("cpu")) is None
+    assert self_test.fault(Kernels().backend(torch.device("cpu")), torch.device("cpu")) is None
     updates = runpy.run_path(sys.argv[4])
     updates["test_awkward_tensors"]("adamw", "compact", "bf16", torch.device("cpu"))
     for path, given, expected in torch.load(sys.argv[3]):

@@ -1,6 +1,7 @@
 """Every back end against the plain definition, and against torch.optim in fp64."""
 
 import copy
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -8,25 +9,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DTYPES, assert_same
 
-from halfstep.kernels import AdamRule, Kernels, SGDRule, Slot, cpu, formats, reference
+from halfstep.kernels import Kernels, Slot, cpu, formats, reference
+from halfstep.kernels.rules.adam import Adam
+from halfstep.kernels.rules.sgd import SGD
 
 YES, NO, HALF = torch.tensor(True), torch.tensor(False), torch.tensor(0.5)
 pick, flags = st.sampled_from, st.booleans()
 rates, decays, dtypes = pick([0.0, 1e-3, 0.1]), pick([0.0, 0.1]), pick(list(DTYPES.values()))
 rules = st.one_of(
     st.builds(
-        AdamRule,
+        Adam,
         rates,
-        pick([0.0, 0.9]),
-        pick([0.5, 0.999]),
+        st.tuples(pick([0.0, 0.9]), pick([0.5, 0.999])),
         pick([1e-8, 1e-3]),
         decays,
         *[flags] * 3,
     ),
     st.builds(
-        SGDRule, rates, pick([0.0, 0.9]), pick([0.0, 0.3]), decays, pick([False]), flags, flags
+        SGD, rates, pick([0.0, 0.9]), pick([0.0, 0.3]), decays, pick([False]), flags, first=flags
     ),
-    st.builds(SGDRule, rates, pick([0.9]), pick([0.0]), decays, pick([True]), flags, flags),
+    st.builds(SGD, rates, pick([0.9]), pick([0.0]), decays, pick([True]), flags, first=flags),
 )
 sizes = st.lists(pick([0, 1, 7, 65, 1023, 32769]), min_size=1, max_size=3)
 
@@ -35,9 +37,8 @@ def slot_for(rule, master, dtype, grad):
     weight = master.to(dtype, copy=True)
     extra = None if dtype is torch.float32 else formats.blank_extra(weight)
     formats.write_master(weight, extra, master)
-    is_adam = isinstance(rule, AdamRule)
-    count = 2 + rule.amsgrad if is_adam else int(rule.momentum != 0)
-    moments = [torch.zeros_like(master) for _ in range(count)]
+    is_adam = isinstance(rule, Adam)
+    moments = [torch.zeros_like(master) for _ in rule.kept()]
     return Slot(weight, extra, grad, moments, torch.zeros(()) if is_adam else None)
 
 
@@ -65,13 +66,9 @@ def test_numba_follows_the_definition(rule, sizes, dtype, wide_grad):
 
 
 def stock_optimizer(rule, weights):
-    options = rule._asdict()
-    if isinstance(rule, SGDRule):
-        del options["first"]
-        return torch.optim.SGD(weights, **options)
-    betas = options.pop("beta1"), options.pop("beta2")
-    kind = torch.optim.AdamW if options.pop("decoupled") else torch.optim.Adam
-    return kind(weights, betas=betas, **options)
+    options = asdict(rule)
+    del options["first"]
+    return getattr(torch.optim, type(rule).__name__)(weights, **options)
 
 
 @given(rule=rules, sizes=sizes, dtype=dtypes, wide_grad=flags)
@@ -85,7 +82,7 @@ def test_the_update_is_torchs(rule, sizes, dtype, wide_grad, kernels):
             slot.grad.uniform_(2, 4).mul_(torch.randn(weight.shape).sign())
             weight.grad = slot.grad.double() / 2
         optimizer.step()
-        now = rule._replace(first=step == 0) if isinstance(rule, SGDRule) else rule
+        now = replace(rule, first=step == 0)
         Kernels().update(now, slots, HALF, YES)
     found = [master_of(slot).double() for slot in slots]
     torch.testing.assert_close(found, exact, rtol=1e-6, atol=1e-6)
@@ -107,7 +104,7 @@ def test_a_sum_is_finite_exactly_if_the_tensor_is(dtype, place, kernels):
 
 
 def test_results_do_not_depend_on_the_thread_count(kernels):
-    rule, results = AdamRule(0.1, 0.9, 0.99, 1e-8, 0.1, True, False, False), []
+    rule, results = Adam(0.1, (0.9, 0.99), 1e-8, 0.1, True, False, False), []
     before = torch.get_num_threads()
     try:
         for threads in (1, 2, 3):
@@ -122,7 +119,7 @@ def test_results_do_not_depend_on_the_thread_count(kernels):
 
 
 def test_autograd_notices_an_update(kernels):
-    rule = SGDRule(0.1, 0.0, 0.0, 0.0, False, False, False)
+    rule = SGD(0.1, 0.0, 0.0, 0.0, False)
     (slot,) = random_slots(rule, [3], torch.bfloat16, False)
     loss = (slot.weight * torch.ones(3, requires_grad=True)).sum()
     Kernels().update(rule, [slot], HALF, YES)

@@ -118,7 +118,7 @@ def test_a_loss_that_has_grown_is_planned_for():
         step(repeats)
     lasting = 12 * sum(weight.numel() for weight in model.parameters())
     assert 12 * MIB < lasting + allocator_peak(lambda: step(8)) <= 16 * MIB
-    assert run._memory.budget.measurements == 1
+    assert run._engine.groups[0].memory.budget.measurements == 1
 
 
 def test_varying_lengths_are_measured_only_a_few_times():
@@ -127,7 +127,7 @@ def test_varying_lengths_are_measured_only_a_few_times():
     for _ in range(60):
         run.backward(loss_of(model, lengths.randint(8, 64)))
         run.step()
-    assert run._memory.budget.measurements <= 10
+    assert run._engine.groups[0].memory.budget.measurements <= 10
 
 
 def test_forwards_that_no_backward_follows_leave_the_plan_alone():

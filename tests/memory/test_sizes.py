@@ -5,7 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from halfstep.memory.sizes import capacity, format_size, parse_size
+from halfstep.devices import capacity
+from halfstep.memory.sizes import parse_size
+from halfstep.tensors import size_name
 
 CPU = torch.device("cpu")
 
@@ -50,7 +52,7 @@ def test_what_is_not_a_size_is_explained(given, message):
 @settings(deadline=None, derandomize=True)
 @given(st.integers(1, 2**44))
 def test_the_size_in_a_refusal_reads_back_as_enough(size):
-    assert size <= parse_size(format_size(size, round_up=True), CPU) <= size * 1.011
+    assert size <= parse_size(size_name(size, round_up=True), CPU) <= size * 1.011
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_checkpointing_changes_no_gradient(place, reentrant, backward, precision
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_long_sums_inside_a_checkpoint_are_in_fp32(reentrant, narrow):
+def test_fp32_sums_inside_a_checkpoint_are_in_fp32(reentrant, narrow):
     def forward(model, x):
         def uses(x):
             return sum((x * model.w).sum() for _ in range(1001))

@@ -24,7 +24,7 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import halfstep
-from halfstep import _torch
+from halfstep import internals
 from halfstep.kernels import pages
 
 ROWS, CLASSES = 130, 33_000
@@ -32,7 +32,7 @@ ROWS, CLASSES = 130, 33_000
 
 @pytest.fixture(autouse=True)
 def _on_any_cpu(monkeypatch):
-    monkeypatch.setattr(_torch, "cpu_suits_our_kernels", lambda: True)
+    monkeypatch.setattr(internals, "cpu_suits_our_kernels", lambda: True)
 
 
 def taken(run):

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from halfstep import _torch
+from halfstep import internals
 from halfstep.ops import wide
 
 CASES = {
@@ -33,7 +33,7 @@ CASES = {
 
 def wide_run(stored, monkeypatch, ours):
     monkeypatch.setenv("HALFSTEP_ARITHMETIC", "wide")
-    monkeypatch.setattr(_torch, "cpu_suits_our_kernels", lambda: ours)
+    monkeypatch.setattr(internals, "cpu_suits_our_kernels", lambda: ours)
     return prepare(nn.Identity(), None, stored)
 
 

@@ -122,7 +122,7 @@ def case_unused_parameters(rank):
         assert_same_on_all_ranks(run.export())
 
 
-def case_long_sums_keep_their_small_terms(rank):
+def case_fp32_sums_keep_their_small_terms(rank):
     for syncs, view in itertools.product((False, True), repeat=2):
         model = dot()
         run = prepare(model, sgd(model.parameters()), "bf16")

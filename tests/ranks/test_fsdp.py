@@ -73,7 +73,7 @@ def two_compile_their_blocks(rank):
     assert relative_error(movement(run.export()), stock_training(steps=2)[0]) < tolerance("bf16")
 
 
-def two_keep_the_bits_of_inputs_and_of_long_sums(rank):
+def two_keep_the_bits_of_inputs_and_of_fp32_sums(rank):
     seen = []
     model = shard(Calls(lambda m, x: seen.append(x) or m.w.sum(), w=torch.ones(4)))
     run = prepare(model, sgd(model.parameters()), "bf16")

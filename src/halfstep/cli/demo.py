@@ -16,7 +16,7 @@ from halfstep.cli.terminal import CommandError, PlainConsole, training_progress
 from halfstep.cli.text import default_text, read_text
 from halfstep.cli.trainers import HalfstepTrainer, SetUp, StockTrainer, checkpointed, held_out_loss
 from halfstep.precision import resolve_precision
-from halfstep.report.wording import dtype_name
+from halfstep.tensors import dtype_name
 
 _WIDTH, _DEPTH, _CONTEXT = 192, 3, 64
 _SAMPLE_BYTES = 200

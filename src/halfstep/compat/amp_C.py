@@ -7,8 +7,8 @@ from torch import Tensor
 
 from halfstep.compat._imports import refusal
 from halfstep.compat.apex.amp._switch import disable_casts
+from halfstep.compat.apex.optimizers._lamb import LambRule, clip_divisor, lamb_update
 from halfstep.kernels import Kernels
-from halfstep.optim._lamb import LambRule, clip_divisor, lamb_update
 
 __all__ = ["multi_tensor_axpby", "multi_tensor_l2norm", "multi_tensor_lamb", "multi_tensor_scale"]
 __getattr__ = refusal(__name__)

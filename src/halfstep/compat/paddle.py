@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.scaling.schedule import Schedule, advance
+from halfstep.tensors import HALF
+from halfstep.weights.gradients import inverse_of, times
 
 __all__ = ["check_finite_and_unscale", "update_loss_scaling"]
 
@@ -72,13 +73,10 @@ def check_finite_and_unscale(
     The flag has shape `[1]`. It is a NumPy array if `x` holds those, and else a torch tensor.
     """
     tensors, scale_dtype = _gradients(x)
-    inverse = _single("scale", scale, scale_dtype, written=False).reciprocal()
+    inverse = inverse_of(_single("scale", scale, scale_dtype, written=False))
     found = torch.zeros(1, dtype=torch.bool, device=tensors[0].device)
     for tensor in tensors:
-        if tensor.dtype in HALF_DTYPES:
-            tensor.copy_(tensor.float().mul_(inverse.to(tensor.device)))
-        else:
-            tensor.mul_(inverse.to(tensor.device))
+        tensor.copy_(times(tensor, inverse, reuse=True))
         found |= ~tensor.isfinite().all().to(found.device)
     return x, found.numpy() if isinstance(x[0], np.ndarray) else found
 
@@ -89,7 +87,7 @@ def _gradients(x: Sequence[Any]) -> tuple[list[Tensor], torch.dtype]:
         raise TypeError(f"x must be a list of tensors, not a {type(x).__name__}. Write [x].")
     tensors = [_view(f"x[{index}]", item, written=True) for index, item in enumerate(x)]
     dtypes = {tensor.dtype for tensor in tensors}
-    if len(dtypes) != 1 or not dtypes <= {*HALF_DTYPES, torch.float32, torch.float64}:
+    if len(dtypes) != 1 or not dtypes <= {*HALF, torch.float32, torch.float64}:
         raise ValueError(
             "x must hold at least one tensor, all fp16, all bf16, all fp32 or all fp64, but it "
             f"holds {sorted(map(str, dtypes)) or 'none'}. Make one call for each dtype."

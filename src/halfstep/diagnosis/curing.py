@@ -12,11 +12,11 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
-from halfstep._overrides import has_forward
 from halfstep.diagnosis.examining import Examiner, Fault
 from halfstep.diagnosis.trials import Trial
 from halfstep.precision import Policy, PolicyAttachment
 from halfstep.precision.policy import selects
+from halfstep.wrappers import has_forward
 
 _MOST_NARROWINGS = 40
 _ALIKE = 3  # after so many faults in layers that differ only by number, all of them are widened

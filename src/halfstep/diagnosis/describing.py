@@ -11,7 +11,7 @@ from halfstep.diagnosis.records import Finding, ModuleRanges, Range
 from halfstep.diagnosis.samples import Tally, pair
 from halfstep.diagnosis.trials import Seen, Trial
 from halfstep.diagnosis.updates import Stall
-from halfstep.report.wording import dtype_name
+from halfstep.tensors import dtype_name
 
 Names = Mapping[nn.Module, str]
 

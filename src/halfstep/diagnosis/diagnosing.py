@@ -7,19 +7,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep._overrides import in_force
 from halfstep.diagnosis import describing
 from halfstep.diagnosis.curing import Search
 from halfstep.diagnosis.examining import Examiner
 from halfstep.diagnosis.records import Diagnosis
 from halfstep.diagnosis.trials import Trial
 from halfstep.diagnosis.updates import stalls
-from halfstep.kernels.formats import FP16_MAX, HALF_DTYPES
+from halfstep.kernels.formats import FP16_MAX
 from halfstep.precision import Policy, PolicyAttachment, resolve_precision
 from halfstep.precision.entry import Fp32Entry, PolicyEntry
-from halfstep.run import arguments
+from halfstep.run import checks
 from halfstep.scaling import LossScaler
-from halfstep.weights.storage import module_names, parameter_names
+from halfstep.tensors import HALF
+from halfstep.weights.attachment import module_names, parameter_names
+from halfstep.wrappers import layers_of
 
 
 def diagnose(
@@ -48,19 +49,21 @@ def diagnose(
         >>> print(diagnosis)
         >>> run = halfstep.prepare(model, optimizer, precision=diagnosis.policy)
     """
-    models = arguments.check_usable(model)
+    models = checks.check_usable(model)
     if not callable(closure) or isinstance(closure, nn.Module):
         raise TypeError(
             f"closure must be a function that returns the loss, not {type(closure).__name__}. "
             "Write `lambda: loss_fn(model(inputs), targets)`."
         )
     weights, names = parameter_names(models), module_names(models)
-    optimizers = arguments.check_owned(optimizer, weights)
+    optimizers = checks.check_owned(optimizer, weights)
     devices = {weight.device for weight in weights}
     policy = _policy_of(models) if precision is None else resolve_precision(precision, devices)
     casts = PolicyAttachment(models, policy)
     uses_fp16 = torch.float16 in casts.dtypes
-    examiner = Examiner(models, closure, arguments.check_scaler(scaler, uses_fp16=uses_fp16))
+    examiner = Examiner(
+        models, closure, checks.check_scaler(scaler) or LossScaler(enabled=uses_fp16)
+    )
 
     trial = examiner.attempt(casts)
     incurable = examiner.fault_in_fp32()
@@ -91,8 +94,8 @@ def diagnose(
 
 def _policy_of(models: Sequence[nn.Module]) -> Policy:
     for module in (module for model in models for module in model.modules()):
-        for entry in in_force(module):
-            if isinstance(entry, PolicyEntry) and not isinstance(entry, Fp32Entry):
+        for entry in layers_of(module, PolicyEntry):
+            if not isinstance(entry, Fp32Entry):
                 return entry.mode.policy
     return Policy("fp16")
 
@@ -108,5 +111,5 @@ def _higher_scale(examiner: Examiner, trial: Trial) -> str:
 
 def _matrix_share(examiner: Examiner, trial: Trial) -> float | None:
     work = {m: count for m, count in examiner.watched_reference.work.items() if m is not None}
-    narrow = sum(count for m, count in work.items() if trial.casts.dtype_of(m) in HALF_DTYPES)
+    narrow = sum(count for m, count in work.items() if trial.casts.dtype_of(m) in HALF)
     return narrow / sum(work.values()) if any(work.values()) else None

@@ -16,7 +16,7 @@ from halfstep.diagnosis.trials import Trial
 from halfstep.kernels.formats import FP16_MAX
 from halfstep.precision import Policy, PolicyAttachment
 from halfstep.scaling import LossScaler
-from halfstep.weights.storage import module_names
+from halfstep.weights.attachment import module_names
 
 # Unlike Policy("fp32"), this widens 16-bit inputs and switches a stock autocast off.
 _FP32 = Policy("bf16", modules={"": "fp32"})

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halfstep import _torch
-from halfstep._overrides import in_force
-from halfstep.kernels.formats import HALF_DTYPES
+from halfstep import devices, internals
+from halfstep.changes import Changes
 from halfstep.memory.regions import Cut, Region
 from halfstep.precision import PolicyAttachment
-from halfstep.weights.storage import masters_of
+from halfstep.tensors import HALF
+from halfstep.weights.attachment import states_of
+from halfstep.wrappers import Layer, layers_of, set_aside, wrap
 
 
 class Isolated(NamedTuple):
@@ -28,10 +29,10 @@ class Isolated(NamedTuple):
 
 @contextmanager
 def isolated(models: Sequence[nn.Module], casts: PolicyAttachment) -> Iterator[Isolated]:
-    """Stand-ins that are put on the modules within this context come off with it."""
+    """Wrappers that are put on the modules within this context come off with it."""
     modules = list(dict.fromkeys(module for model in models for module in model.modules()))
     weights = _copy_weights(modules, casts.weight_dtypes())
-    overrides = [override for module in modules for override in in_force(module)]
+    layers = [layer for module in modules for layer in layers_of(module, Layer)]
     attributes = [dict(vars(module)) for module in modules]
     gradients = {weight: weight.grad for weight in weights}
     copies = dict(weights)
@@ -45,19 +46,18 @@ def isolated(models: Sequence[nn.Module], casts: PolicyAttachment) -> Iterator[I
         stack.enter_context(_same_random_state({weight.device for weight in weights}))
         for value in (value for before in attributes for value in before.values()):
             _rewind_later(value, stack)
-        stack.enter_context(_torch.uncompiled())
+        stack.enter_context(internals.uncompiled())
+        stack.enter_context(set_aside(modules, lambda x: x.inherited and type(x) is not Region))
         try:
-            for override in overrides:
-                override.removed = True
             for weight in gradients:  # out of reach of a `zero_grad` in the closure
                 weight.grad = None
             for module in modules:
-                _torch.replace_tensors(module, copy_of)
+                internals.replace_tensors(module, copy_of)
                 for name, value in vars(module).items():  # buffers in all but name
                     if type(value) is Tensor and not value.requires_grad:
                         vars(module)[name] = copy_of(value)
-            casts.attach()
-            _recompute_as_before(overrides)
+            casts.attach(Changes())
+            _recompute_as_before(layers)
             yield Isolated(casts, weights)
         finally:
             for module, before in zip(modules, attributes, strict=True):
@@ -65,8 +65,6 @@ def isolated(models: Sequence[nn.Module], casts: PolicyAttachment) -> Iterator[I
                 vars(module).update(before)
             for weight, grad in gradients.items():
                 weight.grad = grad
-            for override in overrides:
-                override.removed = False
 
 
 def _copy_weights(
@@ -74,30 +72,30 @@ def _copy_weights(
 ) -> dict[Tensor, Tensor]:
     copies: dict[Tensor, Tensor] = {}
     for module in modules:
-        masters = masters_of(module)
-        for weight in _torch.own_parameters(module).values():
+        states = states_of(module)
+        for weight in internals.own_parameters(module).values():
             if weight in copies:
                 continue
             if type(weight.data) is not Tensor or not weight.is_floating_point():
                 copies[weight] = weight  # packed or quantised: it knows best how it is stored
                 continue
             dtype = dtypes.get(weight, weight.dtype)
-            if masters is not None and weight.dtype in HALF_DTYPES:
-                value = masters.read(weight).to(dtype)
+            if states is not None and weight.dtype in HALF:
+                value = states[weight].read().to(dtype)
             else:
                 value = weight.detach().to(dtype, copy=True)
             copies[weight] = nn.Parameter(value, weight.requires_grad)
     return copies
 
 
-def _recompute_as_before(overrides: Sequence[object]) -> None:
+def _recompute_as_before(layers: Sequence[Layer]) -> None:
     """A model that has regions may not fit without. New ones leave the run's plans alone."""
-    twins = {old: Region(old.module, old.label) for old in overrides if isinstance(old, Region)}
-    for old, new in twins.items():
+    fresh = {x: wrap(x.wrapper.module, Region(x.label)) for x in layers if isinstance(x, Region)}
+    for old, new in fresh.items():
         new.links = old.links
-    for cut in overrides:
-        if isinstance(cut, Cut) and cut.region in twins:
-            Cut(cut.module, twins[cut.region], cut.every)
+    for cut in layers:
+        if isinstance(cut, Cut) and cut.region in fresh:
+            wrap(cut.wrapper.module, Cut(fresh[cut.region], cut.every))
 
 
 def _rewind_later(value: object, stack: ExitStack) -> None:
@@ -113,11 +111,10 @@ def _rewind_later(value: object, stack: ExitStack) -> None:
 
 
 @contextmanager
-def _same_random_state(devices: set[torch.device]) -> Iterator[None]:
-    others = [device for device in devices if device.type != "cpu"]
+def _same_random_state(places: set[torch.device]) -> Iterator[None]:
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(others, device_type=others[0].type if others else "cuda"):
+        with devices.forked_random_state(places):
             yield
     finally:
         random.setstate(python)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from halfstep import _torch
+from halfstep import internals
 from halfstep.diagnosis.samples import extremes, is_broken, is_readable
 from halfstep.memory import storages
 from halfstep.memory.operations import traits_of
@@ -28,7 +28,7 @@ class Origin(NamedTuple):
     fresh: bool  # whether its operands were finite
 
 
-class Watch(_torch.TorchDispatchMode):
+class Watch(internals.TorchDispatchMode):
     """Is told when modules are entered and left.
 
     Attributes:
@@ -80,11 +80,15 @@ class Watch(_torch.TorchDispatchMode):
         result = func(*args, **kwargs)
         with storages.unobserved():
             name = func.overloadpacket.__name__
-            if not _torch.in_backward():
+            if not internals.in_backward():
                 self.work[self._stack[-1]] += _multiply_adds(name, args, result)
             # In forward, the later results of an operation may be workspaces with unset bytes.
-            results = _floating(flatten(result)[: None if _torch.in_backward() else 1])
-            if name == _CAST and operands and _torch.storage_id(operands[0]) == self._previous[0]:
+            results = _floating(flatten(result)[: None if internals.in_backward() else 1])
+            if (
+                name == _CAST
+                and operands
+                and internals.storage_id(operands[0]) == self._previous[0]
+            ):
                 name = self._previous[1]  # wide arithmetic overflows as it rounds the result
             low, high = _extremes(results)
             if not math.isfinite(low + high):
@@ -95,14 +99,14 @@ class Watch(_torch.TorchDispatchMode):
                     self._spreading = True  # from a weight or a buffer, if nothing came before
                     self._note(name, True, False)
             if results:
-                self._previous = _torch.storage_id(results[0]), name
+                self._previous = internals.storage_id(results[0]), name
         return result
 
     def _note(self, name: str, broken: bool, fresh: bool) -> None:
-        node = _torch.running_node() if len(self._stack) == 1 else None
+        node = internals.running_node() if len(self._stack) == 1 else None
         if node is None:
             origin = Origin(
-                self._stack[-1], name.strip("_"), _torch.in_backward(), self._returned, (), fresh
+                self._stack[-1], name.strip("_"), internals.in_backward(), self._returned, (), fresh
             )
         else:
             owners = (self._owners.get(earlier) for earlier, _ in node.next_functions)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfstep import _torch
+from halfstep import internals
 from halfstep.memory import storages
 
 _SAMPLE = 1024
@@ -50,7 +50,7 @@ def summarise(tensor: Tensor) -> Summary | None:
     with storages.unobserved():
         tensor = tensor.detach()
         if tensor.layout is not torch.strided and not tensor.is_nested:
-            tensor = _torch.sparse_values(tensor)
+            tensor = internals.sparse_values(tensor)
         if not is_readable(tensor) or tensor.is_complex():
             return None
         if not tensor.is_floating_point() or tensor.element_size() == 1:

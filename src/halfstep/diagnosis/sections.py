@@ -11,7 +11,8 @@ from halfstep.precision import Policy
 from halfstep.report import charts
 from halfstep.report.charts import Chart
 from halfstep.report.document import Block, Code, Heading, Paragraph, Plot, Table
-from halfstep.report.wording import dtype_name, figure, module_label, share
+from halfstep.report.wording import figure, module_label, share
+from halfstep.tensors import dtype_name
 
 if TYPE_CHECKING:
     from halfstep.diagnosis.records import Diagnosis, ModuleRanges, Range

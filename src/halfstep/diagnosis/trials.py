@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep import _torch
-from halfstep._nested import tensors_in
-from halfstep._overrides import Override, has_forward
+from halfstep import internals
+from halfstep.changes import Changes
 from halfstep.diagnosis.isolation import Isolated, isolated
 from halfstep.diagnosis.origins import Watch
 from halfstep.diagnosis.samples import Summary, Tally, summarise
 from halfstep.memory import storages
 from halfstep.precision import PolicyAttachment
-from halfstep.weights import long_sums
+from halfstep.tensors import tensors_in
+from halfstep.weights import fp32_sums
 from halfstep.weights.gradients import Gradients
+from halfstep.weights.state import ParameterState
+from halfstep.wrappers import Layer, Order, has_forward, wrap
 
 
 class Seen:
@@ -80,8 +82,8 @@ class Trial:
         originals = {copy: weight for weight, copy in setting.weights.items() if copy is not weight}
         for module in dict.fromkeys(module for model in models for module in model.modules()):
             if has_forward(module):
-                _Probe(module, self)
-            for name, copy in _torch.own_parameters(module).items():
+                wrap(module, _Probe(self))
+            for name, copy in internals.own_parameters(module).items():
                 if copy.requires_grad and copy in originals:
                     note = partial(self._note_weight, module, name, originals.pop(copy))
                     self._hooks.enter_context(copy.register_post_accumulate_grad_hook(note))
@@ -108,27 +110,32 @@ class Trial:
         return loss
 
     def _backward(self, loss: Tensor, setting: Isolated) -> None:
-        copies = {copy: "" for weight, copy in setting.weights.items() if copy is not weight}
-        gradients = Gradients(scaling=self.scale != 1, narrow=not self._reference)
-        self._hooks.callback(gradients.release)
-        gradients.watch(copies)
+        copies = {copy for weight, copy in setting.weights.items() if copy is not weight}
+        gradients, changes = Gradients(), Changes()
+        self._hooks.callback(changes.detach)
+        for copy in copies:
+            gradients.watch(ParameterState(copy), "", changes)
         if self.watch is not None:
             self.watch.claim([loss])
         root = torch.autograd.graph.get_gradient_edge(loss).node
-        for node in long_sums.reachable([root])[0]:
-            if isinstance(node, _torch.AccumulateGrad) and node.variable not in copies:
+        for node in fp32_sums.reachable([root])[0]:
+            if isinstance(node, internals.AccumulateGrad) and node.variable not in copies:
                 self._hooks.enter_context(node.register_prehook(lambda _: (None,)))
         self._differentiating = True
         scale = torch.tensor(self.scale, dtype=torch.float32, device=loss.device)
         # Retained, because a part of the graph may be older than the closure.
-        gradients.backward(loss, scale, setting.casts.for_backward(), retain_graph=True)
+        policy, relays = (
+            setting.casts.for_backward(),
+            None if self._reference else frozenset[Tensor](),
+        )
+        gradients.backward(loss, None if self.scale == 1 else scale, policy, relays, (None, True))
 
     def call(self, probe: "_Probe", args: Any, kwargs: dict[str, Any]) -> Any:
-        replaying = _torch.in_backward()  # a stock checkpoint runs the module again
+        replaying = internals.in_backward()  # a stock checkpoint runs the module again
         if not (self._depth or replaying):
-            self._note_inputs(probe.module, tensors_in((args, kwargs)))
+            self._note_inputs(probe.wrapper.module, tensors_in((args, kwargs)))
         if self.watch is not None:
-            self.watch.enter(probe.module, tensors_in((args, kwargs)))
+            self.watch.enter(probe.wrapper.module, tensors_in((args, kwargs)))
         self._depth += 1
         outputs: list[Tensor] = []
         try:
@@ -138,16 +145,16 @@ class Trial:
             self._depth -= 1
             if self.watch is not None:
                 self.watch.leave(outputs)
-        if not _torch.is_transforming():
+        if not internals.is_transforming():
             with storages.unobserved():
-                self._note_outputs(self._seen(probe.module), outputs, replaying)
+                self._note_outputs(self._seen(probe.wrapper.module), outputs, replaying)
         return result
 
     def _seen(self, module: nn.Module) -> Seen:
         return self.modules.get(module) or self.modules.setdefault(module, Seen())
 
     def _note_inputs(self, module: nn.Module, inputs: list[Tensor]) -> None:
-        summaries = [] if _torch.is_transforming() else [summarise(each) for each in inputs]
+        summaries = [] if internals.is_transforming() else [summarise(each) for each in inputs]
         if self.inputs is None:
             self.inputs = summaries
         # Later inputs may be the model's own outputs, which are its own fault.
@@ -186,15 +193,18 @@ class Trial:
 
     def _summary(self, tensor: Tensor) -> Summary | None:
         """A container returns what its last child did, which need not be read again."""
-        latest, version = self._latest, _torch.version(tensor)
+        latest, version = self._latest, internals.version(tensor)
         if latest is None or latest[0]() is not tensor or latest[1] != version:
             latest = self._latest = weakref.ref(tensor), version, summarise(tensor)
         return latest[2]
 
 
-class _Probe(Override):
-    def __init__(self, module: nn.Module, trial: Trial) -> None:
-        super().__init__(module, "forward")
+class _Probe(Layer):
+    """Shows a trial what goes into a module and what comes out."""
+
+    order = Order.PROBE
+
+    def __init__(self, trial: Trial) -> None:
         self._trial = trial
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

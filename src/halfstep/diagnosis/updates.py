@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.diagnosis.trials import Trial
-from halfstep.kernels.formats import HALF_DTYPES
-from halfstep.optim._optimizers import Fused
-from halfstep.weights.storage import masters_of
+from halfstep.optim.optimizers import Fused
+from halfstep.tensors import HALF
+from halfstep.weights.attachment import states_of
 
 _MOST_STILL = 0.5
 
@@ -45,8 +45,8 @@ def stalls(
                     or group.get("lr") is None
                 ):
                     continue
-                mastered = isinstance(optimizer, Fused) or masters_of(owners[weight]) is not None
-                dtype = torch.float32 if mastered and weight.dtype in HALF_DTYPES else weight.dtype
+                mastered = isinstance(optimizer, Fused) or states_of(owners[weight]) is not None
+                dtype = torch.float32 if mastered and weight.dtype in HALF else weight.dtype
                 before = torch.from_numpy(value.sample).to(dtype)
                 step = torch.from_numpy(_step(optimizer, group, grad.sample))
                 still = ((before.double() - step).to(dtype) == before).numpy()

@@ -14,12 +14,13 @@ from lightning.pytorch.plugins import Precision as _TrainerBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep._overrides import Override
-from halfstep.integrations._driver import Driver, has_rounded_state
+from halfstep.integrations.driver import Driver
 from halfstep.precision import Policy
 from halfstep.precision.entry import widened
-from halfstep.run.preparing import Options
 from halfstep.scaling import LossScaler
+from halfstep.stepping import Options
+from halfstep.tensors import HALF
+from halfstep.wrappers import Layer, wrap
 
 __all__ = ["FabricPrecision", "TrainerPrecision"]
 
@@ -28,6 +29,8 @@ _ENGINES = ("DeepSpeed", "FSDP", "ModelParallel", "XLA", "DataParallel")
 
 
 class _Plugin:
+    """What the plugins for `Trainer` and `Fabric` share."""
+
     def __init__(
         self,
         precision: str | torch.dtype | Policy = "auto",
@@ -80,17 +83,18 @@ class FabricPrecision(_Plugin, _FabricBase):
         self._driver.backward(tensor, *args, **kwargs)
 
     def unscale_gradients(self, optimizer: Optimizer) -> None:
-        self._driver.unscale()
+        self._driver.engine.unscale()
 
     def main_params(self, optimizer: Optimizer) -> Iterator[nn.Parameter]:
         """What Fabric clips: in fp32, where the norm keeps its digits."""
         for group in optimizer.param_groups:
             for weight in group["params"]:
-                self._driver.stepper.gradients.widen(weight)
+                self._driver.engine.gradients.widen(weight)
                 yield weight
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        if not self._driver.is_bound(optimizer) and has_rounded_state(optimizer):
+        weights = () if self._driver.engine.bound(optimizer) else optimizer.state
+        if any(getattr(weight, "dtype", None) in HALF for weight in weights):
             raise RuntimeError(
                 "This optimizer's state was loaded before halfstep knew of it, and torch rounded "
                 "it to 16 bits. Write `fabric.setup(model, optimizer)`, and load after that."
@@ -104,7 +108,7 @@ class TrainerPrecision(_Plugin, _TrainerBase):
     When `fit`, `validate`, `test` or `predict` returns, the model is a plain fp32 one again.
     """
 
-    _schedule: Override | None = None
+    _schedule: Layer | None = None
     _wrapper: nn.Module | None = None
 
     def convert_module(self, module: Any) -> nn.Module:
@@ -121,19 +125,19 @@ class TrainerPrecision(_Plugin, _TrainerBase):
         return module
 
     def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: Any) -> Any:
-        module: Any = self._driver.runs[0]._models[0]
+        module: Any = self._driver.engine.models[0]
         if module.trainer.state.fn == "fit":
             for optimizer in optimizers:
                 self._driver.bind(optimizer)
             per_step = [each.scheduler for each in lr_schedulers if each.interval == "step"]
-            self._schedule = _Schedule(module, self._driver, per_step)
+            self._schedule = wrap(module, _Schedule(self._driver, per_step), "lr_scheduler_step")
         self._wrapper = model if isinstance(model, nn.parallel.DistributedDataParallel) else None
         return model, optimizers, lr_schedulers
 
     @contextmanager
     def train_step_context(self) -> Iterator[None]:
         if self._wrapper is not None:  # `training_step` need not call `forward`
-            self._driver.stepper.replicas.note(self._wrapper)
+            self._driver.engine.replicas.note(self._wrapper)
         with self.forward_context():
             yield
 
@@ -142,7 +146,7 @@ class TrainerPrecision(_Plugin, _TrainerBase):
     ) -> None:
         if self._wrapper is not None and not model.automatic_optimization:
             # Lightning has just armed DDP by hand, unless the user has blocked that.
-            self._driver.stepper.replicas.note(self._wrapper)
+            self._driver.engine.replicas.note(self._wrapper)
         self._driver.backward(tensor, *args, **kwargs)
 
     def optimizer_step(  # type: ignore[override]
@@ -151,7 +155,7 @@ class TrainerPrecision(_Plugin, _TrainerBase):
         def evaluate() -> Any:
             result = closure()
             if _reads_gradients(model):
-                self._driver.unscale()
+                self._driver.engine.unscale()
             self._after_closure(model, optimizer)
             return result
 
@@ -163,7 +167,7 @@ class TrainerPrecision(_Plugin, _TrainerBase):
         self._driver.clip(getattr(optimizer, "_optimizer", optimizer), clip_val)
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        self._driver.unscale()
+        self._driver.engine.unscale()
         super().clip_grad_by_value(optimizer, clip_val)
 
     def teardown(self) -> None:
@@ -173,11 +177,10 @@ class TrainerPrecision(_Plugin, _TrainerBase):
         super().teardown()
 
 
-class _Schedule(Override):
+class _Schedule(Layer):
     """Holds per-step schedules still when a step is skipped."""
 
-    def __init__(self, module: nn.Module, driver: Driver, schedulers: list[Any]) -> None:
-        super().__init__(module, "lr_scheduler_step")
+    def __init__(self, driver: Driver, schedulers: list[Any]) -> None:
         self.driver, self.schedulers = driver, schedulers
 
     def __call__(self, scheduler: Any, *args: Any, **kwargs: Any) -> None:

@@ -10,12 +10,15 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback
 
-from halfstep import _torch
-from halfstep.integrations._driver import Driver
+from halfstep import internals
+from halfstep.integrations.driver import Driver
 from halfstep.precision import Policy
 from halfstep.run import Run
-from halfstep.run.preparing import Options
+from halfstep.saving.snapshot import model_state
 from halfstep.scaling import LossScaler
+from halfstep.stepping import Options
+from halfstep.stepping.result import norm_on_device
+from halfstep.weights.state import ParameterState
 
 __all__ = ["prepare_trainer"]
 
@@ -37,9 +40,9 @@ def prepare_trainer(
     """
     _check(trainer)
     driver = Driver(Options(precision, state, memory, None, scaler))
-    run = driver.attach(trainer.model)  # type: ignore[arg-type]
+    driver.attach(trainer.model)  # type: ignore[arg-type]
     _Bridge(trainer, driver)
-    return run
+    return Run(driver.engine, (trainer.model, None))
 
 
 def _check(trainer: Trainer) -> None:
@@ -65,11 +68,11 @@ def _check(trainer: Trainer) -> None:
 
 
 class _Bridge:
-    """Stands in for the methods by which this one trainer reaches gradients, steps and files."""
+    """Wraps the methods by which this one trainer reaches gradients, steps and files."""
 
     def __init__(self, trainer: Any, driver: Driver) -> None:
         self.trainer, self.driver = trainer, driver
-        self.run = driver.runs[0]
+        self.engine = driver.engine
         self.optimizer: _Optimizer | None = None
         self.norm: Tensor | None = None
         accelerator = trainer.accelerator
@@ -87,12 +90,12 @@ class _Bridge:
         original = getattr(owner, name)
 
         @functools.wraps(original)
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if self.run._detached:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self.engine.detached:
                 return original(*args, **kwargs)
             return method(original, *args, **kwargs)
 
-        setattr(owner, name, stand_in)
+        setattr(owner, name, wrapper)
 
     def _backward(self, _: object, loss: Tensor, **options: Any) -> None:
         self.driver.backward(loss / self.trainer.accelerator.gradient_accumulation_steps, **options)
@@ -104,14 +107,14 @@ class _Bridge:
         looks = TrainerCallback.on_pre_optimizer_step
         callbacks = self.trainer.callback_handler.callbacks
         if any(getattr(type(each), looks.__name__, looks) is not looks for each in callbacks):
-            self.driver.unscale()
+            self.engine.unscale()
         self.norm = torch.zeros((), device=self.trainer.args.device)
         return self.norm
 
     def _prepare_optimizer(self, original: Any, optimizer: Any, **options: Any) -> Any:
         if optimizer is not self.optimizer:
             if self.optimizer is not None:
-                self.driver.release(self.optimizer.optimizer)
+                self.engine.remove_optimizer(self.optimizer.optimizer)
             plain = (
                 optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
             )
@@ -124,8 +127,8 @@ class _Bridge:
         if state_dict is not None or not self.trainer.args.should_save:
             original(output_dir, state_dict)
             return
-        model = _torch.inside_compiled(self.trainer.model)
-        original(output_dir, self.run._storage.trained_state(model))
+        model = internals.inside_compiled(self.trainer.model)
+        original(output_dir, model_state(self.engine, model, _master_on_cpu))
         if isinstance(model, PreTrainedModel) and not model._hf_peft_config_loaded:
             config = copy.deepcopy(model.config)
             config.dtype = torch.float32  # or `from_pretrained` would round them
@@ -133,7 +136,9 @@ class _Bridge:
 
     def _load(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """peft loads 16-bit adapters, and then replaces them by fp32 copies with no masters."""
-        before = {module: _torch.own_parameters(module) for module in self.trainer.model.modules()}
+        before = {
+            module: internals.own_parameters(module) for module in self.trainer.model.modules()
+        }
         original(*args, **kwargs)
         for module, weights in before.items():
             for name, weight in weights.items():
@@ -141,7 +146,13 @@ class _Bridge:
                     setattr(module, name, weight.requires_grad_(now.requires_grad))
 
 
+def _master_on_cpu(state: ParameterState) -> Tensor:
+    return state.weight.detach() if state.extra() is None else state.read().cpu()
+
+
 class _Optimizer(AcceleratedOptimizer):
+    """Accelerate's wrapper of an optimizer, with the engine's step in place of its own."""
+
     _is_accelerate_prepared = True
 
     def __init__(self, optimizer: Any, bridge: _Bridge) -> None:
@@ -150,12 +161,12 @@ class _Optimizer(AcceleratedOptimizer):
 
     def step(self, closure: Any = None) -> None:
         bridge = self._bridge
-        if bridge.run._detached:
+        if bridge.engine.detached:
             raise RuntimeError("The trainer's run has been detached. Build a new Trainer.")
         if self.gradient_state.sync_gradients:
             bridge.driver.step(self.optimizer, closure)
             if bridge.norm is not None and bridge.driver.latest is not None:
-                bridge.norm.copy_(bridge.driver.latest._grad_norm)
+                bridge.norm.copy_(norm_on_device(bridge.driver.latest))
 
     @property
     def step_was_skipped(self) -> bool:

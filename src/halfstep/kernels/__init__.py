@@ -1,6 +1,6 @@
-"""The passes of the update: one interface, with a back end for each kind of device."""
+"""The update, attention and the wide product: in plain torch, and by a back end for each device."""
 
 from halfstep.kernels.backends import Kernels
-from halfstep.kernels.interface import AdamRule, Rule, SGDRule, Slot
+from halfstep.kernels.layout import Slot
 
-__all__ = ["AdamRule", "Kernels", "Rule", "SGDRule", "Slot"]
+__all__ = ["Kernels", "Slot"]

@@ -5,14 +5,30 @@ import importlib
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from halfstep import errors
-from halfstep.kernels import reference, trial
-from halfstep.kernels.interface import Backend, Rule, Slot
+from halfstep import devices, errors
+from halfstep.kernels import reference, self_test
+from halfstep.kernels.layout import Slot
+from halfstep.kernels.rules import Rule
+
+
+class Backend(Protocol):
+    """What a module must offer to serve a kind of device."""
+
+    def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        """One fp64 sum a tensor, whatever the thread count. Finite exactly if the tensor is."""
+
+    def update(
+        self, rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor
+    ) -> None:
+        """Step on `grad * multiplier`, unless `applied` is false. Gradients are only read.
+
+        The slots are all exact or all compact.
+        """
 
 
 class Kernels:
@@ -22,13 +38,15 @@ class Kernels:
         self._forced = errors.forced("HALFSTEP_KERNELS", ("reference", "numba", "triton"))
 
     def backend(self, device: torch.device) -> Backend:
+        if devices.lacks_fp64(device):
+            raise RuntimeError(f"The update needs fp64, which {device} lacks. Train on the CPU.")
         if self._forced == "numba" and device.type != "cpu":
             raise _cannot_run("numba", device, "it serves only the CPU")
         if self._forced == "triton":
             if (obstacle := _triton_obstacle(device)) is not None:
                 raise _cannot_run("triton", device, obstacle)
             return _triton()
-        if self._forced is None and device.type == "cuda":
+        if self._forced is None and devices.has_triton(device):
             return _default_for_cuda(device)
         if self._forced == "reference" or device.type != "cpu":
             return reference
@@ -101,10 +119,10 @@ def _triton_obstacle(device: torch.device) -> str | None:
         return f"Triton did not load ({error}); `pip install triton` adds it"
     if backend.is_interpreted() and device.type != "cpu":
         return "with TRITON_INTERPRET=1 it serves only the CPU"
-    if not backend.is_interpreted() and device.type != "cuda":
+    if not backend.is_interpreted() and not devices.has_triton(device):
         return "it serves only CUDA"
     try:
-        return trial.fault(backend, device)
+        return self_test.fault(backend, device)
     except Exception as error:  # no C compiler, an old driver, an unknown GPU: each has its own
         return f"its trial run failed with {error!r}"
 

@@ -12,9 +12,9 @@ the master that comes out rounds to the weight.
 import torch
 from torch import Tensor
 
-HALF_DTYPES = (torch.bfloat16, torch.float16)
-EXTRA_DTYPES = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
 COMPACT_EXTRA = torch.int8
+FP32, BF16, FP16 = range(3)  # how compiled kernels name the dtypes
+KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
 FP16_MAX = 65504.0
 
 # As the bits of an fp32.
@@ -93,7 +93,7 @@ def _write_compact_fp16(
 
 
 def _split(weight: Tensor, extra: Tensor, long: Tensor) -> None:
-    """Of 24 bits."""
+    """Store a 24-bit master as a 16-bit weight and an int8 remainder."""
     extra.copy_(long)
     weight.copy_(((long + 0x80) >> 8).to(torch.int16).view(weight.dtype))
 

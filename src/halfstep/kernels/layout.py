@@ -1,11 +1,30 @@
-"""The order in which a tensor's elements lie in memory, which is the order the kernels work in."""
+"""What a kernel is given for each parameter, and the order of the elements in memory."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_PIECE = 1 << 17  # elements that plain torch converts at once, so that temporaries stay small
+from halfstep import devices
+
+
+class Slot(NamedTuple):
+    """The tensors of one parameter, all of one shape and on one device.
+
+    Kernels work on raw memory and rely on this: a 16-bit weight has its extra, and the extra and
+    the fp32 moments are laid out as `torch.empty_like(weight)` is.
+
+    A slot with a `seed` is compact: its extra is int8, its moments are the contiguous tensors of
+    `moments.layout` for the elements in that same order, and it has a step under any rule.
+    """
+
+    weight: Tensor
+    extra: Tensor | None  # what completes a 16-bit weight to its master; see `formats`
+    grad: Tensor
+    moments: Sequence[Tensor]
+    step: Tensor | None  # the fp32 count, if the rule needs one; the update advances it
+    seed: int | None = None  # tells this parameter's random bits from the others'
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -33,5 +52,30 @@ def flat(tensor: Tensor, order: Sequence[int]) -> Tensor:
     return tensor.permute(tuple(order)).reshape(-1)
 
 
-def stretches(size: int) -> Iterator[tuple[int, int]]:
-    return ((start, min(start + _PIECE, size)) for start in range(0, size, _PIECE))
+def stretches(tensor: Tensor) -> Iterator[tuple[int, int]]:
+    """The bounds of the pieces in which plain torch works through it."""
+    size, piece = tensor.numel(), devices.piece(tensor.device)
+    return ((start, min(start + piece, size)) for start in range(0, size, piece))
+
+
+def addresses(slots: Sequence[Slot]) -> tuple[list[Slot], list[tuple[int, ...]], list[Slot]]:
+    """The slots that raw memory can serve, a row of a launch table for each, and the others.
+
+    A row holds the size, the addresses of the gradient, weight, extra and step, the seed, and the
+    addresses of the moments. A returned slot may hold a copy that must outlive the launch.
+    """
+    dense, rows, scattered = [], [], []
+    for slot in slots:
+        weight, extra, grad, moments, step, seed = slot
+        if not (weight.is_contiguous() and grad.is_contiguous()):
+            if not is_dense(weight):
+                scattered.append(slot)
+                continue
+            if grad.stride() != weight.stride():
+                grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
+                slot = slot._replace(grad=grad)
+        dense.append(slot)
+        rest = 0 if extra is None else extra.data_ptr(), 0 if step is None else step.data_ptr()
+        held = map(Tensor.data_ptr, moments)
+        rows.append((weight.numel(), grad.data_ptr(), weight.data_ptr(), *rest, seed or 0, *held))
+    return dense, rows, scattered

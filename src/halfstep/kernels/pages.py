@@ -10,7 +10,7 @@ import sys
 
 from torch import Tensor
 
-from halfstep import _torch
+from halfstep import internals
 
 LEAST = 32 << 20  # bytes; glibc serves less from its heap, where the advice would stay for good
 _HUGE_PAGE = 2 << 20
@@ -18,7 +18,7 @@ _HUGE_PAGE = 2 << 20
 
 def in_huge_pages(blank: Tensor) -> Tensor:
     """Returns the tensor, which must be dense. A kernel without huge pages ignores the advice."""
-    if blank.nbytes >= LEAST and sys.platform == "linux" and _torch.has_own_memory(blank):
+    if blank.nbytes >= LEAST and sys.platform == "linux" and internals.has_own_memory(blank):
         skip = -blank.data_ptr() % _HUGE_PAGE
         start, size = blank.data_ptr() + skip, (blank.nbytes - skip) // _HUGE_PAGE * _HUGE_PAGE
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

@@ -1,22 +1,23 @@
 """Put a `memory` setting on some models, and take it off."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halfstep import _torch
-from halfstep import _torch_fsdp as fsdp
-from halfstep._overrides import Override, has_forward
-from halfstep.memory.budget import Budget, Footprint, Refuse
+from halfstep import errors, internals
+from halfstep.changes import Changes
+from halfstep.internals import fsdp
+from halfstep.memory.budget import Budget, Footprint
 from halfstep.memory.finder import find_regions
 from halfstep.memory.regions import Cut, Region, can_record, check_within_unit, region_of
 from halfstep.memory.sizes import parse_size
 from halfstep.memory.survey import Survey
+from halfstep.wrappers import Layer, Order, has_forward
 
 
 class MemoryAttachment:
@@ -39,64 +40,58 @@ class MemoryAttachment:
         for module in filter(region_of, modules):
             check_within_unit(module)
         self.budget: Budget | None = None
-        self.regions: list[Region] = []
         self.setting = "min" if minimal else self._limit
         self.survey = Survey(models, self.device)
-        self._overrides: list[Override] = []
 
-    def attach_regions(self) -> None:
-        """Before the cast policy, which a compiled checkpoint could not enter."""
+    def attach(self, changes: Changes, footprint: Callable[[torch.device], Footprint]) -> None:
+        regions = []
         for model in self._models if self._on else ():
             for found in find_regions(model):
-                region = region_of(found.module)
-                if region is None:
-                    region = Region(found.module, repr(found.name or type(model).__name__))
-                    self._overrides += [Cut(each, region, found.cut_every) for each in found.layers]
-                self.regions.append(region)
-
-    def attach_budget(self, footprint: Callable[[torch.device], Footprint]) -> None:
-        """After the cast policy, so that the outputs that it widens are counted."""
+                if (region := region_of(found.module)) is None:  # else `recompute` has made one
+                    region = Region(repr(found.name or type(model).__name__))
+                    changes.wrap(found.module, region)
+                    for layer in found.layers:
+                        changes.wrap(layer, Cut(region, found.cut_every))
+                regions.append(region)
         if self._limit is not None:
             self.budget = Budget(self._limit, self.device, lambda: footprint(self.device))
-            for region in self.regions:
+            for region in regions:
+                changes.add(partial(setattr, region, "chooser", None))
                 region.chooser = self.budget
-            entries = dict.fromkeys([*(region.module for region in self.regions), *self._models])
-            self._overrides += [_Entry(each, self.budget) for each in entries if has_forward(each)]
+            for module in dict.fromkeys(
+                [*(each.wrapper.module for each in regions), *self._models]
+            ):
+                if has_forward(module):
+                    changes.wrap(module, _Entry(self.budget))
 
-    def detach(self) -> None:
-        while self._overrides:
-            self._overrides.pop().remove()
-        while self.regions:
-            region = self.regions.pop()
-            region.chooser = None
-            if not region.inherited:  # else the user asked for it with `recompute`
-                region.remove()
-
-    def backward(
-        self, loss: Tensor, retained: bool, refuse: Refuse
-    ) -> AbstractContextManager[None]:
+    def watch_backward(self, loss: Tensor, retained: bool, stack: ExitStack) -> None:
         budget = self.budget
-        if budget is not None and not budget.has_met_a_pass and _torch.has_compiled():
+        if budget is not None and not budget.has_met_a_pass and internals.has_compiled():
             budget.has_met_a_pass = True
-            warnings.warn(
+            errors.warn(
                 "A memory budget cannot measure a compiled model. Every region is recomputed, as "
                 "with memory='min', and the limit is not checked. Say memory='min' to accept that.",
-                stacklevel=3,
             )
-        context = nullcontext() if budget is None else budget.backward(loss, retained, refuse)
-        return self.survey.around(context, loss, budget)
+        context = nullcontext() if budget is None else budget.backward(loss, retained)
+        stack.enter_context(self.survey.around(context, loss, budget))
+
+    def refusal(self) -> Exception | None:
+        return None if self.budget is None else self.budget.refusal()
 
     def before_update(self) -> None:
         if self.budget is not None:
             self.budget.before_update()
 
 
-class _Entry(Override):
-    def __init__(self, module: nn.Module, budget: Budget) -> None:
-        super().__init__(module, "forward")
+class _Entry(Layer):
+    """Makes a call of a model or a region a part of the budget's current pass."""
+
+    order = Order.BUDGET
+
+    def __init__(self, budget: Budget) -> None:
         self.budget = budget
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.removed or not can_record():
+        if not can_record():
             return self.inner(*args, **kwargs)
         return self.budget.call(self.inner, args, kwargs)

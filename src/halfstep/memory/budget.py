@@ -5,7 +5,6 @@ holds from the first step on.
 """
 
 import math
-import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -17,35 +16,48 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from halfstep import _torch
-from halfstep._nested import tensors_in
+from halfstep import errors, internals
 from halfstep.memory import planning, storages
 from halfstep.memory.closing import Closed
 from halfstep.memory.holders import Resident
 from halfstep.memory.meter import Meter
 from halfstep.memory.saved import Inspector, Replayer
-from halfstep.memory.sizes import format_size
-from halfstep.weights import long_sums
+from halfstep.tensors import size_name, tensors_in
+from halfstep.weights import fp32_sums
 
 _CLOSE_ENOUGH = 0.75  # a batch at least this share of a measured one's size uses its plan
 _MOST_PROFILES = 64
 _HEADROOM = 1.005  # on the size that a refusal recommends, for step counts and the like
 
 Shapes = tuple[tuple[int, ...], ...]
-# Discards what a pass has left behind. Returns whether it will raise the error itself, later.
-Refuse = Callable[[Exception], bool]
 
 
 class Footprint(NamedTuple):
-    """The bytes of a step apart from its activations, with state that is yet to be made."""
+    """The bytes of a step apart from its activations."""
 
-    weights: int
-    state: int  # masters and the optimizer's
+    parameters: int
+    buffers: int
+    masters: int
+    moments: int
+    to_come: int  # masters and moments that the first update will make
     gradients: int
-    accumulated: int  # gradients, when several backward calls add up
     update: int  # temporaries
+    in_fp32: tuple[int, int, int]  # the parameters, the moments and the gradients
     accumulating: bool  # whether there are gradients now
     tensors: Sequence[Tensor]  # the weights, buffers and state that exist
+
+    @property
+    def weights(self) -> int:
+        return self.parameters + 2 * self.buffers  # a skipped step needs their old values
+
+    @property
+    def state(self) -> int:
+        return self.masters + self.moments + self.to_come
+
+    @property
+    def accumulated(self) -> int:
+        """The gradients, when several backward calls add up."""
+        return self.in_fp32[2]
 
 
 @dataclass
@@ -103,12 +115,11 @@ class Budget:
         self.has_met_a_pass = False
         self._pass: _Pass | None = None
         self._depth = 0
-        self._refusal: str | None = None
         self._followed: tuple[Profile, dict[Hashable, set[int]], Footprint] | None = None
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a model or a region as a part of the current pass."""
-        if self._depth or _torch.in_backward():
+        if self._depth or internals.in_backward():
             return forward(*args, **kwargs)
         self.has_met_a_pass = True
         with storages.unobserved():
@@ -229,10 +240,9 @@ class Budget:
         replayer.on_backward = on_backward
 
     @contextmanager
-    def backward(self, loss: Tensor, retained: bool, refuse: Refuse) -> Iterator[None]:
-        """End the pass. If it did not fit, `refuse` it."""
-        current, self._pass, self._refusal = self._pass, None, None
-        self._followed = None
+    def backward(self, loss: Tensor, retained: bool) -> Iterator[None]:
+        """End the pass."""
+        current, self._pass, self._followed = self._pass, None, None
         with ExitStack() as hooks:
             if current is not None:
                 with storages.unobserved():
@@ -249,7 +259,6 @@ class Budget:
             current.profile = self._learn(current, current.meter, retained)
         if current.profile is not None:
             self._followed = current.profile, current.kept, current.footprint
-            self._check(current.profile, current.footprint, refuse)
 
     def planned_peak(self) -> int | None:
         """What the plan of the latest pass expected, up to the end of backward."""
@@ -275,39 +284,35 @@ class Budget:
         self.measurements += 1
         return profile
 
-    def _check(self, profile: Profile, footprint: Footprint, refuse: Refuse) -> None:
+    def refusal(self) -> Exception | None:
+        """The error for the latest pass, if no plan could have made it fit."""
+        if self._followed is None:
+            return None
+        profile, _, footprint = self._followed
         fixed, peaks = profile.peaks(footprint)
         gradients = footprint.accumulated if footprint.accumulating else footprint.gradients
         at_update = footprint.weights + footprint.state + gradients + footprint.update
         least = max(fixed + max(peaks), at_update)
         if least <= self.limit:
-            return
+            return None
         self.profiles = [each for each in self.profiles if each is not profile]
         rest = least - footprint.weights - footprint.state - gradients
-        refusal = (
-            f"The memory budget of {format_size(self.limit)} cannot be met: this step needs at "
-            f"least {format_size(least * _HEADROOM, round_up=True)}. Weights take "
-            f"{format_size(footprint.weights)}, masters and optimizer state "
-            f"{format_size(footprint.state)}, gradients {format_size(gradients)}, and activations "
-            f"and temporaries {format_size(rest)} more. No weight was changed, and the gradients "
+        return torch.OutOfMemoryError(
+            f"The memory budget of {size_name(self.limit)} cannot be met: this step needs at "
+            f"least {size_name(least * _HEADROOM, round_up=True)}. Weights take "
+            f"{size_name(footprint.weights)}, masters and optimizer state "
+            f"{size_name(footprint.state)}, gradients {size_name(gradients)}, and activations "
+            f"and temporaries {size_name(rest)} more. No weight was changed, and the gradients "
             "are discarded. Raise memory=, use smaller batches, or choose a 16-bit precision. "
             "print(run.report()) shows where the bytes go, and what each region has to keep."
         )
-        error = torch.OutOfMemoryError(refusal)
-        if not refuse(error):
-            self._refusal = refusal
-            raise error
 
     def before_update(self) -> None:
-        refusal, self._refusal = self._refusal, None
-        if refusal is not None:
-            raise torch.OutOfMemoryError(refusal)
         unfinished = self._pass is not None and self._pass.meter is not None
         if unfinished and not self.measurements:
-            warnings.warn(
+            errors.warn(
                 "The memory budget is planned during run.backward(), which this step did not call, "
                 "so every step recomputes all that it can. Replace `loss.backward()` with it.",
-                stacklevel=3,
             )
         self._pass = None
 
@@ -318,11 +323,11 @@ def _saved_by_loss(loss: Tensor) -> int:
     def is_output(node: Any) -> bool:
         return _Token in node.metadata
 
-    nodes, _ = long_sums.reachable(filter(None, [loss.grad_fn]), stops_at=is_output)
+    nodes = fp32_sums.graph_of(loss, stops_at=is_output)
     sizes = {
         saved.data_ptr(): 0 if storages.is_weight(saved) else saved.nbytes
         for node in filterfalse(is_output, nodes)
-        for saved in _torch.saved_by(node)
+        for saved in internals.saved_by(node)
         if isinstance(saved, Tensor) and storages.has_storage(saved)
     }
     return sum(sizes.values())

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from halfstep import _torch
-from halfstep.kernels.formats import HALF_DTYPES
+from halfstep import internals
 from halfstep.memory import storages
 from halfstep.memory.holders import Resident
 from halfstep.memory.offload import Parcel
 from halfstep.memory.program import SOURCE
 from halfstep.memory.saved import Replayer, Saved
 from halfstep.ops import wide
-from halfstep.weights import long_sums
+from halfstep.tensors import HALF
+from halfstep.weights import fp32_sums
 
 RECOMPUTED, OFFLOADED = "recomputed", "offloaded"
 _OUTSIDE = "saved by autograd"
@@ -49,10 +49,10 @@ class Census:
         # A 16-bit tensor as large as an fp32 weight is taken for its cast, which fp32 would lack.
         self._casts = Counter(t.numel() for t in tensors if t.dtype is torch.float32 and t.ndim > 1)
         roots = [] if loss.grad_fn is None else [loss.grad_fn]
-        nodes, _ = long_sums.reachable(roots)
-        nodes = [node for node in nodes if not isinstance(node, _torch.AccumulateGrad)]
-        for node in sorted(nodes, key=_torch.creation_order):
-            for item in _torch.saved_by(node):
+        nodes, _ = fp32_sums.reachable(roots)
+        nodes = [node for node in nodes if not isinstance(node, internals.AccumulateGrad)]
+        for node in sorted(nodes, key=internals.creation_order):
+            for item in internals.saved_by(node):
                 self._count(wide.packed_source(item))
             self.growth.append(self._total)
 
@@ -122,7 +122,7 @@ class Census:
         if key in self._widened:
             return
         self._widened.add(key)
-        if dtype not in HALF_DTYPES:
+        if dtype not in HALF:
             self.in_fp32 += size
         elif self._casts[size // 2]:
             self._casts[size // 2] -= 1

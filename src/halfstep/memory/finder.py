@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from halfstep import _torch_fsdp as fsdp
-from halfstep._overrides import has_forward
+from halfstep.internals import fsdp
 from halfstep.memory.regions import is_recomputed
+from halfstep.wrappers import has_forward
 
 # With fewer repeats than this, a block that has blocks of its own is a stage, as in a ResNet.
 # With more it is a layer, and its own are experts or the like.

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor, UntypedStorage
 
-from halfstep import _torch, errors
+from halfstep import errors, internals
 from halfstep.memory import storages
 
 
@@ -27,12 +27,12 @@ class Resident:
         if self.witness is not None:
             self.weight = storages.is_weight(self.witness)
             self.witness = self.witness.detach()  # its graph may come to hold us
-            self.version = _torch.version(self.witness)
+            self.version = internals.version(self.witness)
 
     def load(self) -> UntypedStorage:
         witness = self.witness
         if witness is not None and (
-            _torch.version(witness) != self.version or self.storage.nbytes() != self.nbytes
+            internals.version(witness) != self.version or self.storage.nbytes() != self.nbytes
         ):
             raise errors.edited(self.region, witness.shape)
         return self.storage

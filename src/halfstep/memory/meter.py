@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from halfstep import _torch
+from halfstep import internals
 from halfstep.memory import storages
 from halfstep.memory.program import flatten
-from halfstep.weights import long_sums
+from halfstep.weights import fp32_sums
 
 # Backward nodes that are one kernel with no scratch space to speak of.
 _LEAN_NODES = (
@@ -27,7 +27,7 @@ _LEAN_NODES = (
 _PRODUCT_NODES = ("Mm", "Addmm", "Bmm")
 
 
-class Meter(_torch.TorchDispatchMode):
+class Meter(internals.TorchDispatchMode):
     """Keeps two peaks for each stretch between marks: with this pass's gradients, and without."""
 
     supports_higher_order_operators = True
@@ -77,9 +77,9 @@ class Meter(_torch.TorchDispatchMode):
         self.live -= self._tracked.pop(key, (None, 0))[1]
 
     def watch_backward(self, loss: Tensor, hooks: ExitStack) -> None:
-        for node in long_sums.reachable(filter(None, [loss.grad_fn]))[0]:
-            self.track_all(_torch.saved_by(node))  # the loss is computed outside the model
-            if isinstance(node, _torch.AccumulateGrad):
+        for node in fp32_sums.graph_of(loss):
+            self.track_all(internals.saved_by(node))  # the loss is computed outside the model
+            if isinstance(node, internals.AccumulateGrad):
                 hooks.enter_context(node.register_prehook(self._accumulate))  # type: ignore[attr-defined]
             else:
                 kind = node.name().partition("Backward")[0]
@@ -87,7 +87,7 @@ class Meter(_torch.TorchDispatchMode):
         self.sample()
 
     def _after_node(self, kind: str, made: tuple[Any, ...], given: tuple[Any, ...]) -> None:
-        with _torch.disable_function_modes():
+        with internals.disable_function_modes():
             self.track_all((*made, *given))
             if kind in _LEAN_NODES:
                 self.sample()
@@ -99,7 +99,7 @@ class Meter(_torch.TorchDispatchMode):
                 self.sample(max(_bytes(made), _bytes(given)))
 
     def _accumulate(self, grads: tuple[Any, ...]) -> None:
-        with _torch.disable_function_modes():
+        with internals.disable_function_modes():
             if grads[0] is not None and storages.has_storage(grads[0]):
                 self.track_all(grads)
                 self.sample()

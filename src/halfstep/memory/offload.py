@@ -6,58 +6,17 @@ go of them as it ends. When backward reaches a region, it sends for the one that
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from halfstep import _torch
+from halfstep import internals
+from halfstep.devices import Link, link_to
 from halfstep.memory import storages
 
 _MARK = "halfstep.offload"
 _SEARCH = 256  # backward nodes between two regions, at most
-
-
-class Link(Protocol):
-    """Copies between one device and the host, beside the device's other work."""
-
-    def to_host(self, data: Tensor) -> tuple[Tensor, Any]:
-        """Start once the work queued so far is done. Returns the copy, and a ticket for `wait`."""
-
-    def to_device(self, data: Tensor) -> tuple[Tensor, Any]: ...
-
-    def wait(self, ticket: Any) -> None:
-        """Hold back the device's later work, not the host, until that copy is complete."""
-
-
-class CudaLink:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
-
-    def to_host(self, data: Tensor) -> tuple[Tensor, Any]:
-        return self._copy(torch.empty(data.shape, dtype=data.dtype, pin_memory=True), data)
-
-    def to_device(self, data: Tensor) -> tuple[Tensor, Any]:
-        return self._copy(torch.empty_like(data, device=self._device), data)
-
-    def wait(self, ticket: Any) -> None:
-        torch.cuda.current_stream(self._device).wait_event(ticket)
-
-    def _copy(self, target: Tensor, source: Tensor) -> tuple[Tensor, Any]:
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._stream):
-            target.copy_(source, non_blocking=True)
-        # In case the copy is abandoned, and its memory freed, before anybody waits.
-        (target if target.is_cuda else source).record_stream(self._stream)
-        return target, self._stream.record_event()
-
-
-def link_to(device: torch.device) -> Link | None:
-    if device.type == "cpu":
-        return None  # already there
-    if device.type != "cuda":
-        raise RuntimeError(f"offload=True works on CUDA, not on {device.type}. Leave it out.")
-    return CudaLink(device)
 
 
 class HostCopy:
@@ -124,8 +83,8 @@ class Shipment:
             if previous is not None:
                 previous.prefetch()
             self._here = [copy.load() for copy in self._copies]
-            if _torch.in_backward():
-                _torch.after_backward(weakref_call(self, Shipment._leave))
+            if internals.in_backward():
+                internals.after_backward(weakref_call(self, Shipment._leave))
 
     def _leave(self) -> None:
         self._here = []
@@ -136,7 +95,7 @@ class Shipment:
         link = self._links[storage.device]
         if link is None or not storage.nbytes():
             return None
-        version = 0 if witness is None else _torch.version(witness)
+        version = 0 if witness is None else internals.version(witness)
         # Noted on the storage itself, which is all that separately wrapped modules have in common.
         copy = vars(storage).get(_MARK, lambda: None)()
         if copy is None or copy.version != version:

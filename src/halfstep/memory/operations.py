@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from halfstep import _torch
+from halfstep import internals
 
 
 def _names(text: str) -> frozenset[str]:
@@ -62,7 +62,7 @@ def traits_of(operation: Any) -> Traits:
 def _work_out_traits(operation: Any) -> Traits:
     if not hasattr(operation, "is_view"):  # such as `torch.cond`: its results count as inputs
         return Traits(operation, call=operation, view=True)
-    schema = _torch.schema(operation)
+    schema = internals.schema(operation)
     name = schema.name.partition("::")[2].removesuffix("_")
     # Other libraries' operations are users' code, which runs once.
     builtin = operation.namespace in ("aten", "halfstep")
@@ -77,7 +77,7 @@ def _work_out_traits(operation: Any) -> Traits:
     reshapes = torch.Tag.inplace_view in operation.tags and not name.startswith("resize")
     return Traits(
         operation,
-        call=_torch.direct_call(operation),
+        call=internals.direct_call(operation),
         view=builtin and (operation.is_view or reshapes or name == "_unsafe_view"),
         replayable=builtin and name not in _UNREPEATABLE,
         only_on_cpu=name in _UNREPEATABLE_ON_DEVICES,
@@ -97,7 +97,7 @@ def with_generator(operation: Any) -> tuple[Any, int] | None:
     """The overload of a random operation that differs at most by a generator, and its position."""
 
     def signature(overload: Any) -> list[tuple[str, str]]:
-        return [(each.name, str(each.type)) for each in _torch.schema(overload).arguments]
+        return [(each.name, str(each.type)) for each in internals.schema(overload).arguments]
 
     wanted = [each for each in signature(operation) if each[0] != "generator"]
     packet = operation.overloadpacket

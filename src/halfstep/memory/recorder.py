@@ -7,8 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, UntypedStorage
 
-from halfstep import _torch
-from halfstep._nested import tensors_in
+from halfstep import internals
 from halfstep.memory import storages
 from halfstep.memory.closing import Closed, Verdicts, close
 from halfstep.memory.holders import Holder, Resident
@@ -16,6 +15,7 @@ from halfstep.memory.offload import Shipment
 from halfstep.memory.operations import traits_of
 from halfstep.memory.saved import Saved
 from halfstep.memory.tape import Tape
+from halfstep.tensors import tensors_in
 
 _NEGLIGIBLE = 128  # times smaller than a region's largest tensor
 
@@ -28,7 +28,7 @@ class Chooser(Protocol):
     def choose(self, region: object, closed: Closed) -> None: ...
 
 
-class Recorder(_torch.QuickDispatchMode):
+class Recorder(internals.QuickDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
@@ -38,7 +38,7 @@ class Recorder(_torch.QuickDispatchMode):
         self.verdicts = verdicts
         self.layers_called = 0
         self._name, self._chooser, self._shipment = name, chooser, shipment
-        self._outer: Recorder | None = _torch.top_dispatch_mode(Recorder)
+        self._outer: Recorder | None = internals.top_dispatch_mode(Recorder)
         self._start_tape()
 
     def run(self, forward: Callable[[], Any]) -> Any:
@@ -50,7 +50,7 @@ class Recorder(_torch.QuickDispatchMode):
         finally:  # the graph keeps the hooks, and so this object
             vars(self).update(_tape=None, _saved=None, _outer=None, _shipment=None, _chooser=None)
 
-    @_torch.never_compiled
+    @internals.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         traits = traits_of(func)
         if traits.view:
@@ -60,7 +60,7 @@ class Recorder(_torch.QuickDispatchMode):
     def pack(self, tensor: Tensor) -> Saved:
         if type(tensor) not in storages.PLAIN:  # its own dispatch must stay on
             return Saved(tensor, None, self._name)
-        with _torch.disable_function_modes(), _torch.disable_dispatch_modes():
+        with internals.disable_function_modes(), internals.disable_dispatch_modes():
             if storages.is_weight(tensor) or not storages.is_plain(tensor):
                 return Saved(tensor, None, self._name)
             saved = Saved(tensor, self._tape.cell_of(tensor), self._name)

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from halfstep import _torch
-from halfstep import _torch_fsdp as fsdp
-from halfstep._nested import tensors_in
-from halfstep._overrides import Override, has_forward, overrides_of
+from halfstep import internals, wrappers
+from halfstep.internals import fsdp
 from halfstep.memory import storages
 from halfstep.memory.closing import Verdicts
 from halfstep.memory.offload import Links, Shipment
 from halfstep.memory.recorder import Chooser, Recorder
+from halfstep.tensors import tensors_in
+from halfstep.wrappers import Layer, Order, has_forward, layers_of, wrap
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -49,9 +49,8 @@ def recompute(module: Module, *, offload: bool = False) -> Module:
     check_within_unit(module)
     if not isinstance(offload, bool):
         raise TypeError(f"offload must be True or False, not {offload!r}.")
-    region = region_of(module) or Region(module, type(module).__name__)
-    region.inherited = True
-    region.links = Links() if offload else None
+    region = region_of(module) or wrap(module, Region())
+    region.inherited, region.links = True, Links() if offload else None
     return module
 
 
@@ -64,8 +63,9 @@ def check_within_unit(module: nn.Module) -> None:
 
 
 def region_of(module: nn.Module) -> "Region | None":
-    found = overrides_of(module, "forward")
-    return next((o for o in found if isinstance(o, Region) and not o.removed), None)
+    """The one in the wrapper that a call meets first. Another may have been replaced since."""
+    top = vars(module).get("forward")
+    return next((region for region in layers_of(module, Region) if region.wrapper is top), None)
 
 
 def is_recomputed(module: nn.Module) -> bool:
@@ -80,16 +80,16 @@ def stop_recomputing(module: nn.Module) -> None:
 
 def suspended() -> AbstractContextManager[None]:
     """Within this, regions run plainly on this thread."""
-    return _torch.scoping(_SUSPENDED, True)
+    return internals.scoping(_SUSPENDED, True)
 
 
 def can_record() -> bool:
     return (
         torch.is_grad_enabled()
-        and not _torch.is_transforming()
-        and _torch.can_hook_saved_tensors()
+        and not internals.is_transforming()
+        and internals.can_hook_saved_tensors()
         and not torch.jit.is_tracing()
-        and not _torch.scoped_value(_SUSPENDED)
+        and not internals.scoped_value(_SUSPENDED)
     )
 
 
@@ -99,19 +99,27 @@ class Label(str):
     module_id: int
 
 
-class Region(Override):
-    def __init__(self, module: nn.Module, label: str) -> None:
-        super().__init__(module, "forward")
-        self.label = Label(label)
-        self.label.module_id = id(module)
+class Region(Layer):
+    """Records the operations of a module's `forward`, so that backward can replay them."""
+
+    order = Order.REGION
+
+    def __init__(self, name: str = "", inherited: bool = False, offload: bool = False) -> None:
+        """Pickles name this class, so its place and its arguments must never change."""
+        self.label, self.inherited = Label(name), inherited
         self.verdicts = Verdicts()
-        self.links: Links | None = None
+        self.links = Links() if offload else None
         self.chooser: Chooser | None = None
         self._looked_inside = False
-        self._is_chain = getattr(self.inner, "__func__", None) is nn.Sequential.forward
+
+    def attached(self) -> None:
+        module = self.wrapper.module
+        self.label = Label(self.label or type(module).__name__)
+        self.label.module_id = id(module)
+        self._is_chain = getattr(self.wrapper.method, "__func__", None) is nn.Sequential.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.removed or not torch.is_grad_enabled():
+        if not torch.is_grad_enabled():
             return self.inner(*args, **kwargs)
         if torch.compiler.is_compiling():  # the compiler has its own way to recompute
             return self._checkpoint(args, kwargs)
@@ -122,19 +130,15 @@ class Region(Override):
         shipment = None
         if self.links is not None:
             with storages.unobserved():
-                own = (*self.module.parameters(), *self.module.buffers())
+                own = (*self.wrapper.module.parameters(), *self.wrapper.module.buffers())
                 weights = {id(t.untyped_storage()) for t in own if storages.has_storage(t)}
                 shipment = Shipment(self.links, weights, tensors_in((args, kwargs)))
         recorder = Recorder(self.label, self.verdicts, self.chooser, shipment)
         return recorder.run(functools.partial(self.inner, *args, **kwargs))
 
-    def maker(self) -> tuple[Callable[..., nn.Module], tuple[Any, ...]] | None:
-        if _stack_from(self)[-1].shadowed is not None:
-            return None
-        return _blank, (type(self.module), self.links is not None)
-
     def _checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        layers = list(self.module) if self._is_chain and args else []  # type: ignore[call-overload]
+        is_chain = self._is_chain and args and not isinstance(self.inner, Layer)
+        layers = list(self.wrapper.module) if is_chain else []  # type: ignore[call-overload]
         if len(layers) < _LONG_CHAIN:
             return checkpoint(self.inner, *args, use_reentrant=False, **kwargs)
         # One checkpoint around a whole flat model would bring everything back at once.
@@ -145,8 +149,8 @@ class Region(Override):
 
     def _warn_of_compiled_parts(self) -> None:
         self._looked_inside = True
-        parts = [m for m in self.module.modules() if m is not self.module]
-        if any(map(_torch.is_compiled, parts)):
+        parts = [m for m in self.wrapper.module.modules() if m is not self.wrapper.module]
+        if any(map(internals.is_compiled, parts)):
             warnings.warn(
                 f"A compiled module inside the recomputed region {self.label} runs uncompiled, "
                 "because the region must see each operation. Compile the region or the model.",
@@ -154,10 +158,7 @@ class Region(Override):
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.removed or not self.inherited:
-            return super().__reduce__()
-        users_own = _stack_from(self)[-1].shadowed
-        return _revive, (self.module, users_own, self.links is not None)
+        return Region, ("", True, self.links is not None)
 
 
 def _chain(layers: list[nn.Module], value: Any) -> Any:
@@ -166,34 +167,26 @@ def _chain(layers: list[nn.Module], value: Any) -> Any:
     return value
 
 
-def _stack_from(override: Override) -> list[Override]:
-    below = override.shadowed
-    return [override, *_stack_from(below)] if isinstance(below, Override) else [override]
-
-
 def _blank(kind: type[nn.Module], offload: bool) -> nn.Module:
-    """Pickles name this function, so its place and its arguments must never change."""
-    return _revive(kind.__new__(kind), None, offload).module
+    """Pickles of version 1 name this function, so its place and arguments must never change."""
+    return wrappers.blank(kind, [Region("", True, offload)])
 
 
-def _revive(module: nn.Module, forward: Callable[..., Any] | None, offload: bool) -> Region:
-    """Pickles name this function, so its place and its arguments must never change."""
-    if forward is not None:
-        vars(module)["forward"] = forward
-    region = Region(module, type(module).__name__)
-    region.inherited, region.links = True, Links() if offload else None
-    return region
+def _revive(module: nn.Module, forward: Callable[..., Any] | None, offload: bool) -> Any:
+    """Pickles of version 1 name this function, so its place and arguments must never change."""
+    return wrappers.revive(module, forward, [Region("", True, offload)])
 
 
-class Cut(Override):
+class Cut(Layer):
     """Splits the region of a flat model, which has no blocks, before every n-th layer."""
 
-    def __init__(self, layer: nn.Module, region: Region, every: int) -> None:
-        super().__init__(layer, "forward")
+    order = Order.CUT
+
+    def __init__(self, region: Region, every: int) -> None:
         self.region, self.every = region, every
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        recorder = None if torch.compiler.is_compiling() else _torch.top_dispatch_mode(Recorder)
+        recorder = None if torch.compiler.is_compiling() else internals.top_dispatch_mode(Recorder)
         if recorder is not None and recorder.verdicts is self.region.verdicts:
             if recorder.layers_called and recorder.layers_called % self.every == 0:
                 recorder.cut((args, kwargs))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
-from halfstep import _torch, errors
+from halfstep import errors, internals
 from halfstep.kernels import Kernels
 from halfstep.memory import storages
 from halfstep.memory.holders import Holder
@@ -30,7 +30,7 @@ class Saved:
 
     def __init__(self, tensor: Tensor, cell: Cell | None, region: str) -> None:
         self.tensor: Tensor | None = tensor.detach()  # itself, an output would make a cycle
-        self.version = _torch.version(tensor)
+        self.version = internals.version(tensor)
         self.cell, self.region = cell, region
         self.holder: Holder | None = None
         self.replayer: Replayer | None = None
@@ -39,7 +39,7 @@ class Saved:
         self.shared = False  # by an inner region, which asks for it more than once
 
     def is_edited(self) -> bool:
-        return self.tensor is not None and _torch.version(self.tensor) != self.version
+        return self.tensor is not None and internals.version(self.tensor) != self.version
 
     def give_up(self, holder: Holder | None = None) -> None:
         if self.tensor is not None and not self.is_edited():  # else it stays, to raise
@@ -50,7 +50,7 @@ class Saved:
         if self.replayer is None and self.holder is None:
             return self._own_tensor()
         if self.replayed is not None and self.replayer is not None and self.replayer.finished:
-            with _torch.disable_function_modes(), _torch.disable_dispatch_modes():
+            with internals.disable_function_modes(), internals.disable_dispatch_modes():
                 return storages.view(self.replayed, self.layout)
         with storages.unobserved():
             storage = None if self.replayer is None else self.replayer.fetch(self)
@@ -108,8 +108,8 @@ class Replayer:
     def fetch(self, saved: Saved) -> UntypedStorage | None:
         """The replayed storage; None if `saved` has been kept."""
         with self._lock:
-            in_backward = _torch.in_backward()
-            retained = not in_backward or _torch.graph_is_retained()
+            in_backward = internals.in_backward()
+            retained = not in_backward or internals.graph_is_retained()
             wants = saved.tensor is None and saved.holder is None
             storage = saved.replayed
             if storage is None and saved.lent is not None:
@@ -120,7 +120,7 @@ class Replayer:
                 if not in_backward:
                     self._forget()
                 elif retained:
-                    _torch.after_backward(self._forget)
+                    internals.after_backward(self._forget)
             if retained and storage is not None and not saved.shared:
                 saved.replayed, saved.lent = None, weakref.ref(storage)
             return storage if wants else None
@@ -134,7 +134,7 @@ class Replayer:
             order, starts = self.program.needed(targets, self.holders)
         held = {value: self.holders[value].load() for value in starts}
         # Some kernels make what backward needs only in grad mode.
-        with torch.enable_grad(), _torch.outside_vmap():
+        with torch.enable_grad(), internals.outside_vmap():
             made = self.program.replay(order, held, targets, inspect)
         for value, expected in self._checksums.items():
             if value in made and self._checksum(made[value]) != expected:

@@ -2,12 +2,11 @@
 
 import math
 import numbers
-import os
 import re
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
 
 import torch
+
+from halfstep.devices import capacity
 
 _FORMS = "Give None, 'min', a size such as '6GiB' or '1.5 GB', or a share such as '80%'."
 _SIZE = re.compile(r"(?P<number>[\d.,_ ]*\d\.?(?:e\+?\d+)?) *(?P<unit>%|[kmgt]i?b?|b|bytes?)?")
@@ -51,47 +50,3 @@ def _number(text: str, given: object) -> float:
         return float(text.replace(",", "."))
     except ValueError:
         raise ValueError(f"memory={given!r} is not a size. {_FORMS}") from None
-
-
-def format_size(size: float, *, round_up: bool = False) -> str:
-    """Text that `parse_size` reads."""
-    power = next((p for p in (3, 2, 1) if size >= 10 * 1024**p), 0)
-    tenths = size / 1024**power * 10
-    number = (math.ceil(tenths) if round_up else round(tenths)) / 10
-    return f"{number:.10g}{('B', 'KiB', 'MiB', 'GiB')[power]}"
-
-
-def capacity(device: torch.device, root: Path = Path("/")) -> int:
-    """All the memory of a GPU; for the CPU, the machine's or the container's, if that is less."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    if device.type != "cpu" or not hasattr(os, "sysconf"):
-        raise ValueError(
-            f"halfstep cannot tell how much memory the {device.type} has here. Give memory as a "
-            "size, such as '6GiB'."
-        )
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits(root)])
-
-
-def _cgroup_limits(root: Path) -> Iterator[int]:
-    """Of this process's control groups and all above them, in both versions of the interface."""
-    mount = root / "sys/fs/cgroup"
-    for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/", "1:memory:/"]:
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            top, name = mount, "memory.max"
-        elif "memory" in controllers.split(","):
-            top, name = mount / "memory", "memory.limit_in_bytes"
-        else:
-            continue
-        inner = PurePosixPath(group.lstrip("/"))
-        for folder in (inner, *inner.parents):
-            if (limit := _read(top / folder / name).strip()).isdigit():
-                yield int(limit)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

@@ -6,30 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from halfstep import _torch
+from halfstep import internals
 
 Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]  # offset, sizes, strides
 
 PLAIN = (Tensor, nn.Parameter)
 
 
-is_plain = _torch.has_own_memory  # a storage and a layout then say all there is to say
+is_plain = internals.has_own_memory  # a storage and a layout then say all there is to say
 
 
 def has_storage(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN and tensor.layout is torch.strided
 
 
-def size_of(tensor: Tensor) -> int:
-    """The bytes of its elements; of a sparse one, those that are stored, with their indices."""
-    if tensor.layout is torch.strided:
-        return tensor.numel() * tensor.element_size()
-    values = _torch.sparse_values(tensor)
-    return size_of(values) + 8 * len(values) * tensor.sparse_dim()
-
-
 def is_weight(tensor: Tensor) -> bool:
-    base = _torch.view_base(tensor)
+    base = internals.view_base(tensor)
     return type(base) is not Tensor and isinstance(base, nn.Parameter)  # the second is slow
 
 
@@ -77,9 +69,9 @@ class unobserved:
 
     def __enter__(self) -> None:
         self._guards = guards = (
-            _torch.disable_function_modes(),
-            _torch.disable_dispatch_modes(),
-            _torch.disable_autocast(),
+            internals.disable_function_modes(),
+            internals.disable_dispatch_modes(),
+            internals.disable_autocast(),
         )
         for guard in guards:
             guard.__enter__()

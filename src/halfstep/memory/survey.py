@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from halfstep import _torch
-from halfstep import _torch_fsdp as fsdp
+from halfstep import internals
 from halfstep.memory import storages
 from halfstep.memory.budget import Budget
 from halfstep.memory.census import Census
 from halfstep.memory.meter import Meter
 from halfstep.memory.saved import Inspector
-from halfstep.weights import long_sums
+from halfstep.tensors import size_of
+from halfstep.weights import fp32_sums
 
 _EARLY, _GAP = (1, 2, 3, 100), 1000
 _POINTS = 200  # of each half of the curve
@@ -61,7 +61,7 @@ class Survey:
     ) -> AbstractContextManager[None]:
         """The context for a backward, with a measurement if one is due."""
         self.passes = count = self.passes + 1
-        if (count not in _EARLY and count % _GAP) or _torch.is_transforming():
+        if (count not in _EARLY and count % _GAP) or internals.is_transforming():
             return backward
         return self._measuring(backward, loss, budget)
 
@@ -86,7 +86,7 @@ class Survey:
 
     def _gradient_bytes(self, weights: list[nn.Parameter]) -> int:
         grads = [w.grad for w in weights if w.grad is not None and w.device == self._device]
-        return sum(storages.size_of(fsdp.local(grad)) for grad in grads)
+        return sum(size_of(grad) for grad in grads)
 
     def _keep(self, census: Census, trace: "_Trace", planned_peak: int | None) -> None:
         found = Pass(
@@ -125,9 +125,9 @@ class _Trace(Meter):
         while census.replayers:
             replayer, _ = census.replayers.popitem()
             replayer.on_backward = _also_telling(weakref.ref(self), replayer.on_backward)
-        nodes, _ = long_sums.reachable(filter(None, [loss.grad_fn]))
-        for (leaf, _), feeds in long_sums.feeds(nodes).items():
-            if len(feeds) > 1 and isinstance(leaf, _torch.AccumulateGrad):
+        nodes = fp32_sums.graph_of(loss)
+        for (leaf, _), feeds in fp32_sums.feeds(nodes).items():
+            if len(feeds) > 1 and isinstance(leaf, internals.AccumulateGrad):
                 total = _Sum(self)
                 for node, output in feeds:
                     hooks.enter_context(node.register_hook(partial(total.add, output)))
@@ -160,11 +160,11 @@ class _Sum:
 
     def add(self, output: int, grads: tuple[Any, ...], given: tuple[Any, ...]) -> None:
         grad, trace = grads[output], self._trace
-        with _torch.disable_function_modes():
+        with internals.disable_function_modes():
             if grad is None or not storages.has_storage(grad):
                 return
-            fresh = _torch.view_base(grad) is grad and all(grad is not each for each in given)
-            size = storages.size_of(grad) if grad.device == trace.device else 0
+            fresh = internals.view_base(grad) is grad and all(grad is not each for each in given)
+            size = size_of(grad) if grad.device == trace.device else 0
         self._terms += 1
         if self._terms == 1:
             self._in_place = fresh
@@ -178,8 +178,8 @@ class _Sum:
     def close(self, grads: tuple[Any, ...]) -> None:
         self._trace.live -= self._size
         if not self._in_place and self._terms > 1 and grads[0] is not None:
-            with _torch.disable_function_modes():  # two terms and their sum have just been there
-                self._trace.sample(3 * storages.size_of(grads[0]))
+            with internals.disable_function_modes():  # two terms and their sum have just been there
+                self._trace.sample(3 * size_of(grads[0]))
 
 
 def _also_telling(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from halfstep import devices
 from halfstep.memory import offload, storages
 from halfstep.memory.holders import Resident
 from halfstep.memory.operations import Traits, argument
@@ -186,19 +187,12 @@ def _generator(device: torch.device, args: Any, kwargs: dict[str, Any]) -> torch
     for item in (*args, *kwargs.values()):
         if isinstance(item, torch.Generator):
             return item
-    if device.type == "cpu":
-        return torch.default_generator
-    if device.type != "cuda":
-        return None
-    torch.cuda.init()
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return torch.cuda.default_generators[index]
+    return devices.default_generator(device)
 
 
 def _timed(seconds: list[float], call: Callable[[], Any]) -> Any:
     def now() -> float:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        devices.synchronize()
         return time.perf_counter()
 
     start = now()

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import _torch
+from halfstep import internals
 from halfstep.kernels import attention as definition
 from halfstep.ops import operators
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    @_torch.never_compiled
+    @internals.never_compiled
     def forward(ctx: Any, kernel: Any, *args: Any) -> Tensor:
         out, stats = operators.call("attention", kernel.forward, *args)
         ctx.save_for_backward(*args[:4], stats)
@@ -20,14 +20,14 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @_torch.never_compiled
+    @internals.never_compiled
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         *operands, mask, stats = ctx.saved_tensors
-        with _torch.disable_function_modes(), _torch.disable_autocast():
+        with internals.disable_function_modes(), internals.disable_autocast():
             # Hooks, or an assignment to `.data`, may have made something else of what was saved.
             as_saved = (
-                _torch.are_plain_on_cpu([d_out, *operands], [d_out.dtype])
-                and _torch.are_plain_on_cpu([stats], [torch.float32])
+                internals.are_plain_on_cpu([d_out, *operands], [d_out.dtype])
+                and internals.are_plain_on_cpu([stats], [torch.float32])
                 and [each.shape for each in operands] == ctx.shapes
             )
             if as_saved and not torch.is_grad_enabled():
@@ -37,7 +37,7 @@ class _Attention(torch.autograd.Function):
         return None, *grads, None, None, None
 
 
-_apply = _torch.untransformed_apply(_Attention)
+_apply = internals.untransformed_apply(_Attention)
 
 
 def _by_autograd(d_out: Tensor, inputs: Any, options: Any) -> list[Tensor | None]:
@@ -52,7 +52,7 @@ def _by_autograd(d_out: Tensor, inputs: Any, options: Any) -> list[Tensor | None
     return [next(grads) if tensor.requires_grad else None for tensor in (query, key, value)]
 
 
-@_torch.never_compiled
+@internals.never_compiled
 def attention(
     kernel: Any,
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float

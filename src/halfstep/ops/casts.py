@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-HALF = (torch.bfloat16, torch.float16)
-CASTABLE = (*HALF, torch.float32)  # fp64 and complex tensors are the user's own choice
+from halfstep.tensors import CASTABLE
 
 
 def cast(value: Any, dtype: torch.dtype) -> Any:

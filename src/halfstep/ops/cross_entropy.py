@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep import _torch
+from halfstep import internals
 from halfstep.kernels.pages import in_huge_pages
 
 CHUNK = 1 << 19  # elements; its temporaries stay in cache
@@ -45,8 +45,8 @@ class _RowLosses(torch.autograd.Function):
                 losses = _losses(rows, targets, weight, ctx.options)
             return torch.autograd.grad(losses, rows, slopes, create_graph=again)[0]
 
-        with _torch.disable_function_modes(), _torch.disable_autocast():
-            if again or not _torch.has_own_memory(d_losses):  # second derivatives, or a batch
+        with internals.disable_function_modes(), internals.disable_autocast():
+            if again or not internals.has_own_memory(d_losses):  # second derivatives, or a batch
                 return gradient(logits, target, d_losses), None, None, None
             grad = in_huge_pages(torch.empty_like(logits))
             for part, rows, *rest in _chunks(grad, logits, target, d_losses):

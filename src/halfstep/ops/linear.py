@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep import _torch
+from halfstep import internals
 from halfstep.kernels import linear as definition
 from halfstep.ops import operators, wide
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    @_torch.never_compiled
+    @internals.never_compiled
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, kernel: Any
     ) -> Tensor:
@@ -25,7 +25,7 @@ class _Linear(torch.autograd.Function):
         return operators.call("linear", kernel.forward, input, weight, bias)
 
     @staticmethod
-    @_torch.never_compiled
+    @internals.never_compiled
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         grads = _gradients((d_out, *ctx.saved_tensors), *ctx.kept)
         return tuple([grads.pop(0) if wanted else None for wanted in ctx.needs_input_grad])
@@ -34,10 +34,10 @@ class _Linear(torch.autograd.Function):
 def _gradients(
     tensors: tuple[Any, ...], kernel: Any, by_column: bool, biased: bool
 ) -> list[Tensor]:
-    with _torch.disable_autocast():
-        with _torch.disable_function_modes():
+    with internals.disable_autocast():
+        with internals.disable_function_modes():
             dtype = tensors[0].dtype
-            if not torch.is_grad_enabled() and _torch.are_plain_on_cpu(tensors, (dtype,)):
+            if not torch.is_grad_enabled() and internals.are_plain_on_cpu(tensors, (dtype,)):
                 return operators.call(
                     "linear_backward", kernel.backward, *tensors, by_column, biased
                 )
@@ -54,4 +54,4 @@ def _gradients(
 
 
 # Of the input, the weight, the bias or None, and the module of `Kernels.operation`.
-linear: Callable[..., Tensor] = _torch.untransformed_apply(_Linear)
+linear: Callable[..., Tensor] = internals.untransformed_apply(_Linear)

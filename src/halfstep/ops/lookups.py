@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep import _torch
-from halfstep.kernels.formats import HALF_DTYPES
+from halfstep import internals
 from halfstep.kernels.pages import in_huge_pages
+from halfstep.tensors import HALF
 
 _SMALL_TABLE = 1 << 20  # elements; cheaper to widen whole than to find the rows in use
 _FOR_THE_TABLE = ("padding_idx", "max_norm", "norm_type", "sparse")
@@ -48,15 +48,15 @@ def _is_plain(options: dict[str, Any]) -> bool:
 
 def _widens_whole(index: Tensor, weight: Tensor, options: dict[str, Any]) -> bool:
     return _is_plain(options) and (
-        weight.numel() <= _SMALL_TABLE or index.is_nested or _torch.is_transforming()
+        weight.numel() <= _SMALL_TABLE or index.is_nested or internals.is_transforming()
     )
 
 
 def _rows_in_use(index: Tensor, weight: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
     """An fp32 table of them, and the index into it."""
     used, index = index.unique(return_inverse=True)
-    ours = _is_plain(options) and not _torch.needs_stock_operations()
-    if ours and _torch.are_plain_on_cpu([weight], HALF_DTYPES):
+    ours = _is_plain(options) and not internals.needs_stock_operations()
+    if ours and internals.are_plain_on_cpu([weight], HALF):
         return index, _DistinctRows.apply(weight, used, options.get("padding_idx")).float()
     for_table = {key: options[key] for key in _FOR_THE_TABLE if key in options}
     return index, F.embedding(used, weight, **for_table).float()
@@ -66,17 +66,17 @@ class _DistinctRows(torch.autograd.Function):
     """`F.embedding` without repeats, whose gradient is mostly zeros in fresh memory."""
 
     @staticmethod
-    @_torch.never_compiled
+    @internals.never_compiled
     def forward(ctx: Any, weight: Tensor, used: Tensor, padding: int | None) -> Tensor:
         ctx.save_for_backward(used)
         ctx.shape, ctx.padding = weight.shape, padding
         return F.embedding(used, weight, padding)
 
     @staticmethod
-    @_torch.never_compiled
+    @internals.never_compiled
     def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         (used,) = ctx.saved_tensors
-        with _torch.disable_function_modes():
+        with internals.disable_function_modes():
             grad = in_huge_pages(d_rows.new_empty(ctx.shape)).zero_()
             grad.index_copy_(0, used.long(), d_rows)
             if ctx.padding is not None:

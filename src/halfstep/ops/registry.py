@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from halfstep import _torch
+from halfstep import internals
 from halfstep.kernels import Kernels, attention, linear
 
 _library = torch.library.Library("halfstep", "FRAGMENT")
 
 
 def _define(kernel: str, direction: str, schema: str, blank_results: Callable[..., Any]) -> None:
-    @_torch.never_compiled
+    @internals.never_compiled
     def compute(*args: Any) -> Any:
         return getattr(Kernels().operation(kernel), direction)(*args)
 

@@ -14,22 +14,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep import _torch, errors
-from halfstep._nested import map_nested
-from halfstep.kernels.formats import HALF_DTYPES
+from halfstep import errors, internals
 from halfstep.ops.casts import cast_call
+from halfstep.tensors import HALF, map_nested
 
 TILE = 1 << 22  # elements of a weight that are widened at once
 PIECE = 1 << 19  # elements of a batch that are convolved at once, so that they stay in cache
 
 
 def _keep(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), _torch.version(tensor)
+    return tensor.detach(), internals.version(tensor)
 
 
 def _take(kept: tuple[Tensor, int]) -> Tensor:
     tensor, version = kept
-    if _torch.version(tensor) != version:  # hooks switch off autograd's own check
+    if internals.version(tensor) != version:  # hooks switch off autograd's own check
         raise errors.edited("an operation", tensor.shape)
     return tensor
 
@@ -57,12 +56,12 @@ class _Widening:
 
     def __init__(self) -> None:
         self._sources: dict[int, Tensor] = {}
-        self._hooked = torch.is_grad_enabled() and _torch.can_hook_saved_tensors()
+        self._hooked = torch.is_grad_enabled() and internals.can_hook_saved_tensors()
         self._copies: list[Tensor] = []  # held, so that no other storage takes their identity
 
     def __enter__(self) -> "_Widening":
         # Ours would shadow those of a checkpoint or a region, so we hand everything on to them.
-        self._outer = (self._hooked and _torch.saved_tensor_hooks()) or (_keep, _take)
+        self._outer = (self._hooked and internals.saved_tensor_hooks()) or (_keep, _take)
         hooks = torch.autograd.graph.saved_tensors_hooks
         self._hooks: Any = hooks(self._pack, _unpack) if self._hooked else nullcontext()
         self._hooks.__enter__()
@@ -75,21 +74,21 @@ class _Widening:
         self._copies.clear()
 
     def widen(self, tensor: Tensor) -> Tensor:
-        if tensor.dtype not in HALF_DTYPES:
+        if tensor.dtype not in HALF:
             return tensor
         wide = tensor.float()
         if self._hooked and _has_storage(wide):
-            self._sources[_torch.storage_id(wide)] = tensor
+            self._sources[internals.storage_id(wide)] = tensor
             self._copies.append(wide)
         return wide
 
     def release(self, wide: Tensor) -> None:
         """For a copy that has had its last use."""
-        self._sources.pop(_torch.storage_id(wide), None)
+        self._sources.pop(internals.storage_id(wide), None)
         self._copies = [copy for copy in self._copies if copy is not wide]
 
     def _pack(self, saved: Tensor) -> _Saved:
-        source = self._sources.get(_torch.storage_id(saved)) if _has_storage(saved) else None
+        source = self._sources.get(internals.storage_id(saved)) if _has_storage(saved) else None
         pack, unpack = self._outer
         if source is None:
             return _Saved(pack(saved), unpack, None)

@@ -7,12 +7,13 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import torch
 from torch import Tensor, nn
 
-from halfstep import _torch, errors
-from halfstep._overrides import Override, has_forward
-from halfstep.ops.casts import CASTABLE, HALF
+from halfstep import errors, internals
+from halfstep.changes import Changes
 from halfstep.precision.entry import Fp32Entry, PolicyEntry
 from halfstep.precision.mode import CastMode, active_mode
 from halfstep.precision.policy import Policy, compute_dtypes, selects
+from halfstep.tensors import CASTABLE, HALF
+from halfstep.wrappers import has_forward
 
 
 class PolicyAttachment:
@@ -24,7 +25,6 @@ class PolicyAttachment:
         self.casts = self.dtypes != {torch.float32}
         self._models = models
         self._mode = CastMode(policy)
-        self._entries: list[Override] = []
         self._computes_in: dict[nn.Module, torch.dtype] = {}
         self._boundaries: set[nn.Module] = set()
         self._resolve_overrides()
@@ -68,13 +68,13 @@ class PolicyAttachment:
 
     def is_native(self, dtype: torch.dtype, device: torch.device) -> bool:
         """Whether matrix products run in that dtype itself, and not in wide arithmetic."""
-        return device.type != "cpu" or dtype not in HALF or dtype in self._mode._native
+        return device.type != "cpu" or dtype not in HALF or dtype in self._mode.native
 
     def weight_dtypes(self, shards: Container[Tensor] = frozenset()) -> dict[Tensor, torch.dtype]:
         """The dtype to store each plain floating parameter in, and each of `shards`."""
         wanted: dict[Tensor, torch.dtype] = {}
         for module, compute in self._computes_in.items():
-            for weight in _torch.own_parameters(module).values():
+            for weight in internals.own_parameters(module).values():
                 served = type(weight.data) is Tensor or weight in shards
                 if weight.dtype not in CASTABLE or not served:
                     continue
@@ -84,21 +84,15 @@ class PolicyAttachment:
                 wanted[weight] = dtype if wanted.get(weight, dtype) is dtype else torch.float32
         return wanted
 
-    def attach(self) -> None:
+    def attach(self, changes: Changes) -> None:
         kind = PolicyEntry if self.casts else Fp32Entry
         for module in self._computes_in if self.casts else self._models:
             if isinstance(module, torch.jit.ScriptModule):
                 continue
             root, boundary = module in self._models, module in self._boundaries
-            dtype = self._computes_in[module]
             for name in _entry_points(module):
-                self._entries.append(
-                    kind(module, name, self._mode, dtype, root=root, boundary=boundary)
-                )
-
-    def detach(self) -> None:
-        while self._entries:
-            self._entries.pop().remove()
+                entry = kind(self._mode, self._computes_in[module], root=root, boundary=boundary)
+                changes.wrap(module, entry, name)
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
@@ -116,12 +110,12 @@ class PolicyAttachment:
 def _entry_points(module: nn.Module) -> list[str]:
     """The methods in which the module's 16-bit weights can meet fp32 tensors."""
     names = ["forward"] if has_forward(module) else []
-    if _torch.has_forward_hooks(module):  # such as spectral_norm's
-        names.append(_torch.CALL_METHOD)
+    if internals.has_forward_hooks(module):  # such as spectral_norm's
+        names.append(internals.CALL_METHOD)
     # The attribute names on the way to each weight of the module, and of its children.
-    paths = [{name} for name in _torch.own_parameters(module)]
+    paths = [{name} for name in internals.own_parameters(module)]
     for child_name, child in module.named_children():
-        paths += [{child_name, name} for name in _torch.own_parameters(child)]
+        paths += [{child_name, name} for name in internals.own_parameters(child)]
     for kind in type(module).__mro__ if paths else ():
         if kind.__module__.partition(".")[0] == "torch":
             continue

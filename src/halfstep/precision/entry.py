@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn.utils.parametrize import ParametrizationList
 
-from halfstep import _torch
-from halfstep._nested import map_nested
-from halfstep._overrides import Override
-from halfstep.ops.casts import HALF
+from halfstep import internals
 from halfstep.precision.mode import CastMode, active_mode
+from halfstep.tensors import HALF, map_nested
+from halfstep.wrappers import Layer, Order
 
 _OUTPUTS = (Tensor, Distribution)
 _EDITED = (
@@ -22,33 +21,21 @@ _EDITED = (
 )
 
 
-class PolicyEntry(Override):
-    """Stands in for a method of a module that computes in `dtype`.
+class PolicyEntry(Layer):
+    """Runs a method of a module under the policy, computing in `dtype`.
 
     A `boundary` has a dtype of its own. Any other module follows its caller, who may have
     switched casts off.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        name: str,
-        mode: CastMode,
-        dtype: torch.dtype,
-        *,
-        root: bool,
-        boundary: bool,
-    ) -> None:
-        super().__init__(module, name)
+    order = Order.POLICY
+
+    def __init__(self, mode: CastMode, dtype: torch.dtype, *, root: bool, boundary: bool) -> None:
         self.mode, self.dtype, self.root, self.boundary = mode, dtype, root, boundary
-        if name == _torch.CALL_METHOD:  # by that name, `Module.compile` takes it for a function
-            self.__name__ = "call"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.removed:
-            return self.inner(*args, **kwargs)
         active = active_mode()
-        if _torch.in_backward():  # a replay, with the flags of the place where it was recorded
+        if internals.in_backward():  # a replay, with the flags of the place where it was recorded
             outermost = torch.is_autocast_cache_enabled()
             follows = not (outermost or self.root)
         else:
@@ -78,10 +65,12 @@ class PolicyEntry(Override):
             return call()
 
     def _widened(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if isinstance(self.module, ParametrizationList):  # it makes a weight, not an output
+        if isinstance(self.wrapper.module, ParametrizationList):  # it makes a weight, not an output
             return result
         given = [item for item in (*args, *kwargs.values()) if not isinstance(item, Tensor)]
-        return widened(result, given, is_call=self.name in ("forward", _torch.CALL_METHOD))
+        return widened(
+            result, given, is_call=self.wrapper.name in ("forward", internals.CALL_METHOD)
+        )
 
 
 def widened(result: Any, given: Sequence[object], *, is_call: bool = True) -> Any:
@@ -108,7 +97,7 @@ class Fp32Entry(PolicyEntry):
     """For a run that casts nothing: it has only to keep another run's policy out."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        casting = active_mode() is not None or _torch.in_backward()
+        casting = active_mode() is not None or internals.in_backward()
         if casting and not torch.is_autocast_cache_enabled():
             return super().__call__(*args, **kwargs)
         return self.inner(*args, **kwargs)
@@ -128,14 +117,14 @@ def _call_in_fp32(method: Callable[..., Any], args: Any, kwargs: dict[str, Any])
                 return wide
         with torch.inference_mode(False), torch.set_grad_enabled(tracking):
             wide = value.float()  # an inference tensor would not count its edits
-        copies.append((value, wide, 0 if compiling else _torch.version(wide)))
+        copies.append((value, wide, 0 if compiling else internals.version(wide)))
         return wide
 
     tracking, compiling = torch.is_grad_enabled(), torch.compiler.is_compiling()
     result = method(*widen(args), **{key: widen(value) for key, value in kwargs.items()})
     for original, wide, version in copies:
         if compiling:  # where edits are not counted
-            _torch.assert_later(((wide == original) | original.isnan()).all(), _EDITED)
-        elif _torch.version(wide) != version:
+            internals.assert_later(((wide == original) | original.isnan()).all(), _EDITED)
+        elif internals.version(wide) != version:
             original.copy_(wide)
     return result

@@ -7,14 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep import _torch
+from halfstep import devices, internals
 from halfstep.kernels import Kernels
 from halfstep.ops.attention import attention
-from halfstep.ops.casts import CASTABLE, HALF, cast
+from halfstep.ops.casts import cast
 from halfstep.ops.cross_entropy import CHUNK, cross_entropy
 from halfstep.ops.linear import linear
-from halfstep.precision import rules
-from halfstep.precision.rules import Args, Func, Kwargs, Native, Target
+from halfstep.precision import cast_rules
+from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
+from halfstep.tensors import CASTABLE, HALF
 
 _ANY_REAL = (*CASTABLE, torch.float64, torch.bool, torch.long, torch.uint8)
 _OPERANDS = ("query", "key", "value")
@@ -40,21 +41,21 @@ class FastPaths:
     def __init__(self) -> None:
         self._taken: set[tuple[str, str | None]] = set()
         self._kernels = Kernels()
-        self._suits_cpu = _torch.cpu_suits_our_kernels()
+        self._suits_cpu = internals.cpu_suits_our_kernels()
         importlib.import_module("halfstep.ops.registry")
 
     def matrix(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
         """For `linear` and `addmm`."""
         result = None if dtype in native else self._wide_product(func, args, kwargs, dtype)
-        return rules.matrix(func, args, kwargs, dtype, native) if result is None else result
+        return cast_rules.matrix(func, args, kwargs, dtype, native) if result is None else result
 
     def product(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
         """For `mm` and `matmul`."""
         result = None if dtype in native else self._wide_product(func, args, kwargs, dtype)
-        return rules.product(func, args, kwargs, dtype, native) if result is None else result
+        return cast_rules.product(func, args, kwargs, dtype, native) if result is None else result
 
     def _wide_product(self, func: Func, args: Args, kwargs: Kwargs, dtype: Any) -> Tensor | None:
-        if dtype not in HALF or _torch.needs_stock_operations():
+        if dtype not in HALF or internals.needs_stock_operations():
             return None
         if not getattr(args[0] if args else kwargs.get("input"), "is_cpu", False):
             return None
@@ -67,11 +68,11 @@ class FastPaths:
     def attention(
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     ) -> Any:
-        named = rules.attention_arguments(args, kwargs)
-        if _torch.needs_stock_operations() or not self._takes(
+        named = cast_rules.attention_arguments(args, kwargs)
+        if internals.needs_stock_operations() or not self._takes(
             "attention", self._attention_obstacle(named, dtype, native)
         ):
-            return rules.attention(func, args, kwargs, dtype, native)
+            return cast_rules.attention(func, args, kwargs, dtype, native)
         assert dtype is not None
         query, key, value = (cast(named[name], dtype) for name in _OPERANDS)
         scale = query.shape[-1] ** -0.5 if named.get("scale") is None else float(named["scale"])
@@ -85,10 +86,10 @@ class FastPaths:
     ) -> Any:
         if (
             func is not F.cross_entropy
-            or _torch.needs_stock_operations()
+            or internals.needs_stock_operations()
             or not self._takes("cross_entropy", _loss_obstacle(args, kwargs, dtype))
         ):
-            return rules.plain(func, args, kwargs, dtype, native)
+            return cast_rules.plain(func, args, kwargs, dtype, native)
         options = {key: kwargs[key] for key in ("ignore_index", "label_smoothing")}
         return cross_entropy(args[0], args[1], kwargs["weight"], kwargs["reduction"], **options)
 
@@ -105,7 +106,7 @@ class FastPaths:
     def _linear_obstacle(self, input: Any, weight: Any, bias: Any) -> str | None:
         if input is None or weight is None:
             return "not by one matrix, or with options"
-        if not _torch.are_plain_on_cpu((input, weight, bias), CASTABLE):
+        if not internals.are_plain_on_cpu((input, weight, bias), CASTABLE):
             return "not dense tensors on the CPU, in 16 or 32 bits"
         if not self._suits_cpu:
             return "another kind of CPU"
@@ -125,7 +126,7 @@ class FastPaths:
         shortest = _SHORTEST if dtype in native else _SHORTEST_IF_WIDE
         if min(query.shape[2], key.shape[2]) < shortest or not (query.numel() and key.numel()):
             return f"fewer than {shortest} positions"
-        if not _torch.are_plain_on_cpu((*operands, mask), _ANY_REAL):
+        if not internals.are_plain_on_cpu((*operands, mask), _ANY_REAL):
             return "not dense tensors on the CPU"
         if dtype not in HALF or any(tensor.dtype not in CASTABLE for tensor in operands):
             return "not in 16 bits"
@@ -133,7 +134,7 @@ class FastPaths:
             return "another kind of CPU"
         if named.get("dropout_p"):
             return "dropout"
-        if not torch.backends.cuda.flash_sdp_enabled():
+        if not devices.allows_fused_attention():
             return "another back end was chosen"
         grouped = named.get("enable_gqa") and query.shape[1] % key.shape[1] == 0
         heads = key.shape[1] if grouped else query.shape[1]
@@ -151,7 +152,7 @@ def _linear_operands(func: Func, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
     form = _PRODUCTS.get(func)
     if form is not None and len(args) == form.operands and not kwargs:
         *bias, input, matrix = args
-        dense = _torch.are_plain_on_cpu([matrix], _ANY_REAL) and matrix.ndim == 2
+        dense = internals.are_plain_on_cpu([matrix], _ANY_REAL) and matrix.ndim == 2
         if dense and (form.takes_batches or input.ndim == 2):
             return input, matrix.t(), bias[0] if bias else None
     return None, None, None
@@ -170,7 +171,7 @@ def _is_usable_mask(mask: Tensor, query: Tensor, key: Tensor, causal: object) ->
 def _loss_obstacle(args: Args, kwargs: Kwargs, dtype: Target) -> str | None:
     logits, target = args
     others = [target] if kwargs["weight"] is None else [target, kwargs["weight"]]
-    if not _torch.are_plain_on_cpu((logits, *others), _ANY_REAL):
+    if not internals.are_plain_on_cpu((logits, *others), _ANY_REAL):
         return "not dense tensors on the CPU"
     if logits.numel() < 8 * CHUNK:
         return "small"

@@ -18,28 +18,29 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from halfstep import _torch, errors
-from halfstep.ops.casts import HALF, operands
-from halfstep.precision import rules, table
+from halfstep import devices, errors, internals
+from halfstep.ops.casts import operands
+from halfstep.precision import cast_rules, table
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.precision.policy import Policy
+from halfstep.tensors import HALF
 
-_Entry = tuple[rules.Rule, torch.dtype | Literal["compute"] | None]
+_Entry = tuple[cast_rules.Rule, torch.dtype | Literal["compute"] | None]
 _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
-    (table.MATRIX, (rules.matrix, "compute")),
-    (table.PRODUCTS, (rules.product, "compute")),
-    (table.RECURRENT, (rules.recurrent, "compute")),
-    (table.FLOAT, (rules.plain, torch.float32)),
-    (table.PROMOTE, (rules.plain, None)),
-    (table.WRITE, (rules.write, None)),
-    (table.ACCUMULATE, (rules.accumulate, None)),
-    (table.GATHER, (rules.gather, None)),
-    (table.WINDOWS, (rules.windows, None)),
-    (table.LOOKUP, (rules.lookup, None)),
-    (table.STATISTICS, (rules.statistics, None)),
-    (table.FILL, (rules.fill, None)),
+    (table.MATRIX, (cast_rules.matrix, "compute")),
+    (table.PRODUCTS, (cast_rules.product, "compute")),
+    (table.RECURRENT, (cast_rules.recurrent, "compute")),
+    (table.FLOAT, (cast_rules.plain, torch.float32)),
+    (table.PROMOTE, (cast_rules.plain, None)),
+    (table.WRITE, (cast_rules.write, None)),
+    (table.ACCUMULATE, (cast_rules.accumulate, None)),
+    (table.GATHER, (cast_rules.gather, None)),
+    (table.WINDOWS, (cast_rules.windows, None)),
+    (table.LOOKUP, (cast_rules.lookup, None)),
+    (table.STATISTICS, (cast_rules.statistics, None)),
+    (table.FILL, (cast_rules.fill, None)),
 )
-_IGNORE_DTYPE = (rules.gather, rules.windows, rules.fill)
+_IGNORE_DTYPE = (cast_rules.gather, cast_rules.windows, cast_rules.fill)
 # These pass their later arguments to a mode by keyword, and the rules rely on that. The compiler
 # passes them as they were written.
 _BY_KEYWORD = {
@@ -52,7 +53,7 @@ class CastMode(TorchFunctionMode):
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = policy
-        self._native = _native_dtypes()
+        self.native = native_dtypes()
         by_name = {name: entry for names, entry in _ROWS for name in names}
         self.fast_paths = FastPaths()
         by_name.update(dict.fromkeys(table.ATTENTION, (self.fast_paths.attention, "compute")))
@@ -60,22 +61,21 @@ class CastMode(TorchFunctionMode):
         by_name.update(dict.fromkeys(("mm", "matmul"), (self.fast_paths.product, "compute")))
         by_name["cross_entropy"] = (self.fast_paths.cross_entropy, torch.float32)
         for name, dtype in policy.operations:
-            rule = by_name.get(name, (rules.plain, None))[0]
-            by_name[name] = (rules.plain if rule in _IGNORE_DTYPE else rule, dtype)
+            rule = by_name.get(name, (cast_rules.plain, None))[0]
+            by_name[name] = (cast_rules.plain if rule in _IGNORE_DTYPE else rule, dtype)
         self._entries = {
             function: entry for name, entry in by_name.items() for function in table.spellings(name)
         }
         self._entries_by_name: dict[str, list[tuple[Any, _Entry]]] = {}
         for pair in self._entries.items():
             self._entries_by_name.setdefault(pair[0].__name__, []).append(pair)
-        self._attention = _torch.see_through(F.multi_head_attention_forward)
+        self._attention = internals.see_through(F.multi_head_attention_forward)
         self._differentiators = {
-            function: _torch.see_through(function)
+            function: internals.see_through(function)
             for function in (torch.autograd.backward, torch.autograd.grad)
         }
         self._indirect = {F.multi_head_attention_forward, Tensor.backward, *self._differentiators}
-        accelerator = torch.accelerator.current_accelerator()
-        self._device_types = ("cpu",) if accelerator is None else ("cpu", accelerator.type)
+        self._device_types = devices.kinds()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_compiling():
@@ -89,12 +89,12 @@ class CastMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.is_autocast_cache_enabled() and self._replays_stock_autocast():
             return func(*args, **kwargs)
-        if _torch.may_be_in_checkpoint():
-            self._join_replays()
+        if internals.may_be_in_checkpoint():
+            join_replays(self)
         if dtype is not None:
             dtype = _target(dtype, self._device_type(args, kwargs))
-        with _torch.disable_autocast():
-            return rule(func, args, kwargs, dtype, self._native)
+        with internals.disable_autocast():
+            return rule(func, args, kwargs, dtype, self.native)
 
     def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The same in terms that torch.compile can follow, which finds functions only by name."""
@@ -102,7 +102,7 @@ class CastMode(TorchFunctionMode):
             with self:
                 return self._attention(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name == _torch.COMPILED_CHECKPOINT:  # its body would run with the mode off
+        if name == internals.COMPILED_CHECKPOINT:  # its body would run with the mode off
             with self:  # the compiler forbids a graph's first change of modes in a checkpoint
                 pass
             return func(functools.partial(_within, self, args[0]), *args[1:], **kwargs)
@@ -117,15 +117,15 @@ class CastMode(TorchFunctionMode):
                 kind = self._device_type(args, kwargs)
                 target = None if dtype is None else _target(dtype, kind)
                 with torch.autocast(kind, enabled=False):
-                    return rule(func, args, kwargs, target, self._native)
+                    return rule(func, args, kwargs, target, self.native)
         return func(*args, **kwargs)
 
     def traced_call(
         self, dtype: torch.dtype, call: Callable[[], Any], kinds: tuple[str, ...] | None = None
     ) -> Any:
         """`call` as under `computing_in`, with the only context that the compiler can restore."""
-        if kinds is None:  # a CUDA build names its accelerator on a machine that has none
-            absent = self._device_types[-1] == "cuda" and not torch.cuda.is_available()
+        if kinds is None:
+            absent = devices.is_absent(self._device_types[-1])
             kinds = self._device_types[:1] if absent else self._device_types
         if not kinds:
             return call()
@@ -135,15 +135,7 @@ class CastMode(TorchFunctionMode):
 
     def _replays_stock_autocast(self) -> bool:
         """Whether this is a checkpoint's replay of code that ran outside the policy."""
-        return _torch.in_backward() and any(map(torch.is_autocast_enabled, self._device_types))
-
-    def _join_replays(self) -> None:
-        """Have the stock checkpoints around this call replay under the mode, in any backward."""
-        for holder, name in _torch.checkpoint_replays():
-            replay = getattr(holder, name)
-            if isinstance(replay, _Replay):
-                break
-            setattr(holder, name, _Replay(self, replay))
+        return internals.in_backward() and any(map(torch.is_autocast_enabled, self._device_types))
 
     def _device_type(self, args: Any, kwargs: dict[str, Any]) -> str:
         if len(self._device_types) == 1:
@@ -182,7 +174,7 @@ class CastMode(TorchFunctionMode):
                 torch.set_autocast_dtype(kind, previous)
 
 
-active_mode = functools.partial(_torch.top_function_mode, CastMode)
+active_mode = functools.partial(internals.top_function_mode, CastMode)
 
 
 def _within(mode: CastMode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -196,18 +188,23 @@ def _target(dtype: torch.dtype | Literal["compute"], device_type: str) -> torch.
     return dtype if isinstance(dtype, torch.dtype) else torch.get_autocast_dtype(device_type)
 
 
-class _Replay:
-    def __init__(self, mode: CastMode, function: Callable[..., Any]) -> None:
-        self._mode, self._function = mode, function
+def join_replays(mode: TorchFunctionMode) -> None:
+    """Have the stock checkpoints around this call replay under the mode, in any backward."""
+    for holder, name in internals.checkpoint_replays():
+        replay = getattr(holder, name)
+        if getattr(replay, "func", None) is _replay_under and type(replay.args[0]) is type(mode):
+            break
+        setattr(holder, name, functools.partial(_replay_under, mode, replay))
 
-    def __call__(self, *args: Any) -> Any:
-        with self._mode if active_mode() is None else nullcontext():
-            return self._function(*args)
+
+def _replay_under(mode: TorchFunctionMode, function: Callable[..., Any], *args: Any) -> Any:
+    with mode if internals.top_function_mode(type(mode)) is None else nullcontext():
+        return function(*args)
 
 
-def _native_dtypes() -> frozenset[torch.dtype]:
+def native_dtypes() -> frozenset[torch.dtype]:
     """Chosen from the CPU's features and never from a timing, so that runs repeat."""
     forced = errors.forced("HALFSTEP_ARITHMETIC", ("native", "wide"))
     if forced is not None:
         return frozenset(HALF if forced == "native" else ())
-    return frozenset(filter(_torch.cpu_multiplies_in, HALF))
+    return frozenset(filter(internals.cpu_multiplies_in, HALF))

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep import errors
+from halfstep import devices, errors
 from halfstep.precision import table
+from halfstep.tensors import DTYPE_NAMES
 
 DType = torch.dtype | str
 Selector = str | type[nn.Module]
 
-_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _SPELLINGS = {
     **dict.fromkeys(("fp32", "float32", "f32", "float", "32"), torch.float32),
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
@@ -29,7 +29,7 @@ def _word(value: object) -> str:
 
 def _dtype(option: str, value: object) -> torch.dtype:
     if _word(value) not in _SPELLINGS:
-        raise errors.unknown_option(option, value, list(_NAMES.values()))
+        raise errors.unknown_option(option, value, list(DTYPE_NAMES.values()))
     return _SPELLINGS[_word(value)]
 
 
@@ -70,8 +70,8 @@ class Policy:
         )
         if self.weights not in (torch.float32, self.compute):
             raise ValueError(
-                f"{_NAMES[self.weights]} weights cannot be computed with in "
-                f"{_NAMES[self.compute]}. Give weights='fp32', or the same dtype for both."
+                f"{DTYPE_NAMES[self.weights]} weights cannot be computed with in "
+                f"{DTYPE_NAMES[self.compute]}. Give weights='fp32', or the same dtype for both."
             )
         places = {self.compute, *(dtype for _, dtype in self.modules)}
         if self.operations and places == {torch.float32}:
@@ -81,7 +81,7 @@ class Policy:
             )
 
     def __repr__(self) -> str:
-        parts = [f"compute={_NAMES[self.compute]!r}", f"weights={_NAMES[self.weights]!r}"]
+        parts = [f"compute={DTYPE_NAMES[self.compute]!r}", f"weights={DTYPE_NAMES[self.weights]!r}"]
         parts += [
             f"{field}={{{', '.join(each)}}}" for field, each in self._entries_as_code().items()
         ]
@@ -89,7 +89,7 @@ class Policy:
 
     def _entries_as_code(self) -> dict[str, list[str]]:
         return {
-            field: [f"{_as_code(key)}: {_NAMES[dtype]!r}" for key, dtype in overrides]
+            field: [f"{_as_code(key)}: {DTYPE_NAMES[dtype]!r}" for key, dtype in overrides]
             for field, overrides in (("modules", self.modules), ("operations", self.operations))
             if overrides
         }
@@ -149,15 +149,15 @@ def selects(selector: Selector, name: str, module: nn.Module) -> bool:
 
 
 def resolve_precision(
-    precision: object, devices: Iterable[torch.device], *, narrow: bool = False
+    precision: object, places: Iterable[torch.device], *, half_weights: bool = False
 ) -> Policy:
-    """The policy that a `precision` argument stands for. `narrow`: "auto" stores 16 bits too."""
+    """The policy that a `precision` argument stands for. `half_weights` is for "auto"."""
     if isinstance(precision, Policy):
         return precision
     word = _word(precision)
     if word == "auto":
-        half = "fp16" if any(map(_lacks_bf16, devices)) else "bf16"
-        word = half if narrow else f"{half}-mixed"
+        half = "fp16" if any(map(devices.lacks_bf16, places)) else "bf16"
+        word = half if half_weights else f"{half}-mixed"
     if word == "16":  # as Lightning reads it
         word = "16-mixed"
     parts = word.split("-")
@@ -166,10 +166,3 @@ def resolve_precision(
         raise errors.unknown_option("precision", precision, _PRECISIONS)
     dtype = _SPELLINGS[base[0]]
     return Policy(dtype, torch.float32 if "mixed" in parts else dtype)
-
-
-def _lacks_bf16(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return not torch.cuda.is_bf16_supported(including_emulation=False)

@@ -1,5 +1,1 @@
-"""Work on torch's distributed engines, and keep the ranks in agreement."""
-
-from halfstep.ranks.agreement import Ranks
-
-__all__ = ["Ranks"]
+"""Work under DDP and FSDP2, and keep the ranks in agreement."""

@@ -9,22 +9,19 @@ from torch import Tensor
 
 
 class Total(NamedTuple):
+    """What all ranks have found together."""
+
     squares: Tensor
     finite: Tensor
     failed: Tensor  # whether any rank has met an error
 
 
 class Ranks:
-    """Empty until an engine enlists its process group.
-
-    Attributes:
-        error: One that this rank has put off until the step, where the others can hear of it.
-    """
+    """The processes that share a run. Empty until DDP or FSDP enlists its process group."""
 
     def __init__(self) -> None:
         self.groups: list[Any] = []  # one, or one for each dimension of a mesh
         self.device = torch.device("cpu")
-        self.error: Exception | None = None
         self._copies: set[Tensor] = set()
         # Held, or gloo's thread would free them: that needs the GIL, and aborts an exiting process.
         self._latest: list[Any] = []
@@ -60,3 +57,10 @@ class Ranks:
             self._latest.append(dist.all_reduce(values, group=group, async_op=True))
             self._latest[-1].wait()  # on a GPU only the stream waits
         return values
+
+
+def share(value: Any, group: Any) -> Any:
+    """Rank 0's `value`."""
+    box = [value]
+    dist.broadcast_object_list(box, group=group, group_src=0)
+    return box[0]

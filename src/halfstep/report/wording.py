@@ -2,22 +2,11 @@
 
 import math
 
-import torch
-
-_DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return _DTYPES.get(dtype, str(dtype).removeprefix("torch."))
+from halfstep.tensors import size_name
 
 
 def size(count: float | None) -> str:
-    if count is None:
-        return "-"
-    for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
-        if count >= 1024**power:
-            return f"{count / 1024**power:.1f} {unit}"
-    return f"{count:.0f} B" if count else "0"
+    return "-" if count is None else size_name(count) if count else "0"
 
 
 def figure(value: float | None) -> str:

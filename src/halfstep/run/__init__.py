@@ -1,6 +1,5 @@
-"""`prepare` and `Run`, which wire the parts together."""
+"""`prepare` and `Run`: the public face of the engine."""
 
-from halfstep.run.preparing import prepare
-from halfstep.run.running import Run
+from halfstep.run.api import Run, prepare
 
 __all__ = ["Run", "prepare"]

@@ -14,6 +14,8 @@ _PENDING = 256
 
 
 class Bin(NamedTuple):
+    """The scales and the skips of a stretch of steps."""
+
     first: int  # counted from 1
     last: int
     lowest: float
@@ -22,6 +24,8 @@ class Bin(NamedTuple):
 
 
 class ScaleHistory:
+    """The bins, and the steps that are not yet in them."""
+
     def __init__(self) -> None:
         self._pending: list[tuple[Tensor, Tensor | None]] = []
         self._folded, self._width = 0, 1  # in steps

@@ -1,7 +1,7 @@
-"""`LossScaler`: `torch.amp.GradScaler` with a floor, a ceiling, closures and an end to hoping."""
+"""`LossScaler`: `torch.amp.GradScaler` with bounds, closures and a limit on skipped steps."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,15 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import errors
-from halfstep._nested import map_nested
 from halfstep.kernels import Kernels
-from halfstep.kernels.formats import HALF_DTYPES
-from halfstep.scaling.schedule import Schedule, advance
-from halfstep.scaling.skips import SkipWatch
-from halfstep.weights.gradients import SCALED, is_watched, real_values, true_gradient
+from halfstep.scaling.schedule import Scale
+from halfstep.tensors import map_nested
+from halfstep.weights.gradients import inverse_of, is_watched, real_values, times, true_gradient
 from halfstep.weights.rollback import Overflow, undone_on_error
 
-_FP32 = torch.finfo(torch.float32)
+SCALED = "halfstep.scaled"  # marks the backward node of a scaled loss
 
 
 class LossScaler:
@@ -56,12 +54,10 @@ class LossScaler:
                 "write LossScaler(init_scale=...)."
             )
         usable = device is not None and torch.accelerator.is_available()
-        self._device = torch.device(device if device is not None and usable else "cpu")
-        self._enabled = bool(enabled)
         self._kernels = Kernels()
         self._checked: dict[Optimizer, tuple[list[str], Tensor]] = {}
         self._stepped: set[Optimizer] = set()
-        self._set_state(
+        state = dict(  # noqa: C408
             scale=init_scale,
             growth_factor=growth_factor,
             backoff_factor=backoff_factor,
@@ -74,18 +70,35 @@ class LossScaler:
             _backoff_tracker=0,
             _skips=0,
         )
+        home = torch.device(device if device is not None and usable else "cpu")
+        self._core = Scale(home, bool(enabled), state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data, so that pickles name no other class of ours."""
+        core = self._core
+        state = {**vars(self), "_core": (core.device, core.enabled, core.state_dict())}
+        return {key: value for key, value in state.items() if key != "_kernels"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_core" not in state:  # version 1
+            old = {"scale": "_scale", "max_skips": "_max_skips", "_skips": "_skips"}
+            old |= {"_growth_tracker": "_good", "_backoff_tracker": "_bad"}
+            numbers = {key: state.pop(name) for key, name in old.items()}
+            numbers |= state.pop("_schedule")._asdict()
+            state["_core"] = numbers["scale"].device, state.pop("_enabled"), numbers
+            del state["_watch"], state["_device"]
+        vars(self).update(state, _core=Scale(*state["_core"]), _kernels=Kernels())
 
     def scale(self, outputs: Any) -> Any:
         """A tensor, or a collection of them, times the scale; in at least fp32."""
 
         def scaled(tensor: Tensor) -> Tensor:
-            wide = tensor.float() if tensor.dtype in HALF_DTYPES else tensor
-            result = wide * self._scale.to(tensor.device)
+            result = times(tensor, self._core.value)
             if not torch.compiler.is_compiling() and result.grad_fn is not None:
                 result.grad_fn.metadata[SCALED] = True  # type: ignore[index]
             return result
 
-        if not self._enabled:
+        if not self._core.enabled:
             return outputs
         if isinstance(outputs, Tensor | list | tuple | dict):
             return map_nested(scaled, outputs)
@@ -95,7 +108,7 @@ class LossScaler:
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, once in a step."""
-        if not self._enabled:
+        if not self._core.enabled:
             return
         if optimizer in self._checked:
             raise RuntimeError(
@@ -109,7 +122,7 @@ class LossScaler:
 
         A closure must call `scaler.scale(loss).backward()`.
         """
-        if not self._enabled:
+        if not self._core.enabled:
             return optimizer.step(*args, **kwargs)
         if optimizer in self._stepped:
             raise RuntimeError("This optimizer has already stepped. Call update() first.")
@@ -128,10 +141,10 @@ class LossScaler:
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """End the step: adapt the scale, or set it to `new_scale`."""
-        if not self._enabled:
+        if not self._core.enabled:
             return
         if new_scale is not None:
-            self._set_state(**{**self._state(), "scale": new_scale})
+            self._change(scale=new_scale)
         elif not self._checked:
             raise RuntimeError(
                 "update() found no step to learn from. Call step(optimizer) first. The scaler of "
@@ -141,122 +154,62 @@ class LossScaler:
         if new_scale is None:
             squares = torch.cat([sums.to(checked[0][1].device) for _, sums in checked])
             names = [name for some, _ in checked for name in some]
-            self._record(squares.isfinite().all(), squares, lambda: names)
+            self._core.record(squares.isfinite().all(), squares, lambda: names)
 
     def get_scale(self) -> float:
-        return self._scale.item() if self._enabled else 1.0
+        """The scale as a number. This waits for the device."""
+        return self._core.value.item() if self._core.enabled else 1.0
 
     def is_enabled(self) -> bool:
-        return self._enabled
+        """Whether losses are scaled at all."""
+        return self._core.enabled
 
     def get_growth_factor(self) -> float:
-        return self._schedule.growth_factor
+        """What the scale is multiplied by when it grows."""
+        return self._core.schedule.growth_factor
 
     def set_growth_factor(self, new_factor: float) -> None:
-        self._set_state(**{**self._state(), "growth_factor": new_factor})
+        """Change that factor, which is at least 1."""
+        self._change(growth_factor=new_factor)
 
     def get_backoff_factor(self) -> float:
-        return self._schedule.backoff_factor
+        """What the scale is multiplied by when it backs off."""
+        return self._core.schedule.backoff_factor
 
     def set_backoff_factor(self, new_factor: float) -> None:
-        self._set_state(**{**self._state(), "backoff_factor": new_factor})
+        """Change that factor, which is at most 1."""
+        self._change(backoff_factor=new_factor)
 
     def get_growth_interval(self) -> int:
-        return self._schedule.growth_interval
+        """How many finite steps in a row make the scale grow."""
+        return self._core.schedule.growth_interval
 
     def set_growth_interval(self, new_interval: int) -> None:
-        self._set_state(**{**self._state(), "growth_interval": new_interval})
+        """Change that number."""
+        self._change(growth_interval=new_interval)
 
     def state_dict(self) -> dict[str, Any]:
         """Every setting and counter. `GradScaler` can load it, and the other way round."""
-        return self._state() if self._enabled else {}
+        return self._core.state_dict() if self._core.enabled else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if not self._enabled:
+        """Load its own state or a `GradScaler`'s. If that is refused, nothing changes."""
+        if not self._core.enabled:
             return
         if "scale" not in state_dict:
             raise ValueError(
                 "This is not the state of an enabled scaler: it has no 'scale'. Load it into a "
                 "scaler with enabled=False, or start with a new one."
             )
-        state = self._state()
+        state = self._core.state_dict()
         if "min_scale" not in state_dict:  # GradScaler's, which has no bounds
             scale = errors.number("scale", state_dict["scale"], 0)
             bounded = min(max(scale, state["min_scale"]), state["max_scale"])
             state_dict = {**state_dict, "scale": bounded, "_backoff_tracker": 0, "_skips": 0}
-        self._set_state(**{key: state_dict.get(key, value) for key, value in state.items()})
+        self._core.set(**{key: state_dict.get(key, value) for key, value in state.items()})
 
-    def _state(self) -> dict[str, Any]:
-        return {
-            "scale": self._scale.item(),
-            **self._schedule._asdict(),
-            "max_skips": self._max_skips,
-            "_growth_tracker": int(self._good),
-            "_backoff_tracker": int(self._bad),
-            "_skips": int(self._skips),
-        }
-
-    def _set_state(self, **state: Any) -> None:
-        """Checks everything before it changes anything."""
-        floor = errors.number("min_scale", state["min_scale"], _FP32.tiny, _FP32.max)
-        schedule = Schedule(
-            errors.number("growth_factor", state["growth_factor"], 1, _FP32.max),
-            errors.number("backoff_factor", state["backoff_factor"], _FP32.tiny, 1),
-            errors.count("growth_interval", state["growth_interval"]),
-            errors.count("backoff_interval", state["backoff_interval"]),
-            floor,
-            errors.number("max_scale", state["max_scale"], floor),
-        )
-        if schedule.max_scale > _FP32.max:
-            schedule = schedule._replace(max_scale=math.inf)
-        scale = _as_fp32(errors.number("The scale", state["scale"], 0, _FP32.max))
-        if not _as_fp32(floor) <= scale <= _as_fp32(schedule.max_scale):
-            raise ValueError(
-                f"The scale {scale:g} lies outside min_scale={floor:g} and "
-                f"max_scale={schedule.max_scale:g}. Move the scale (init_scale) or the bounds."
-            )
-        max_skips = errors.count("max_skips", state["max_skips"])
-        counters = (
-            # A count at or past a shortened interval would never meet it.
-            min(int(state["_growth_tracker"]), schedule.growth_interval - 1),
-            min(int(state["_backoff_tracker"]), schedule.backoff_interval - 1),
-            int(state["_skips"]),
-        )
-        self._schedule, self._max_skips = schedule, max_skips
-        self._scale = torch.tensor(scale, dtype=torch.float32, device=self._device)
-        self._good, self._bad, self._skips = (
-            torch.tensor(value, dtype=torch.int32, device=self._device) for value in counters
-        )
-        self._watch = SkipWatch(counters[2])
-
-    def _record(self, finite: Tensor, squares: Tensor, names: Callable[[], Sequence[str]]) -> None:
-        """Learn from one step, given the sums of squares of the gradients that `names` lists."""
-        if finite.device != self._device:
-            self._device = finite.device
-            self._set_state(**self._state())
-        if self._enabled:
-            self._scale, self._good, self._bad = advance(
-                self._schedule, self._scale, self._good, self._bad, finite
-            )
-        self._skips = torch.where(finite, 0, self._skips + 1)
-        if self._watch.reached(self._skips, self._max_skips):
-            raise FloatingPointError(self._hopeless(names(), squares))
-
-    def _hopeless(self, names: Sequence[str], squares: Tensor) -> str:
-        sums = squares.tolist()
-        bad = [name for name, total in zip(names, sums, strict=True) if not math.isfinite(total)]
-        where = f"of {errors.listing(bad or names)} are not finite"
-        cure = "Look for NaN or inf in the data and the loss, and try a lower learning rate."
-        if self._enabled:
-            where += f" at a loss scale of {self.get_scale():g}"
-            if self.get_scale() > _as_fp32(self._schedule.min_scale):
-                cure += " The scale had not reached its floor: lower init_scale or raise max_skips."
-            cure += " If fp32 trains well, use bf16 or keep the module at fault in fp32."
-        return (
-            f"{int(self._skips)} steps in a row were skipped: the gradients {where}. The weights "
-            f"are as the last good step left them. {cure} To find the cause and a cure, print "
-            "halfstep.diagnose(model, closure), with a closure that returns this batch's loss."
-        )
+    def _change(self, **settings: Any) -> None:
+        self._core.set(**{**self._core.state_dict(), **settings})
 
     def _unscale(self, optimizer: Optimizer) -> Tensor:
         """Returns each gradient's sum of squares, and keeps it for `update`."""
@@ -278,13 +231,12 @@ class LossScaler:
                 "The optimizer's parameters have no gradients. Call "
                 "`scaler.scale(loss).backward()` first."
             )
-        inverse = self._scale.double().reciprocal().float()
+        inverse = inverse_of(self._core.value)
         with torch.no_grad():
             for weight in named:
-                if weight.grad.layout is torch.strided and weight.grad.dtype not in HALF_DTYPES:
-                    weight.grad.mul_(inverse.to(weight.device))
-                else:
-                    weight.grad = true_gradient(weight.grad, inverse).to(weight.grad.dtype)
+                grad = weight.grad
+                multiply = times if grad.layout is torch.strided else true_gradient
+                weight.grad = multiply(grad, inverse, reuse=True).to(grad.dtype)
             squares = self._kernels.sum_squares([real_values(weight.grad) for weight in named])
         self._checked[optimizer] = (list(named.values()), squares)
         return squares
@@ -308,5 +260,6 @@ class LossScaler:
             return None
 
 
-def _as_fp32(value: float) -> float:
-    return torch.tensor(value, dtype=torch.float32).item()
+def scale_of(scaler: LossScaler) -> Scale:
+    """For the run that moves it. A function, because every member of the class is public."""
+    return scaler._core

@@ -1,6 +1,7 @@
-"""One step of a run, as a chain of stages."""
+"""The engine that sets a run up and steps it, and the state of the step under way."""
 
+from halfstep.stepping.engine import Engine
+from halfstep.stepping.models import Options
 from halfstep.stepping.result import Step
-from halfstep.stepping.stages import Stepper
 
-__all__ = ["Step", "Stepper"]
+__all__ = ["Engine", "Options", "Step"]

@@ -1,4 +1,4 @@
-"""What `Run.step` returns."""
+"""What `Run.step` returns. Pickles name this module."""
 
 from torch import Tensor
 
@@ -31,3 +31,8 @@ class Step:
             f"Step(applied={self.applied}, grad_norm={self.grad_norm:.6g}, "
             f"loss_scale={self.loss_scale:g})"
         )
+
+
+def norm_on_device(step: Step) -> Tensor:
+    """For a trainer that logs it later. A function, because every member of the class is public."""
+    return step._grad_norm

@@ -1,1 +1,1 @@
-"""What halfstep holds for a model's tensors: masters, gradients, ties and running statistics."""
+"""What halfstep holds for a model's tensors: weights, masters, moments and gradients."""

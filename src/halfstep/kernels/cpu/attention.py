@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from halfstep.kernels.attention import laid_out_like
-from halfstep.kernels.cpu import team
+from halfstep.kernels.cpu import job_queue
 from halfstep.kernels.cpu.attention_blocks import QUERIES, attend, attend_back, scratch_size
 from halfstep.kernels.cpu.emitting import span_of
-from halfstep.kernels.cpu.formats import KINDS
+from halfstep.kernels.formats import KINDS
 
 
 def forward(
@@ -73,7 +73,7 @@ def _launch(tensors: list[Any], causal: bool, scale: float, backward: bool) -> N
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(layouts: Any, causal: bool, scale: float, backward: bool, threads: int) -> team.Plan:
+def _plan(layouts: Any, causal: bool, scale: float, backward: bool, threads: int) -> job_queue.Plan:
     (dtype, (batch, heads, length, width), _), (_, (_, key_heads, key_count, _), _) = layouts[:2]
     arguments = [heads, length, key_count, width, causal]
     arguments += struct.unpack("q", struct.pack("d", scale))
@@ -85,4 +85,4 @@ def _plan(layouts: Any, causal: bool, scale: float, backward: bool, threads: int
     else:
         span = span_of(attend, KINDS[dtype])
     scratch = scratch_size(key_count, width, backward)
-    return team.Plan(span, arguments, batch * heads, scratch, threads)
+    return job_queue.Plan(span, arguments, batch * heads, scratch, threads)

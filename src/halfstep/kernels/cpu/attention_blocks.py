@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from halfstep.kernels.cpu import team
+from halfstep.kernels.cpu import job_queue
 from halfstep.kernels.cpu.emitting import LANES, Array, Variable, loop, sweep, when
 from halfstep.kernels.cpu.formats import FP32, Floats
 from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, transposed
@@ -51,7 +51,7 @@ class _Head:
     """What both passes do for one head after another."""
 
     def __init__(self, kind: int, tensors: int, given: tuple[Value, ...]) -> None:
-        self._kind, self._member = kind, team.Member(*given)
+        self._kind, self._member = kind, job_queue.Member(*given)
         self._arguments = [self._member.arguments[i] for i in range(_SIZES + _FIELDS * tensors)]
         self._addresses = [self._member.addresses[i] for i in range(tensors)]
         self._heads, self._length, self.key_count, self.width = self._arguments[:4]

@@ -1,19 +1,49 @@
 """`kernels.formats`, for a vector of elements. Conversions use integers, which every CPU has."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
+from llvmlite import ir
 
-from halfstep.kernels.cpu.emitting import Array
-from halfstep.kernels.cpu.narrowing import narrowed
-from halfstep.kernels.cpu.values import F32, I8, I16, I32, Operand, Value, minimum, where
-from halfstep.kernels.formats import FP16_LARGEST, FP16_SMALLEST_NORMAL, INFINITY, REBIAS
-
-FP32, BF16, FP16 = range(3)
-KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.float16: FP16}
+from halfstep.kernels.cpu.emitting import FEATURES, LANES, Array
+from halfstep.kernels.cpu.values import F32, I8, I16, I32, Operand, Value, call_llvm, minimum, where
+from halfstep.kernels.formats import (
+    BF16,
+    FP16,
+    FP16_LARGEST,
+    FP16_SMALLEST_NORMAL,
+    FP32,
+    INFINITY,
+    REBIAS,
+)
 
 SIZE_BITS, _SIGN_BIT = 0x7FFFFFFF, -0x80000000
 _FP16_OVERFLOW = 0x47800000  # the bits of 2**16
+BATCH = 32  # lanes that are narrowed together: a register of bytes, which takes fewest shuffles
+
+
+def narrowed(value: Value, kind: Any, *, signed: bool) -> Value:
+    """To `I8` or `I16`. Every lane must fit: one that does not is cut or saturates, by the CPU.
+
+    AVX2 narrows within each half of a register. LLVM puts the halves back in order after every
+    step, where once at the end is enough.
+    """
+    if value.lanes != BATCH or LANES != 8 or "+avx2" not in FEATURES:
+        return value.to(kind)
+    a, b, c, d = (value.pick(range(first, first + LANES)) for first in range(0, BATCH, LANES))
+    sign = "ss" if signed else "us"
+    if kind == I16:
+        low, high = _pack(f"{sign}dw", I16, a, b), _pack(f"{sign}dw", I16, c, d)
+        return low.pick(_runs_of_four(0, 2, 1, 3, 4, 6, 5, 7), high)
+    low, high = _pack("ssdw", I16, a, b), _pack("ssdw", I16, c, d)
+    return _pack(f"{sign}wb", I8, low, high).pick(_runs_of_four(0, 4, 1, 5, 2, 6, 3, 7))
+
+
+def _pack(form: str, kind: Any, first: Value, second: Value) -> Value:
+    return call_llvm(f"x86.avx2.pack{form}", ir.VectorType(kind, 2 * first.lanes), first, second)
+
+
+def _runs_of_four(*order: int) -> list[int]:
+    return [4 * run + lane for run in order for lane in range(4)]
 
 
 class Floats:
@@ -69,6 +99,8 @@ def _completed_bf16(value: Value, remainder: Value) -> Value:
 
 
 class ExactMasters(NamedTuple):
+    """Weights with their exact extras, read and written as fp32."""
+
     weights: Floats
     extra: Value  # its address
 
@@ -94,6 +126,8 @@ class ExactMasters(NamedTuple):
 
 
 class CompactMasters(NamedTuple):
+    """Weights with their int8 remainders, read as fp32 and rounded by noise when written."""
+
     weights: Floats
     extra: Array
 

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-# A span is a kernel's share for one thread. `launch` and `team` say what its four integers mean.
+# A span is a kernel's share for one thread. `launch` and `job_queue` say what it is given.
 SPAN_SIGNATURE = types.float64(types.int64, types.int64, types.int64, types.int64)
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 

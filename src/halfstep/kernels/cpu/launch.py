@@ -1,18 +1,27 @@
-"""Run the spans of a table over fixed chunks, on as many threads as torch uses.
+"""Launch the norm and the update over a table of tensors, on as many threads as torch uses.
 
-A span gets the address of its row, the elements [start, stop), and the address of the scalars.
+Each tensor is split into fixed chunks. The span that serves one gets the address of its row, the
+elements [start, stop), and the address of the launch's numbers.
 """
 
 import functools
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
 from numba import njit
+from torch import Tensor
 
-from halfstep.kernels.cpu import threads
+from halfstep.kernels import reference
+from halfstep.kernels.cpu import threads, update_loops
 from halfstep.kernels.cpu.compiling import compiled
+from halfstep.kernels.cpu.emitting import span_of
 from halfstep.kernels.cpu.threads import RESULT, blank_calls, make_calls
+from halfstep.kernels.formats import FP32, KINDS
+from halfstep.kernels.layout import Slot, addresses, is_dense
+from halfstep.kernels.rules import Rule, trace
 
 SPAN, SIZE = range(2)  # the first columns of a launch table
 
@@ -46,12 +55,48 @@ def _driver(parallel: bool) -> Any:
     return compiled(compiler, drive, parallel, parallel=parallel)
 
 
-def as_table(rows: list[tuple[int, ...]]) -> np.ndarray:
+def _table(rows: list[tuple[int, ...]]) -> np.ndarray:
     return np.fromiter(chain.from_iterable(rows), np.int64).reshape(len(rows), -1)
 
 
-def launch(table: np.ndarray, scalars: tuple[float, ...] = ()) -> np.ndarray:
+def _launch(table: np.ndarray, scalars: tuple[float, ...] = ()) -> np.ndarray:
     """Returns, for each row, the sum of what its span returned."""
     sums, shared = np.zeros(len(table)), sum(table[:, SIZE].tolist()) >= _LEAST_TO_SHARE
     threads.run(_driver, table, np.array(scalars, np.float64), sums, shared=shared)
     return sums
+
+
+def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
+    packed = [tensor if is_dense(tensor) else tensor.contiguous() for tensor in tensors]
+    span = {
+        dtype: span_of(update_loops.sum_squares, KINDS.get(dtype, FP32)).address
+        for dtype in {tensor.dtype for tensor in packed}
+    }
+    rows: list[tuple[int, ...]] = [
+        (span[t.dtype], t.numel() if t.dtype in KINDS else 0, t.data_ptr()) for t in packed
+    ]
+    sums = torch.from_numpy(_launch(_table(rows)))
+    if not span.keys() <= KINDS.keys():
+        others = [index for index, tensor in enumerate(packed) if tensor.dtype not in KINDS]
+        sums[others] = reference.sum_squares([packed[index] for index in others])
+    return sums
+
+
+def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor) -> None:
+    if not (slots and applied.item()):
+        return
+    formula, numbers = trace(rule)
+    dense, rows, scattered = addresses(slots)
+    if dense:
+        body = update_loops.exact if dense[0].seed is None else update_loops.compact
+        dtypes = [(slot.weight.dtype, slot.grad.dtype) for slot in dense]
+        span = {key: span_of(body, formula, *map(KINDS.get, key)).address for key in set(dtypes)}
+        table = _table([(span[key], *row) for key, row in zip(dtypes, rows, strict=True)])
+        if dense[0].step is not None:
+            counts = table.copy()
+            counts[:, SPAN], counts[:, SIZE] = span_of(update_loops.advance_step).address, 1
+            _launch(counts)
+        _launch(table, (multiplier.item(), *numbers))
+        # Lets autograd notice a graph that still needs the old weights.
+        torch.autograd.graph.increment_version([slot.weight for slot in dense])
+    reference.update(rule, scattered, multiplier, applied)

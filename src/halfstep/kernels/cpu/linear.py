@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.kernels.cpu.job_queue import Plan
 from halfstep.kernels.cpu.linear_blocks import Product, plan
-from halfstep.kernels.cpu.team import Plan
 from halfstep.kernels.pages import in_huge_pages
 
 Layout = tuple[torch.Size, tuple[int, ...]]

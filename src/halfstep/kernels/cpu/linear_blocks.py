@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from halfstep.kernels.cpu import team
+from halfstep.kernels.cpu import job_queue
 from halfstep.kernels.cpu.emitting import (
     LANES,
     Array,
@@ -22,9 +22,10 @@ from halfstep.kernels.cpu.emitting import (
     sweep,
     when,
 )
-from halfstep.kernels.cpu.formats import KINDS, Floats
+from halfstep.kernels.cpu.formats import Floats
 from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, transposed
 from halfstep.kernels.cpu.values import F32, I64, Value, constant, minimum, where
+from halfstep.kernels.formats import KINDS
 
 _ROWS = 3 * LANES // 4  # of a tile: its sums then fill three quarters of the registers
 _DEPTH, _MOST_ROWS, _MOST_COLUMNS = 256, 384, 512  # of a block
@@ -85,7 +86,7 @@ class _Operand(NamedTuple):
 
 
 def _products(kind: int, *given: Value) -> None:
-    member = team.Member(*given)
+    member = job_queue.Member(*given)
     addresses = member.addresses
     most_rows, most_columns = member.arguments[0], member.arguments[1]
     lefts, rights = member.scratch(most_rows * _DEPTH), member.scratch(most_columns * _DEPTH)
@@ -141,7 +142,7 @@ def _blocks(rows: int, columns: int, threads: int) -> tuple[int, int, int]:
             across += 1
 
 
-def plan(dtype: torch.dtype, products: list[Product], threads: int) -> team.Plan:
+def plan(dtype: torch.dtype, products: list[Product], threads: int) -> job_queue.Plan:
     """One launch for all of them."""
     work = sum(each.rows * each.columns * each.depth for each in products)
     threads = min(threads, 1 + work // _WORK_FOR_A_THREAD)
@@ -154,4 +155,4 @@ def plan(dtype: torch.dtype, products: list[Product], threads: int) -> team.Plan
         jobs += count
     scratch = (most_rows + most_columns) * _DEPTH + most_rows * most_columns
     span = span_of(_products, KINDS[dtype])
-    return team.Plan(span, [most_rows, most_columns, *arguments], jobs, scratch, threads)
+    return job_queue.Plan(span, [most_rows, most_columns, *arguments], jobs, scratch, threads)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numba import cfunc, njit, prange
 
-from halfstep import _torch
+from halfstep import internals
 from halfstep.kernels.cpu.compiling import compiled
 from halfstep.kernels.cpu.intrinsics import (
     call_parallel,
@@ -66,7 +66,7 @@ def _worker() -> Any:
 
 @functools.cache
 def _openmp() -> int:
-    entry = _torch.openmp_entry()
+    entry = internals.openmp_entry()
     return 0 if entry is None else ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 

@@ -38,6 +38,8 @@ def _comparison(sign: str) -> Any:
 
 
 class Value:
+    """A scalar or a vector in the code that `builder` is writing."""
+
     def __init__(self, builder: Any, raw: Any) -> None:
         self.builder, self.raw = builder, raw
         self.lanes: int = getattr(raw.type, "count", 1)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from halfstep.kernels import formats
 
-FP32, BF16, FP16 = map(tl.constexpr, range(3))
+FP32, BF16, FP16 = map(tl.constexpr, (formats.FP32, formats.BF16, formats.FP16))
 
 _REBIAS = tl.constexpr(formats.REBIAS)
 _SMALLEST_NORMAL = tl.constexpr(formats.FP16_SMALLEST_NORMAL)

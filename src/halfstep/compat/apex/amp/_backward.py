@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import _torch
 from halfstep.compat.apex.amp._amp_state import _amp_state
 from halfstep.compat.apex.amp._optimizers import stash_of
 from halfstep.compat.apex.amp._stash import Stash
 from halfstep.compat.apex.amp._switch import disable_casts
 from halfstep.compat.apex.amp.scaler import LossScaler
 from halfstep.kernels import Kernels
-from halfstep.weights.gradients import real_values, true_gradient
+from halfstep.weights.gradients import real_values, times, true_gradient
 
 
 @contextmanager
@@ -108,9 +107,7 @@ class ScaledPass:
                 weight.grad = _times(grad, _factor(self._scale, carried)).to(grad.dtype)
         else:
             # A view may be DDP's bucket, which this pass will write to.
-            self._aside[weight] = (
-                grad.clone() if grad is not None and _torch.is_view(grad) else grad
-            )
+            self._aside[weight] = grad.clone() if grad is not None and grad._is_view() else grad
             weight.grad = None
 
     def __exit__(self, kind: Any, *error: Any) -> None:
@@ -169,10 +166,7 @@ def _factor(wanted: float, carried: float) -> Tensor:
 
 
 def _times(grad: Tensor, factor: Tensor) -> Tensor:
-    """In fp32. A dense fp32 gradient is changed in place."""
-    if grad.layout is not torch.strided:
-        return true_gradient(grad, factor)
-    return grad.float() * factor if grad.requires_grad else grad.float().mul_(factor)
+    return (times if grad.layout is torch.strided else true_gradient)(grad, factor, reuse=True)
 
 
 def _plus(total: Tensor, earlier: Tensor | None) -> Tensor:

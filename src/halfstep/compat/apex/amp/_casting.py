@@ -9,10 +9,10 @@ from torch import Tensor
 
 from halfstep.compat.apex.amp import _arithmetic
 from halfstep.compat.apex.amp._switch import disable_casts
-from halfstep.kernels.formats import HALF_DTYPES
 from halfstep.ops import wide
-from halfstep.ops.casts import CASTABLE, cast, operands
-from halfstep.precision.rules import Args, Func, Kwargs
+from halfstep.ops.casts import cast, operands
+from halfstep.precision.cast_rules import Args, Func, Kwargs
+from halfstep.tensors import CASTABLE, HALF
 
 Rule = Callable[["Caster", str, Func, Args, Kwargs], Any]
 
@@ -73,7 +73,7 @@ class Caster:
 
     def promote_in_place(self, name: str, func: Func, args: Args, kwargs: Kwargs) -> Any:
         """Round the result, and not the operands: in fp16, a divisor of 1e5 is infinite."""
-        narrow = bool(args) and self.takes(args[0]) and args[0].dtype in HALF_DTYPES
+        narrow = bool(args) and self.takes(args[0]) and args[0].dtype in HALF
         if narrow and len(self._dtypes(args, kwargs)) > 1:
             return args[0].copy_(self.single(name, func, args, kwargs))
         return self.match_self(name, func, args, kwargs)

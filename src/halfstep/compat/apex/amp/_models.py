@@ -1,34 +1,33 @@
 """Convert a model's weights, and cast what goes into and comes out of its `forward`."""
 
 import copy
-import inspect
 import warnings
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halfstep import _torch
-from halfstep._overrides import overrides_of
+from halfstep import internals
 from halfstep.compat.apex.amp import _arithmetic
-from halfstep.weights.masters import Masters
+from halfstep.weights.state import ParameterState
+from halfstep.wrappers import Copier, Layer, Wrapper, layers_of, wrap
 
 _LEFT_WHOLE = (Tensor, str, bytes, bytearray, range, type, np.ndarray, np.generic, Iterator)
 
 
 def is_affine_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, _torch.BatchNorm) and module.affine
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.affine
 
 
 def convert_own_tensors(module: nn.Module, dtype: torch.dtype) -> None:
-    for weight in _torch.own_parameters(module).values():
+    for weight in internals.own_parameters(module).values():
         if nn.parameter.is_lazy(weight):
             weight.data = weight.data.to(dtype)
         elif weight.is_floating_point():
-            Masters().store_as(weight, dtype, with_master=False)
+            ParameterState(weight).store_as(dtype, with_master=False)
     for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
         if buffer.is_floating_point():
             buffer.data = buffer.data.to(dtype)
@@ -50,7 +49,7 @@ def add_wide_arithmetic(model: nn.Module) -> None:
         for module in model.modules():
             narrow = any(w.dtype is torch.float16 and w.is_cpu for w in module.parameters())
             if narrow and not isinstance(module, torch.jit.ScriptModule):
-                Forward.of(module).wide = True
+                Casts.of(module).wide = True
 
 
 def widen_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -61,49 +60,32 @@ def widen_state(module: nn.Module, state: dict[str, Any], prefix: str, metadata:
             state[key] = value.float()
 
 
-class Forward:
-    """Stands in for a module's `forward`. Copies, pickles and replicas get one of their own."""
+class Casts(Layer):
+    """What amp does around a module's `forward`. Copies, pickles and replicas keep it.
 
-    def __init__(self, module: nn.Module, shadowed: Callable[..., Any] | None) -> None:
-        self.module, self.shadowed = module, shadowed
-        self.inputs: torch.dtype | None = None
-        self.outputs: torch.dtype | None = None
-        self.wide = self.off_host = False
+    Pickles name this class, so its place and its arguments must never change.
+    """
+
+    inherited = True
+
+    def __init__(
+        self, inputs: Any = None, outputs: Any = None, wide: bool = False, off_host: bool = False
+    ) -> None:
+        self.inputs, self.outputs, self.wide, self.off_host = inputs, outputs, wide, off_host
 
     @classmethod
-    def of(cls, module: nn.Module) -> "Forward":
-        """It goes beneath the core's stand-ins, such as `recompute`'s, which must stay in sight."""
-        above = list(overrides_of(module, "forward"))
-        current = above[-1].shadowed if above else vars(module).get("forward")
-        if isinstance(current, cls):
-            return current
-        defined = inspect.getattr_static(type(module), "forward")
-        if current is None and not inspect.isfunction(defined):  # static, or scripted
-            current = above[-1].inner if above else module.forward
-        forward = cls(module, current)
-        forward._attach()
-        if above:
-            above[-1].inner = above[-1].shadowed = forward
-            vars(module)["forward"] = above[0]
-        return forward
+    def of(cls, module: nn.Module) -> "Casts":
+        found = (x for x in layers_of(module, cls) if x.wrapper is vars(module).get("forward"))
+        return next(found, None) or wrap(module, cls())
 
-    def _attach(self) -> None:
-        vars(self.module).update({"forward": self, _torch.REPLICATE_METHOD: _Replicate(self)})
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:  # also gives `inspect` the signature
-        if self.shadowed is not None:
-            return self.shadowed
-        return type(self.module).forward.__get__(self.module, type(self.module))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Casts, (self.inputs, self.outputs, self.wide, self.off_host)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.inputs is not None:
             args, kwargs = self._cast((args, kwargs), self.inputs)
         with _arithmetic.wide_arithmetic(self.wide):
-            if self.shadowed is None:  # unbound: torch.compile takes a bound one for this object
-                result = type(self.module).forward(self.module, *args, **kwargs)
-            else:
-                result = self.shadowed(*args, **kwargs)
+            result = self.inner(*args, **kwargs)
         return result if self.outputs is None else self._cast(result, self.outputs)
 
     def _cast(self, value: Any, dtype: torch.dtype) -> Any:
@@ -137,17 +119,19 @@ def _rebuilt(container: Any, before: list[Any], after: list[Any]) -> Any:
     return make(dict(after) if isinstance(container, Mapping) else after)
 
 
-class _Replicate:
-    """DataParallel copies a module's attributes as they are, so its replicas need rebinding."""
+class Forward(Wrapper):
+    """Pickles of version 1 hold one of these for a wrapper with `Casts`."""
 
-    def __init__(self, forward: Forward) -> None:
-        self.forward = forward
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        module, shadowed = state.pop("module"), state.pop("shadowed")
+        if shadowed is not None:
+            vars(module)["forward"] = shadowed
+        super().__init__(module, "forward")
+        wrap(module, Casts(**state))
 
-    def __call__(self) -> nn.Module:
-        module = self.forward.module
-        replica = getattr(type(module), _torch.REPLICATE_METHOD)(module)
-        if vars(replica).get("forward") is self.forward:
-            forward = copy.copy(self.forward)
-            forward.module = replica
-            forward._attach()
-        return replica
+
+class _Replicate(Copier):
+    """They also hold one of these for the `Copier` that serves DataParallel."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__init__(state["forward"].module, internals.REPLICATE_METHOD, ())

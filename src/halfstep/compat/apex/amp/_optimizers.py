@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import _torch_optim
-from halfstep._nested import map_nested
 from halfstep.compat.apex.amp._amp_state import maybe_print
 from halfstep.compat.apex.amp._stash import Stash
 from halfstep.compat.apex.amp._switch import disable_casts
 from halfstep.compat.apex.parallel.LARC import LARC
-from halfstep.optim._optimizers import Fused
-from halfstep.optim._state import ExactState
-from halfstep.weights.masters import Masters
+from halfstep.internals import optim as optim_internals
+from halfstep.optim.optimizers import Fused
+from halfstep.optim.state_dict import StateDictHooks
+from halfstep.tensors import map_nested
+from halfstep.weights.state import States
 
 
 def innermost(optimizer: Any) -> Any:
@@ -37,18 +37,18 @@ def attach(optimizer: Any, with_masters: bool, converted: bool) -> None:
     methods = _Methods(stash)
     for name in ("step", "zero_grad", "add_param_group"):
         setattr(optimizer, name, _as_method(getattr(methods, name), optimizer))
-    _torch_optim.tell_schedulers_step_is_counted(optimizer.step.__func__)
+    optimizer.step.__func__._wrapped_by_lr_sched = True  # it calls `mark_stepped` itself
     optimizer._amp_lazy_init = optimizer._lazy_init_maybe_master_weights = stash.set_up
     optimizer._master_params_to_model_params = stash.masters_to_model
 
 
 def _keep_state_exact(optimizer: Any) -> None:
     """Have state that is loaded before set-up keep its bits."""
-    if not _torch_optim.takes_hooks(optimizer):
-        for inner in _torch_optim.wrapped_by(optimizer):
+    if not optim_internals.takes_hooks(optimizer):
+        for inner in optim_internals.wrapped_by(optimizer):
             _keep_state_exact(inner)
     elif not isinstance(optimizer, Fused):
-        ExactState(optimizer, Masters())
+        StateDictHooks(States()).attach(optimizer)
 
 
 def _as_method(function: Callable[..., Any], optimizer: Any) -> types.MethodType:
@@ -86,7 +86,7 @@ class _Methods:
                 "amp cannot step with a closure on master weights, or after an overflow. Call "
                 "the closure yourself and then step(), or use halfstep.prepare, which takes one."
             )
-        _torch_optim.mark_stepped(innermost(stash.optimizer))
+        optim_internals.mark_stepped(innermost(stash.optimizer))
         if stash.already_patched:
             return self._skip()
         if stash.params_have_scaled_gradients and any(w.grad is not None for w in stash.weights()):

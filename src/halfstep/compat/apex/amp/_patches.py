@@ -4,19 +4,19 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep import _torch
 from halfstep.compat.apex.amp import _arithmetic
 from halfstep.compat.apex.amp._casting import Caster, Rule
 from halfstep.compat.apex.amp._switch import this_thread
 from halfstep.compat.apex.amp.lists import functional_overrides, tensor_overrides, torch_overrides
 from halfstep.precision import table
+from halfstep.stepping import Engine
 
 # Torch computes these in the wider dtype and writes to the left side, which no rule improves on.
 _AUGMENTED = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__")
@@ -53,8 +53,8 @@ def listed_patches(allow_banned: bool, emulated: bool) -> Iterator[Patch]:
     for name, message in functional_overrides.BANNED_FUNCS:
         ban = functools.partial(Caster.banned, message=message)
         yield Patch(F, name, Caster.single if allow_banned else ban)
-    yield from (Patch(_torch.RNN_FUNCTIONS, name, Caster.half) for name in _CELLS)
-    yield from (Patch(_torch.RNN_FUNCTIONS, name, Caster.recurrent) for name in table.RECURRENT)
+    yield from (Patch(torch._VF, name, Caster.half) for name in _CELLS)
+    yield from (Patch(torch._VF, name, Caster.recurrent) for name in table.RECURRENT)
     yield Patch(nn.RNNBase, "check_input", Caster.check_recurrent_input)
     # Attention's fused inference path needs one dtype throughout. Autocast turns it off too.
     yield Patch(torch.backends.mha, "get_fastpath_enabled", lambda *_: False)
@@ -78,13 +78,15 @@ def under_rule(
 def apply(patches: Sequence[Patch], current: Callable[[], Caster | None]) -> ExitStack:
     """Closing the result undoes it all."""
     with ExitStack() as undo:
+        for name in ("add_models", "backward"):  # these casts would override a run's policy
+            undo.callback(setattr, Engine, name, getattr(Engine, name))
+            setattr(Engine, name, _refuse_native_run)
         for owner, name, rule in {(id(p.owner), p.name): p for p in patches}.values():
             original = getattr(owner, name, None)
             if original is None:
                 continue
             ruled = under_rule(original, name, rule, current)
-            wrapper = undo.enter_context(_torch.scripted_as(ruled, original))
-            vars(wrapper)["_amp_patch"] = True  # which a native run looks for, to refuse it
+            wrapper = undo.enter_context(_scripted_as(ruled, original))
             stored = inspect.getattr_static(owner, name, None)
             if isinstance(owner, type) and not _binds_instance(stored):
                 wrapper = staticmethod(wrapper)
@@ -95,6 +97,34 @@ def apply(patches: Sequence[Patch], current: Callable[[], Caster | None]) -> Exi
         return undo.pop_all()
 
 
+def _refuse_native_run(*_: object, **__: object) -> None:
+    raise RuntimeError(
+        "halfstep.prepare replaces apex.amp, and cannot work beside it. Leave out amp.initialize "
+        "and amp.init. If O1 was for another model, end it first with "
+        "amp._amp_state.handle._deactivate()."
+    )
+
+
 def _binds_instance(stored: object) -> bool:
     unbound = (staticmethod, classmethod, types.ClassMethodDescriptorType)
     return hasattr(stored, "__get__") and not isinstance(stored, unbound)
+
+
+@contextmanager
+def _scripted_as(wrapper: Any, original: Any) -> Iterator[Any]:
+    """Yields `wrapper`, which must use no global, such that TorchScript sees `original`."""
+    if (
+        original is nn.functional.interpolate
+    ):  # overloaded, and so compiled in the wrapper's globals
+        moved = types.FunctionType(
+            wrapper.__code__, vars(nn.functional), closure=wrapper.__closure__
+        )
+        wrapper = functools.update_wrapper(moved, original)
+    builtins = torch.jit._builtins._get_builtin_table()
+    if id(original) in builtins:
+        builtins[id(wrapper)] = builtins[id(original)]
+    wrapper.__prepare_scriptable__ = lambda: original
+    try:
+        yield wrapper
+    finally:
+        builtins.pop(id(wrapper), None)

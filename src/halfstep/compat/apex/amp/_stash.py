@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from halfstep import _torch
-from halfstep._nested import map_nested
-from halfstep._torch_optim import wrapped_by
+from halfstep import internals
 from halfstep.compat.apex.amp._spot_check import SpotCheck
+from halfstep.internals.optim import wrapped_by
 from halfstep.kernels.formats import read_master, round_to
-from halfstep.optim._stand_ins import weights_of
-from halfstep.optim._state import _at_least_fp32
+from halfstep.optim.fused import weights_of
+from halfstep.tensors import at_least_fp32, map_nested
 
 _with_masters: "weakref.WeakSet[Stash]" = weakref.WeakSet()
 
@@ -88,11 +87,11 @@ class Stash:
                 if weight.dtype is torch.float16 and weight.requires_grad:
                     if weight not in self.masters:
                         self.masters[weight] = weight.detach().float().requires_grad_()
-                        self._versions[weight] = _torch.version(weight)
+                        self._versions[weight] = internals.version(weight)
                     group[index] = master = self.masters[weight]
                     for state in states:
                         if weight in state:
-                            state[master] = map_nested(_at_least_fp32, state.pop(weight))
+                            state[master] = map_nested(at_least_fp32, state.pop(weight))
                 elif drops_gradients:
                     weight.grad = None
         sources = {master: weight for weight, master in self.masters.items()}
@@ -117,21 +116,21 @@ class Stash:
         for weight, witness in list(self._witnesses.items()):
             grad = weight.grad
             if grad is not None:
-                touched = grad is not witness.grad() or _torch.version(grad) != witness.version
+                touched = grad is not witness.grad() or internals.version(grad) != witness.version
                 had_values = thorough and witness.squares is not None and witness.squares != 0
                 if not (touched or had_values) or grad.any():
                     continue
             self.set_sum(weight, None)
 
     def follow_edit(self, weight: Tensor, restart: bool = False) -> None:
-        if weight in self.masters and _torch.version(weight) != self._versions[weight]:
+        if weight in self.masters and internals.version(weight) != self._versions[weight]:
             master = self.masters[weight].detach()
             if restart:
                 self._displaced.pop(weight, None)
                 master.copy_(weight.detach())
             else:
                 self._merge_edit(weight, master)
-            self._versions[weight] = _torch.version(weight)
+            self._versions[weight] = internals.version(weight)
             if self.spot_check is not None and self.spot_check.weight is weight:
                 self.spot_check = SpotCheck(weight, master)
 
@@ -148,7 +147,7 @@ class Stash:
         self._displaced.clear()
         for weight, master in self.masters.items():
             weight.detach().copy_(master.detach())
-            self._versions[weight] = _torch.version(weight)
+            self._versions[weight] = internals.version(weight)
         if self.masters:
             self.spot_check = SpotCheck(
                 *list(self.masters.items())[self._steps % len(self.masters)]
@@ -169,7 +168,7 @@ class Stash:
     def witness(self, weight: Tensor, squares: Tensor | None = None) -> None:
         if weight.grad is not None and self.sum_of(weight) is not None:
             grad = weight.grad
-            self._witnesses[weight] = _Witness(weakref.ref(grad), _torch.version(grad), squares)
+            self._witnesses[weight] = _Witness(weakref.ref(grad), internals.version(grad), squares)
 
     def clear_sums(self) -> None:
         for weight in self.masters:

@@ -21,9 +21,9 @@ from halfstep.compat.apex.amp.handle import start_casting
 from halfstep.compat.apex.amp.scaler import LossScaler
 from halfstep.compat.apex.fp16_utils.fp16_optimizer import FP16_Optimizer
 from halfstep.compat.apex.parallel.LARC import LARC
-from halfstep.optim._stand_ins import weights_of
+from halfstep.optim.fused import weights_of
+from halfstep.weights.attachment import states_of
 from halfstep.weights.gradients import is_watched
-from halfstep.weights.storage import is_stored
 
 __getattr__ = refusal(__name__)
 
@@ -197,7 +197,7 @@ def _refuse_prepared(models: list[nn.Module], optimizers: list[Any]) -> None:
     modules = [module for model in models for module in model.modules()]
     weights: list[torch.Tensor] = [weight for model in models for weight in model.parameters()]
     weights += [weight for optimizer in optimizers for weight in weights_of(optimizer)]
-    if any(map(is_stored, modules)) or any(map(is_watched, weights)):
+    if any(states_of(module) is not None for module in modules) or any(map(is_watched, weights)):
         raise RuntimeError(
             "This model or optimizer has been through halfstep.prepare, which replaces amp. "
             "Leave out amp.initialize, or call the run's detach() first."
@@ -234,7 +234,7 @@ def _prepare_model(
     if dtype is not None:
         _models.convert(model, dtype, bool(options.keep_batchnorm_fp32))
     if dtype or outputs:
-        forward = _models.Forward.of(model)
+        forward = _models.Casts.of(model)
         forward.inputs, forward.outputs = dtype, outputs or torch.float32
         forward.off_host = off_host
     for module in model.modules():

@@ -11,7 +11,7 @@ from halfstep.compat._imports import not_provided, refusal
 from halfstep.compat.apex.amp._backward import ScaledPass
 from halfstep.compat.apex.amp._stash import Stash
 from halfstep.compat.apex.amp.scaler import LossScaler
-from halfstep.optim._stand_ins import weights_of
+from halfstep.optim.fused import weights_of
 
 __getattr__ = refusal(__name__)
 

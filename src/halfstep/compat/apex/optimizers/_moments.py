@@ -8,12 +8,21 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from halfstep.compat.apex.amp._switch import disable_casts
-from halfstep.optim._fused import _DTYPES, Group, _moment
-from halfstep.optim._optimizers import Fused
-from halfstep.optim._stand_ins import weights_of
+from halfstep.kernels.rules.adam import Adam
+from halfstep.optim.fused import weights_of
+from halfstep.optim.optimizers import Fused
+from halfstep.tensors import CASTABLE
+from halfstep.weights import moments
+
+Group = dict[str, Any]
+_ANY_ADAM = Adam(0, (0, 0), 0, 0, False)  # for the keys of its moments
 
 
 class TwoMoments(Fused):
+    """The base of both. A run steps them by their own code, since neither sets `rule` itself."""
+
+    rule = Adam
+
     def __init__(self, params: ParamsT, defaults: Group, amsgrad: bool, **settings: Any) -> None:
         if amsgrad:
             raise RuntimeError(
@@ -21,7 +30,6 @@ class TwoMoments(Fused):
             )
         super().__init__(params, defaults)
         vars(self).update(settings, _settings=tuple(settings))
-        self._start()
 
     def __getstate__(self) -> dict[str, Any]:
         names = (*vars(self)["_settings"], "_settings")
@@ -35,7 +43,7 @@ class TwoMoments(Fused):
             loss = None if closure is None else closure()
         grads = [weight.grad for weight in weights_of(self) if weight.grad is not None]
         for grad in grads:
-            if grad.layout is not torch.strided or grad.dtype not in _DTYPES:
+            if grad.layout is not torch.strided or grad.dtype not in CASTABLE:
                 raise RuntimeError(
                     f"{type(self).__name__} takes dense fp16, bf16 and fp32 gradients, not "
                     f"{grad.layout} {grad.dtype}. For sparse ones use torch.optim.SparseAdam."
@@ -54,6 +62,4 @@ class TwoMoments(Fused):
         """Each weight that has a gradient, with that gradient and its moments."""
         for weight in dict.fromkeys(group["params"]):
             if weight.grad is not None:
-                state, layout = self.state[weight], (weight.shape, weight.stride(), weight.device)
-                moments = [_moment(state, key, weight, layout) for key in ("exp_avg", "exp_avg_sq")]
-                yield weight, weight.grad, moments
+                yield weight, weight.grad, moments.exact(self.state[weight], _ANY_ADAM, weight)

@@ -6,8 +6,9 @@ from torch.optim.optimizer import ParamsT
 
 from halfstep.compat._imports import refusal
 from halfstep.compat.apex.optimizers._moments import TwoMoments
-from halfstep.kernels import AdamRule, Slot
-from halfstep.weights.masters import Masters
+from halfstep.kernels import Slot
+from halfstep.kernels.rules.adam import Adam
+from halfstep.weights.state import States
 
 __getattr__ = refusal(__name__)
 
@@ -51,14 +52,17 @@ class FusedAdam(TwoMoments):
         one = torch.ones((), dtype=torch.float32, device=grads[0].device)
         for group in self.param_groups:
             # Without master weights, those of 16-bit parameters last for this one update.
-            masters = self._exact.masters if self.master_weights else Masters()
-            beta1, beta2 = map(float, group["betas"])
-            lr, eps, decay = (float(group[key]) for key in ("lr", "eps", "weight_decay"))
-            rule = AdamRule(lr, beta1, beta2, eps, decay, bool(self.adam_w_mode), False, False)
+            states = self._hooks.states if self.master_weights else States()
+            fixed = {
+                "decoupled_weight_decay": self.adam_w_mode,
+                "amsgrad": False,
+                "maximize": False,
+            }
+            rule = Adam.from_group({**group, **fixed})
             done = group["step"] - 1 if group["bias_correction"] else _NO_CORRECTION
             slots = [
-                Slot(weight, masters.ensure(weight), grad, moments, moments[0].new_full((), done))
-                for weight, grad, moments in self._entries(group)
+                Slot(w, states[w].ensure_master(), grad, moments, moments[0].new_full((), done))
+                for w, grad, moments in self._entries(group)
             ]
             self._kernels.update(rule, slots, one, one.bool())
-        self._exact.masters.withdraw_offers()
+        self._hooks.states.forget_loads()

@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from halfstep.compat._imports import refusal
+from halfstep.compat.apex.optimizers._lamb import LambRule, clip_divisor, lamb_update
 from halfstep.compat.apex.optimizers._moments import TwoMoments
-from halfstep.optim._lamb import LambRule, clip_divisor, lamb_update
 
 __getattr__ = refusal(__name__)
 

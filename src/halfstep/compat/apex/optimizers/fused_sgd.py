@@ -8,8 +8,8 @@ from torch.optim.optimizer import ParamsT
 
 from halfstep.compat._imports import refusal
 from halfstep.compat.apex.amp._switch import disable_casts
-from halfstep.optim._larc import without_decay
-from halfstep.optim._optimizers import _without_hooks
+from halfstep.compat.apex.parallel._larc import without_decay
+from halfstep.internals.optim import without_hooks
 
 __getattr__ = refusal(__name__)
 
@@ -51,5 +51,5 @@ class FusedSGD(torch.optim.SGD):
                     if weight.grad is not None:
                         weight.mul_(1 - group["lr"] * group["weight_decay"])
             with without_decay(late):
-                _without_hooks(super().step)(self)
+                without_hooks(super().step)(self)
         return loss

@@ -6,7 +6,7 @@ import torch
 
 from halfstep.compat._imports import refusal
 from halfstep.compat.apex.amp._switch import disable_casts
-from halfstep.optim._larc import adapt_gradient, without_decay
+from halfstep.compat.apex.parallel._larc import adapt_gradient, without_decay
 
 __getattr__ = refusal(__name__)
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from halfstep import _torch, _torch_ddp
+from halfstep import internals
 from halfstep.compat._imports import refusal
 from halfstep.compat.apex.amp._switch import disable_casts
 
@@ -97,7 +97,7 @@ class DistributedDataParallel(nn.Module):
         self._disable_allreduce = False
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and not _torch.in_backward():
+        if torch.is_grad_enabled() and not internals.in_backward():
             if self._reduction is not None and not self._reduction.still_fits():
                 self._reduction.remove()
                 self._reduction = None
@@ -147,7 +147,7 @@ class _Reduction:
         for handle in self._handles:
             handle.remove()
         if self._ddp is not None:
-            _torch_ddp.stop_reducing(self._ddp)
+            self._ddp._remove_autograd_hooks()
 
     def _before_gradient(self, weight: Tensor) -> None:
         self._unreduced.add(weight)
@@ -155,9 +155,11 @@ class _Reduction:
             return
         self._under_way = True
         if self._ddp is None:
-            _torch.after_backward(self._reduce_all)
+            internals.after_backward(self._reduce_all)
         else:
-            _torch_ddp.expect_gradients(self._ddp)
+            # What DDP's forward does so that the coming backward pass is reduced.
+            self._ddp.reducer._rebuild_buckets()
+            self._ddp.reducer.prepare_for_backward([])
 
     def _reduce_all(self) -> None:
         def reduce(flat: Tensor) -> Tensor:

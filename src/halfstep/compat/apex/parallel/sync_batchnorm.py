@@ -6,13 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from halfstep import _torch
 from halfstep.compat._imports import refusal
 
 __getattr__ = refusal(__name__)
 
 
-class SyncBatchNorm(_torch.BatchNorm):
+class SyncBatchNorm(nn.modules.batchnorm._BatchNorm):
     """Not a subclass of torch's, which refuses the CPU even with nothing to synchronise."""
 
     _check_input_dim = nn.SyncBatchNorm._check_input_dim
@@ -48,7 +47,9 @@ class SyncBatchNorm(_torch.BatchNorm):
                 "SyncBatchNorm cannot share statistics between CPU ranks, since torch does that "
                 "only on accelerators. Leave out convert_syncbn_model, or use nn.GroupNorm."
             )
-        compute: Any = nn.SyncBatchNorm.forward if shared else _torch.BatchNorm.forward
+        compute: Any = (
+            nn.SyncBatchNorm.forward if shared else nn.modules.batchnorm._BatchNorm.forward
+        )
         if self.channel_last:
             output = compute(self, input.movedim(-1, 1)).movedim(1, -1)
         else:
@@ -62,7 +63,7 @@ def convert_syncbn_model(
 ) -> nn.Module:
     """Replace each batch norm. The parameters are new, so make the optimizer afterwards."""
     result = module
-    if isinstance(module, _torch.BatchNorm):
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
         settings = (module.eps, module.momentum, module.affine, module.track_running_stats)
         result = SyncBatchNorm(module.num_features, *settings, process_group, channel_last)
         for name, buffer in module.named_buffers(recurse=False):

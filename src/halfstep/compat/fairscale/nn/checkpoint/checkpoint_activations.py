@@ -3,14 +3,18 @@
 `forward` runs once, so there is no pass for the two flags to tell apart. Only the user sets them.
 """
 
+import inspect
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 from torch import nn
 
 from halfstep.compat._imports import refusal
-from halfstep.memory.regions import recompute, region_of, suspended
+from halfstep.memory.regions import recompute, suspended
+from halfstep.wrappers import Wrapper
 
 __all__ = [
     "checkpoint_wrapper",
@@ -34,10 +38,44 @@ def checkpoint_wrapper(
     module: nn.Module, offload_to_cpu: object = False, maintain_forward_counter: bool = False
 ) -> nn.Module:
     """Recompute the module's activations in backward. In place; returns the module."""
-    region = region_of(recompute(module, offload=bool(offload_to_cpu)))
-    assert region is not None
-    region.hold_weakly()  # `del module` frees its weights at once
+    wrapper = vars(recompute(module, offload=bool(offload_to_cpu)))["forward"]
+    if type(wrapper) is Wrapper and wrapper.shadowed is None and inspect.ismethod(wrapper.method):
+        del vars(module)["forward"]
+        _WeakWrapper(module).link(wrapper.layers)  # `del module` then frees its weights at once
+        wrapper.link([])
     return module
+
+
+class _WeakWrapper(Wrapper):
+    """Forms no reference cycle. Unlike a bound method, it dies with its module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, "forward")
+        self.method = vars(self)["__wrapped__"] = _WeakForward(self)
+
+    @property
+    def module(self) -> nn.Module:
+        if (module := self._module()) is None:
+            raise ReferenceError("The module has been freed. Keep it, and not only its method.")
+        return module
+
+    @module.setter
+    def module(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+
+
+class _WeakForward:
+    """The `forward` of a module's class, bound only for the time of a call."""
+
+    def __init__(self, wrapper: Wrapper) -> None:
+        self._wrapper = wrapper
+
+    @property
+    def __wrapped__(self) -> Any:  # gives `inspect` the signature
+        return type(self._wrapper.module).forward.__get__(self._wrapper.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self._wrapper.module).forward(self._wrapper.module, *args, **kwargs)
 
 
 def is_checkpointing() -> bool:

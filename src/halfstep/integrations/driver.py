@@ -1,0 +1,107 @@
+"""The engine with the habits that trainers expect of stock torch."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep.internals import fsdp
+from halfstep.optim.fused import weights_of
+from halfstep.optim.optimizers import is_compact
+from halfstep.precision import Policy, resolve_precision
+from halfstep.run import checks
+from halfstep.scaling import LossScaler
+from halfstep.stepping import Engine, Options, Step
+
+
+class Driver:
+    """Makes an engine for the first model, and a new one after each `detach`.
+
+    Pickles of the Lightning plugins name this class, and hold its attributes.
+    """
+
+    _engine: Engine | None = None
+
+    def __init__(self, options: Options) -> None:
+        compact = is_compact(options.state)
+        self.policy: Policy = resolve_precision(options.precision, (), half_weights=compact)
+        self._clip_norm = checks.check_clip_norm(options.clip_norm)
+        checks.check_scaler(options.scaler)
+        self._options = options
+        self.latest: Step | None = None  # the latest step, unless it had nothing to do
+        self._limits: dict[Optimizer, float | None] = {}
+
+    @property
+    def scaler(self) -> LossScaler | None:
+        scaler = self._options.scaler
+        return scaler if scaler is not None and scaler.is_enabled() else None
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise RuntimeError("No model has been set up yet. Call fabric.setup(model, optimizer).")
+        return self._engine
+
+    def attach(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
+        engine = self._engine or Engine(self._options)
+        if engine.groups and engine.groups[0].memory.budget is not None:
+            raise ValueError(
+                "A memory budget covers one model, and this is a second. Set up one module that "
+                "holds both, or use memory='min'."
+            )
+        models = checks.check_models(model)
+        if any(map(fsdp.is_unit, model.modules())):
+            raise TypeError(
+                "A trainer cannot save a run that fully_shard has split. Use DDP with it, or "
+                "halfstep.prepare in a loop of your own."
+            )
+        engine.add_models(models, [o for o in optimizers if not engine.bound(o)], training=True)
+        self._engine = engine
+        self._options = self._options._replace(scaler=engine.scaler)  # it outlives this engine
+
+    def bind(self, optimizer: Optimizer) -> None:
+        if self.engine.bound(optimizer) is None:
+            self.engine.add_optimizer(optimizer)
+
+    def detach(self) -> None:
+        if self._engine is not None:
+            self._engine.detach()
+        self._engine, self._limits, self.latest = None, {}, None
+
+    def autocast(self) -> AbstractContextManager[None]:
+        return self._engine.groups[0].casts.autocast() if self._engine else nullcontext()
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self.engine.scale_again()
+        self.engine.backward(loss, *args, **kwargs)
+
+    def clip(self, optimizer: Optimizer, limit: float) -> None:
+        """The optimizer's next step clips, at no cost, as it updates."""
+        self._limits[optimizer] = checks.check_clip_norm(limit)
+
+    def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        """Like `optimizer.step(closure)`: returns the closure's value, and needs no gradients."""
+        self.bind(optimizer)
+        engine, results, limits = self.engine, [], [self._clip_norm]
+
+        def evaluate() -> Any:
+            with torch.enable_grad():
+                results.append(None if closure is None else closure())
+            asked = filter(None, (self._limits.pop(optimizer, None), self._clip_norm))
+            limits.append(min(asked, default=None))
+            return results[-1]
+
+        self.latest, bound = None, engine.bound(optimizer)
+        if closure is not None and bound is not None and bound.needs_closure:
+            self.latest = engine.step(evaluate, optimizer, lambda: limits[-1], keep_others=True)
+        else:
+            evaluate()
+            if engine.ranks.groups or any(w.grad is not None for w in weights_of(optimizer)):
+                self.latest = engine.step(None, optimizer, lambda: limits[-1], keep_others=True)
+        return results[0]
+
+    def was_skipped(self) -> bool:
+        return self.latest is not None and not self.latest.applied

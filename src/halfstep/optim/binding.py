@@ -1,0 +1,230 @@
+"""An optimizer that a run steps: by the kernels if they know its rule, else by its own code."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halfstep.changes import Changes
+from halfstep.internals import optim as optim_internals
+from halfstep.kernels import Kernels
+from halfstep.kernels.rules import Rule
+from halfstep.optim.fallback import SwappedMasters, moment_bytes
+from halfstep.optim.fused import FusedUpdate, check_compact, compact_refusal, rule_of, weights_of
+from halfstep.optim.optimizers import hooks_of, set_hooks
+from halfstep.optim.state_dict import StateDictHooks, carries_extra
+from halfstep.tensors import overlapping, tensors_in
+from halfstep.weights.moments import check_packed
+from halfstep.weights.rollback import undone_on_error
+from halfstep.weights.state import ParameterState, States
+
+
+def state_holder(optimizer: Optimizer) -> Optimizer:
+    """The optimizer itself, or the one inside a wrapper, such as Lookahead, that takes no hooks."""
+    if optim_internals.takes_hooks(optimizer):
+        return optimizer
+    inner = optim_internals.wrapped_by(optimizer)
+    if len(inner) != 1:
+        raise TypeError(
+            f"{type(optimizer).__name__} never called Optimizer.__init__, so halfstep cannot keep "
+            "its state exact. Add that call, or pass the optimizers that it wraps, as a list."
+        )
+    return state_holder(inner[0])
+
+
+def check_steppable(optimizer: Optimizer, converted: Iterable[Tensor]) -> None:
+    """Refuse one that would go on updating the memory that `converted` weights will leave."""
+    state_holder(optimizer)
+    weights, leaving = set(weights_of(optimizer)), set(converted)
+    views = set(tensors_in(vars(optimizer))) - weights - leaving
+    if views and overlapping([*views, *(leaving & weights)]) & leaving:
+        raise ValueError(
+            f"{type(optimizer).__name__} keeps views of its parameters' memory, which 16-bit "
+            "weights would leave behind. Use a '-mixed' precision."
+        )
+
+
+def keeps_compact(optimizer: Optimizer, asked: bool) -> bool:
+    """Whether the run or the optimizer itself asks for it. Refuses what cannot be served."""
+    rule, own = rule_of(type(optimizer)), hooks_of(optimizer)
+    for weight in weights_of(optimizer):
+        check_packed(optimizer.state.get(weight), weight, rule)
+    compact = asked or (own is not None and own.compact)
+    if compact:
+        _check_compact(optimizer, rule, our_hooks=0)
+    return compact
+
+
+def _check_compact(optimizer: Optimizer, rule: type[Rule] | None, our_hooks: int) -> None:
+    kind = type(optimizer)
+    if rule is None:
+        raise compact_refusal(f"the optimizer is {f'{kind.__module__}.{kind.__name__}'!r}")
+    if optim_internals.is_step_watched(optimizer, our_hooks):
+        raise compact_refusal("something hooks or wraps the optimizer's step()")
+    check_compact(rule, optimizer.param_groups)
+
+
+def take_over(optimizer: Optimizer, states: States, changes: Changes) -> None:
+    """Before the weights are converted: inherit its masters, and note what binding will rewrite."""
+    entries, own = state_holder(optimizer).state, hooks_of(optimizer)
+    if own is not None:
+        own.claim_masters()
+        states.update({w: copy.copy(s) for w, s in own.states.items() if s.extra() is not None})
+    before = {key: copy.copy(entry) for key, entry in entries.items()}
+    rewritten = [
+        (weight, weight.detach().clone())
+        for index, weight in enumerate(weights_of(optimizer))
+        if carries_extra(entries, weight, index) or (own and own.states[weight].extra() is not None)
+    ]
+
+    def undo() -> None:
+        entries.clear()
+        entries.update(before)
+        for weight, value in rewritten:
+            weight.detach().copy_(value)
+
+    changes.add(undo=undo)
+
+
+class BoundOptimizer:
+    """Steps one of the user's optimizers, and refuses a direct `step()` meanwhile.
+
+    Attributes:
+        weights: Its parameters, as of the last `refresh`.
+        local: The one that holds this process's state: itself, unless the model is sharded.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, rule: type[Rule] | None, states: States, compact: bool
+    ) -> None:
+        self.optimizer, self.rule, self.compact, self.local = optimizer, rule, compact, self
+        self.weights: list[Tensor] = []
+        self._states, self._hooks = states, StateDictHooks(states, rule, compact)
+        self._identities: list[int] = []
+        self._aliased: set[Tensor] = set()
+        self._probed: dict[int, float] = {}
+        self._stepping = False
+        self._handles = Changes()
+        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+        self.takes_closure = closure is not None
+        self.needs_closure = closure is not None and closure.default is closure.empty
+
+    def attach(self, changes: Changes) -> None:
+        holder, own = state_holder(self.optimizer), hooks_of(self.optimizer)
+
+        def undo() -> None:
+            self._handles.detach()
+            set_hooks(self.optimizer, own)
+
+        changes.add(self.release, undo=undo)
+        self._handles.add(holder.register_step_pre_hook(self._refuse_leftover_step).remove)
+        self._handles.add(self._hooks.remove)
+        if own is None:
+            self._hooks.attach(holder)
+        set_hooks(self.optimizer, self._hooks)
+        self._hooks.adopt(holder)
+
+    def release(self) -> None:
+        """Leave the optimizer as it is outside a run. A second call does nothing."""
+        if self._hooks.is_attached():
+            self._handles.detach()
+            if hooks_of(self.optimizer) is None:
+                StateDictHooks(States(), self.rule).conform(state_holder(self.optimizer))
+            set_hooks(self.optimizer, None)
+
+    def _refuse_leftover_step(self, *_: object) -> None:
+        if not self._stepping:
+            raise RuntimeError(
+                "This optimizer belongs to a halfstep run, and stepping it directly would skip "
+                "the unscaling and the masters. Replace `optimizer.step()` with `run.step()`."
+            )
+
+    def refresh(self, take_in: Callable[[list[Tensor]], None]) -> None:
+        """Read the groups again. If their parameters have changed, `take_in` may refuse them."""
+        identities = [id(w) for group in self.optimizer.param_groups for w in group["params"]]
+        if identities != self._identities:
+            weights = weights_of(self.optimizer)
+            take_in(weights)
+            self._identities, self.weights = identities, weights
+            self._aliased = overlapping(weights)
+            for weight in weights if self.compact else ():
+                self._states[weight].make_compact()
+
+    def entries(self) -> Iterator[tuple[ParameterState, Any, float]]:
+        """Each parameter's record, its entry if it has one, and its bytes an element in fp32."""
+        for index, group in enumerate(self.optimizer.param_groups):
+            if self.rule is not None:
+                self._probed[index] = 4 * len(self.rule.from_group(group).kept())
+            elif index not in self._probed:
+                self._probed[index] = moment_bytes(self.optimizer, group)
+            for state in map(self._states.__getitem__, dict.fromkeys(group["params"])):
+                yield state, self.local.optimizer.state.get(state.weight), self._probed[index]
+
+    def is_fused(self) -> bool:
+        """Whoever hooks or wraps `step` expects it to be called, so the kernels then stand back."""
+        if self.compact:
+            _check_compact(self.optimizer, self.rule, our_hooks=1)
+        return not (
+            self.rule is None
+            or optim_internals.is_step_watched(self.optimizer, ours=1)
+            or self.optimizer.defaults.get("differentiable")
+        )
+
+    def plan(self) -> FusedUpdate | None:
+        if self.rule is None or not self.is_fused():
+            return None
+        return FusedUpdate(self.optimizer, self.rule, self._states, self._aliased)
+
+    def step_own_code(self, plan: FusedUpdate | None, multiplier: Tensor, applied: Tensor) -> None:
+        if (plan is None or plan.left_over) and applied:
+            with SwappedMasters(self.local.optimizer, self._states) as swapped:
+                swapped.show(multiplier, None if plan is None else plan.left_over)
+                self.local.call_step()
+
+    def step_fused(
+        self, plan: FusedUpdate | None, kernels: Kernels, multiplier: Tensor, applied: Tensor
+    ) -> None:
+        if plan is not None:
+            plan.apply(kernels, multiplier, applied)
+            optim_internals.mark_stepped(self.optimizer)
+
+    def step_with_closure(
+        self, evaluate: Callable[[bool], tuple[Any, Tensor]], multiplier: Tensor
+    ) -> None:
+        """`evaluate(afresh)` returns the loss and the multiplier of the gradients that it leaves.
+
+        If it raises, the weights and the state go back to what they were.
+        """
+        calls = 0
+
+        def closure() -> Any:
+            nonlocal calls
+            afresh = calls > 0 or swapped.were_cleared()
+            calls += 1
+            swapped.hide(keep=True)
+            self._stepping = False
+            loss, latest = evaluate(afresh)
+            self._stepping = True
+            swapped.show(latest)
+            return loss
+
+        extras = [self._states[w].ensure_master() for w in self.weights if w.requires_grad]
+        held = [*self.weights, *(extra for extra in extras if extra is not None)]
+        swapped = SwappedMasters(self.optimizer, self._states)
+        with undone_on_error(self.optimizer, held), swapped:
+            swapped.show(multiplier)
+            self.call_step(closure=closure)
+
+    def call_step(self, **arguments: Any) -> None:
+        self._stepping = True
+        try:
+            self.optimizer.step(**arguments)
+        finally:
+            self._stepping = False
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._hooks.without_masters():
+            return self.optimizer.state_dict()

@@ -1,0 +1,137 @@
+"""Sort an optimizer's parameters into launches of the kernels."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep.kernels import Kernels, Slot
+from halfstep.kernels.rules import Rule, trace
+from halfstep.kernels.rules.adam import Adam
+from halfstep.kernels.rules.sgd import SGD
+from halfstep.tensors import CASTABLE
+from halfstep.weights.moments import has_moments
+from halfstep.weights.state import States
+
+_TORCH_RULES: dict[type, type[Rule]] = {
+    torch.optim.Adam: Adam,
+    torch.optim.AdamW: Adam,
+    torch.optim.SGD: SGD,
+}
+
+
+def rule_of(kind: type) -> type[Rule] | None:
+    """The one that this very class follows. A subclass may have changed it."""
+    rule = _TORCH_RULES.get(kind) or vars(kind).get("rule")
+    return rule if isinstance(rule, type) and issubclass(rule, Rule) else None
+
+
+def weights_of(optimizer: Optimizer) -> list[Tensor]:
+    """Each once, since a tied weight may be listed twice."""
+    return list(dict.fromkeys(w for group in optimizer.param_groups for w in group["params"]))
+
+
+def compact_refusal(cause: str) -> ValueError:
+    return ValueError(
+        f"The state cannot be compact, because {cause}. state='compact' serves torch.optim.Adam, "
+        "AdamW and SGD, and halfstep.optim.AdamW and SGD, on plain parameters with dense "
+        "gradients, without amsgrad, differentiable or hooks on step(), and with beta1 <= beta2. "
+        "For anything else use state='exact'."
+    )
+
+
+def check_compact(rule: type[Rule], groups: Iterable[Mapping[str, Any]]) -> None:
+    for group in groups:
+        obstacle = "differentiable=True" if group.get("differentiable") else None
+        if obstacle := obstacle or rule.from_group(group).why_not_compact():
+            raise compact_refusal(f"the optimizer has {obstacle}")
+
+
+class FusedUpdate:
+    """One step of one optimizer. Making it checks the groups, and changes nothing.
+
+    Attributes:
+        left_over: The weights with gradients that the kernels do not serve: sparse, complex,
+            fp64, tensor subclasses, or among `aliased`. The optimizer's own code steps them.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, kind: type[Rule], states: States, aliased: Container[Tensor]
+    ) -> None:
+        self._optimizer, self._states = optimizer, states
+        self._groups: list[tuple[Rule, list[tuple[Tensor, Tensor]]]] = []
+        self.left_over: list[Tensor] = []
+        for group in optimizer.param_groups:
+            rule, served = kind.from_group(group), []
+            trace(rule)  # refuses settings that are not finite
+            for weight in dict.fromkeys(group["params"]):
+                if (grad := weight.grad) is None:
+                    continue
+                if _is_plain(weight, grad) and not (aliased and weight in aliased):
+                    served.append((weight, grad))
+                else:
+                    self._leave(weight)
+            self._groups.append((rule, served))
+
+    def _leave(self, weight: Tensor) -> None:
+        cause = (
+            f"a parameter of shape {list(weight.shape)} has a sparse gradient, is a tensor "
+            "subclass, or shares memory with another"
+        )
+        if self._states[weight].compact:
+            raise compact_refusal(cause)
+        if not isinstance(self._optimizer, tuple(_TORCH_RULES)):
+            raise ValueError(f"This optimizer has only the fused update, but {cause}, or is fp64.")
+        self.left_over.append(weight)
+
+    def apply(self, kernels: Kernels, multiplier: Tensor, applied: Tensor) -> None:
+        # A skipped first step must leave no state behind, which is worth one wait for a device.
+        if (applied.is_cpu or self._creates_state()) and not applied:
+            return
+        for rule, slots in [launch for group in self._groups for launch in self._launches(*group)]:
+            kernels.update(rule, slots, multiplier, applied)
+
+    def _creates_state(self) -> bool:
+        return any(
+            not has_moments(self._optimizer.state.get(weight, {}), rule.kept()[0])
+            for rule, served in self._groups
+            if rule.kept()
+            for weight, _ in served
+        )
+
+    def _launches(
+        self, rule: Rule, served: list[tuple[Tensor, Tensor]]
+    ) -> list[tuple[Rule, list[Slot]]]:
+        """The slots of one launch are all new or not, and all compact or not."""
+        kept, counted = rule.kept(), trace(rule)[0].counts_steps
+        entries = self._optimizer.state
+        seeds: dict[int, int] = {}
+        alike: dict[tuple[bool, bool], list[Slot]] = defaultdict(list)
+        for weight, grad in served:
+            state = self._states[weight]
+            if state.compact and not seeds:
+                seeds = {id(each): i for i, each in enumerate(weights_of(self._optimizer))}
+            entry = entries[weight] if kept or counted or state.compact else {}
+            first = bool(kept) and not has_moments(entry, kept[0])
+            seed = seeds[id(weight)] if state.compact else None
+            alike[first, state.compact].append(state.slot(grad, entry, rule, counted, seed))
+        return [
+            (dataclasses.replace(rule, first=True) if first else rule, slots)
+            for (first, _), slots in alike.items()
+        ]
+
+
+def _is_plain(weight: Tensor, grad: Tensor) -> bool:
+    return (
+        (type(weight) is nn.Parameter or type(weight.data) is Tensor)
+        and type(grad) is Tensor
+        and weight.dtype in CASTABLE
+        and grad.dtype in CASTABLE
+        and grad.layout is torch.strided
+        and grad.shape == weight.shape
+        and not grad.is_neg()
+    )

@@ -1,0 +1,236 @@
+"""How each row of the table is carried out.
+
+A rule gets the call, the dtype that the policy asks of it, and the dtypes that this CPU multiplies
+natively. Where casts are switched off the dtype is None, and a rule only makes its operands agree.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halfstep import internals
+from halfstep.ops import lookups, wide
+from halfstep.ops.casts import cast, cast_call, operands, widest
+from halfstep.tensors import CASTABLE, HALF
+
+Func = Callable[..., Any]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+Native = frozenset[torch.dtype]
+Target = torch.dtype | None
+Rule = Callable[[Func, Args, Kwargs, Target, Native], Any]
+
+_MATMULS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm)
+_CONVOLUTIONS = (
+    *(F.conv1d, F.conv2d, F.conv3d),
+    *(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+)
+
+
+def plain(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    if kwargs.get("dtype") is not None:  # the caller has chosen
+        return func(*args, **kwargs)
+    out = kwargs.get("out")
+    if out is not None:
+        if isinstance(out, Tensor) and out.dtype in CASTABLE:
+            args, kwargs = cast_call(args, kwargs, out.dtype)
+        return func(*args, **kwargs)
+    if dtype is torch.float32 and args and _is_large_half(args[0]):
+        return wide.in_fp32(func, args, kwargs)
+    args, kwargs = cast_call(args, kwargs, dtype or widest(args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _is_large_half(value: object) -> bool:
+    """Whether keeping it for backward, in place of its fp32 copy, repays the hooks."""
+    return isinstance(value, Tensor) and value.dtype in HALF and value.numel() >= 1 << 16
+
+
+def matrix(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    if (
+        dtype
+        and dtype in native
+        and func is F.linear
+        and not kwargs
+        and _is_dense(args[0], args[1])
+    ):
+        return func(*[cast(each, dtype) for each in args])  # the commonest call, the short way
+    dtype = dtype or widest(args, kwargs)
+    emulated = False
+    for tensor in operands((*args, *kwargs.values())):
+        if tensor.layout is not torch.strided and not tensor.is_nested:
+            dtype = torch.float32  # sparse products sum in their own dtype, or lack the kernel
+        emulated = emulated or (tensor.is_cpu and tensor.dtype in CASTABLE)
+    if kwargs.get("out") is not None or not (emulated and dtype in HALF and dtype not in native):
+        return plain(func, args, kwargs, dtype, native)
+    args, kwargs = cast_call(args, kwargs, dtype)
+    if len(args) > 1 and not kwargs and _is_large_matrix(args[1]):
+        if func is F.linear:
+            return wide.linear_in_tiles(*args)
+        if func in _MATMULS:
+            return wide.linear_in_tiles(args[0], args[1].t())
+    if func in _CONVOLUTIONS and _is_large_batch(*args[:2]):
+        return wide.convolve_in_pieces(func, args, kwargs)
+    return wide.call(func, args, kwargs, dtype)
+
+
+def _is_large_batch(input: Any = None, weight: Any = None) -> bool:
+    if weight is None or internals.needs_stock_operations():
+        return False
+    batched = internals.are_plain_on_cpu([input], HALF) and input.ndim == weight.ndim > 2
+    return batched and len(input) >= 2 * wide.samples_in_a_piece(input, weight)
+
+
+def _is_dense(first: Tensor, second: Tensor) -> bool:
+    return first.layout is torch.strided and second.layout is torch.strided
+
+
+def _is_large_matrix(value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 2 and value.numel() > wide.TILE
+
+
+def product(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    """An outer product of fp32 tables, as in rotary angles, gains no speed and needs its bits."""
+    if _sums_nothing(func, args) and not any(isinstance(t, nn.Parameter) for t in operands(args)):
+        dtype = None if widest(args, kwargs) is torch.float32 else dtype
+    return matrix(func, args, kwargs, dtype, native)
+
+
+def _sums_nothing(func: Func, args: Args) -> bool:
+    if not args:
+        return False
+    if isinstance(args[0], str):
+        inputs, arrow, output = args[0].partition("->")
+        letters = [letter for letter in inputs if letter.isalpha()]
+        return set(letters) <= set(output) if arrow else len(set(letters)) == len(letters)
+    left = args[1] if func is Tensor.__rmatmul__ else args[0]
+    return func is not torch.einsum and not left.is_nested and left.shape[-1:] == (1,)
+
+
+def recurrent(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    """Only oneDNN's padded LSTM sums over time in fp32; the other CPU kernels unroll."""
+    fused = func is torch.lstm and len(args) > 4 and isinstance(args[2], (list, tuple))
+    if fused and not isinstance(args[1], Tensor):
+        hidden, cell = args[1]
+        fused = hidden.shape == cell.shape  # no projection
+    else:
+        fused = False
+    return matrix(func, args, kwargs, dtype, native & {torch.bfloat16} if fused else frozenset())
+
+
+def attention_arguments(args: Args, kwargs: Kwargs) -> Kwargs:
+    names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
+def attention(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    named = attention_arguments(args, kwargs)
+    mask = named.pop("attn_mask", None)
+    dtype = dtype or widest((), named)
+    if mask is not None and mask.dtype in CASTABLE:
+        if mask.is_cpu:  # an fp32 mask is accepted here, and a position bias keeps its bits
+            mask = mask.float() if mask.dtype is not dtype or dtype not in native else mask
+        else:
+            limit = torch.finfo(dtype).max
+            mask = torch.where(mask.isinf(), mask, mask.float().clamp(-limit, limit)).to(dtype)
+    return matrix(lambda **rest: func(attn_mask=mask, **rest), (), named, dtype, native)
+
+
+def write(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    if args[0].dtype in CASTABLE:
+        args, kwargs = cast_call(args, kwargs, args[0].dtype)
+    return func(*args, **kwargs)
+
+
+def accumulate(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    target = args[0]
+    if target.dtype not in HALF:
+        return write(func, args, kwargs, dtype, native)
+    args, kwargs = cast_call(args, kwargs, torch.float32)  # edited, so backward must keep the copy
+    return target.copy_(func(*args, **kwargs))
+
+
+def gather(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    source: Any = args[0] if args else kwargs.get("input")
+    if not (_learns_in_half(source) and _may_repeat(func, args)):
+        return func(*args, **kwargs)
+    index = args[1] if func is Tensor.__getitem__ else None
+    if isinstance(index, Tensor) and source.ndim == 2 and index.dtype is torch.long:
+        # A table look-up, which need not widen the whole table.
+        return lookups.embedding(torch.where(index < 0, index + len(source), index), source)
+    return plain(func, args, kwargs, torch.float32, native).to(source.dtype)
+
+
+def _learns_in_half(source: Any) -> bool:
+    return source.dtype in HALF and source.requires_grad and torch.is_grad_enabled()
+
+
+def _may_repeat(func: Func, args: Args) -> bool:
+    if func is not Tensor.__getitem__:
+        return True
+    indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+    return any(
+        isinstance(index, (list, tuple))
+        or (getattr(index, "ndim", 0) > 0 and "bool" not in str(index.dtype))
+        for index in indices
+    )
+
+
+def windows(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    if not args or not _learns_in_half(args[0]) or not _overlaps_much(func, args, kwargs):
+        return func(*args, **kwargs)
+    return cast(plain(func, args, kwargs, torch.float32, native), args[0].dtype)
+
+
+def _overlaps_much(func: Func, args: Args, kwargs: Kwargs) -> bool:
+    if func is F.pad:
+        return kwargs.get("mode") == "replicate"
+    if func in (F.max_pool1d, F.max_pool2d) and len(args) == 2:
+        sizes, strides = (
+            each if isinstance(each, (list, tuple)) else [each]
+            for each in (args[1], kwargs.get("stride") or args[1])
+        )
+        return max(sizes) > 2 * min(strides)
+    return func is not Tensor.unfold  # a view, which must stay one
+
+
+def lookup(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    if func is F.embedding_bag and args[1].dtype in CASTABLE:
+        if args[1].dtype in HALF:
+            return lookups.embedding_bag(*args, **kwargs)
+        return plain(func, args, kwargs, torch.float32, native)
+    # Other devices' kernels already sum in fp32, unless the gradient is sparse.
+    if func is F.embedding and _learns_in_half(args[1]) and args[1].is_cpu:
+        return cast(lookups.embedding(*args, **kwargs), dtype or args[1].dtype)
+    result = func(*args, **kwargs)
+    return cast(result, dtype) if dtype else result
+
+
+def statistics(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    if not args or args[0].dtype not in CASTABLE:
+        return func(*args, **kwargs)
+    rest, named = cast_call(args[1:], kwargs, torch.float32)
+    result = func(cast(args[0], dtype) if dtype else args[0], *rest, **named)
+    before, after = (*args[1:], *kwargs.values()), (*rest, *named.values())
+    given = {id(value) for value in (kwargs.get("weight"), kwargs.get("bias"))}
+    for original, used in zip(before, after, strict=True):
+        is_statistic = isinstance(original, Tensor) and not original.requires_grad
+        if is_statistic and used is not original and id(original) not in given:
+            original.data.copy_(used)
+    return result
+
+
+def fill(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    def within_range(value: Any) -> Any:
+        if type(value) not in (int, float) or not math.isfinite(value):
+            return value
+        limit = torch.finfo(args[0].dtype).max
+        return max(-limit, min(limit, value))
+
+    if not args or args[0].dtype not in HALF:
+        return func(*args, **kwargs)
+    return func(*map(within_range, args), **{k: within_range(v) for k, v in kwargs.items()})

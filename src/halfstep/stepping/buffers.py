@@ -1,0 +1,117 @@
+"""Undo what the forward passes of a skipped step wrote into buffers."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep import internals
+from halfstep.changes import Changes
+from halfstep.kernels import Kernels
+from halfstep.stepping.state import StepState
+from halfstep.weights.attachment import module_names
+from halfstep.wrappers import Layer, Order
+
+_LARGEST_COUNTER = 1 << 16  # integer buffers beyond this are masks or packed weights
+
+
+class Buffers:
+    """Copies the persistent buffers at a step's first training forward, and can put them back.
+
+    Buffers that are not persistent are caches, often kept in step with plain attributes that we
+    could not restore.
+    """
+
+    def __init__(self, step: StepState, kernels: Kernels) -> None:
+        self._step, self._kernels = step, kernels
+        self._modules: list[nn.Module] = []
+
+    def attach(self, models: Sequence[nn.Module], changes: Changes) -> None:
+        added = list(module_names(models))
+        changes.add(undo=partial(setattr, self, "_modules", self._modules))
+        self._modules = self._modules + added
+        for module in added:
+            scripted = isinstance(module, torch.jit.ScriptModule)
+            if not scripted and any(map(internals.persistent_buffers, module.modules())):
+                changes.wrap(module, _Remember(self))
+                changes.wrap(module, _Forget(self), internals.LOAD_METHOD)
+
+    def remember(self) -> None:
+        if self._step.buffers is None:
+            with internals.disable_function_modes():
+                self._step.buffers = {
+                    (index, name): (buffer, buffer.detach().clone())
+                    for index, module in enumerate(self._modules)
+                    for name, buffer in internals.persistent_buffers(module).items()
+                    if _may_be_statistic(buffer)
+                }
+
+    def settle(self, applied: Tensor) -> None:
+        """Restore all if the step was skipped, and otherwise the entries that overflowed.
+
+        Those can come from a pass that left no gradient here, such as another run's.
+        """
+        before, self._step.buffers = self._step.buffers or {}, None
+        pairs = []
+        for (index, name), (buffer, old) in before.items():
+            now = getattr(self._modules[index], name, None)
+            if isinstance(now, Tensor) and (now.shape, now.dtype) == (old.shape, old.dtype):
+                pairs.append((self._modules[index], name, now, now is buffer, old))
+        if applied.is_cpu and applied:
+            floats = [now for _, _, now, _, _ in pairs if now.is_floating_point()]
+            if not floats or self._kernels.sum_squares(floats).sum().isfinite():
+                return
+        for module, name, now, in_place, old in pairs:
+            old = old.to(now.device)
+            keep = applied.to(now.device) & (now.isfinite() | ~old.isfinite())
+            value = torch.where(keep, now, old)
+            if in_place:
+                now.data.copy_(value)  # a graph that another run has yet to use may hold it
+            else:
+                setattr(module, name, value)
+
+    def state_dict(self) -> dict[tuple[int, str], Tensor] | None:
+        return (
+            None
+            if self._step.buffers is None
+            else {k: old for k, (_, old) in self._step.buffers.items()}
+        )
+
+    def load_state_dict(self, state: dict[tuple[int, str], Tensor] | None) -> None:
+        self._step.buffers = None
+        if state is not None:
+            self.remember()
+            now: dict[tuple[int, str], tuple[Tensor, Tensor]] = self._step.buffers or {}
+            self._step.buffers = {
+                key: (now[key][0], old) for key, old in state.items() if key in now
+            }
+
+
+def _may_be_statistic(buffer: Tensor) -> bool:
+    if type(buffer) is not Tensor or buffer.layout is not torch.strided or buffer.is_quantized:
+        return False
+    return buffer.is_floating_point() or buffer.numel() <= _LARGEST_COUNTER
+
+
+class _Remember(Layer):
+    """Has the buffers copied before a training forward changes them."""
+
+    order = Order.BUFFERS
+
+    def __init__(self, buffers: Buffers) -> None:
+        self.buffers = buffers
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.wrapper.module.training:
+            self.buffers.remember()
+        return self.inner(*args, **kwargs)
+
+
+class _Forget(_Remember):
+    """A skipped step must not bring back what the user has loaded over."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.buffers.load_state_dict(None)
+        return self.inner(*args, **kwargs)

@@ -1,0 +1,489 @@
+"""The engine under `Run` and the trainers: set-up, backward and the optimizer step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep import errors, internals
+from halfstep.changes import Changes
+from halfstep.internals import fsdp
+from halfstep.kernels import Kernels
+from halfstep.memory.budget import Footprint
+from halfstep.optim.binding import BoundOptimizer, check_steppable, keeps_compact, take_over
+from halfstep.optim.fused import rule_of, weights_of
+from halfstep.optim.optimizers import is_compact
+from halfstep.ranks.agreement import Ranks, share
+from halfstep.ranks.ddp import Replicas
+from halfstep.ranks.fsdp import SHARD_FIRST, Shards
+from halfstep.scaling import LossScaler
+from halfstep.scaling.history import ScaleHistory
+from halfstep.scaling.scaler import SCALED, scale_of
+from halfstep.stepping import footprint
+from halfstep.stepping.buffers import Buffers
+from halfstep.stepping.models import ModelGroup, Options
+from halfstep.stepping.result import Step
+from halfstep.stepping.sharded import ShardedOptimizer
+from halfstep.stepping.state import Phase, StepState, Verdict
+from halfstep.tensors import HALF
+from halfstep.weights.gradients import Gradients, inverse_of, is_watched, true_gradient
+from halfstep.weights.rollback import Overflow
+from halfstep.weights.state import States, sum_in
+
+
+class Engine:
+    """Trains the models and optimizers that are added to it, until `detach`.
+
+    Attributes:
+        states: The record of each parameter.
+        current: The step that is under way.
+        groups: The models, by the call that added them. The first one's memory setting and policy
+            serve every backward.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.states, self.current = options, States(), StepState()
+        self.scaler = options.scaler or LossScaler(enabled=False)
+        self.kernels, self.gradients, self.ranks = Kernels(), Gradients(), Ranks()
+        self.replicas = Replicas(self.ranks, self.gradients)
+        self.buffers, self.history = Buffers(self.current, self.kernels), ScaleHistory()
+        self.groups: list[ModelGroup] = []
+        self.shards: Shards | None = None
+        self.optimizers: list[BoundOptimizer] = []
+        self.schedulers: list[Any] = []
+        self.detached = False
+        self._changes = Changes()
+        self._unchecked: list[nn.Module] = []  # models that have had no backward yet
+        self._positions: dict[int, tuple[int | None, int]] = {}  # of the schedulers
+
+    @property
+    def models(self) -> list[nn.Module]:
+        return [model for group in self.groups for model in group.models]
+
+    def footprint(self, device: torch.device) -> Footprint:
+        return footprint.count(
+            self.models, self.gradients.watched.values(), self.optimizers, device
+        )
+
+    def add_models(
+        self, models: list[nn.Module], optimizers: Sequence[Optimizer], *, training: bool
+    ) -> None:
+        """With those of their optimizers that exist. If it raises, nothing has changed."""
+        group = ModelGroup(models, optimizers, self.options)
+        for device in group.devices if training else ():
+            self.kernels.backend(device)  # so that a broken install fails now
+        if not self.groups and self.options.scaler is None:
+            self.scaler = LossScaler(enabled=torch.float16 in group.casts.dtypes)
+        states, asked = self.states, is_compact(self.options.state)
+        with self._changes.all_or_nothing() as changes:
+            changes.add(undo=lambda: [states.pop(weight, None) for weight in group.names])
+            for optimizer in optimizers:
+                take_over(optimizer, states, changes)
+            group.shards.attach(states)
+            compact = (weight for each in group.compact for weight in weights_of(each))
+            for weight in group.names if asked and training else compact:
+                states[weight].make_compact()
+            group.weights.attach(states, changes, training=training)
+            group.casts.attach(changes)
+            group.memory.attach(changes, self.footprint)
+            for weight, name in group.names.items():
+                self.gradients.watch(states[weight], name, changes)
+            if training:
+                self.buffers.attach(models, changes)
+            self.replicas.attach(models, changes)
+            if group.shards.weights:
+                self.shards = group.shards
+                group.shards.enlist(self.ranks, self.gradients, changes)
+                self._share_scale(self.ranks.groups)
+            for optimizer in optimizers:
+                self._bind(optimizer, optimizer in group.compact)
+            self.groups.append(group)
+            self._unchecked += models
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """One that a trainer has built after the model was added."""
+        check_steppable(optimizer, ())
+        compact = keeps_compact(optimizer, is_compact(self.options.state))
+        with self._changes.all_or_nothing():
+            self._bind(optimizer, compact)
+
+    def _bind(self, optimizer: Optimizer, compact: bool) -> None:
+        kind = BoundOptimizer if self.shards is None else ShardedOptimizer
+        bound = kind(optimizer, rule_of(type(optimizer)), self.states, compact)
+        self.optimizers.append(bound)
+        self._changes.add(undo=self.optimizers.pop)
+        bound.attach(self._changes)
+        self.refresh()
+
+    def bound(self, optimizer: Optimizer) -> BoundOptimizer | None:
+        return next((each for each in self.optimizers if each.optimizer is optimizer), None)
+
+    def remove_optimizer(self, optimizer: Optimizer) -> None:
+        if (bound := self.bound(optimizer)) is not None:
+            self.optimizers.remove(bound)
+            bound.release()
+
+    def detach(self) -> None:
+        """Leave the models and optimizers plain, and any gradients true."""
+        with _plain_arithmetic():
+            self._unscale()
+        self._changes.detach()
+        self.replicas.detach()
+        self.detached = True
+
+    def refresh(self) -> None:
+        """Take in parameters that have joined an optimizer."""
+        for bound in self.optimizers:
+            bound.refresh(partial(self._take_in, bound))
+
+    def _take_in(self, bound: BoundOptimizer, weights: list[Tensor]) -> None:
+        prefix, watched = f"optimizer[{self.optimizers.index(bound)}]", self.gradients.watched
+        new = {w: f"{prefix} parameter {i}" for i, w in enumerate(weights) if w not in watched}
+        if taken := [name for weight, name in new.items() if is_watched(weight)]:
+            raise ValueError(
+                f"{errors.listing(taken)} already belong to another run. Take them out of this "
+                "optimizer, or prepare both models in one call."
+            )
+        for weight, name in new.items():
+            self.gradients.watch(self.states[weight], name, self._changes)
+
+    def _share_scale(self, groups: Sequence[Any]) -> None:
+        scale = scale_of(self.scaler)
+        for group in groups:
+            scale.set(**share(scale.state_dict(), group))
+
+    def backward(
+        self,
+        loss: Tensor,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+    ) -> None:
+        self._check_loss(loss)
+        current, first, scale = self.current, self.groups[0], scale_of(self.scaler)
+        self._catch_up()
+        if current.phase is Phase.UNSCALED:
+            if self.gradients.nonzero(self.gradients.watched):
+                raise RuntimeError(
+                    "run.backward() came after run.unscale(), and would add scaled gradients to "
+                    "unscaled ones. Call run.unscale() after the step's last backward, or discard "
+                    "the gradients with zero_grad()."
+                )
+            self.clear()
+        self._check_origin()
+        if current.phase is Phase.IDLE:  # a copy: the scaler may be shared, and move on meanwhile
+            current.enter(Phase.ACCUMULATING, scale.value.clone() if scale.enabled else None)
+        if not self.ranks.groups:
+            current.refusal = None
+        with ExitStack() as stack:
+            retained = create_graph if retain_graph is None else retain_graph
+            first.memory.watch_backward(loss, retained, stack)
+            if self.ranks.groups:
+                stack.enter_context(self.replicas.reducing())
+            relays = self.shards.before_backward() if self.shards else frozenset()
+            self.gradients.backward(
+                loss,
+                current.scale,
+                first.casts.for_backward(),
+                relays if first.casts.casts or current.scale is not None else None,
+                (gradient, retain_graph, create_graph, inputs),
+            )
+        if current.scale is not None:
+            current.stamps = {weight: _stamp(weight.grad) for weight in self.gradients.present()}
+        if (refusal := first.memory.refusal()) is not None:
+            self.discard()
+            current.refusal = refusal
+            if not self.ranks.groups:  # else the others would wait for this rank for ever
+                raise refusal
+
+    def _check_loss(self, loss: Any) -> None:
+        if not isinstance(loss, Tensor):
+            raise TypeError(
+                f"run.backward() needs the loss as a tensor, not {type(loss).__name__}. Pass it "
+                "before any .item(), and take it out of the model's output first."
+            )
+        if not loss.requires_grad:
+            raise RuntimeError(
+                "The loss does not require grad. Compute it outside torch.no_grad(), with no "
+                ".detach(), from parameters that are not all frozen."
+            )
+        if self.scaler.is_enabled() and SCALED in getattr(loss.grad_fn, "metadata", ()):
+            raise ValueError(
+                "This loss comes from scaler.scale(), and run.backward() would scale it a "
+                "second time. Pass the loss itself."
+            )
+
+    def _catch_up(self) -> None:
+        """With what the user has done to the models and the optimizers since the last backward."""
+        replaced = {w for group in self.groups for w in group.weights.follow_replacements()}
+        self.refresh()
+        modules = (module for model in self._unchecked for module in model.modules())
+        if self.shards is None and any(map(fsdp.is_unit, modules)):  # it replaced our weights
+            raise RuntimeError(f"fully_shard came after halfstep.prepare. {SHARD_FIRST}")
+        self._unchecked = []
+        self._share_scale(self.replicas.take_up(replaced))
+
+    def _check_origin(self) -> None:
+        """Under loss scaling, refuse gradients that do not carry the scale."""
+        gradients = self.gradients
+        suspects = gradients.watched if self.current.phase is Phase.IDLE else gradients.stray
+        if self.scaler.is_enabled() and (stray := gradients.nonzero(suspects)):
+            raise RuntimeError(
+                f"The gradients of {errors.listing(sorted(stray), 3)} did not come from "
+                "run.backward(), so they lack the loss scale. Replace `loss.backward()` with "
+                "`run.backward(loss)`, and discard these with zero_grad()."
+            )
+        gradients.stray.clear()
+
+    def unscale(self) -> None:
+        self.refresh()
+        self._check_origin()
+        if self.current.carried is not None and (weights := self.gradients.present()):
+            with _plain_arithmetic():
+                squares = self.current.measure(weights, self.kernels).squares
+                self.current.overflows = dict(zip(weights, squares * 0, strict=True))
+        self._unscale()  # with grad mode as it is: `create_graph` may have left a graph
+
+    def _unscale(self) -> None:
+        if self.current.carried is not None:
+            self.gradients.multiply(inverse_of(self.current.carried))
+        self.current.phase = Phase.UNSCALED
+        for weight in self.gradients.present():
+            if weight.grad.dtype in HALF:  # type: ignore[union-attr]
+                sum_in(weight, None)  # so that an edit in fp32 can be assigned
+                self.states[weight].widened = True
+
+    def scale_again(self) -> None:
+        """Undo `unscale` with today's scale, so that a further backward can add to what is here."""
+        if self.current.phase is Phase.UNSCALED:
+            scale = scale_of(self.scaler).value.clone() if self.scaler.is_enabled() else None
+            if scale is not None:
+                self.gradients.multiply(scale)
+            self.current.enter(Phase.ACCUMULATING, scale)
+
+    def resume_step(self, grads: Mapping[Tensor, Tensor], scale: Any, unscaled: bool) -> None:
+        """Take up a step that was saved halfway, perhaps by a run in another precision."""
+        self.clear()
+        scaling = self.scaler.is_enabled()
+        factor = None if scale is None or scaling or unscaled else inverse_of(scale)
+        for weight, grad in grads.items():
+            if grad.dtype is not weight.dtype or factor is not None:
+                self.gradients.widen(weight)
+                grad = true_gradient(grad, factor)
+            weight.grad = grad.to(weight.device, copy=True)
+        if grads:
+            scale = torch.ones(()) if scale is None else scale.clone()
+            self.current.enter(
+                Phase.UNSCALED if unscaled else Phase.ACCUMULATING, scale if scaling else None
+            )
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None,
+        optimizer: Optimizer | None,
+        clip_norm: Callable[[], float | None],
+        keep_others: bool = False,
+    ) -> Step:
+        """Take the gradient norm, apply the update, then advance the loss scale and schedulers.
+
+        Args:
+            clip_norm: Gives the limit, which a trainer may set from within the closure.
+            keep_others: Leave the gradients of the optimizers that do not step, as torch does.
+        """
+        current = self.current
+        refusal, current.refusal, current.agreed = current.refusal, None, False
+        try:
+            if refusal is not None:
+                raise refusal
+            self.groups[0].memory.before_update()
+            self.refresh()
+            chosen = self._choose(optimizer, closure is not None)
+            measure = partial(self._measure, chosen, clip_norm)
+            if (
+                closure
+                and len(chosen) == 1
+                and chosen[0].takes_closure
+                and not chosen[0].is_fused()
+            ):
+                verdict = self._update_by_closure(chosen[0], closure, measure)
+            else:
+                verdict = self._update(chosen, closure, measure)
+        except Exception:
+            if self.ranks.groups and not current.agreed:
+                self._release_other_ranks()
+            raise
+        with _plain_arithmetic():
+            return self._finish(chosen, verdict, keep_others)
+
+    def _release_other_ranks(self) -> None:
+        """They are waiting in the step's collective. Every rank gives this step up."""
+        self.ranks.report_failure()
+        self.discard()
+        if self.ranks.device.type != "cpu":  # the others do not wait to read why, and only skip
+            skipped = torch.tensor(False, device=self.ranks.device)
+            scale_of(self.scaler).record(skipped, torch.zeros(0), list)
+
+    def _choose(self, optimizer: Optimizer | None, has_closure: bool) -> list[BoundOptimizer]:
+        if not self.optimizers:
+            raise RuntimeError("This run has no optimizer to step. Pass one to halfstep.prepare.")
+        chosen = [b for b in self.optimizers if optimizer is None or b.optimizer is optimizer]
+        if not chosen:
+            raise ValueError(
+                "That optimizer is not one of this run's. Name one that halfstep.prepare was given."
+            )
+        for bound in chosen:
+            if bound.needs_closure and not (has_closure and len(chosen) == 1):
+                raise ValueError(
+                    f"{type(bound.optimizer).__name__} evaluates the loss itself, so it must step "
+                    "alone and with a closure: `run.step(closure, optimizer=...)`."
+                )
+        return chosen
+
+    def _measure(self, chosen: list[BoundOptimizer], limit: Callable[[], float | None]) -> Verdict:
+        self._check_origin()
+        weights = [w for bound in chosen for w in bound.weights if w.grad is not None]
+        if len(chosen) > 1:
+            weights = list(dict.fromkeys(weights))
+        if not weights:
+            raise RuntimeError(
+                "run.step() found no gradients. Call run.backward(loss) before it, with no "
+                "zero_grad() in between. A run ignores what another run's backward leaves on its "
+                "parameters: to train two models on one loss, prepare them in one call."
+            )
+        verdict = self.current.measure(weights, self.kernels)
+        if self.ranks.groups:
+            verdict = self._agree(verdict)
+        # All of them edited is the mark of a `clip_grad_norm_` left over from another loop.
+        stamps = self.current.stamps if self.current.carried is not None else {}
+        edited = (stamps.get(w) not in (None, _stamp(w.grad)) for w in weights)
+        if stamps and len(weights) > 1 and all(edited) and verdict.finite:
+            errors.warn(
+                "Every gradient was edited while it still carried the loss scale, so a limit such "
+                "as clip_grad_norm_'s was far too tight. Call run.unscale() before editing, or "
+                "pass clip_norm= to halfstep.prepare."
+            )
+        return verdict.clipped(limit())
+
+    def _agree(self, own: Verdict) -> Verdict:
+        self.current.agreed = True
+        total = self.ranks.total(own.weights, own.squares * own.multiplier.square(), own.finite)
+        if total.failed.is_cpu and total.failed:
+            self.discard()
+            raise RuntimeError(
+                "Another rank raised an error in this step, so no rank took it, and its gradients "
+                "are discarded. The cause is in that rank's traceback."
+            )
+        return own._replace(norm=total.squares.sqrt(), finite=total.finite)
+
+    def _update(
+        self, chosen: list[BoundOptimizer], closure: Any, measure: Callable[[], Verdict]
+    ) -> Verdict:
+        if closure is not None:
+            with torch.enable_grad():
+                closure()
+        with _plain_arithmetic():
+            verdict = measure()
+            plans = [(bound, bound.plan()) for bound in chosen]
+            # An optimizer's own code may refuse, so it goes first, while nothing has changed.
+            for bound, plan in plans:
+                bound.step_own_code(plan, verdict.multiplier, verdict.finite)
+            for bound, plan in plans:
+                bound.step_fused(plan, self.kernels, verdict.multiplier, verdict.finite)
+        return verdict
+
+    def _update_by_closure(
+        self, bound: BoundOptimizer, closure: Callable[[], Any], measure: Callable[[], Verdict]
+    ) -> Verdict:
+        """For an optimizer that decides itself where and how often to evaluate."""
+        history: list[Verdict] = []
+        plain = _plain_arithmetic(grad=True)
+
+        def multiplier() -> Tensor:
+            history.append(measure())
+            if not history[-1].finite:
+                raise Overflow
+            return history[-1].multiplier
+
+        def evaluate(afresh: bool) -> tuple[Any, Tensor]:
+            nonlocal plain
+            self.current.agreed = False
+            plain.close()  # the closure runs in the caller's context
+            try:
+                if afresh:
+                    self.clear()
+                with torch.enable_grad():
+                    loss = closure()
+            finally:
+                plain = _plain_arithmetic(grad=True)
+            return loss, multiplier()
+
+        try:
+            given = any(weight.grad is not None for weight in bound.weights)
+            bound.step_with_closure(evaluate, multiplier() if given else torch.ones(()))
+            return history[-1 if given else 0] if history else measure()
+        except Overflow:
+            return history[-1]
+        finally:
+            plain.close()
+
+    def _finish(self, chosen: list[BoundOptimizer], verdict: Verdict, keep_others: bool) -> Step:
+        weights, squares, norm, finite, _ = verdict
+        scale = self.current.scale
+        self.buffers.settle(finite)
+        self.states.forget_loads()
+        for weight in weights if keep_others else ():
+            weight.grad = None
+        if keep_others and self.gradients.present():
+            self.unscale()  # the scale is about to move
+        else:
+            self.clear()
+        self.history.note(finite, scale)
+        scale_of(self.scaler).record(
+            finite, squares, lambda: [self.states[w].name for w in weights]
+        )
+        if self.schedulers and finite:
+            idle = [bound.optimizer for bound in self.optimizers if bound not in chosen]
+            for scheduler in self.schedulers:
+                if getattr(scheduler, "optimizer", None) not in idle:
+                    self._advance(scheduler)
+        return Step(finite, norm, scale)
+
+    def _advance(self, scheduler: Any) -> None:
+        position = getattr(scheduler, "last_epoch", None)
+        left_at, overtaken = self._positions.get(id(scheduler), (None, 0))
+        overtaken = overtaken + 1 if left_at is not None and position == left_at + 1 else 0
+        if overtaken == 2:  # once could be a loaded state
+            errors.warn(
+                f"{type(scheduler).__name__} moves twice for each update: run.step() steps it, and "
+                "so does your loop. Remove the `scheduler.step()`."
+            )
+        scheduler.step()
+        self._positions[id(scheduler)] = getattr(scheduler, "last_epoch", None), overtaken
+
+    def discard(self) -> None:
+        """Forget the step that is under way, as if its batches had never been seen."""
+        with _plain_arithmetic():
+            self.buffers.settle(torch.tensor(False))
+        self.clear()
+
+    def clear(self) -> None:
+        self.gradients.clear()
+        self.current.enter(Phase.IDLE, None)
+
+
+def _stamp(grad: Any) -> tuple[int, int]:
+    return id(grad), internals.version(grad)
+
+
+def _plain_arithmetic(grad: bool = False) -> ExitStack:
+    """Keeps the caller's autocast and cast policy, if any, away from the optimizer's own maths."""
+    stack = ExitStack()
+    stack.enter_context(internals.disable_autocast())
+    if not grad:
+        stack.enter_context(torch.no_grad())
+    return stack

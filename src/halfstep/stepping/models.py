@@ -1,0 +1,50 @@
+"""The options of a run, and all that they put on the models of one call."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from halfstep.memory.attachment import MemoryAttachment
+from halfstep.optim.binding import check_steppable, keeps_compact
+from halfstep.optim.optimizers import is_compact
+from halfstep.precision import Policy, PolicyAttachment, resolve_precision
+from halfstep.ranks.fsdp import Shards
+from halfstep.scaling import LossScaler
+from halfstep.stepping.sharded import check_shardable
+from halfstep.weights.attachment import WeightAttachment, parameter_names
+
+
+class Options(NamedTuple):
+    """Those of `halfstep.prepare`. Pickles of the Lightning plugins name this class."""
+
+    precision: str | torch.dtype | Policy
+    state: str
+    memory: str | float | None
+    clip_norm: float | None
+    scaler: LossScaler | None
+
+
+class ModelGroup:
+    """Models that are prepared together. Making one checks them all, and changes nothing."""
+
+    def __init__(
+        self, models: list[nn.Module], optimizers: Sequence[Optimizer], options: Options
+    ) -> None:
+        self.models, self.names = models, parameter_names(models)
+        self.devices = {weight.device for weight in self.names}
+        asked = is_compact(options.state)
+        self.compact = [each for each in optimizers if keeps_compact(each, asked)]
+        half_weights = asked or bool(self.compact)
+        policy = resolve_precision(options.precision, self.devices, half_weights=half_weights)
+        self.casts, self.shards = PolicyAttachment(models, policy), Shards(models)
+        dtypes = self.casts.weight_dtypes(set(self.shards.weights))
+        self.shards.check(dtypes)
+        self.weights = WeightAttachment(models, dtypes)
+        for each in optimizers:
+            if self.shards.weights:
+                check_shardable(each)
+            check_steppable(each, self.weights.changing)
+        self.memory = MemoryAttachment(models, options.memory)

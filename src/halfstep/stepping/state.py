@@ -1,0 +1,83 @@
+"""The step that is under way: its phase, its loss scale and the verdict on its gradients."""
+
+import enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfstep.kernels import Kernels
+from halfstep.weights.gradients import real_values
+
+_CLIP_EPSILON = 1e-6  # as in `clip_grad_norm_`
+_FP32_MAX = torch.finfo(torch.float32).max
+
+
+class Phase(enum.Enum):
+    """What the run's `.grad` hold. A call that fails leaves the phase that it had reached."""
+
+    IDLE = "nothing from this run"
+    ACCUMULATING = "sums that carry the step's scale"
+    UNSCALED = "true gradients, which the user may edit"
+
+
+class Verdict(NamedTuple):
+    """What the update needs to know of the gradients. It stays on the device."""
+
+    weights: list[Tensor]  # those with a gradient
+    squares: Tensor  # for each of them
+    norm: Tensor
+    finite: Tensor
+    multiplier: Tensor  # unscales, and after `clipped` also clips
+
+    def clipped(self, limit: float | None) -> "Verdict":
+        multiplier = self.multiplier
+        if limit:
+            multiplier = multiplier * (limit / (self.norm + _CLIP_EPSILON)).clamp(max=1)
+        return Verdict(*self[:4], multiplier.float())
+
+
+class StepState:
+    """All that a run remembers between a step's first forward pass and its update.
+
+    Attributes:
+        scale: Of this step's losses; None if they are not scaled.
+        overflows: NaN for each gradient that was not finite when it was unscaled, else 0. An edit
+            may hide that, but the scale was too high all the same.
+        stamps: Each gradient's identity and version, as the last backward left it.
+        buffers: By a module's position and a name: the buffer, and its value before this step.
+        agreed: Whether this rank has taken part in the step's collective.
+        refusal: An error that the next `step` raises, where the other ranks can hear of it.
+    """
+
+    def __init__(self) -> None:
+        self.buffers: dict[tuple[int, str], tuple[Tensor, Tensor]] | None = None
+        self.agreed = False
+        self.refusal: Exception | None = None
+        self.enter(Phase.IDLE, None)
+
+    def enter(self, phase: Phase, scale: Tensor | None) -> None:
+        self.phase, self.scale = phase, scale
+        self.overflows: dict[Tensor, Tensor] = {}
+        self.stamps: dict[Tensor, tuple[int, int]] = {}
+
+    @property
+    def carried(self) -> Tensor | None:
+        """The factor by which the gradients are now too large, if any."""
+        return self.scale if self.phase is Phase.ACCUMULATING else None
+
+    def measure(self, weights: list[Tensor], kernels: Kernels) -> Verdict:
+        """This rank's own verdict."""
+        squares = kernels.sum_squares([real_values(w.grad) for w in weights])  # type: ignore[arg-type]
+        if self.overflows:
+            none = squares.new_zeros(())
+            squares = squares + torch.stack([self.overflows.get(w, none) for w in weights])
+        norm = squares.sum().sqrt()
+        multiplier = torch.ones_like(norm)
+        if self.carried is not None:
+            multiplier = self.carried.to(norm).reciprocal()
+            norm = norm * multiplier
+        finite = norm < torch.inf
+        if self.scale is not None:  # a scale below 1 can hide an overflow of fp32
+            finite &= squares.max().sqrt() * multiplier <= squares.max().sqrt().clamp(min=_FP32_MAX)
+        return Verdict(weights, squares, norm, finite, multiplier)

@@ -1,0 +1,100 @@
+"""Find the places in a backward graph where many gradients meet, and sum them in fp32.
+
+Autograd adds what flows into a tensor in that tensor's dtype, and a bf16 sum of ones stops at 256.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import partial
+from itertools import filterfalse
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import internals
+from halfstep.tensors import HALF
+
+Edge = tuple[Any, int]  # a backward node, and one of its inputs or outputs
+
+# One extra rounding is harmless, and a tied embedding would pay dearly to avoid it.
+_MOST_USES_OF_A_WEIGHT = 2
+# Above what a residual stream or a gate has, so that ordinary activations cost nothing.
+_MOST_USES_OF_A_RESULT = 8
+
+
+def reachable(
+    roots: Iterable[Any], stops_at: Callable[[Any], bool] | None = None
+) -> tuple[list[Any], list[Edge]]:
+    """The nodes that backward will reach, and each input of theirs once for every feed."""
+    nodes, edges = list(roots), []
+    seen = {None, *nodes}
+    for node in nodes if stops_at is None else filterfalse(stops_at, nodes):
+        for edge in node.next_functions:
+            edges.append(edge)
+            if edge[0] not in seen:
+                seen.add(edge[0])
+                nodes.append(edge[0])
+    return nodes, edges
+
+
+def graph_of(loss: Tensor, stops_at: Callable[[Any], bool] | None = None) -> list[Any]:
+    return reachable(filter(None, [loss.grad_fn]), stops_at)[0]
+
+
+def feeds(nodes: Iterable[Any]) -> dict[Edge, list[Edge]]:
+    """For each input that these nodes lead to, the outputs that feed it."""
+    found: dict[Edge, list[Edge]] = defaultdict(list)
+    for node in nodes:
+        for output, edge in enumerate(node.next_functions):
+            found[edge].append((node, output))
+    return found
+
+
+def widen_sums(
+    nodes: list[Any], edges: list[Edge], widen_weight: Callable[[Tensor], bool], hooks: ExitStack
+) -> None:
+    """`widen_weight` says whether it gave a leaf an fp32 gradient. `hooks` undoes the rest."""
+    totals = {}
+    crowded = [item for item in Counter(edges).items() if item[1] > _MOST_USES_OF_A_WEIGHT]
+    for (node, slot), uses in crowded:
+        if node is None or (type(node) is internals.AccumulateGrad and widen_weight(node.variable)):
+            continue
+        if uses > _MOST_USES_OF_A_RESULT and internals.gradient_dtype(node, slot) in HALF:
+            total = totals[node, slot] = _WideSum(uses)
+            hooks.enter_context(node.register_prehook(partial(total.flush, slot)))
+    sources = feeds(nodes) if totals else {}
+    for edge, total in totals.items():
+        for source, output in sources[edge]:
+            hooks.enter_context(source.register_hook(partial(total.divert, output)))
+
+
+class _WideSum:
+    """Diverts the gradients on their way to one tensor, and lets the last one carry their sum."""
+
+    def __init__(self, terms: int) -> None:
+        self._to_come = terms
+        self._opened = False
+        self._total: Tensor | None = None
+
+    def divert(self, output: int, grads: tuple[Any, ...], _: object) -> tuple[Any, ...] | None:
+        self._to_come -= 1
+        grad = grads[output]
+        if grad is None or grad.layout is not torch.strided:
+            return None
+        if not self._opened:  # goes through, because `flush` cannot add to an absent gradient
+            self._opened = True
+            return None
+        self._total = grad.float() if self._total is None else self._total + grad
+        carried = None
+        if not self._to_come:
+            carried, self._total = self._total.to(grad.dtype), None
+        return (*grads[:output], carried, *grads[output + 1 :])
+
+    def flush(self, slot: int, grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """For when the last term turned out to be absent."""
+        if self._total is None:
+            return None
+        whole, self._total = (self._total + grads[slot]).to(grads[slot].dtype), None
+        return (*grads[:slot], whole, *grads[slot + 1 :])

@@ -1,0 +1,169 @@
+"""A parameter's entry in an optimizer's state, with fp32 moments or compact ones.
+
+Exact moments have torch's keys, so checkpoints move freely. Compact ones have keys of their own, so
+that no other code takes codes for values. The kernels work on raw memory, so nothing about a stored
+tensor is taken on trust.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.kernels import layout
+from halfstep.kernels import moments as codec
+from halfstep.kernels.rules import Moment, Rule
+from halfstep.kernels.rules.adam import Adam
+from halfstep.kernels.rules.sgd import SGD
+from halfstep.tensors import laid_out_like
+
+Entry = dict[str, Any]
+Kind = type[Rule] | None  # the optimizer's rule, if it has one
+
+ORDER_KEY = "dim_order"  # of the weight when its moments were packed; marks the entry as compact
+PACKED_SHARE = (codec.GROUP + 4) / (4 * codec.GROUP)  # of an fp32 moment's bytes
+_CURE = "Load the state of this model, or delete this parameter's entry."
+
+
+def has_moments(entry: Entry, first: Moment) -> bool:
+    return entry[first.key] is not None if first.key in entry else ORDER_KEY in entry
+
+
+def step_count(entry: Entry, device: torch.device) -> Tensor:
+    step = entry.get("step", 0)
+    if type(step) is not Tensor or step.dtype is not torch.float32 or step.device != device:
+        step = entry["step"] = torch.tensor(float(step), dtype=torch.float32, device=device)
+    return step
+
+
+def exact(entry: Entry, rule: Rule, weight: Tensor) -> list[Tensor]:
+    """The fp32 moments, laid out like the weight."""
+    if ORDER_KEY in entry:
+        unpack(entry, weight, type(rule))
+    held, form = [], (weight.shape, weight.stride(), weight.device)
+    for key, _ in rule.kept():
+        moment = entry.get(key)
+        if moment is None:
+            moment = entry[key] = torch.zeros_like(weight, dtype=torch.float32)
+        elif (
+            moment.dtype is not torch.float32
+            or moment.is_sparse
+            or (moment.shape, moment.stride(), moment.device) != form
+        ):
+            _check_shape(key, moment, weight)
+            moment = entry[key] = laid_out_like(weight, moment.to_dense(), torch.float32)
+        held.append(moment)
+    return held
+
+
+def packed(entry: Entry, rule: Rule, weight: Tensor) -> list[Tensor]:
+    """The tensors of `kernels.moments.layout`."""
+    return _packed(entry, rule.kept(), weight, type(rule)) if rule.kept() else []
+
+
+def pack(entry: Entry, weight: Tensor, kind: Kind) -> None:
+    """Whatever moments the entry has."""
+    found = _moments_in(entry, kind)
+    if found and has_moments(entry, found[0]):
+        _packed(entry, found, weight, kind)
+    elif found:  # reset with None, which to SGD is not zero
+        unpack(entry, weight, kind)
+
+
+def unpack(entry: Entry, weight: Tensor, kind: Kind) -> None:
+    """Back to torch's keys. One that a user has set in the meantime wins, even None."""
+    if ORDER_KEY not in entry:
+        return
+    check_packed(entry, weight, kind)
+    found, order, device = _moments_in(entry, kind), entry[ORDER_KEY], weight.device
+    codes = [entry[name].to(device, dtype) for name, (_, dtype) in _forms(found, weight.numel())]
+    made = [
+        torch.empty_permuted(weight.shape, order, dtype=torch.float32, device=device) for _ in found
+    ]
+    for start, stop in layout.stretches(weight):
+        for moment, part in zip(made, codec.read(codes, start, stop), strict=True):
+            layout.flat(moment, order)[start:stop] = part
+    in_order = order == layout.dim_order(weight)
+    for (key, _), moment in zip(found, made, strict=True):
+        entry.setdefault(key, moment if in_order else laid_out_like(weight, moment, torch.float32))
+    for name in (*dict(_forms(found, 0)), ORDER_KEY):
+        del entry[name]
+
+
+def check_packed(entry: Any, weight: Tensor, kind: Kind) -> None:
+    """Of an entry that comes from outside, before anything is changed."""
+    if not isinstance(entry, dict) or ORDER_KEY not in entry:
+        return
+    found, misfit = _moments_in(entry, kind), f"fit a parameter of shape {list(weight.shape)}"
+    for name, (shape, dtype) in _forms(found, weight.numel()):
+        if name not in entry or entry[name].shape != shape:
+            raise ValueError(f"The optimizer's {name!r} does not {misfit}. {_CURE}")
+        if dtype is torch.float32 and entry[name].dtype is not dtype:
+            raise ValueError(
+                "The optimizer's compact state was cast to another dtype, which ruins it. Torch "
+                "does that when it loads onto 16-bit parameters: load it after halfstep.prepare."
+            )
+    if not found or sorted(entry[ORDER_KEY]) != list(range(weight.dim())):
+        raise ValueError(f"The optimizer's compact state does not {misfit}. {_CURE}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _forms(moments: tuple[Moment, ...], size: int) -> list[tuple[str, Any]]:
+    """The key of each packed tensor, with its shape and dtype."""
+    stems = [(key.removesuffix("_buffer"), how.value) for key, how in moments if how]
+    names = [f"{stem}_{part}" for stem, header in stems for part in ("codes", header)]
+    return list(zip(names, codec.layout(size, len(moments)), strict=True))
+
+
+def _moments_in(entry: Entry, kind: Kind) -> tuple[Moment, ...]:
+    """Any optimizer may be given compact state that one of torch's has saved."""
+    for declared in ((kind or Rule).moments, Adam.moments, SGD.moments):
+        found = tuple(moment for moment in declared if moment.codec)
+        if found and (_forms(found, 0)[0][0] in entry or entry.get(found[0].key) is not None):
+            return found
+    return ()
+
+
+def _packed(entry: Entry, kept: tuple[Moment, ...], weight: Tensor, kind: Kind) -> list[Tensor]:
+    order, forms = layout.dim_order(weight), _forms(kept, weight.numel())
+    keys = [moment.key for moment in kept]
+    if entry.get(ORDER_KEY) != order or not entry.keys().isdisjoint(keys):
+        unpack(entry, weight, kind)
+        made = _encoded([entry.get(key) for key in keys], keys, weight, order)
+        for key in keys:
+            entry.pop(key, None)
+        entry.update(zip(dict(forms), made, strict=True), **{ORDER_KEY: order})
+    for name, form in forms:
+        held = entry.get(name)
+        fits = held is not None and (held.shape, held.dtype, held.device) == (*form, weight.device)
+        if not (fits and entry[name].is_contiguous()):
+            check_packed(entry, weight, kind)
+            entry[name] = entry[name].to(weight.device, form[1]).contiguous()
+    return [entry[name] for name, _ in forms]
+
+
+def _encoded(
+    moments: Sequence[Tensor | None], keys: Sequence[str], weight: Tensor, order: list[int]
+) -> list[Tensor]:
+    result = codec.blank(weight.numel(), len(keys), weight.device)
+    if all(moment is None for moment in moments):
+        return result
+    flats = []
+    for key, moment in zip(keys, moments, strict=True):
+        moment = weight.new_zeros(()).expand(weight.shape) if moment is None else moment
+        _check_shape(key, moment, weight)
+        flats.append(layout.flat(moment.to_dense(), order))
+    for start, stop in layout.stretches(weight):
+        parts = [flat[start:stop].to(weight.device, torch.float32) for flat in flats]
+        codec.write(result, start, codec.encode(parts))
+    return result
+
+
+def _check_shape(key: str, moment: Tensor, weight: Tensor) -> None:
+    if moment.shape != weight.shape:
+        raise ValueError(
+            f"The optimizer's {key!r} has shape {list(moment.shape)}, but its parameter has "
+            f"{list(weight.shape)}. {_CURE}"
+        )

@@ -1,0 +1,201 @@
+"""The one record of what halfstep holds for a parameter: its formats, its bytes and their place."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import internals
+from halfstep.kernels import Slot, formats
+from halfstep.kernels.rules import Rule
+from halfstep.tensors import CASTABLE, HALF, laid_out_like
+from halfstep.weights import masters, moments
+from halfstep.weights.masters import FORMATS, SavedExtra
+
+_LEAST_COMPACT = 4096  # elements; biases and gains are too small to be worth any rounding
+
+
+class ParameterState:
+    """A parameter's weight, master, moments and gradient sum.
+
+    All four are on the weight's device, and follow it when it moves. The sum is the parameter's
+    `.grad` and the moments are the optimizer's `entry` for it, where torch's own code finds them.
+
+    Attributes:
+        parameter: The model's object, which has the gradient.
+        weight: What this process stores of it: the same object, unless it is sharded.
+        name: Set once a run steps or watches it.
+        compact: Whether its master and its moments are compact.
+        widened: Whether its gradient has left the weight's dtype until the step ends.
+    """
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.parameter = self.weight = parameter
+        self.name = ""
+        self.compact = self.widened = False
+        self._extra: Tensor | None = None
+        self._offered: SavedExtra | None = None
+        self._displaced: SavedExtra | None = None
+        self._shown = False
+
+    def extra(self) -> Tensor | None:
+        """None if the weight is all there is: it is wide enough, or has never been trained."""
+        weight, extra = self.weight, self._extra
+        if extra is None:
+            return None
+        form = FORMATS.get((weight.dtype, self.compact))
+        if form is None or extra.dtype is not form.dtype or extra.shape != weight.shape:
+            return None  # the user has cast or replaced the weight
+        if extra.device != weight.device or extra.stride() != weight.stride():
+            extra = self._extra = laid_out_like(weight, extra, extra.dtype)
+        return extra
+
+    def ensure_master(self) -> Tensor | None:
+        """The extra of a weight that is about to be trained."""
+        if self.weight.dtype not in HALF:
+            return None
+        if self.extra() is None:
+            self._extra = formats.blank_extra(self.weight.detach(), compact=self.compact)
+        return self._extra
+
+    def suits_compact(self) -> bool:
+        return self.weight.numel() >= _LEAST_COMPACT and self.weight.dtype in CASTABLE
+
+    def make_compact(self) -> None:
+        if not self.compact and self.suits_compact():
+            extra = self.extra()
+            self.compact, self._extra = True, None
+            if extra is not None:
+                self.join(self.weight.detach(), extra)
+
+    def read(self) -> Tensor:
+        """A copy of the master; of the weight itself, if that is wider than 16 bits."""
+        weight = self.weight.detach()
+        return masters.read(weight, self.extra()) if weight.dtype in HALF else weight.clone()
+
+    def whole(self) -> Tensor:
+        """The same for export: with every rank's part, and shared with the model if it can be."""
+        weight = self.weight.detach()
+        return self.read() if weight.dtype in HALF and type(weight) is Tensor else weight
+
+    def write(self, master: Tensor) -> None:
+        masters.write(self.weight.detach(), self.extra(), master.detach())
+
+    def join(self, high: Tensor, low: Tensor) -> None:
+        """Write the master that a 16-bit value and its extra make, whatever their format."""
+        # Torch's loading may have cast the extra.
+        low = low.to(FORMATS[high.dtype, low.dtype is formats.COMPACT_EXTRA].dtype)
+        masters.write(self.weight.detach(), self.ensure_master(), high, low)
+
+    def store_as(
+        self, dtype: torch.dtype, *, with_master: bool, note_undo: Callable[..., Any] | None = None
+    ) -> None:
+        """Change the dtype, keeping the object. `note_undo` is first told how to go back."""
+        weight = self.weight
+        if weight.dtype is not dtype:
+            old, new, grad = weight.detach(), torch.empty_like(weight, dtype=dtype), weight.grad
+            form = FORMATS.get((dtype, self.compact)) if with_master else None
+            extra = form and torch.empty_like(new, dtype=form.dtype)
+            masters.write(new, extra, old, self.extra())
+            if note_undo is not None:
+                original = masters.way_back(old, new, extra)
+                note_undo(undo=lambda: self._take(original(), None, grad, fresh=True))
+            self._take(new, extra, None if grad is None else grad.to(dtype))
+        elif with_master:
+            self.ensure_master()
+
+    def _take(self, data: Tensor, extra: Any, grad: Tensor | None, fresh: bool = False) -> None:
+        weight = self.weight
+        weight.grad, weight.data, self._extra = None, data, extra
+        if fresh:
+            internals.unset_grad_dtype(weight)
+        elif weight.grad_dtype is not data.dtype:  # once set, it no longer follows the dtype
+            sum_in(weight, data.dtype)
+        weight.grad = grad
+
+    def widen_gradient(self) -> bool:
+        """Have a 16-bit parameter's gradient add up in fp32 until the step ends."""
+        if self.parameter.dtype in HALF:
+            sum_in(self.parameter, torch.float32)
+            self.widened = True
+        return self.parameter.dtype in HALF
+
+    def narrow_gradient(self) -> None:
+        if self.widened:
+            sum_in(self.parameter, self.parameter.dtype)
+            self.widened = False
+
+    def slot(
+        self, grad: Tensor, entry: moments.Entry, rule: Rule, counted: bool, seed: int | None
+    ) -> Slot:
+        """The tensors for a kernel. Makes, converts or moves them first, if need be."""
+        weight = self.weight
+        held = (moments.exact if seed is None else moments.packed)(entry, rule, weight)
+        step = moments.step_count(entry, weight.device) if counted or seed is not None else None
+        extra = None if weight.dtype is torch.float32 else self.ensure_master()
+        return tuple.__new__(Slot, (weight, extra, grad, held, step, seed))  # `Slot()` is Python
+
+    def bytes_to_come(self, entry: Any, moment_bytes: float, compact: bool) -> int:
+        """Of the master and the moments that a first step makes. `moment_bytes` is for fp32."""
+        compact = self.compact or (compact and self.suits_compact())
+        each = 0.0 if entry else moment_bytes * (moments.PACKED_SHARE if compact else 1)
+        if self.extra() is None and (form := FORMATS.get((self.weight.dtype, compact))):
+            each += form.dtype.itemsize
+        return int(each * self.weight.numel())
+
+    # A stock `state_dict` has only the 16-bit weight, and the optimizer's has its extra. They may
+    # be loaded in either order, so each half waits here for the other until the next step.
+
+    def saved_extra(self) -> SavedExtra | None:
+        extra, weight = self.extra(), self.weight
+        return None if extra is None else SavedExtra(weight.dtype, extra, masters.checksum(weight))
+
+    def offer(self, saved: SavedExtra) -> None:
+        """Use `saved` if its weight is loaded now, or comes to be before the next step."""
+        self._offered = saved
+        self._complete(self.weight.detach().to(saved.dtype), saved)
+
+    def forget_loads(self) -> None:
+        self._offered, self._displaced, self._shown = None, None, False
+
+    def note_shown(self) -> None:
+        """A `state_dict` has shown the weight, which may be loaded back, as after an average."""
+        self._shown = True
+
+    def before_load(self) -> None:
+        if self._shown and self._displaced is None and (saved := self.saved_extra()):
+            self._displaced = saved._replace(extra=saved.extra.clone())
+
+    def load(self, value: Tensor) -> None:
+        """Make `value`, which torch has just copied into the weight, the master."""
+        if self._complete(value, self._offered) or self._complete(value, self._displaced):
+            return
+        if self.extra() is not None and value.data_ptr() != self.weight.data_ptr():
+            self.write(value)
+
+    def _complete(self, value: Tensor, saved: SavedExtra | None) -> bool:
+        fits = saved and saved.dtype is value.dtype and saved.extra.shape == value.shape
+        if not (saved and fits and masters.checksum(value) == saved.checksum):
+            return False
+        self.join(value, saved.extra)
+        return True
+
+
+class States(dict[Tensor, ParameterState]):
+    """The records of one run, or of one optimizer that steps alone. Each is made on first use."""
+
+    def __missing__(self, parameter: Tensor) -> ParameterState:
+        state = self[parameter] = ParameterState(parameter)
+        return state
+
+    def forget_loads(self) -> None:
+        for state in self.values():
+            state.forget_loads()
+
+
+def sum_in(leaf: Tensor, dtype: torch.dtype | None) -> None:
+    """Set the dtype in which a leaf's gradient adds up, and convert it. None allows any."""
+    grad, leaf.grad = leaf.grad, None
+    leaf.grad_dtype = dtype
+    leaf.grad = grad if grad is None or dtype is None else grad.to(dtype)

@@ -1,0 +1,208 @@
+"""The one wrapper of a module's method, and the ordered layers that run inside it.
+
+A wrapper is an instance attribute, so the module keeps its class. Torch's hooks would not do: a
+pair of them cannot close a context after Ctrl-C, and they travel with every copy.
+"""
+
+import copy
+import enum
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from torch import nn
+
+from halfstep import internals
+
+L = TypeVar("L", bound="Layer")
+
+
+class Order(enum.IntEnum):
+    """Where a layer runs, from the outermost in. When it was added plays no part."""
+
+    PROBE = enum.auto()  # `diagnose` reads what the caller gets
+    DDP = enum.auto()
+    BUFFERS = enum.auto()  # outside the region: a compiled checkpoint may have no side effects
+    BUDGET = enum.auto()  # outside the policy, to count the outputs that it widens
+    POLICY = enum.auto()  # outside the region: a compiled checkpoint could not enter it
+    CUT = enum.auto()
+    REGION = enum.auto()
+    INNERMOST = enum.auto()
+
+
+class Layer:
+    """One thing that is done around a method. Subclasses define `__call__`, which calls `inner`.
+
+    Attributes:
+        inherited: Copies and pickles of the module keep this layer. Its `__reduce__` must then
+            describe a new one that belongs to no module.
+    """
+
+    order = Order.INNERMOST
+    inherited = False
+    wrapper: "Wrapper"
+    inner: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def attached(self) -> None:
+        """Called once `wrapper` and `inner` are set."""
+
+    def remove(self) -> None:
+        """Take the layer off. The module's last one takes all our attributes with it."""
+        wrapper = self.wrapper
+        wrapper.link([layer for layer in wrapper.layers if layer is not self])
+        _peel(vars(wrapper.module), wrapper.name, only_empty=True)
+        if not layers_of(wrapper.module, Layer):
+            for name in _COPIERS:
+                vars(wrapper.module).pop(name, None)
+
+
+class Wrapper:
+    """Takes the place of one method of one module, and calls it through its layers."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name = module, name
+        self.method: Callable[..., Any] = getattr(module, name)
+        self.shadowed = vars(module).get(name)  # somebody's own instance attribute
+        self.link([])
+        # Keeps the signature, which transformers reads to decide what to pass.
+        functools.update_wrapper(self, self.method, updated=())
+        if name == internals.CALL_METHOD:  # by that name, `Module.compile` takes it for a function
+            self.__name__ = "call"
+        wrappers = [*_wrappers_of(module), self]
+        copiers = {key: Copier(module, key, wrappers) for key in _COPIERS}
+        vars(module).update({name: self, **copiers})
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.outermost(*args, **kwargs)
+
+    def link(self, layers: Iterable[Layer]) -> None:
+        self.layers = sorted(layers, key=lambda layer: layer.order)
+        self.outermost = self.method
+        for layer in reversed(self.layers):
+            layer.wrapper, layer.inner, self.outermost = self, self.outermost, layer
+
+    def heirs(self) -> list[Layer]:
+        """New layers, for a copy of the module."""
+        return [copy.copy(layer) for layer in self.layers if layer.inherited]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if heirs := self.heirs():
+            return revive, (self.module, self.shadowed, heirs)
+        # Reached only through somebody's own wrapper, whose copy then wraps the plain method.
+        return functools.partial, (self.method,)
+
+
+def wrap(module: nn.Module, layer: L, name: str = "forward") -> L:
+    """Add a layer to a method. Only if somebody has wrapped our wrapper is a second one made."""
+    wrapper = vars(module).get(name)
+    if not isinstance(wrapper, Wrapper):
+        wrapper = Wrapper(module, name)
+    wrapper.link([layer, *wrapper.layers])
+    layer.attached()
+    return layer
+
+
+def layers_of(module: nn.Module, kind: type[L]) -> list[L]:
+    """Those on any of its methods, also beneath somebody else's wrapper."""
+    return [each for w in _wrappers_of(module) for each in w.layers if isinstance(each, kind)]
+
+
+def has_forward(module: nn.Module) -> bool:
+    return "forward" in vars(module) or type(module).forward is not nn.Module.forward
+
+
+@contextmanager
+def set_aside(modules: Iterable[nn.Module], keep: Callable[[Layer], bool]) -> Iterator[None]:
+    """Run without the other layers for a while. Any that are added meanwhile come off after."""
+    before = [(wrapper, wrapper.layers) for module in modules for wrapper in _wrappers_of(module)]
+    try:
+        for wrapper, layers in before:
+            wrapper.link(filter(keep, layers))
+        yield
+    finally:
+        for wrapper, layers in before:
+            wrapper.link(layers)
+
+
+def revive(module: nn.Module, shadowed: Any, heirs: Sequence[Layer]) -> Wrapper:
+    """Pickles name this function, so its place and its arguments must never change."""
+    if shadowed is not None:
+        vars(module)["forward"] = shadowed
+    return [wrap(module, heir) for heir in heirs][-1].wrapper
+
+
+def blank(kind: type[nn.Module], heirs: Sequence[Layer]) -> nn.Module:
+    """Pickles name this function, so its place and its arguments must never change."""
+    return revive(kind.__new__(kind), None, heirs).module
+
+
+def _wrappers_of(module: nn.Module) -> list[Wrapper]:
+    known = getattr(vars(module).get("__deepcopy__"), "wrappers", ())
+    return [wrapper for ref in known if (wrapper := ref())]
+
+
+def _peel(attributes: dict[str, Any], name: str, *, only_empty: bool) -> None:
+    while isinstance(top := attributes.get(name), Wrapper) and not (only_empty and top.layers):
+        if top.shadowed is None:
+            del attributes[name]
+        else:
+            attributes[name] = top.shadowed
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    reduced: Any = module.__reduce_ex__(protocol)
+    # The state is read after the wrappers are back, so it must not be the live dictionary.
+    reduced = (*reduced[:2], *map(copy.copy, reduced[2:3]), *reduced[3:])
+    wrapper = vars(module).get("forward")
+    if isinstance(wrapper, Wrapper) and wrapper.shadowed is None:
+        del reduced[2]["forward"]  # a shallow copy would share it, and so run the original
+        return blank, (type(module), wrapper.heirs()), *reduced[2:]
+    return reduced
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """DataParallel copies a module's attributes as they are, and they would run the original."""
+    replica = getattr(type(module), internals.REPLICATE_METHOD)(module)
+    if isinstance(wrapper := vars(replica).get("forward"), Wrapper):
+        _peel(vars(replica), "forward", only_empty=False)
+        revive(replica, None, wrapper.heirs())
+    return replica
+
+
+_COPIERS: dict[str, Callable[..., Any]] = {
+    "__deepcopy__": copy.deepcopy,
+    "__reduce_ex__": _reduce,
+    internals.REPLICATE_METHOD: _replicate,
+}
+
+
+class Copier:
+    """Copies a module as if it had only its inherited layers. It also lists its wrappers."""
+
+    def __init__(self, module: nn.Module, name: str, wrappers: Sequence[Wrapper]) -> None:
+        self._module, self._copier = weakref.ref(module), _COPIERS[name]
+        self.wrappers = [weakref.ref(wrapper) for wrapper in wrappers]
+
+    def __call__(self, *args: Any) -> Any:
+        module: Any = self._module()
+        if self._copier is _replicate and not all(x.inherited for x in layers_of(module, Layer)):
+            raise RuntimeError(
+                "DataParallel cannot replicate a prepared model: every replica would compute with "
+                "the first one's weights. Use one process for each device."
+            )
+        attributes = vars(module)
+        ours = {k: v for k, v in attributes.items() if isinstance(v, Wrapper | Copier)}
+        try:
+            for name, value in ours.items():
+                if isinstance(value, Copier):
+                    del attributes[name]
+                elif not any(layer.inherited for layer in value.layers):
+                    _peel(attributes, name, only_empty=False)
+            return self._copier(module, *args)
+        finally:
+            attributes.update(ours)
