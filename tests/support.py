@@ -1,6 +1,7 @@
 """Models, oracles and comparisons that the tests share."""
 
 import copy
+import inspect
 import os
 import subprocess
 import sys
@@ -162,6 +163,36 @@ def assert_no_policy_is_active():
     assert torch.is_autocast_cache_enabled()
     assert torch.get_autocast_dtype("cpu") is torch.bfloat16
     assert (torch.ones(2, 2) @ torch.ones(2, 2)).dtype is torch.float32
+
+
+def fails_at(call, work, fail):
+    """Run `work`, and `fail()` as its `call`-th function of halfstep's starts.
+
+    Returns whether it got that far. What `fail` raises is swallowed.
+    """
+    calls = 0
+
+    def count(frame, event, _):
+        nonlocal calls
+        ours = event == "call" and frame.f_globals.get("__name__", "").startswith("halfstep.")
+        if ours and not frame.f_code.co_flags & inspect.CO_GENERATOR:  # their clean-up drops errors
+            calls += 1
+            if calls == call:
+                fail()
+
+    with torch.enable_grad():
+        sys.setprofile(count)
+        try:
+            work()
+        except (KeyboardInterrupt, MemoryError):
+            assert calls >= call
+        finally:
+            sys.setprofile(None)
+    return calls >= call
+
+
+def run_out_of_memory():
+    raise MemoryError
 
 
 def python(code, *args, check=True, **environment):

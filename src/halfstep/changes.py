@@ -21,7 +21,8 @@ class Changes:
         self._stack.append((detach, undo or detach))
 
     def wrap(self, module: nn.Module, layer: Layer, name: str = "forward") -> None:
-        self.add(wrap(module, layer, name).remove)
+        self.add(layer.remove)
+        wrap(module, layer, name)
 
     @contextmanager
     def all_or_nothing(self) -> Iterator["Changes"]:

@@ -53,7 +53,8 @@ class Layer:
 
     def remove(self) -> None:
         """Take the layer off. The module's last one takes all our attributes with it."""
-        wrapper = self.wrapper
+        if (wrapper := getattr(self, "wrapper", None)) is None:  # attaching it failed
+            return
         wrapper.link([layer for layer in wrapper.layers if layer is not self])
         _peel(vars(wrapper.module), wrapper.name, only_empty=True)
         if not layers_of(wrapper.module, Layer):
@@ -64,11 +65,11 @@ class Layer:
 class Wrapper:
     """Takes the place of one method of one module, and calls it through its layers."""
 
-    def __init__(self, module: nn.Module, name: str) -> None:
+    def __init__(self, module: nn.Module, name: str, *layers: Layer) -> None:
         self.module, self.name = module, name
         self.method: Callable[..., Any] = getattr(module, name)
         self.shadowed = vars(module).get(name)  # somebody's own instance attribute
-        self.link([])
+        self.link(layers)
         # Keeps the signature, which transformers reads to decide what to pass.
         functools.update_wrapper(self, self.method, updated=())
         if name == internals.CALL_METHOD:  # by that name, `Module.compile` takes it for a function
@@ -100,9 +101,10 @@ class Wrapper:
 def wrap(module: nn.Module, layer: L, name: str = "forward") -> L:
     """Add a layer to a method. Only if somebody has wrapped our wrapper is a second one made."""
     wrapper = vars(module).get(name)
-    if not isinstance(wrapper, Wrapper):
-        wrapper = Wrapper(module, name)
-    wrapper.link([layer, *wrapper.layers])
+    if isinstance(wrapper, Wrapper):
+        wrapper.link([layer, *wrapper.layers])
+    else:
+        Wrapper(module, name, layer)
     layer.attached()
     return layer
 

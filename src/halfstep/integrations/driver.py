@@ -14,7 +14,7 @@ from halfstep.optim.optimizers import is_compact
 from halfstep.precision import Policy, resolve_precision
 from halfstep.run import checks
 from halfstep.scaling import LossScaler
-from halfstep.stepping import Engine, Options, Step
+from halfstep.stepping import Engine, Options, Step, take_step
 
 
 class Driver:
@@ -96,11 +96,15 @@ class Driver:
 
         self.latest, bound = None, engine.bound(optimizer)
         if closure is not None and bound is not None and bound.needs_closure:
-            self.latest = engine.step(evaluate, optimizer, lambda: limits[-1], keep_others=True)
+            self.latest = take_step(
+                engine, evaluate, optimizer, lambda: limits[-1], keep_others=True
+            )
         else:
             evaluate()
             if engine.ranks.groups or any(w.grad is not None for w in weights_of(optimizer)):
-                self.latest = engine.step(None, optimizer, lambda: limits[-1], keep_others=True)
+                self.latest = take_step(
+                    engine, None, optimizer, lambda: limits[-1], keep_others=True
+                )
         return results[0]
 
     def was_skipped(self) -> bool:

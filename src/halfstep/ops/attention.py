@@ -11,6 +11,8 @@ from halfstep.ops import operators
 
 
 class _Attention(torch.autograd.Function):
+    """Saves the operands and each row's softmax statistics, but no scores."""
+
     @staticmethod
     @internals.never_compiled
     def forward(ctx: Any, kernel: Any, *args: Any) -> Tensor:

@@ -29,6 +29,8 @@ def _losses(logits: Tensor, target: Tensor, weight: Tensor | None, options: Any)
 
 
 class _RowLosses(torch.autograd.Function):
+    """The loss of each row, which saves only the logits."""
+
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, weight: Any, options: Any) -> Tensor:
         ctx.save_for_backward(logits, target, weight)

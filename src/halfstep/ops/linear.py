@@ -13,6 +13,8 @@ from halfstep.ops import operators, wide
 
 
 class _Linear(torch.autograd.Function):
+    """Saves only the operands that a wanted gradient needs."""
+
     @staticmethod
     @internals.never_compiled
     def forward(

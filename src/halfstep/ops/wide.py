@@ -34,6 +34,8 @@ def _take(kept: tuple[Tensor, int]) -> Tensor:
 
 
 class _Saved(NamedTuple):
+    """What the outer hooks made of a saved tensor, or of the 16-bit source of a widened one."""
+
     packed: Any
     unpack: Callable[[Any], Tensor]
     view: tuple[Any, ...] | None  # where the saved tensor lay in the widened copy

@@ -24,6 +24,8 @@ _SHORTEST, _SHORTEST_IF_WIDE = 128, 16
 
 
 class _Form(NamedTuple):
+    """How a product function is called."""
+
     operands: int
     takes_batches: bool
 
@@ -36,7 +38,7 @@ _PRODUCTS: dict[Func, _Form] = {
 
 
 class FastPaths:
-    """Rules. They remember each way in which they have served a call."""
+    """The cast rules that may use our kernels. They note whose code served, for the report."""
 
     def __init__(self) -> None:
         self._taken: set[tuple[str, str | None]] = set()

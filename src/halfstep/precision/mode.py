@@ -50,6 +50,8 @@ _BY_KEYWORD = {
 
 
 class CastMode(TorchFunctionMode):
+    """Looks each torch function up in the table, and calls it through its cast rule."""
+
     def __init__(self, policy: Policy) -> None:
         super().__init__()
         self.policy = policy

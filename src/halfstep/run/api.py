@@ -14,7 +14,7 @@ from halfstep.report.collect import report_of
 from halfstep.run import checks
 from halfstep.saving import files, folders, snapshot
 from halfstep.scaling import LossScaler
-from halfstep.stepping import Engine, Options, Step
+from halfstep.stepping import Engine, Options, Step, take_step
 from halfstep.stepping.sharded import SAVE_BY_RUN
 from halfstep.weights.attachment import parameter_names
 
@@ -62,8 +62,9 @@ def prepare(
     limit = checks.check_clip_norm(clip_norm)
     engine = Engine(Options(precision, state, memory, limit, checks.check_scaler(scaler)))
     engine.schedulers += schedulers
+    run = Run(engine, (model, optimizer))
     engine.add_models(models, optimizers, training=bool(optimizers))
-    return Run(engine, (model, optimizer))
+    return run
 
 
 class Run:
@@ -110,7 +111,7 @@ class Run:
                 f"The argument of run.step() is a closure, not {type(closure).__name__}. To step "
                 "one optimizer, write run.step(optimizer=...)."
             )
-        return engine.step(closure, optimizer, lambda: engine.options.clip_norm)
+        return take_step(engine, closure, optimizer, lambda: engine.options.clip_norm)
 
     def autocast(self) -> AbstractContextManager[None]:
         """The cast policy as a context, for code outside any `forward`."""

@@ -98,6 +98,8 @@ def read(path: PathLike) -> Any:
 
 
 class _OnlyShardRecords(pickle.Unpickler):
+    """Loads the records of `torch.distributed.checkpoint`, and refuses all other code."""
+
     def find_class(self, module: str, name: str) -> Any:
         if "." not in name and (module, name) in _SHARD_HELPERS:
             return super().find_class(module, name)

@@ -3,5 +3,6 @@
 from halfstep.stepping.engine import Engine
 from halfstep.stepping.models import Options
 from halfstep.stepping.result import Step
+from halfstep.stepping.update import take_step
 
-__all__ = ["Engine", "Options", "Step"]
+__all__ = ["Engine", "Options", "Step", "take_step"]

@@ -1,6 +1,6 @@
-"""The engine under `Run` and the trainers: set-up, backward and the optimizer step."""
+"""The engine under `Run` and the trainers: its set-up and backward. `update.py` takes its steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep import errors, internals
+from halfstep import errors
 from halfstep.changes import Changes
 from halfstep.internals import fsdp
 from halfstep.kernels import Kernels
@@ -26,12 +26,11 @@ from halfstep.scaling.scaler import SCALED, scale_of
 from halfstep.stepping import footprint
 from halfstep.stepping.buffers import Buffers
 from halfstep.stepping.models import ModelGroup, Options
-from halfstep.stepping.result import Step
+from halfstep.stepping.schedulers import Schedulers
 from halfstep.stepping.sharded import ShardedOptimizer
-from halfstep.stepping.state import Phase, StepState, Verdict
+from halfstep.stepping.state import Phase, StepState, plain_arithmetic, stamp
 from halfstep.tensors import HALF
 from halfstep.weights.gradients import Gradients, inverse_of, is_watched, true_gradient
-from halfstep.weights.rollback import Overflow
 from halfstep.weights.state import States, sum_in
 
 
@@ -54,11 +53,10 @@ class Engine:
         self.groups: list[ModelGroup] = []
         self.shards: Shards | None = None
         self.optimizers: list[BoundOptimizer] = []
-        self.schedulers: list[Any] = []
+        self.schedulers = Schedulers()
         self.detached = False
         self._changes = Changes()
         self._unchecked: list[nn.Module] = []  # models that have had no backward yet
-        self._positions: dict[int, tuple[int | None, int]] = {}  # of the schedulers
 
     @property
     def models(self) -> list[nn.Module]:
@@ -129,7 +127,7 @@ class Engine:
 
     def detach(self) -> None:
         """Leave the models and optimizers plain, and any gradients true."""
-        with _plain_arithmetic():
+        with plain_arithmetic():
             self._unscale()
         self._changes.detach()
         self.replicas.detach()
@@ -175,7 +173,7 @@ class Engine:
                     "the gradients with zero_grad()."
                 )
             self.clear()
-        self._check_origin()
+        self.check_origin()
         if current.phase is Phase.IDLE:  # a copy: the scaler may be shared, and move on meanwhile
             current.enter(Phase.ACCUMULATING, scale.value.clone() if scale.enabled else None)
         if not self.ranks.groups:
@@ -194,7 +192,7 @@ class Engine:
                 (gradient, retain_graph, create_graph, inputs),
             )
         if current.scale is not None:
-            current.stamps = {weight: _stamp(weight.grad) for weight in self.gradients.present()}
+            current.stamps = {weight: stamp(weight.grad) for weight in self.gradients.present()}
         if (refusal := first.memory.refusal()) is not None:
             self.discard()
             current.refusal = refusal
@@ -228,7 +226,7 @@ class Engine:
         self._unchecked = []
         self._share_scale(self.replicas.take_up(replaced))
 
-    def _check_origin(self) -> None:
+    def check_origin(self) -> None:
         """Under loss scaling, refuse gradients that do not carry the scale."""
         gradients = self.gradients
         suspects = gradients.watched if self.current.phase is Phase.IDLE else gradients.stray
@@ -242,9 +240,9 @@ class Engine:
 
     def unscale(self) -> None:
         self.refresh()
-        self._check_origin()
+        self.check_origin()
         if self.current.carried is not None and (weights := self.gradients.present()):
-            with _plain_arithmetic():
+            with plain_arithmetic():
                 squares = self.current.measure(weights, self.kernels).squares
                 self.current.overflows = dict(zip(weights, squares * 0, strict=True))
         self._unscale()  # with grad mode as it is: `create_graph` may have left a graph
@@ -282,208 +280,12 @@ class Engine:
                 Phase.UNSCALED if unscaled else Phase.ACCUMULATING, scale if scaling else None
             )
 
-    def step(
-        self,
-        closure: Callable[[], Any] | None,
-        optimizer: Optimizer | None,
-        clip_norm: Callable[[], float | None],
-        keep_others: bool = False,
-    ) -> Step:
-        """Take the gradient norm, apply the update, then advance the loss scale and schedulers.
-
-        Args:
-            clip_norm: Gives the limit, which a trainer may set from within the closure.
-            keep_others: Leave the gradients of the optimizers that do not step, as torch does.
-        """
-        current = self.current
-        refusal, current.refusal, current.agreed = current.refusal, None, False
-        try:
-            if refusal is not None:
-                raise refusal
-            self.groups[0].memory.before_update()
-            self.refresh()
-            chosen = self._choose(optimizer, closure is not None)
-            measure = partial(self._measure, chosen, clip_norm)
-            if (
-                closure
-                and len(chosen) == 1
-                and chosen[0].takes_closure
-                and not chosen[0].is_fused()
-            ):
-                verdict = self._update_by_closure(chosen[0], closure, measure)
-            else:
-                verdict = self._update(chosen, closure, measure)
-        except Exception:
-            if self.ranks.groups and not current.agreed:
-                self._release_other_ranks()
-            raise
-        with _plain_arithmetic():
-            return self._finish(chosen, verdict, keep_others)
-
-    def _release_other_ranks(self) -> None:
-        """They are waiting in the step's collective. Every rank gives this step up."""
-        self.ranks.report_failure()
-        self.discard()
-        if self.ranks.device.type != "cpu":  # the others do not wait to read why, and only skip
-            skipped = torch.tensor(False, device=self.ranks.device)
-            scale_of(self.scaler).record(skipped, torch.zeros(0), list)
-
-    def _choose(self, optimizer: Optimizer | None, has_closure: bool) -> list[BoundOptimizer]:
-        if not self.optimizers:
-            raise RuntimeError("This run has no optimizer to step. Pass one to halfstep.prepare.")
-        chosen = [b for b in self.optimizers if optimizer is None or b.optimizer is optimizer]
-        if not chosen:
-            raise ValueError(
-                "That optimizer is not one of this run's. Name one that halfstep.prepare was given."
-            )
-        for bound in chosen:
-            if bound.needs_closure and not (has_closure and len(chosen) == 1):
-                raise ValueError(
-                    f"{type(bound.optimizer).__name__} evaluates the loss itself, so it must step "
-                    "alone and with a closure: `run.step(closure, optimizer=...)`."
-                )
-        return chosen
-
-    def _measure(self, chosen: list[BoundOptimizer], limit: Callable[[], float | None]) -> Verdict:
-        self._check_origin()
-        weights = [w for bound in chosen for w in bound.weights if w.grad is not None]
-        if len(chosen) > 1:
-            weights = list(dict.fromkeys(weights))
-        if not weights:
-            raise RuntimeError(
-                "run.step() found no gradients. Call run.backward(loss) before it, with no "
-                "zero_grad() in between. A run ignores what another run's backward leaves on its "
-                "parameters: to train two models on one loss, prepare them in one call."
-            )
-        verdict = self.current.measure(weights, self.kernels)
-        if self.ranks.groups:
-            verdict = self._agree(verdict)
-        # All of them edited is the mark of a `clip_grad_norm_` left over from another loop.
-        stamps = self.current.stamps if self.current.carried is not None else {}
-        edited = (stamps.get(w) not in (None, _stamp(w.grad)) for w in weights)
-        if stamps and len(weights) > 1 and all(edited) and verdict.finite:
-            errors.warn(
-                "Every gradient was edited while it still carried the loss scale, so a limit such "
-                "as clip_grad_norm_'s was far too tight. Call run.unscale() before editing, or "
-                "pass clip_norm= to halfstep.prepare."
-            )
-        return verdict.clipped(limit())
-
-    def _agree(self, own: Verdict) -> Verdict:
-        self.current.agreed = True
-        total = self.ranks.total(own.weights, own.squares * own.multiplier.square(), own.finite)
-        if total.failed.is_cpu and total.failed:
-            self.discard()
-            raise RuntimeError(
-                "Another rank raised an error in this step, so no rank took it, and its gradients "
-                "are discarded. The cause is in that rank's traceback."
-            )
-        return own._replace(norm=total.squares.sqrt(), finite=total.finite)
-
-    def _update(
-        self, chosen: list[BoundOptimizer], closure: Any, measure: Callable[[], Verdict]
-    ) -> Verdict:
-        if closure is not None:
-            with torch.enable_grad():
-                closure()
-        with _plain_arithmetic():
-            verdict = measure()
-            plans = [(bound, bound.plan()) for bound in chosen]
-            # An optimizer's own code may refuse, so it goes first, while nothing has changed.
-            for bound, plan in plans:
-                bound.step_own_code(plan, verdict.multiplier, verdict.finite)
-            for bound, plan in plans:
-                bound.step_fused(plan, self.kernels, verdict.multiplier, verdict.finite)
-        return verdict
-
-    def _update_by_closure(
-        self, bound: BoundOptimizer, closure: Callable[[], Any], measure: Callable[[], Verdict]
-    ) -> Verdict:
-        """For an optimizer that decides itself where and how often to evaluate."""
-        history: list[Verdict] = []
-        plain = _plain_arithmetic(grad=True)
-
-        def multiplier() -> Tensor:
-            history.append(measure())
-            if not history[-1].finite:
-                raise Overflow
-            return history[-1].multiplier
-
-        def evaluate(afresh: bool) -> tuple[Any, Tensor]:
-            nonlocal plain
-            self.current.agreed = False
-            plain.close()  # the closure runs in the caller's context
-            try:
-                if afresh:
-                    self.clear()
-                with torch.enable_grad():
-                    loss = closure()
-            finally:
-                plain = _plain_arithmetic(grad=True)
-            return loss, multiplier()
-
-        try:
-            given = any(weight.grad is not None for weight in bound.weights)
-            bound.step_with_closure(evaluate, multiplier() if given else torch.ones(()))
-            return history[-1 if given else 0] if history else measure()
-        except Overflow:
-            return history[-1]
-        finally:
-            plain.close()
-
-    def _finish(self, chosen: list[BoundOptimizer], verdict: Verdict, keep_others: bool) -> Step:
-        weights, squares, norm, finite, _ = verdict
-        scale = self.current.scale
-        self.buffers.settle(finite)
-        self.states.forget_loads()
-        for weight in weights if keep_others else ():
-            weight.grad = None
-        if keep_others and self.gradients.present():
-            self.unscale()  # the scale is about to move
-        else:
-            self.clear()
-        self.history.note(finite, scale)
-        scale_of(self.scaler).record(
-            finite, squares, lambda: [self.states[w].name for w in weights]
-        )
-        if self.schedulers and finite:
-            idle = [bound.optimizer for bound in self.optimizers if bound not in chosen]
-            for scheduler in self.schedulers:
-                if getattr(scheduler, "optimizer", None) not in idle:
-                    self._advance(scheduler)
-        return Step(finite, norm, scale)
-
-    def _advance(self, scheduler: Any) -> None:
-        position = getattr(scheduler, "last_epoch", None)
-        left_at, overtaken = self._positions.get(id(scheduler), (None, 0))
-        overtaken = overtaken + 1 if left_at is not None and position == left_at + 1 else 0
-        if overtaken == 2:  # once could be a loaded state
-            errors.warn(
-                f"{type(scheduler).__name__} moves twice for each update: run.step() steps it, and "
-                "so does your loop. Remove the `scheduler.step()`."
-            )
-        scheduler.step()
-        self._positions[id(scheduler)] = getattr(scheduler, "last_epoch", None), overtaken
-
     def discard(self) -> None:
         """Forget the step that is under way, as if its batches had never been seen."""
-        with _plain_arithmetic():
+        with plain_arithmetic():
             self.buffers.settle(torch.tensor(False))
         self.clear()
 
     def clear(self) -> None:
         self.gradients.clear()
         self.current.enter(Phase.IDLE, None)
-
-
-def _stamp(grad: Any) -> tuple[int, int]:
-    return id(grad), internals.version(grad)
-
-
-def _plain_arithmetic(grad: bool = False) -> ExitStack:
-    """Keeps the caller's autocast and cast policy, if any, away from the optimizer's own maths."""
-    stack = ExitStack()
-    stack.enter_context(internals.disable_autocast())
-    if not grad:
-        stack.enter_context(torch.no_grad())
-    return stack

@@ -1,11 +1,13 @@
 """The step that is under way: its phase, its loss scale and the verdict on its gradients."""
 
 import enum
-from typing import NamedTuple
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from halfstep import internals
 from halfstep.kernels import Kernels
 from halfstep.weights.gradients import real_values
 
@@ -81,3 +83,16 @@ class StepState:
         if self.scale is not None:  # a scale below 1 can hide an overflow of fp32
             finite &= squares.max().sqrt() * multiplier <= squares.max().sqrt().clamp(min=_FP32_MAX)
         return Verdict(weights, squares, norm, finite, multiplier)
+
+
+def stamp(grad: Any) -> tuple[int, int]:
+    return id(grad), internals.version(grad)
+
+
+def plain_arithmetic(grad: bool = False) -> ExitStack:
+    """Keeps the caller's autocast and cast policy, if any, away from the optimizer's own maths."""
+    stack = ExitStack()
+    stack.enter_context(internals.disable_autocast())
+    if not grad:
+        stack.enter_context(torch.no_grad())
+    return stack

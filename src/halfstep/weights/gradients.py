@@ -76,13 +76,14 @@ class Gradients:
         tensor = state.parameter
         if tensor in self.watched:
             return
-        changes.add(partial(self.watched.pop, tensor, None))
+        handles: list[Any] = []
+        changes.add(lambda: (self.watched.pop(tensor, None), [each.remove() for each in handles]))
         self.watched[tensor], state.name = state, name
         self.stray.add(tensor)
         if tensor.is_floating_point() or tensor.is_complex():
-            wanted = tensor.requires_grad  # a frozen one may be unfrozen later
-            tensor.requires_grad = True
-            changes.add(tensor.register_hook(_Watch(self, tensor)).remove)
+            hook, wanted = _Watch(self, tensor), tensor.requires_grad
+            tensor.requires_grad = True  # a frozen one may be unfrozen later
+            handles.append(tensor.register_hook(hook))
             tensor.requires_grad = wanted
 
     def backward(

@@ -1,0 +1,29 @@
+"""The learning-rate schedulers of a run."""
+
+from collections.abc import Container
+from typing import Any
+
+from halfstep import errors
+
+
+class Schedulers(list[Any]):
+    """Steps them after an update, and notices a loop that steps them too."""
+
+    def __init__(self) -> None:
+        self._positions: dict[int, tuple[int | None, int]] = {}
+
+    def advance(self, idle: Container[object]) -> None:
+        """All but those of the `idle` optimizers."""
+        for scheduler in self:
+            if getattr(scheduler, "optimizer", None) in idle:
+                continue
+            position = getattr(scheduler, "last_epoch", None)
+            left_at, overtaken = self._positions.get(id(scheduler), (None, 0))
+            overtaken = overtaken + 1 if left_at is not None and position == left_at + 1 else 0
+            if overtaken == 2:  # once could be a loaded state
+                errors.warn(
+                    f"{type(scheduler).__name__} moves twice for each update: run.step() steps it, "
+                    "and so does your loop. Remove the `scheduler.step()`."
+                )
+            scheduler.step()
+            self._positions[id(scheduler)] = getattr(scheduler, "last_epoch", None), overtaken
