@@ -13,18 +13,20 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+from byte_model import warm_up_and_decay
 from reporting import print_table
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import halfstep
-from halfstep.cli.language import warm_up_and_decay
 
 NAME, CONTEXT, BATCH_SIZE, RATE = "distilbert/distilgpt2", 32, 2, 1e-4
 UNFINISHED = 3  # the exit status
 
 
 class Stock:
+    """Stock PyTorch in fp32, with fused AdamW."""
+
     def __init__(self, model: nn.Module) -> None:
         self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), fused=True)
 
@@ -48,6 +50,8 @@ class Stock:
 
 
 class Compact:
+    """halfstep in bf16, with compact optimizer state."""
+
     def __init__(self, model: nn.Module) -> None:
         self.optimizer = torch.optim.AdamW(model.parameters())
         self._run = halfstep.prepare(model, self.optimizer, state="compact", clip_norm=1.0)

@@ -32,7 +32,7 @@ class Stock:
             raise ValueError(f"checkpoint must be True or False, not {checkpoint!r}.")
         self._workload, self._dtype = workload, _AUTOCAST[autocast]
         self._weights = list(workload.model.parameters())
-        self._optimizer = torch.optim.AdamW(self._weights, lr=_LEARNING_RATE, fused=True)
+        self.optimizer = torch.optim.AdamW(self._weights, lr=_LEARNING_RATE, fused=True)
         self._scaler = torch.amp.GradScaler("cpu", enabled=autocast == "fp16")
         for block in workload.blocks if checkpoint else ():
             block.forward = partial(
@@ -48,18 +48,21 @@ class Stock:
         return loss.detach()
 
     def update(self) -> None:
-        self._scaler.unscale_(self._optimizer)
+        self._scaler.unscale_(self.optimizer)
         torch.nn.utils.clip_grad_norm_(self._weights, max_norm=1.0)
-        self._scaler.step(self._optimizer)
+        self._scaler.step(self.optimizer)
         self._scaler.update()
-        self._optimizer.zero_grad()
+        self.optimizer.zero_grad()
 
 
 class Halfstep:
+    """The same recipe with halfstep. `options` go to `halfstep.prepare`."""
+
     def __init__(self, workload: Workload, **options: Any):
         self._workload = workload
-        optimizer = torch.optim.AdamW(workload.model.parameters(), lr=_LEARNING_RATE)
-        self.run = halfstep.prepare(workload.model, optimizer, **{"clip_norm": 1.0, **options})
+        self.optimizer = torch.optim.AdamW(workload.model.parameters(), lr=_LEARNING_RATE)
+        options.setdefault("clip_norm", 1.0)
+        self.run = halfstep.prepare(workload.model, self.optimizer, **options)
 
     def forward_and_backward(self) -> Tensor:
         loss = self._workload.forward()

@@ -28,6 +28,8 @@ _UNTIMED_ROUNDS = 2
 
 
 class Contender(NamedTuple):
+    """One optimizer to time, and the dtype of the weights that it is given."""
+
     name: str
     dtype: torch.dtype
     build: Callable[[nn.ParameterList], Update]

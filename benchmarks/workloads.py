@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from byte_model import ByteTransformer, next_byte_loss
 from torch import Tensor, nn
-
-from halfstep.cli.language import ByteTransformer, next_byte_loss
 
 
 class Workload(NamedTuple):
+    """A model, and how to compute its loss."""
+
     model: nn.Module
     forward: Callable[[], Tensor]  # returns the loss
     blocks: Sequence[nn.Module]  # where stock checkpointing goes
@@ -24,6 +25,8 @@ def transformer(width: int, depth: int, context: int) -> Workload:
 
 
 class BasicBlock(nn.Module):
+    """ResNet's block of two convolutions."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         convolution = partial(nn.Conv2d, channels, channels, 3, padding=1, bias=False)
@@ -44,6 +47,8 @@ def resnet() -> Workload:
 
 
 class SequenceLSTM(nn.LSTM):
+    """An LSTM that returns only its outputs, to fit in a Sequential."""
+
     def forward(self, sequence: Tensor) -> Tensor:
         outputs, _state = super().forward(sequence)
         return outputs

@@ -11,9 +11,9 @@ import torch
 
 import halfstep
 from halfstep.cli import comparison, main
-from halfstep.cli.language import ByteTransformer, Corpus
+from halfstep.cli.comparison import StockTrainer
+from halfstep.cli.language_model import ByteTransformer, Corpus
 from halfstep.cli.text import default_text
-from halfstep.cli.trainers import StockTrainer
 
 DEMO = [sys.executable, "-m", "halfstep", "demo"]
 ROW = re.compile(r"^ *(\S.*?) +(\S+) +\d+ ms +\S+x +(\S+) MiB +\S+x", re.MULTILINE)
@@ -128,6 +128,6 @@ def test_a_slow_rival_is_stopped_but_never_the_baseline_or_ours(monkeypatch):
 
     set_ups = {"base": StockTrainer, "slow": Slow, "quick": StockTrainer, "ours": Slow}
     model, corpus = ByteTransformer(64, 1, 8), Corpus(default_text(), 8)
-    entrants = comparison.compare(set_ups, model, corpus, 5, lambda done, loss: None)
-    assert [len(each.step_seconds) for each in entrants] == [5, 2, 5, 5]
-    assert [each.stopped for each in entrants] == [False, True, False, False]
+    results = comparison.compare(set_ups, model, corpus, 5, lambda done, loss: None)
+    assert [len(each.step_seconds) for each in results] == [5, 2, 5, 5]
+    assert [each.stopped for each in results] == [False, True, False, False]

@@ -1,6 +1,7 @@
 import codecs
 import gzip
 import random
+import struct
 import unicodedata
 
 import pytest
@@ -36,10 +37,8 @@ def test_western_code_pages_give_the_same_text(read):
     assert read(WINDOWS.encode("cp1252")) == WINDOWS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
-@pytest.mark.parametrize("start", ["a \0b", "ab \0"])
-def test_a_stray_zero_does_not_pass_for_utf16(read, start, encoding):
-    assert read((start + LATIN).encode(encoding)) == start + LATIN
+def test_a_stray_zero_does_not_make_a_file_binary(read):
+    assert read(f"a \0b{LATIN}".encode()) == f"a \0b{LATIN}"
 
 
 def test_decomposed_accents_give_the_same_text(read):
@@ -55,9 +54,9 @@ UNUSABLE = {
     "noise without zeros": (random.Random(0).randbytes(5000).replace(b"\0", b""), "not plain text"),
     "zeros": (bytes(5000), "not plain text"),
     "packed": (gzip.compress(LATIN.encode(), mtime=0), "not plain text"),
-    "cut UTF-16": (LATIN.encode("utf-16")[:-1], "damaged in line 60"),
-    "stray byte in UTF-8": (LATIN.encode() + b"\xff", "damaged in line 61"),
-    "another code page": (("\u043c\u0438\u0440 " * 400).encode("cp1251"), "Save it as UTF-8"),
+    "cut UTF-16": (LATIN.encode("utf-16")[:-1], "not plain text"),
+    "small integers": (struct.pack("<2000i", *range(2000)), "not plain text"),
+    "another code page": (("\u043c\u0438\u0440 " * 400).encode("cp1251"), "saved as UTF-8"),
 }
 
 

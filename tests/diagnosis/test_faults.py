@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfstep
-from halfstep.cli.language import ByteTransformer, next_byte_loss
+from halfstep.cli.language_model import ByteTransformer, next_byte_loss
 
 
 def diagnose(model, precision="fp16-mixed", **options):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfstep
-from halfstep.cli.language import ByteTransformer, next_byte_loss
+from halfstep.cli.language_model import ByteTransformer, next_byte_loss
 from halfstep.scaling.history import ScaleHistory
 
 WINDOWS = torch.randint(256, (8, 65), generator=torch.Generator().manual_seed(0))

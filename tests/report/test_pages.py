@@ -53,6 +53,20 @@ def test_names_stay_text_in_every_form(results, tmp_path):
             assert not page.attributes & {"id", "src", "href"}
 
 
+@pytest.mark.parametrize("name", ["[/bold]", "[link=x]:smile:\\", "long " * 60, "層層"])
+def test_a_table_is_the_same_plain_text_in_any_terminal(name, monkeypatch):
+    model = nn.Sequential()
+    model.add_module(name, planted.linear())
+    diagnosis = halfstep.diagnose(model, lambda: planted.loss_of(model))
+    text = str(diagnosis)
+    for variable, value in (("FORCE_COLOR", "1"), ("COLUMNS", "20"), ("TERM", "dumb")):
+        monkeypatch.setenv(variable, value)
+        assert str(diagnosis) == text
+    heading, _, *rows = text.partition("Outputs")[2].split("\n\n")[1].splitlines()
+    assert rows[0].startswith(f"  {name}  ") and text.replace(name, "").isascii()
+    assert {len(row) + row.count("層") for row in rows} == {len(heading)}  # it is two cells wide
+
+
 def test_the_data_is_strict_json(results):
     report, diagnosis = (json.loads(json.dumps(r.to_dict(), allow_nan=False)) for r in results)
     assert report == results[0].to_dict() and report["regions"][0]["name"] == NAME

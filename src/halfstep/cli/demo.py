@@ -1,7 +1,10 @@
 """`halfstep demo`: train a small transformer on a text, beside stock PyTorch."""
 
 import argparse
+import os
 from functools import partial
+from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -9,12 +12,17 @@ from rich import box
 from rich.table import Table
 
 import halfstep
-from halfstep.cli import page
-from halfstep.cli.comparison import Entrant, compare
-from halfstep.cli.language import ByteTransformer, Corpus, continuation
+from halfstep.cli.comparison import (
+    BATCH_SIZE,
+    HalfstepTrainer,
+    Result,
+    SetUp,
+    StockTrainer,
+    compare,
+)
+from halfstep.cli.language_model import ByteTransformer, Corpus, continuation, next_byte_loss
 from halfstep.cli.terminal import CommandError, PlainConsole, training_progress
 from halfstep.cli.text import default_text, read_text
-from halfstep.cli.trainers import HalfstepTrainer, SetUp, StockTrainer, checkpointed, held_out_loss
 from halfstep.precision import resolve_precision
 from halfstep.tensors import dtype_name
 
@@ -51,7 +59,7 @@ def execute(options: argparse.Namespace) -> int:
     text = default_text() if options.file is None else read_text(options.file)
     set_ups = _set_ups({"precision": options.precision, "memory": options.memory})
     if options.report is not None:
-        page.check(options.report, options.file)
+        _check_report_path(options.report, options.file)
     corpus = Corpus(text, _CONTEXT)
     torch.manual_seed(0)
     model = ByteTransformer(_WIDTH, _DEPTH, _CONTEXT)
@@ -64,17 +72,17 @@ def execute(options: argparse.Namespace) -> int:
     console.say("Measuring memory, then training. The first run also compiles the kernels.")
     try:
         with training_progress(console, options.steps) as on_step:
-            entrants = compare(set_ups, model, corpus, options.steps, on_step)
+            results = compare(set_ups, model, corpus, options.steps, on_step)
     except (FloatingPointError, torch.OutOfMemoryError) as error:
         raise CommandError(str(error)) from None
 
-    _show_results(console, entrants, corpus)
+    _show_results(console, results, corpus)
     console.say()
-    console.say(f"What the model from {entrants[-1].name} writes:")
-    sample = continuation(entrants[-1].trainer.model, corpus.held_out, _SAMPLE_BYTES)
+    console.say(f"What the model from {results[-1].name} writes:")
+    sample = continuation(results[-1].trainer.model, corpus.held_out, _SAMPLE_BYTES)
     console.say(" ".join(sample.split()))
     if options.report is not None:
-        page.write(options.report, entrants[-1].trainer, corpus)
+        _write_report(options.report, results[-1].trainer, corpus)
         console.say()
         console.say(f"The report is in {options.report}")
     return 0
@@ -90,9 +98,9 @@ def _set_ups(options: dict[str, Any]) -> dict[str, SetUp]:
     """The table's rows, with ours last. `options` go to `halfstep.prepare`."""
     try:
         policy = resolve_precision(options["precision"], [torch.device("cpu")])
-        # On a stand-in, so that a bad option or environment variable is refused at once.
-        stand_in = torch.nn.Linear(1, 1)
-        halfstep.prepare(stand_in, torch.optim.AdamW(stand_in.parameters()), **options).detach()
+        # On a tiny model, so that a bad option or environment variable is refused at once.
+        tiny = torch.nn.Linear(1, 1)
+        halfstep.prepare(tiny, torch.optim.AdamW(tiny.parameters()), **options).detach()
     except ValueError as error:
         raise CommandError(str(error)) from None
     ours = dtype_name(policy.compute) + ("" if policy.weights is policy.compute else "-mixed")
@@ -102,28 +110,59 @@ def _set_ups(options: dict[str, Any]) -> dict[str, SetUp]:
         f"PyTorch autocast {dtype_name(half)}": partial(StockTrainer, dtype=half),
     }
     if options["memory"] is not None:
-        dtype = policy.compute
-        set_ups[f"PyTorch {dtype_name(dtype)}, checkpoints"] = partial(checkpointed, dtype=dtype)
+        stock = partial(StockTrainer, dtype=policy.compute, checkpointed=True)
+        set_ups[f"PyTorch {dtype_name(policy.compute)}, checkpoints"] = stock
         ours += f", {options['memory'].strip()}"
     return {**set_ups, f"halfstep {ours}": partial(HalfstepTrainer, **options)}
 
 
-def _show_results(console: PlainConsole, entrants: list[Entrant], corpus: Corpus) -> None:
+def _show_results(console: PlainConsole, results: list[Result], corpus: Corpus) -> None:
     table = Table("", box=box.SIMPLE_HEAD)
     for heading in ("Loss", "Step time", "Memory"):
         table.add_column(heading, justify="right")
-    base = entrants[0]
-    for each in entrants:
+    base = results[0]
+    for each in results:
+        seconds = median(each.step_seconds)
         table.add_row(
             each.name,
-            "-" if each.stopped else f"{held_out_loss(each.trainer, corpus.held_out):.3f}",
-            f"{each.median_seconds * 1e3:.0f} ms  {each.median_seconds / base.median_seconds:.2f}x",
+            "-" if each.stopped else f"{each.loss_on(corpus.held_out):.3f}",
+            f"{seconds * 1e3:.0f} ms  {seconds / median(base.step_seconds):.2f}x",
             f"{each.peak_bytes / 2**20:.1f} MiB  {each.peak_bytes / base.peak_bytes:.2f}x",
         )
     console.print(table)
-    for each in entrants:
+    for each in results:
         if each.stopped:
             console.say(f"{each.name} was stopped after step {len(each.step_seconds)}: too slow.")
     console.say("All start from the same weights, see the same batches and take turns.")
     console.say("Loss: on held-out text, in nats a byte. Step time: the median.")
     console.say("Memory: the peak of all tensors (weights, optimizer, gradients, activations).")
+
+
+def _check_report_path(path: str, text_file: str | None) -> None:
+    """Before the training, so that nobody waits a minute to be refused."""
+    target = Path(path).expanduser()
+    try:
+        if target.is_dir() or path.endswith(("/", os.sep)):
+            raise CommandError(f"--report {path!r} is a folder. Give a file, such as report.html.")
+        if text_file and target.exists() and target.samefile(Path(text_file).expanduser()):
+            raise CommandError(f"--report {path!r} would overwrite the text. Give another name.")
+        nearest = next(each for each in (target, *target.absolute().parents) if each.exists())
+    except OSError as error:
+        raise _unwritable(path, error.strerror) from None
+    if nearest != target and not nearest.is_dir():
+        raise _unwritable(path, f"{str(nearest)!r} is not a folder")
+    if not os.access(nearest, os.W_OK):
+        raise _unwritable(path, "permission denied")
+
+
+def _write_report(path: str, trainer: Any, corpus: Corpus) -> None:
+    model, batch = trainer.model, corpus.batch(0, BATCH_SIZE)
+    diagnosis = halfstep.diagnose(model, lambda: next_byte_loss(model, batch))
+    try:
+        trainer.run.report().save(path, diagnosis)
+    except OSError as error:
+        raise _unwritable(path, error.strerror) from None
+
+
+def _unwritable(path: str, reason: str | None) -> CommandError:
+    return CommandError(f"The report cannot be written to {path!r}: {reason}. Give another place.")

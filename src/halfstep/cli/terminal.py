@@ -1,4 +1,4 @@
-"""Write to a terminal, or to a pipe or a file in its place."""
+"""Output for a terminal, or for a pipe or a file in its place."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from halfstep.report.wording import visible
+from halfstep.report.document import visible
 
 _LINES_IN_A_LOG = 10
 
@@ -23,10 +23,12 @@ class PlainConsole(Console):
         super().__init__(markup=False, emoji=False, highlight=False)
 
     def on_broken_pipe(self) -> None:
+        """Rich would exit here, with its own status."""
         self.quiet = True
         raise BrokenPipeError
 
     def say(self, text: str = "") -> None:
+        """Print one line, which may hold the user's file names."""
         self.print(printable(text))
 
 

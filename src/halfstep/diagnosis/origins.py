@@ -1,6 +1,6 @@
-"""Find the very operation at which values stop being finite, forward or backward.
+"""The operation at which values stop being finite, forward or backward.
 
-This reads every result, so it is on only in passes that follow a symptom.
+Finding it means reading every result, so that is done only once a pass has shown a symptom.
 """
 
 import math
@@ -16,10 +16,12 @@ from halfstep.memory import storages
 from halfstep.memory.operations import traits_of
 from halfstep.memory.program import flatten
 
-_CAST = "_to_copy"
+_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}  # the left factor
 
 
 class Origin(NamedTuple):
+    """An operation whose result is not finite."""
+
     module: nn.Module | None  # None: the closure's own code
     operation: str
     backward: bool
@@ -28,8 +30,8 @@ class Origin(NamedTuple):
     fresh: bool  # whether its operands were finite
 
 
-class Watch(internals.TorchDispatchMode):
-    """Is told when modules are entered and left.
+class OriginTracker(internals.TorchDispatchMode):
+    """Reads the result of every operation, and notes the module that ran it.
 
     Attributes:
         starts: The places where values stopped being finite.
@@ -50,11 +52,13 @@ class Watch(internals.TorchDispatchMode):
         self._previous: tuple[int, str] = (0, "")
 
     def enter(self, module: nn.Module, inputs: Iterable[Tensor]) -> None:
+        """Called before a module's forward."""
         self.claim(inputs)
         self._stack.append(module)
         self._returned, self._previous = None, (0, "")
 
     def leave(self, outputs: Iterable[Tensor]) -> None:
+        """Called after a module's forward, even one that raised."""
         self.claim(outputs)
         self._returned, self._previous = self._stack.pop(), (0, "")
 
@@ -68,7 +72,8 @@ class Watch(internals.TorchDispatchMode):
                 nodes += [earlier for earlier, _ in node.next_functions]
 
     def finish(self) -> None:
-        self._owners.clear()  # they are the graph
+        """Let go of the autograd graph."""
+        self._owners.clear()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         traits, kwargs = traits_of(func), kwargs or {}
@@ -84,11 +89,8 @@ class Watch(internals.TorchDispatchMode):
                 self.work[self._stack[-1]] += _multiply_adds(name, args, result)
             # In forward, the later results of an operation may be workspaces with unset bytes.
             results = _floating(flatten(result)[: None if internals.in_backward() else 1])
-            if (
-                name == _CAST
-                and operands
-                and internals.storage_id(operands[0]) == self._previous[0]
-            ):
+            is_cast = name == "_to_copy" and operands
+            if is_cast and internals.storage_id(operands[0]) == self._previous[0]:
                 name = self._previous[1]  # wide arithmetic overflows as it rounds the result
             low, high = _extremes(results)
             if not math.isfinite(low + high):
@@ -146,9 +148,6 @@ def _extremes(tensors: list[Tensor]) -> tuple[float, float]:
     if any(math.isnan(high) for _, high in found):
         return math.nan, math.nan
     return min(low for low, _ in found), max(high for _, high in found)
-
-
-_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 
 
 def _multiply_adds(name: str, args: Any, result: Any) -> int:

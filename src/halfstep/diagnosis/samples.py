@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,8 @@ _MOST_SAMPLES = 4  # of one module, which may be called in a loop
 
 
 class Summary(NamedTuple):
+    """A tensor's extremes, and a sample of its elements."""
+
     low: float  # NaN if any element is
     high: float
     dtype: torch.dtype
@@ -24,11 +27,8 @@ class Summary(NamedTuple):
     sample: np.ndarray
 
     @property
-    def largest(self) -> float:
-        return max(-self.low, self.high)
-
-    @property
     def broken(self) -> bool:
+        """Whether the tensor holds NaN or +inf."""
         return is_broken(self.high)
 
 
@@ -68,20 +68,20 @@ def _places(count: int) -> Tensor:
     return torch.from_numpy(np.sort(np.random.default_rng(0).integers(count, size=_SAMPLE)))
 
 
+@dataclass
 class Tally:
-    """The tensors of one kind that one module has had in one pass."""
+    """Summaries of one module's tensors of one kind, such as its outputs, in one pass."""
 
-    def __init__(self) -> None:
-        self.largest = 0.0  # among those that are finite
-        self.finite = True
-        self.broken = False
-        self.summaries: dict[Hashable, Summary] = {}
+    largest: float = 0.0  # among those that are finite
+    finite: bool = True
+    broken: bool = False
+    summaries: dict[Hashable, Summary] = field(default_factory=dict)
 
     def add(self, summary: Summary | None, key: Hashable = None) -> None:
-        """Without a `key`, tensors of two passes are paired in the order of their coming."""
+        """Without a `key`, tensors of two passes are paired in the order they were added."""
         if summary is None:
             return
-        largest = summary.largest
+        largest = max(-summary.low, summary.high)
         if not math.isfinite(largest):
             self.finite, self.broken = False, self.broken or summary.broken
             largest = float(np.abs(summary.sample[np.isfinite(summary.sample)]).max(initial=0))
@@ -89,39 +89,27 @@ class Tally:
         if key is not None or len(self.summaries) < _MOST_SAMPLES:
             self.summaries[len(self.summaries) if key is None else key] = summary
 
-    def values(self) -> np.ndarray:
-        return np.concatenate([each.sample for each in self.summaries.values()], dtype=np.float64)
 
+def relative_error(
+    expected: Tally, found: Tally, scale: float = 1.0, *, below: float = math.inf
+) -> float | None:
+    """The norm of the difference over that of `expected`, or None if no tensors correspond.
 
-class Pair(NamedTuple):
-    """The same elements in fp32 and in 16 bits, each with the number that it stands for."""
-
-    expected: np.ndarray
-    found: np.ndarray
-    weights: np.ndarray
-
-    def error(self, among: np.ndarray | bool = True) -> float:
-        """The norm of the difference, relative to that of all that was expected."""
-        if not np.isfinite(self.found).all():
-            return math.inf
-        wrong = (self.weights * (self.found - self.expected) ** 2 * among).sum()
-        whole = (self.weights * self.expected**2).sum()
-        return math.sqrt(wrong / whole) if whole else 0.0
-
-
-def pair(expected: Tally, found: Tally | None, scale: float = 1.0) -> Pair | None:
-    """`scale` is the factor that `found` carries."""
-    others = {} if found is None else found.summaries
+    `found` carries the loss scale `scale`. Only elements that should be `below` that size after
+    scaling count towards the difference.
+    """
     both = [
         (ours.sample, theirs.sample, np.full(len(ours.sample), ours.numel / len(ours.sample)))
         for key, ours in expected.summaries.items()
-        if (theirs := others.get(key)) is not None and theirs.numel == ours.numel
+        if (theirs := found.summaries.get(key)) is not None and theirs.numel == ours.numel
     ]
     if not both:
         return None
-    wide, narrow, weights = (
-        np.concatenate(part, dtype=np.float64) for part in zip(*both, strict=True)
-    )
+    wide, narrow, weights = (np.concatenate(p, dtype=np.float64) for p in zip(*both, strict=True))
     masked = ~(np.abs(wide) < 1e30)  # masks are filled with their dtype's lowest number
     wide[masked] = narrow[masked] = 0
-    return Pair(wide, narrow / scale, weights)
+    if not np.isfinite(narrow).all():
+        return math.inf
+    wrong = (weights * (narrow / scale - wide) ** 2 * (np.abs(wide) * scale < below)).sum()
+    whole = (weights * wide**2).sum()
+    return math.sqrt(wrong / whole) if whole else 0.0

@@ -1,4 +1,4 @@
-"""Draw on two linear axes, as inline SVG. A logarithmic axis is given its logarithms."""
+"""Charts with two linear axes, as inline SVG. For a logarithmic axis, pass logarithms."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,6 +16,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 72, 930, 52, 272
 
 
 class Chart:
+    """Collects shapes in data coordinates. `across` and `up` are the ranges of the two axes."""
+
     def __init__(self, title: str, across: Point, up: Point) -> None:
         self._title, self._across, self._up = title, across, up
         self._parts: list[str] = []
@@ -37,21 +39,25 @@ class Chart:
         )
 
     def grid(self, levels: Iterable[tuple[float, str]]) -> None:
+        """Labelled horizontal lines."""
         for level, words in levels:
             y = self._y(level)
             self._parts.append(f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="#8883"/>')
             self._write(_LEFT - 6, y + 4, words, "end")
 
     def labels(self, places: Iterable[tuple[float, str]]) -> None:
+        """Labels along the horizontal axis."""
         for place, words in places:
             x = self._x(place)
             anchor = "start" if x < _LEFT + 25 else "end" if x > _RIGHT - 25 else "middle"
             self._write(x, _BOTTOM + 18, words, anchor)
 
     def aside(self, words: str) -> None:
+        """A remark at the top right."""
         self._write(_RIGHT, 33, words, "end")
 
     def limit(self, level: float, words: str, colour: str) -> None:
+        """A dashed horizontal line."""
         y = self._y(level)
         self._parts.append(
             f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="{colour}" stroke-dasharray="6 4"/>'
@@ -59,19 +65,20 @@ class Chart:
         self._write(_RIGHT - 4, y - 4, words, "end")
 
     def flag(self, place: float, words: str) -> None:
+        """A vertical line that points out one place."""
         x = self._x(place)
         self._parts.append(f'<path d="M{x} {_TOP}V{_BOTTOM}" stroke="{RED}"/>')
-        if x > _WIDTH / 2:
-            self._write(x - 5, _BOTTOM - 4, words, "end")
-        else:
-            self._write(x + 5, _BOTTOM - 4, words, "start")
+        gap, anchor = (-5, "end") if x > _WIDTH / 2 else (5, "start")
+        self._write(x + gap, _BOTTOM - 4, words, anchor)
 
     def area(self, lower: Sequence[Point], upper: Sequence[Point], colour: str, key: str) -> None:
+        """Fill between two curves. `key` is its name in the legend."""
         self._keys[key] = colour
         outline = self._path([*upper, *reversed(lower)])
         self._parts.append(f'<polygon points="{outline}" fill="{colour}" fill-opacity=".85"/>')
 
     def line(self, points: Iterable[Point], colour: str, key: str = "") -> None:
+        """A curve, which is thin and left out of the legend if it has no `key`."""
         self._keys[key] = colour
         self._parts.append(
             f'<polyline points="{self._path(points)}" fill="none" stroke="{colour}" '
@@ -91,6 +98,7 @@ class Chart:
         )
 
     def svg(self) -> str:
+        """The finished element, with its title and legend."""
         parts = [f'<text x="{_LEFT}" y="14" font-weight="600">{markup(self._title)}</text>']
         x = _LEFT
         for key in filter(None, self._keys):

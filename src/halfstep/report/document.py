@@ -1,22 +1,63 @@
-"""A few kinds of block, each with a text form and an HTML form. All their content is plain text."""
+"""The blocks of a report or a diagnosis, each with a text form and an HTML form.
+
+Blocks hold plain text. They escape it as they draw it, since it includes the user's module names.
+"""
 
 import dataclasses
-import math
+import json
 import os
+import sys
 import textwrap
 from collections.abc import Callable, Collection, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rich.cells import cell_len
+import rich.table
+from rich.box import Box
+from rich.console import Console
+from rich.text import Text
 
 from halfstep.precision import Policy
-from halfstep.report.style import STYLE
-from halfstep.report.wording import visible
 
 _TEXT_WIDTH = 100
 _ROWS_IN_A_TERMINAL = 25
+# Only a rule under the headings, in ASCII, which every terminal and log file can encode.
+_BOX = Box("    \n    \n -- \n" + "    \n" * 5, ascii=True)
+
+# These touch nothing outside our own element, and take the host page's text colour.
+_RULES = {
+    "": "font:14px/1.5 system-ui,sans-serif;max-width:960px;padding:0 12px",
+    "h1": "font-size:24px;margin:0 0 .5em",
+    "h2": "font-size:17px;margin:1.8em 0 .5em",
+    "p": "margin:.6em 0;overflow-wrap:anywhere",
+    "p.note": "opacity:.7;font-size:13px",
+    "p.good": "border-left:4px solid #009e73;background:#009e7318;padding:.5em .8em",
+    "p.bad": "border-left:4px solid #d9480f;background:#d9480f18;padding:.5em .8em",
+    "pre": "background:#8882;padding:.8em;border-radius:4px;overflow:auto;max-height:30em",
+    ".table": "overflow:auto;max-height:40em;margin:.8em 0",
+    "table": "border-collapse:collapse;font-size:13px;font-variant-numeric:tabular-nums",
+    "th": "position:sticky;top:0;background:Canvas;color:CanvasText;text-align:right;"
+    "padding:3px 9px;box-shadow:inset 0 -1px #888;vertical-align:bottom",
+    "td": "text-align:right;padding:3px 9px;border-bottom:1px solid #8883;white-space:nowrap",
+    "th.word": "text-align:left",
+    "td.word": "text-align:left;white-space:normal;overflow-wrap:anywhere;min-width:9em",
+    "tr.bad": "background:#d9480f28",
+    "svg": "display:block;width:100%;height:auto;margin:.8em 0;font-size:12px",
+    "svg text": "fill:currentColor",
+    "svg .over": "fill:CanvasText;stroke:Canvas;stroke-width:3px;paint-order:stroke",
+}
+_STYLE = "".join(f".halfstep {selector}{{{rule}}}" for selector, rule in _RULES.items())
+
+
+def module_label(name: str) -> str:
+    """The root module's name is empty."""
+    return name or "(the model)"
+
+
+def visible(text: str) -> str:
+    """One line without control characters, whatever a user has called something."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def markup(text: str) -> str:
@@ -25,6 +66,8 @@ def markup(text: str) -> str:
 
 
 class Heading(NamedTuple):
+    """A title (level 1) or the heading of a section."""
+
     words: str
     level: int = 2
 
@@ -36,6 +79,8 @@ class Heading(NamedTuple):
 
 
 class Paragraph(NamedTuple):
+    """Running text, wrapped in a terminal."""
+
     words: str
     tone: str = ""  # "note", "good" or "bad"
 
@@ -49,6 +94,8 @@ class Paragraph(NamedTuple):
 
 
 class Code(NamedTuple):
+    """Lines of Python for the user to paste."""
+
     lines: Sequence[str]
 
     def text(self) -> str:
@@ -59,6 +106,8 @@ class Code(NamedTuple):
 
 
 class Table(NamedTuple):
+    """Rows of text. A page shows them all, and a terminal those of most interest."""
+
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     left: Collection[int] = (0,)  # the columns of words; the others are figures
@@ -68,17 +117,19 @@ class Table(NamedTuple):
     def text(self) -> str:
         order = dict.fromkeys([*self.marked, *self.ranking, *range(len(self.rows))])
         shown = sorted(list(order)[:_ROWS_IN_A_TERMINAL])
-        grid = [[*map(visible, row)] for row in (self.headings, *(self.rows[i] for i in shown))]
-        widths = [max(map(cell_len, column)) for column in zip(*grid, strict=True)]
-        grid.insert(1, ["-" * width for width in widths])
-        lines = []
-        for row, index in zip(grid, [None, None, *shown], strict=True):
-            gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-            cells = [c + gaps[i] if i in self.left else gaps[i] + c for i, c in enumerate(row)]
-            lines.append(("! " if index in self.marked else "  ") + "  ".join(cells).rstrip())
+        table = rich.table.Table(
+            box=_BOX, show_header=any(self.headings), show_edge=False, padding=(0, 1, 0, 0)
+        )
+        for i, heading in enumerate(_cells(self.headings)):
+            table.add_column(heading, justify="left" if i in self.left else "right")
+        for i in shown:
+            table.add_row(*_cells(self.rows[i], i in self.marked))
+        console = Console(width=sys.maxsize, force_terminal=False, legacy_windows=False)  # no wraps
+        drawn = console.render_lines(table, pad=False)
+        lines = ["".join(segment.text for segment in line).rstrip() for line in drawn]
         if hidden := len(self.rows) - len(shown):
             lines.append(f"  ... and {hidden} rows of less interest, in save(path) and to_dict()")
-        return "\n".join(lines if any(self.headings) else lines[2:])
+        return "\n".join(lines)
 
     def html(self) -> str:
         def line(tag: str, row: Sequence[str], marked: bool = False) -> str:
@@ -96,11 +147,15 @@ class Table(NamedTuple):
         return f'<div class="table"><table>{head}<tbody>{body}</tbody></table></div>'
 
 
-class Plot(NamedTuple):
-    draw: Callable[[], str]  # SVG
+def _cells(row: Sequence[str], marked: bool = False) -> list[Text]:
+    """Rich reads no markup or emoji codes in a `Text`."""
+    return [Text(visible(cell)) for cell in (("! " if marked else "  ") + row[0], *row[1:])]
 
-    def html(self) -> str:
-        return self.draw()
+
+class Plot(NamedTuple):
+    """An SVG chart. It has no text form, so it is drawn only for a page."""
+
+    html: Callable[[], str]
 
 
 Block = Heading | Paragraph | Code | Table | Plot
@@ -121,7 +176,7 @@ class Presentable:
         )
 
     def _repr_html_(self) -> str:
-        return f"<style>{STYLE}</style>{self._section()}"
+        return f"<style>{_STYLE}</style>{self._section()}"
 
     def _section(self) -> str:
         body = "\n".join(block.html() for block in self._blocks())
@@ -129,7 +184,7 @@ class Presentable:
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, as strict JSON can hold it: a number that is not finite becomes None."""
-        return _plain(self)
+        return json.loads(json.dumps(self, default=_as_json), parse_constant=lambda _: None)
 
     def save(self, path: str | os.PathLike[str], *others: "Presentable") -> None:
         """Write one HTML page that needs no other file. `others` follow on the same page."""
@@ -142,7 +197,7 @@ class Presentable:
             '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
             '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
             f"<title>halfstep {type(self).__name__.lower()}</title>\n"
-            f"<style>:root{{color-scheme:light dark}}body>.halfstep{{margin:2em auto}}{STYLE}"
+            f"<style>:root{{color-scheme:light dark}}body>.halfstep{{margin:2em auto}}{_STYLE}"
             f"</style></head><body>\n{''.join(each._section() for each in (self, *others))}\n"
             "</body></html>\n"
         )
@@ -151,13 +206,7 @@ class Presentable:
         target.write_text(page, encoding="utf-8")
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if dataclasses.is_dataclass(value) and not isinstance(value, Policy):
-        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    return value if isinstance(value, str | int | None) else repr(value)
+def _as_json(value: Any) -> Any:
+    """A policy is given as the code that makes it, since it may hold classes and dtypes."""
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, Policy)
+    return vars(value) if is_record else repr(value)

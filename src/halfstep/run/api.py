@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from halfstep.precision import Policy
 from halfstep.report import Report
-from halfstep.report.collect import report_of
+from halfstep.report.measurements import report_of
 from halfstep.run import checks
 from halfstep.saving import files, folders, snapshot
 from halfstep.scaling import LossScaler

@@ -1,4 +1,4 @@
-"""Hold passes in 16 bits against the one in fp32: first the symptom, then its cause."""
+"""The comparison of 16-bit passes with an fp32 reference: first the symptom, then its cause."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -6,13 +6,12 @@ from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
-from halfstep.diagnosis.origins import Origin, Watch
-from halfstep.diagnosis.samples import Summary, Tally, pair, summarise
-from halfstep.diagnosis.trials import Trial
+from halfstep.diagnosis.origins import Origin
+from halfstep.diagnosis.probes import Trial
+from halfstep.diagnosis.samples import Summary, Tally, relative_error, summarise
 from halfstep.kernels.formats import FP16_MAX
 from halfstep.precision import Policy, PolicyAttachment
 from halfstep.scaling import LossScaler
@@ -27,13 +26,17 @@ _FEW_BITS = 16 * 2.0**-24  # below this, fp16 has fewer than four bits left
 
 
 class Fault(NamedTuple):
+    """What goes wrong in a pass, and where. `kind` becomes that of the `Finding`."""
+
     kind: str
     module: nn.Module | None
     suspects: Sequence[nn.Module] = ()  # where fp32 may help, most likely first
     origin: Origin | None = None
 
 
-class Examiner:
+class Comparison:
+    """Runs the closure in fp32 once, and judges passes under other policies against that."""
+
     def __init__(
         self, models: Sequence[nn.Module], closure: Callable[[], Any], scaler: LossScaler
     ) -> None:
@@ -45,22 +48,17 @@ class Examiner:
         self.reference = self._run(self._fp32, reference=True)
 
     @cached_property
-    def _second_reference(self) -> Trial:
-        return self._run(self._fp32, watched=True, reference=True)
-
-    @property
-    def watched_reference(self) -> Watch:
-        watch = self._second_reference.watch
-        assert watch is not None
-        return watch
+    def tracked_reference(self) -> Trial:
+        """A second fp32 pass, which also reads the result of every operation."""
+        return self._run(self._fp32, tracked=True, reference=True)
 
     def fault_in_fp32(self) -> Fault | None:
-        """What no precision can cure."""
+        """What is wrong in fp32 too, so that no precision can cure it."""
         reference = self.reference
         forward = not math.isfinite(reference.loss)
         if not forward and reference.gradients_are_finite:
             return None
-        origin = self.watched_reference.origin(backward=not forward)
+        origin = self.tracked_reference.tracker.origin(backward=not forward)
         inherited = self._is_inherited(origin)
         if inherited and reference.bad_input is not None:
             return Fault("bad_input", reference.bad_input)
@@ -69,10 +67,9 @@ class Examiner:
             found = _summaries(module.parameters(recurse=False))
             if any(each.broken or (inherited and each.low == -math.inf) for each in found):
                 return Fault("bad_weights", module)
-            if inherited and origin is not None and origin.module is module:
-                found = _summaries(module.buffers(recurse=False))
-                if any(each.broken for each in found):
-                    return Fault("bad_weights", module)
+            at_origin = inherited and origin is not None and origin.module is module
+            if at_origin and any(each.broken for each in _summaries(module.buffers(recurse=False))):
+                return Fault("bad_weights", module)
         masking = origin is not None and any(word in origin.operation for word in _MASKED)
         if inherited and reference.masked_input is not None and not masking:
             return Fault("bad_input", reference.masked_input)
@@ -88,28 +85,29 @@ class Examiner:
             return any(seen.activations.broken for seen in self.reference.modules.values())
         return not origin.fresh
 
-    def attempt(self, casts: PolicyAttachment, *, watched: bool = False) -> Trial:
+    def attempt(self, casts: PolicyAttachment, *, tracked: bool = False) -> Trial:
         """A pass at the loss scale on which the scaler would settle."""
         scale, largest = self._first_scale, self.largest_gradient(casts)
         while scale > self._floor and scale * largest > FP16_MAX:
             scale = max(self._floor, scale / 2)
-        trial = self.run(casts, scale, watched)
+        trial = self.run(casts, scale, tracked)
         if scale > self._floor and self._overflows_backward(trial):
-            at_floor = self.run(casts, self._floor, watched)
+            at_floor = self.run(casts, self._floor, tracked)
             if self._overflows_backward(at_floor):
                 return at_floor
             while self._overflows_backward(trial):
                 scale /= 4
-                trial = self.run(casts, scale, watched) if scale > self._floor else at_floor
+                trial = self.run(casts, scale, tracked) if scale > self._floor else at_floor
         return trial
 
-    def run(self, casts: PolicyAttachment, scale: float, watched: bool = False) -> Trial:
-        trial = self._run(casts, scale, watched=watched)
+    def run(self, casts: PolicyAttachment, scale: float, tracked: bool = False) -> Trial:
+        """One pass at a given loss scale."""
+        trial = self._run(casts, scale, tracked=tracked)
         _check_same_batch(self.reference, trial)
         return trial
 
     def largest_gradient(self, casts: PolicyAttachment) -> float:
-        """Among the modules that compute in fp16."""
+        """The largest gradient in fp32, among the modules that `casts` runs in fp16."""
         sizes = [
             max(seen.gradients.largest, seen.weight_gradients.largest)
             for module, seen in self.reference.modules.items()
@@ -118,6 +116,7 @@ class Examiner:
         return max(sizes, default=0.0)
 
     def is_sound(self, trial: Trial) -> bool:
+        """Whether the pass is finite, and its loss and gradients are close to those in fp32."""
         return not (
             self._broken_modules(trial)
             or not math.isfinite(trial.loss)
@@ -127,6 +126,7 @@ class Examiner:
         )
 
     def fault(self, trial: Trial) -> Fault | None:
+        """The first cause of what is wrong with the pass, if anything is."""
         if self.is_sound(trial):
             return None
         broken, drifting = self._broken_modules(trial), self._drifting(trial)
@@ -135,13 +135,12 @@ class Examiner:
         if not (forward or backward or drifting):
             modules = self._underflowing(trial)
             return Fault("underflow", modules[0], self._with_consumers(modules))
-        watch = trial.watch or self.run(trial.casts, trial.scale, watched=True).watch
-        assert watch is not None
-        harmless = self.watched_reference.starts
+        tracker = (trial if trial.tracked else self.run(trial.casts, trial.scale, True)).tracker
+        harmless = self.tracked_reference.tracker.starts
         if not forward:
             self._check_repeatable(drifting)
         # Drift may come from an overflow that was swallowed, as by 1 / inf.
-        origin = watch.origin(backward=False, harmless=harmless, masks=forward)
+        origin = tracker.origin(backward=False, harmless=harmless, masks=forward)
         if forward or (drifting and origin is not None):
             module = origin.module if origin else next(iter(broken), None)
             adds = origin is not None and origin.after and origin.operation in ("add", "sub")
@@ -149,11 +148,11 @@ class Examiner:
             return Fault(kind, module, [module] if module is not None else [], origin)
         if drifting:
             return Fault("rounding", drifting[0], drifting[:1])
-        return _backward_fault(watch.origin(backward=True, harmless=harmless))
+        return _backward_fault(tracker.origin(backward=True, harmless=harmless))
 
     def _check_repeatable(self, drifting: list[nn.Module]) -> None:
         """Drift says nothing of 16 bits if fp32 drifts from itself."""
-        first, second = self.reference.modules, self._second_reference.modules
+        first, second = self.reference.modules, self.tracked_reference.modules
         for module in drifting:
             if module in second and _is_far_off(
                 first[module].activations, second[module].activations
@@ -213,8 +212,7 @@ class Examiner:
 
 
 def _is_far_off(expected: Tally, found: Tally, scale: float = 1.0) -> bool:
-    both = pair(expected, found, scale)
-    return both is not None and both.error() > _LARGE_ERROR
+    return (relative_error(expected, found, scale) or 0) > _LARGE_ERROR
 
 
 def _vanishes(expected: Tally, found: Tally, scale: float) -> bool:
@@ -222,8 +220,7 @@ def _vanishes(expected: Tally, found: Tally, scale: float) -> bool:
         return True
     if expected.largest * scale > 1:  # then nothing that small can matter
         return False
-    both = pair(expected, found, scale)
-    return both is not None and both.error(np.abs(both.expected) * scale < _FEW_BITS) > _LARGE_ERROR
+    return (relative_error(expected, found, scale, below=_FEW_BITS) or 0) > _LARGE_ERROR
 
 
 def _backward_fault(origin: Origin | None) -> Fault:
@@ -246,12 +243,9 @@ def _check_same_batch(first: Trial, second: Trial) -> None:
     for ours, theirs in zip(first.inputs or (), second.inputs or (), strict=False):
         if ours is None or theirs is None:
             continue
-        expected, found = Tally(), Tally()
-        expected.add(ours)
-        found.add(theirs)
-        both = pair(expected, found)
+        error = relative_error(Tally(summaries={0: ours}), Tally(summaries={0: theirs}))
         # A closure may compute its inputs from the weights, and then they differ a little.
-        if both is None or _LARGE_ERROR < both.error() < math.inf:
+        if error is None or _LARGE_ERROR < error < math.inf:
             raise ValueError(
                 "The closure gave the model other inputs the second time. halfstep.diagnose calls "
                 "it several times, so take the batch from the loader before, outside the closure. "

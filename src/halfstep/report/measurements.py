@@ -1,4 +1,4 @@
-"""Collect a `Report` from the parts of a run."""
+"""The figures of a `Report`, read from a run's engine."""
 
 from collections.abc import Sequence
 
@@ -19,6 +19,7 @@ _BACKENDS = {"cpu": "numba", "gpu": "triton"}
 
 
 def report_of(engine: Engine) -> Report:
+    """Activations and peaks are those of the measured backward pass that used the most memory."""
     engine.refresh()
     casts, memory, models = engine.groups[0].casts, engine.groups[0].memory, engine.models
     device, seen, trains = memory.device, memory.survey.highest, bool(engine.optimizers)

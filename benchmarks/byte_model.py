@@ -1,4 +1,9 @@
-"""A small transformer that predicts the next byte of a text, and the batches that teach it."""
+"""The transformer that the benchmarks train, with its text and learning rate schedule.
+
+The demo has a model of its own, so that a change to the demo moves no published figure.
+"""
+
+from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +14,8 @@ _HEAD_WIDTH = 64
 
 
 class Layer(nn.Module):
+    """A pre-norm transformer block with causal attention."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.to_heads = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
@@ -27,9 +34,10 @@ class Layer(nn.Module):
 
 
 class ByteTransformer(nn.Module):
+    """A decoder whose tokens are bytes."""
+
     def __init__(self, width: int, depth: int, context: int) -> None:
         super().__init__()
-        self.context = context
         self.embedding = nn.Embedding(_BYTE_VALUES, width)
         self.positions = nn.Parameter(torch.empty(context, width))
         self.layers = nn.Sequential(*(Layer(width) for _ in range(depth)))
@@ -68,12 +76,7 @@ def warm_up_and_decay(step: int, steps: int) -> float:
     return min((step + 1) / max(1, steps // 10), (steps - step) / (steps - steps // 10))
 
 
-@torch.no_grad()
-def continuation(model: ByteTransformer, windows: Tensor, length: int) -> str:
-    """What the model writes after the first window."""
-    generator = torch.Generator().manual_seed(0)
-    tokens = windows[:1]
-    for _ in range(length):
-        chances = (model(tokens[:, -model.context :])[:, -1].float() / 0.6).softmax(-1)
-        tokens = torch.cat([tokens, torch.multinomial(chances, 1, generator=generator)], dim=1)
-    return bytes(tokens[0, -length:].tolist()).decode(errors="ignore")
+def language_reference() -> str:
+    """Python's own. Its topics overlap, so each paragraph is kept only once."""
+    parts = (part.strip("\n") for name in sorted(topics) for part in topics[name].split("\n\n"))
+    return "\n\n".join(dict.fromkeys(parts))

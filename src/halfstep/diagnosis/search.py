@@ -1,7 +1,7 @@
-"""Search for the fewest modules that have to compute in fp32.
+"""The search for the fewest modules that have to compute in fp32.
 
-First the module at fault is widened, again and again, until a pass is sound. Then as many as
-possible go back to 16 bits. Every step of both is a real pass.
+Modules at fault move to fp32 until a pass is sound. Then as many as possible go back to 16 bits.
+Every choice is checked by a real pass.
 """
 
 import glob
@@ -12,8 +12,8 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
-from halfstep.diagnosis.examining import Examiner, Fault
-from halfstep.diagnosis.trials import Trial
+from halfstep.diagnosis.comparison import Comparison, Fault
+from halfstep.diagnosis.probes import Trial
 from halfstep.precision import Policy, PolicyAttachment
 from halfstep.precision.policy import selects
 from halfstep.wrappers import has_forward
@@ -23,14 +23,14 @@ _ALIKE = 3  # after so many faults in layers that differ only by number, all of 
 
 
 class Search:
-    """Modules go by the names that a policy uses, which several models share."""
+    """Looks for a policy that cures one fault. It tells modules apart by name, as policies do."""
 
-    def __init__(self, models: Sequence[nn.Module], examiner: Examiner, first: Trial) -> None:
-        self._examiner, self._base, self._casts = examiner, first.policy, first.casts
+    def __init__(self, models: Sequence[nn.Module], comparison: Comparison, first: Trial) -> None:
+        self._comparison, self._base, self._casts = comparison, first.casts.policy, first.casts
         self._models = models
         self._named = [pair for model in models for pair in model.named_modules()]
         self._names = {module: name for name, module in reversed(self._named)}
-        self._ran = {self._names[module] for module in examiner.reference.modules}
+        self._ran = {self._names[module] for module in comparison.reference.modules}
         self._blamed: list[str] = []
 
     def cure(self, fault: Fault) -> Trial | None:
@@ -43,8 +43,8 @@ class Search:
             if not more:
                 return None
             wide |= more
-            trial = self._examiner.attempt(self._attachment(wide), watched=True)
-            remaining = self._examiner.fault(trial)
+            trial = self._attempt(wide, tracked=True)
+            remaining = self._comparison.fault(trial)
         return self._narrowed(trial, wide, (wide - given) & self._ran)
 
     def _widening(self, fault: Fault, wide: set[str]) -> set[str]:
@@ -67,28 +67,26 @@ class Search:
         return {name for name, _ in self._named if f"{name}.".startswith(prefixes)}
 
     def _narrowed(self, best: Trial, wide: set[str], candidates: set[str]) -> Trial:
-        """Tries groups, and halves those that cannot go back. Bystanders come first."""
+        """Tries groups, and halves those that cannot go back. Those never at fault come first."""
         ordered = list(dict.fromkeys(name for name, _ in self._named if name in candidates))
         blamed = [name for name in ordered if name in self._blamed]
         groups = [[name for name in ordered if name not in blamed], *([name] for name in blamed)]
         tries = 0
         while groups and tries < _MOST_NARROWINGS:
             group = groups.pop(0)
-            if not group or candidates & wide == set(group):  # which is where we started
-                if len(group) < 2:
-                    continue
-            else:
+            if group and candidates & wide != set(group):  # all of them is the pass that failed
                 tries += 1
-                trial = self._examiner.attempt(self._attachment(wide - set(group)))
-                if self._examiner.is_sound(trial):
+                trial = self._attempt(wide - set(group))
+                if self._comparison.is_sound(trial):
                     best, wide = trial, wide - set(group)
                     continue
             if len(group) > 1:
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]]
         return best
 
-    def _attachment(self, wide: set[str]) -> PolicyAttachment:
-        return PolicyAttachment(self._models, self._policy(wide))
+    def _attempt(self, wide: set[str], tracked: bool = False) -> Trial:
+        casts = PolicyAttachment(self._models, self._policy(wide))
+        return self._comparison.attempt(casts, tracked=tracked)
 
     def _policy(self, wide: set[str]) -> Policy:
         base = self._base

@@ -1,9 +1,10 @@
-"""One forward and backward pass under one policy, with statistics of every module."""
+"""One forward and backward pass under one policy, with a probe on every module."""
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,8 @@ from torch import Tensor, nn
 
 from halfstep import internals
 from halfstep.changes import Changes
-from halfstep.diagnosis.isolation import Isolated, isolated
-from halfstep.diagnosis.origins import Watch
+from halfstep.diagnosis.isolation import isolated
+from halfstep.diagnosis.origins import OriginTracker
 from halfstep.diagnosis.samples import Summary, Tally, summarise
 from halfstep.memory import storages
 from halfstep.precision import PolicyAttachment
@@ -24,24 +25,26 @@ from halfstep.weights.state import ParameterState
 from halfstep.wrappers import Layer, Order, has_forward, wrap
 
 
-class Seen:
-    """What one module had in one pass. Gradients carry the loss scale."""
+@dataclass
+class ModuleStatistics:
+    """One module's tensors in one pass. Gradients carry the loss scale."""
 
-    def __init__(self) -> None:
-        self.activations, self.gradients, self.weight_gradients = Tally(), Tally(), Tally()
+    activations: Tally = field(default_factory=Tally)
+    gradients: Tally = field(default_factory=Tally)  # of its output
+    weight_gradients: Tally = field(default_factory=Tally)
 
 
 class Trial:
-    """Making one runs the pass.
+    """The statistics of one pass, which the constructor runs.
 
     Attributes:
         modules: Those that ran, in the order in which they first returned; then those that only
-            lent their weights.
+            had their weights used.
         inputs: Of the first call.
         bad_input: The first module that the closure handed NaN or +inf.
         masked_input: The first that it handed -inf, as a mask does, or the logarithm of zero.
         weights: Each parameter that got a gradient, and that gradient.
-        watch: Set if the pass was `watched`.
+        tracker: Where values stopped being finite. It is empty unless the pass was `tracked`.
     """
 
     def __init__(
@@ -51,44 +54,44 @@ class Trial:
         casts: PolicyAttachment,
         scale: float = 1.0,
         *,
-        watched: bool = False,
+        tracked: bool = False,
         reference: bool = False,
     ) -> None:
-        self.casts, self.policy, self.scale = casts, casts.policy, scale
-        self.modules: dict[nn.Module, Seen] = {}
+        self.casts, self.scale, self.tracked = casts, scale, tracked
+        self.modules: dict[nn.Module, ModuleStatistics] = {}
         self.inputs: list[Summary | None] | None = None
         self.bad_input: nn.Module | None = None
         self.masked_input: nn.Module | None = None
         self.weights: dict[Tensor, tuple[Summary | None, Summary | None]] = {}
-        self.watch = Watch() if watched else None
-        self.loss = math.nan
+        self.tracker = OriginTracker()
         self._reference, self._depth, self._differentiating = reference, 0, False
         self._latest: tuple[weakref.ref[Tensor], int, Summary | None] | None = None
-        with isolated(models, casts) as setting, ExitStack() as self._hooks:
-            if self.watch is not None:
-                self._hooks.callback(self.watch.finish)
-            self._attach(models, setting)
-            with torch.inference_mode(False), torch.enable_grad(), self.watch or nullcontext():
-                loss = self._checked(closure(), setting)
+        with isolated(models, casts) as copies, ExitStack() as self._hooks:
+            self._hooks.callback(self.tracker.finish)
+            self._attach(models, copies)
+            tracking = self.tracker if tracked else nullcontext()
+            with torch.inference_mode(False), torch.enable_grad(), tracking:
+                loss = self._checked(closure(), copies)
                 self.loss = loss.item()
                 if loss.requires_grad and math.isfinite(self.loss):
-                    self._backward(loss, setting)
+                    self._backward(loss, {new for old, new in copies.items() if new is not old})
 
     @property
     def gradients_are_finite(self) -> bool:
+        """Whether every weight's gradient is."""
         return all(seen.weight_gradients.finite for seen in self.modules.values())
 
-    def _attach(self, models: Sequence[nn.Module], setting: Isolated) -> None:
-        originals = {copy: weight for weight, copy in setting.weights.items() if copy is not weight}
+    def _attach(self, models: Sequence[nn.Module], copies: dict[Tensor, Tensor]) -> None:
+        originals = {copy: weight for weight, copy in copies.items() if copy is not weight}
         for module in dict.fromkeys(module for model in models for module in model.modules()):
             if has_forward(module):
-                wrap(module, _Probe(self))
+                wrap(module, _Probe(self._observe))
             for name, copy in internals.own_parameters(module).items():
                 if copy.requires_grad and copy in originals:
                     note = partial(self._note_weight, module, name, originals.pop(copy))
                     self._hooks.enter_context(copy.register_post_accumulate_grad_hook(note))
 
-    def _checked(self, loss: object, setting: Isolated) -> Tensor:
+    def _checked(self, loss: object, weights: Iterable[Tensor]) -> Tensor:
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point()):
             given = "None" if loss is None else f"a {type(loss).__name__}"
             if isinstance(loss, Tensor):
@@ -102,56 +105,53 @@ class Trial:
                 "The closure never called the model. It must run the forward pass itself, on the "
                 "very model that halfstep.diagnose was given, and not return an earlier loss."
             )
-        if not loss.requires_grad and any(weight.requires_grad for weight in setting.weights):
+        if not loss.requires_grad and any(weight.requires_grad for weight in weights):
             raise ValueError(
                 "The closure's loss does not require grad. Compute it outside torch.no_grad(), "
                 "with no .detach()."
             )
         return loss
 
-    def _backward(self, loss: Tensor, setting: Isolated) -> None:
-        copies = {copy for weight, copy in setting.weights.items() if copy is not weight}
+    def _backward(self, loss: Tensor, copies: set[Tensor]) -> None:
         gradients, changes = Gradients(), Changes()
         self._hooks.callback(changes.detach)
         for copy in copies:
             gradients.watch(ParameterState(copy), "", changes)
-        if self.watch is not None:
-            self.watch.claim([loss])
+        if self.tracked:
+            self.tracker.claim([loss])
         root = torch.autograd.graph.get_gradient_edge(loss).node
         for node in fp32_sums.reachable([root])[0]:
             if isinstance(node, internals.AccumulateGrad) and node.variable not in copies:
                 self._hooks.enter_context(node.register_prehook(lambda _: (None,)))
         self._differentiating = True
         scale = torch.tensor(self.scale, dtype=torch.float32, device=loss.device)
-        # Retained, because a part of the graph may be older than the closure.
-        policy, relays = (
-            setting.casts.for_backward(),
-            None if self._reference else frozenset[Tensor](),
-        )
+        policy = self.casts.for_backward()
+        relays = None if self._reference else frozenset[Tensor]()
+        # The graph is retained, because a part of it may be older than the closure.
         gradients.backward(loss, None if self.scale == 1 else scale, policy, relays, (None, True))
 
-    def call(self, probe: "_Probe", args: Any, kwargs: dict[str, Any]) -> Any:
+    def _observe(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         replaying = internals.in_backward()  # a stock checkpoint runs the module again
         if not (self._depth or replaying):
-            self._note_inputs(probe.wrapper.module, tensors_in((args, kwargs)))
-        if self.watch is not None:
-            self.watch.enter(probe.wrapper.module, tensors_in((args, kwargs)))
+            self._note_inputs(module, tensors_in((args, kwargs)))
+        if self.tracked:
+            self.tracker.enter(module, tensors_in((args, kwargs)))
         self._depth += 1
         outputs: list[Tensor] = []
         try:
-            result = probe.inner(*args, **kwargs)
+            result = forward(*args, **kwargs)
             outputs = tensors_in(result)
         finally:
             self._depth -= 1
-            if self.watch is not None:
-                self.watch.leave(outputs)
+            if self.tracked:
+                self.tracker.leave(outputs)
         if not internals.is_transforming():
             with storages.unobserved():
-                self._note_outputs(self._seen(probe.wrapper.module), outputs, replaying)
+                self._note_outputs(self._seen(module), outputs, replaying)
         return result
 
-    def _seen(self, module: nn.Module) -> Seen:
-        return self.modules.get(module) or self.modules.setdefault(module, Seen())
+    def _seen(self, module: nn.Module) -> ModuleStatistics:
+        return self.modules.get(module) or self.modules.setdefault(module, ModuleStatistics())
 
     def _note_inputs(self, module: nn.Module, inputs: list[Tensor]) -> None:
         summaries = [] if internals.is_transforming() else [summarise(each) for each in inputs]
@@ -164,8 +164,8 @@ class Trial:
         if self.masked_input is None and any(each and each.low == -math.inf for each in summaries):
             self.masked_input = module
 
-    def _note_outputs(self, seen: Seen, outputs: list[Tensor], replaying: bool) -> None:
-        """The first that is not a scalar: the others tend to be masks, caches and losses."""
+    def _note_outputs(self, seen: ModuleStatistics, outputs: list[Tensor], replaying: bool) -> None:
+        """Only the first that is not a scalar: the others tend to be masks, caches and losses."""
         floating = [tensor for tensor in outputs if tensor.is_floating_point()]
         output = min(floating, key=lambda tensor: tensor.ndim == 0, default=None)
         if output is None:
@@ -175,7 +175,7 @@ class Trial:
         if output.grad_fn is not None:
             self._hooks.enter_context(output.register_hook(partial(self._note_gradient, seen)))
 
-    def _note_gradient(self, seen: Seen, grad: Tensor | None) -> None:
+    def _note_gradient(self, seen: ModuleStatistics, grad: Tensor | None) -> None:
         if self._differentiating and grad is not None:  # not the closure's own `autograd.grad`
             seen.gradients.add(self._summary(grad))
 
@@ -204,8 +204,8 @@ class _Probe(Layer):
 
     order = Order.PROBE
 
-    def __init__(self, trial: Trial) -> None:
-        self._trial = trial
+    def __init__(self, observe: Callable[..., Any]) -> None:
+        self._observe = observe
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._trial.call(self, args, kwargs)
+        return self._observe(self.wrapper.module, self.inner, args, kwargs)

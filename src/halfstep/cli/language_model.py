@@ -1,0 +1,83 @@
+"""A small transformer that predicts the next byte of a text, and the batches that teach it."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_BYTE_VALUES = 256
+_HEAD_WIDTH = 64
+
+
+class Layer(nn.Module):
+    """A pre-norm transformer block with causal attention."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.to_heads = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.from_heads = nn.Linear(width, width)
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, stream: Tensor) -> Tensor:
+        batch, length, _ = stream.shape
+        heads = self.to_heads(stream).view(batch, length, -1, _HEAD_WIDTH).transpose(1, 2)
+        query, key, value = heads.chunk(3, dim=1)
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        stream = stream + self.from_heads(attended.transpose(1, 2).reshape(stream.shape))
+        return stream + self.feed_forward(stream)
+
+
+class ByteTransformer(nn.Module):
+    """A decoder whose tokens are bytes."""
+
+    def __init__(self, width: int, depth: int, context: int) -> None:
+        super().__init__()
+        self.context = context
+        self.embedding = nn.Embedding(_BYTE_VALUES, width)
+        self.positions = nn.Parameter(torch.empty(context, width))
+        self.layers = nn.Sequential(*(Layer(width) for _ in range(depth)))
+        self.output = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, _BYTE_VALUES))
+        for table in (self.embedding.weight, self.positions):
+            nn.init.normal_(table, std=0.02)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.output(self.layers(self.embedding(tokens) + self.positions[: tokens.shape[1]]))
+
+
+class Corpus:
+    """A text as UTF-8 bytes, with the last tenth held out."""
+
+    def __init__(self, text: str, context: int) -> None:
+        data = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+        cut = len(data) * 9 // 10
+        self._training = data[:cut].unfold(0, context + 1, 1)
+        held_out = data[cut:].unfold(0, context + 1, context)
+        self.held_out = held_out[:: 1 + len(held_out) // 256].long()
+
+    def batch(self, step: int, size: int) -> Tensor:
+        """Random windows that depend only on the step, so that every set-up sees the same."""
+        generator = torch.Generator().manual_seed(step)
+        starts = torch.randint(len(self._training), (size,), generator=generator)
+        return self._training[starts].long()
+
+
+def next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:
+    logits = model(windows[:, :-1]).float()
+    return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+
+def warm_up_and_decay(step: int, steps: int) -> float:
+    """The learning rate's factor: up over the first tenth of the steps, then down to zero."""
+    return min((step + 1) / max(1, steps // 10), (steps - step) / (steps - steps // 10))
+
+
+@torch.no_grad()
+def continuation(model: ByteTransformer, windows: Tensor, length: int) -> str:
+    """What the model writes after the first window."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = windows[:1]
+    for _ in range(length):
+        chances = (model(tokens[:, -model.context :])[:, -1].float() / 0.6).softmax(-1)
+        tokens = torch.cat([tokens, torch.multinomial(chances, 1, generator=generator)], dim=1)
+    return bytes(tokens[0, -length:].tolist()).decode(errors="ignore")
