@@ -34,7 +34,7 @@ class StockTrainer:
         self._optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         self._scaler = torch.amp.GradScaler("cpu", enabled=dtype is torch.float16)
         for layer in model.layers if checkpointed else ():
-            layer.forward = partial(checkpoint, layer.forward, use_reresult=False)
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def step(self, batch: Tensor, learning_rate: float) -> float:
         """Train on one batch, and return its loss."""
