@@ -1,5 +1,6 @@
 import os
 import random
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -23,6 +24,28 @@ settings.load_profile("repeatable")
 
 def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=0, help="Try others to find a test that is lucky.")
+    parser.addoption("--quick", action="store_true", help="One case of each test that is not slow.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        cases = defaultdict(list)
+        for item in items:
+            if not (item.get_closest_marker("slow") or item.get_closest_marker("network")):
+                cases[item.nodeid.partition("[")[0]].append(item)
+        chosen = list(map(random.Random(config.getoption("seed")).choice, cases.values()))
+        config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
+        items[:] = chosen
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("network"):
+        from transformers import AutoConfig
+
+        try:
+            AutoConfig.from_pretrained(marker.args[0])
+        except OSError as error:
+            pytest.skip(f"{marker.args[0]} is not cached and cannot be downloaded: {error}")
 
 
 def _seed(config):

@@ -9,6 +9,7 @@ import halfstep
 transformers = pytest.importorskip("transformers")
 
 NAME = "google/flan-t5-small"
+pytestmark = pytest.mark.network(NAME)
 
 
 class Products(TorchDispatchMode):

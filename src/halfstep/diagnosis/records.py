@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from halfstep.precision import Policy
+from halfstep.precision.policy import Policy, overrides_as_code
 from halfstep.report import charts
 from halfstep.report.document import (
     Block,
@@ -127,7 +127,7 @@ def _as_code(policy: Policy) -> list[str]:
     if len(line) <= _WIDEST_LINE:
         return [line]
     lines = [f"{field}={dtype_name(getattr(policy, field))!r}," for field in ("compute", "weights")]
-    for field, entries in policy._entries_as_code().items():
+    for field, entries in overrides_as_code(policy).items():
         lines += [f"{field}={{", *(f"    {entry}," for entry in entries), "},"]
     return ["policy = halfstep.Policy(", *(f"    {each}" for each in lines), ")"]
 

@@ -83,16 +83,17 @@ class Policy:
     def __repr__(self) -> str:
         parts = [f"compute={DTYPE_NAMES[self.compute]!r}", f"weights={DTYPE_NAMES[self.weights]!r}"]
         parts += [
-            f"{field}={{{', '.join(each)}}}" for field, each in self._entries_as_code().items()
+            f"{field}={{{', '.join(each)}}}" for field, each in overrides_as_code(self).items()
         ]
         return f"Policy({', '.join(parts)})"
 
-    def _entries_as_code(self) -> dict[str, list[str]]:
-        return {
-            field: [f"{_as_code(key)}: {DTYPE_NAMES[dtype]!r}" for key, dtype in overrides]
-            for field, overrides in (("modules", self.modules), ("operations", self.operations))
-            if overrides
-        }
+
+def overrides_as_code(policy: Policy) -> dict[str, list[str]]:
+    return {
+        field: [f"{_as_code(key)}: {DTYPE_NAMES[dtype]!r}" for key, dtype in overrides]
+        for field, overrides in (("modules", policy.modules), ("operations", policy.operations))
+        if overrides
+    }
 
 
 def _as_code(key: Selector) -> str:
