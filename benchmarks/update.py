@@ -123,7 +123,7 @@ def time_updates(width: int, rounds: int, device: torch.device) -> None:
 def check_assembly() -> bool:
     """Whether each kernel does its arithmetic in vector registers, on x86 or ARM."""
     from halfstep.kernels.cpu import update_loops as loops
-    from halfstep.kernels.cpu.emitting import span_of
+    from halfstep.kernels.cpu.compiler import span_of
     from halfstep.kernels.formats import BF16, FP16
     from halfstep.kernels.rules import adam, sgd, trace
 

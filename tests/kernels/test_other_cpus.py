@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import python
 
-from halfstep.kernels.cpu.emitting import LANES
+from halfstep.kernels.cpu.loops import LANES
 
 CASES = [
     ("test_attention.py", (torch.bfloat16, 2, 2, 2, 150, 150, 40, "causal")),
@@ -16,8 +16,8 @@ CASES = [
 ]
 CHECK = """
     import runpy, sys, torch
-    from halfstep.kernels.cpu import emitting
-    emitting.LANES = int(sys.argv[1])  # LLVM splits a vector that is wider than the registers
+    from halfstep.kernels.cpu import loops
+    loops.LANES = int(sys.argv[1])  # LLVM splits a vector that is wider than the registers
 
     from support import assert_same, relative_error
     from halfstep.kernels import Kernels, self_test

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -38,6 +37,7 @@ class Kernels:
         self._forced = errors.forced("HALFSTEP_KERNELS", ("reference", "numba", "triton"))
 
     def backend(self, device: torch.device) -> Backend:
+        """The one that serves a device. Raises if the forced one cannot."""
         if devices.lacks_fp64(device):
             raise RuntimeError(f"The update needs fp64, which {device} lacks. Train on the CPU.")
         if self._forced == "numba" and device.type != "cpu":
@@ -77,6 +77,7 @@ class Kernels:
     def update(
         self, rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor
     ) -> None:
+        """As `Backend.update`, for slots on any devices."""
         for device, indices in _by_device([slot.weight for slot in slots]).items():
             here = slots if len(indices) == len(slots) else [slots[i] for i in indices]
             self.backend(device).update(rule, here, multiplier.to(device), applied.to(device))
@@ -131,10 +132,9 @@ def _triton_obstacle(device: torch.device) -> str | None:
 def _default_for_cuda(device: torch.device) -> Backend:
     if (obstacle := _triton_obstacle(device)) is None:
         return _triton()
-    warnings.warn(
+    errors.warn(
         f"halfstep cannot use its Triton back end on {device}: {obstacle}. It steps in plain torch "
-        "instead, which is slower. HALFSTEP_KERNELS=reference chooses that without this warning.",
-        stacklevel=1,
+        "instead, which is slower. HALFSTEP_KERNELS=reference chooses that without this warning."
     )
     return reference
 

@@ -1,6 +1,5 @@
 """The Numba back end. Importing it imports Numba, so that waits for the first step."""
 
-from halfstep.kernels.cpu.checksum import checksum
-from halfstep.kernels.cpu.launch import sum_squares, update
+from halfstep.kernels.cpu.launch import checksum, sum_squares, update
 
 __all__ = ["checksum", "sum_squares", "update"]

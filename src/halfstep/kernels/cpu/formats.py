@@ -1,10 +1,10 @@
-"""`kernels.formats`, for a vector of elements. Conversions use integers, which every CPU has."""
+"""The weight formats of `kernels.formats`, for vectors. Integer conversions work on every CPU."""
 
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from halfstep.kernels.cpu.emitting import FEATURES, LANES, Array
+from halfstep.kernels.cpu.loops import FEATURES, LANES, Array
 from halfstep.kernels.cpu.values import F32, I8, I16, I32, Operand, Value, call_llvm, minimum, where
 from halfstep.kernels.formats import (
     BF16,

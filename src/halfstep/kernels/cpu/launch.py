@@ -1,7 +1,7 @@
-"""Launch the norm and the update over a table of tensors, on as many threads as torch uses.
+"""The entry points of the back end: the norm, the update and the checksum.
 
-Each tensor is split into fixed chunks. The span that serves one gets the address of its row, the
-elements [start, stop), and the address of the launch's numbers.
+The first two run over a table of tensors, each split into fixed chunks. The span that serves a
+chunk gets the address of its row, the elements [start, stop), and the address of the numbers.
 """
 
 import functools
@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 from numba import njit
+from numpy import uint8, uint64
 from torch import Tensor
 
 from halfstep.kernels import reference
 from halfstep.kernels.cpu import threads, update_loops
-from halfstep.kernels.cpu.compiling import compiled
-from halfstep.kernels.cpu.emitting import span_of
-from halfstep.kernels.cpu.threads import RESULT, blank_calls, make_calls
+from halfstep.kernels.cpu.compiler import compiled, span_of
+from halfstep.kernels.cpu.threads import RESULT, blank_calls, make_calls, pointer
 from halfstep.kernels.formats import FP32, KINDS
 from halfstep.kernels.layout import Slot, addresses, is_dense
 from halfstep.kernels.rules import Rule, trace
 
-SPAN, SIZE = range(2)  # the first columns of a launch table
+_SPAN, _SIZE = range(2)  # the first columns of a launch table
 
 _CHUNK = 1 << 18  # fixed, so that sums do not depend on the thread count
 _LEAST_TO_SHARE = 1 << 16  # below it, waking the threads costs more than they save
@@ -35,24 +35,23 @@ def _driver(parallel: bool) -> Any:
     def drive(table: Any, scalars: Any, sums: Any, count: int, worker: int, openmp: int) -> None:
         chunks = 0
         for row in range(len(table)):
-            chunks += (table[row, SIZE] + _CHUNK - 1) // _CHUNK
+            chunks += (table[row, _SIZE] + _CHUNK - 1) // _CHUNK
         calls, chunk = blank_calls(chunks), 0
         for row in range(len(table)):
-            for start in range(0, table[row, SIZE], _CHUNK):
-                calls[chunk, 0] = table[row, SPAN]
+            for start in range(0, table[row, _SIZE], _CHUNK):
+                calls[chunk, 0] = table[row, _SPAN]
                 calls[chunk, 1] = np.int64(table.ctypes.data) + row * table.strides[0]
-                calls[chunk, 2], calls[chunk, 3] = start, min(start + _CHUNK, table[row, SIZE])
+                calls[chunk, 2], calls[chunk, 3] = start, min(start + _CHUNK, table[row, _SIZE])
                 calls[chunk, 4] = scalars.ctypes.data
                 chunk += 1
         make_calls(calls, count, worker, openmp)
         results, chunk = calls.view(np.float64), 0
         for row in range(len(table)):
-            for _ in range(0, table[row, SIZE], _CHUNK):
+            for _ in range(0, table[row, _SIZE], _CHUNK):
                 sums[row] += results[chunk, RESULT]
                 chunk += 1
 
-    compiler = functools.partial(njit, _SIGNATURE, nogil=True)
-    return compiled(compiler, drive, parallel, parallel=parallel)
+    return compiled(njit, _SIGNATURE, drive, parallel, nogil=True, parallel=parallel)
 
 
 def _table(rows: list[tuple[int, ...]]) -> np.ndarray:
@@ -61,7 +60,7 @@ def _table(rows: list[tuple[int, ...]]) -> np.ndarray:
 
 def _launch(table: np.ndarray, scalars: tuple[float, ...] = ()) -> np.ndarray:
     """Returns, for each row, the sum of what its span returned."""
-    sums, shared = np.zeros(len(table)), sum(table[:, SIZE].tolist()) >= _LEAST_TO_SHARE
+    sums, shared = np.zeros(len(table)), sum(table[:, _SIZE].tolist()) >= _LEAST_TO_SHARE
     threads.run(_driver, table, np.array(scalars, np.float64), sums, shared=shared)
     return sums
 
@@ -94,9 +93,32 @@ def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tenso
         table = _table([(span[key], *row) for key, row in zip(dtypes, rows, strict=True)])
         if dense[0].step is not None:
             counts = table.copy()
-            counts[:, SPAN], counts[:, SIZE] = span_of(update_loops.advance_step).address, 1
+            counts[:, _SPAN], counts[:, _SIZE] = span_of(update_loops.advance_step).address, 1
             _launch(counts)
         _launch(table, (multiplier.item(), *numbers))
         # Lets autograd notice a graph that still needs the old weights.
         torch.autograd.graph.increment_version([slot.weight for slot in dense])
     reference.update(rule, scattered, multiplier, applied)
+
+
+@functools.cache
+def _checksum_kernel() -> Any:
+    def checksum(address: int, size: int) -> Any:
+        words, octets = pointer(address, uint64), pointer(address, uint8)
+        total = place = uint64(0)
+        for i in range(size // 8):
+            # Mixed with its place, so that moved words and changes that cancel show too.
+            place += uint64(0x9E3779B97F4A7C15)
+            mixed = words[i] + place
+            mixed = (mixed ^ (mixed >> uint64(32))) * uint64(0xBF58476D1CE4E5B9)
+            total += mixed ^ (mixed >> uint64(29))
+        for i in range(size - size % 8, size):
+            total = total * uint64(257) + uint64(octets[i])
+        return total
+
+    return compiled(njit, "uint64(int64, int64)", checksum)
+
+
+def checksum(storage: Any) -> int:
+    """At the speed of memory. `zlib.crc32` is ten times too slow to run in every step."""
+    return _checksum_kernel()(storage.data_ptr(), storage.nbytes())

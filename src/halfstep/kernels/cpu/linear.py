@@ -1,17 +1,159 @@
-"""Hand tensors to the matrix kernel. They may have any strides, and no size is zero."""
+"""The linear kernel: a matrix product that reads and writes 16 bits, and computes in fp32.
+
+A fast product first copies blocks of its operands into the order that it reads them in (Goto and
+van de Geijn, 2008). This one widens them as it does so, which costs nothing and leaves no fp32 copy
+of a whole tensor. One thread takes a block of the output, and adds its terms in a fixed order: so
+results depend on neither the thread count nor the width of the registers. Tensors may have any
+strides, and no size is zero.
+"""
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from halfstep.kernels.cpu.job_queue import Plan
-from halfstep.kernels.cpu.linear_blocks import Product, plan
+from halfstep.kernels.cpu.compiler import span_of
+from halfstep.kernels.cpu.formats import Floats
+from halfstep.kernels.cpu.loops import LANES, Array, Variable, loop, on_stack, repeat, sweep, when
+from halfstep.kernels.cpu.threads import Plan, Worker
+from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, transposed
+from halfstep.kernels.cpu.values import F32, I64, Value, constant, minimum, where
+from halfstep.kernels.formats import KINDS
 from halfstep.kernels.pages import in_huge_pages
 
-Layout = tuple[torch.Size, tuple[int, ...]]
+_ROWS = 3 * LANES // 4  # of a tile: its sums then fill three quarters of the registers
+_DEPTH, _MOST_ROWS, _MOST_COLUMNS = 256, 384, 512  # of a block
+_WORK_FOR_A_THREAD = 1 << 19  # multiplications; fewer do not repay waking it
+_FIELDS = 15  # the arguments of one product
+
+_Layout = tuple[torch.Size, tuple[int, ...]]
+
+
+class _Product(NamedTuple):
+    """`out = left @ right.T + bias`. Tensors are known by their places in `Plan.run`."""
+
+    rows: int
+    columns: int
+    depth: int
+    out: int  # contiguous
+    bias: int  # contiguous, or None there
+    left: tuple[int, int, int]  # with its strides; None there stands for the number 1
+    right: tuple[int, int, int]
+
+
+class _Operand(NamedTuple):
+    """One side of a product. Its lines are rows of the input or weight; strides count elements."""
+
+    values: Floats
+    across: Value  # from one line to the next
+    along: Value
+
+    def pack(self, start: Value, lines: Value, depth: Value, panels: Array, width: int) -> None:
+        """Into panels of `width` lines, which are interleaved. The last line fills the last up."""
+        values, across, along = self
+
+        def line(index: Value) -> Value:
+            return start + minimum(index, lines - 1) * across
+
+        squares, whole = depth - depth % SQUARE, lines - lines % width
+        with when(along == 1):
+            for first in loop(0, lines, width):
+                for part in range(0, width, SQUARE):
+                    count = min(SQUARE, width - part)
+                    starts = [line(first + part + min(i, count - 1)) for i in range(SQUARE)]
+                    for k in loop(0, squares, SQUARE):
+                        target = panels + (first * _DEPTH + k * width + part)
+                        square = [values[begin + k, SQUARE] for begin in starts]
+                        for i, each in enumerate(transposed(square)):
+                            target[i * width] = each.pick(range(count))
+        side_by_side = (across == 1) & (along != 1)
+        with when(side_by_side):
+            for k in loop(0, squares, SQUARE):
+                for first in loop(0, whole, width):
+                    target = panels + (first * _DEPTH + k * width)
+                    for i in range(SQUARE):
+                        target[i * width] = values[start + first + (k + i) * along, width]
+        for first in loop(0, lines, width):
+            done = where((along == 1) | side_by_side & (first < whole), squares, 0)
+            for k in loop(done, depth):
+                for index in loop(first, first + width):
+                    place = first * (_DEPTH - 1) + k * width + index
+                    panels[place] = values[line(index) + k * along, 1]
+
+
+def _products(kind: int, *given: Value) -> None:
+    worker = Worker(*given)
+    addresses = worker.addresses
+    most_rows, most_columns = worker.arguments[0], worker.arguments[1]
+    lefts, rights = worker.scratch(most_rows * _DEPTH), worker.scratch(most_columns * _DEPTH)
+    sums = worker.scratch(most_rows * most_columns)  # in panels of `COLUMNS`
+    one = Floats(kind, on_stack(most_rows, F32, 1).address)
+    one[0] = constant(most_rows.builder, F32, 1)
+    passed = Variable(constant(most_rows.builder, I64, 2))  # of the arguments
+    for number in worker.jobs():
+        for _ in repeat(number + 1, lambda: worker.arguments[passed.value + 1]):
+            passed.value += _FIELDS  # all that product's jobs are taken
+        first, _, block_rows, block_columns, rows, columns, depth, out, bias, *rest = (
+            worker.arguments[passed.value + i] for i in range(_FIELDS)
+        )
+        start = where(addresses[rest[0]] == 0, one.raw.address, addresses[rest[0]])
+        left = _Operand(Floats(kind, start), *rest[1:3])
+        right = _Operand(Floats(kind, addresses[rest[3]]), *rest[4:])
+        results, biases = Floats(kind, addresses[out]), Floats(kind, addresses[bias])
+        job, blocks_down = number - first, (rows + block_rows - 1) // block_rows
+        row, column = job % blocks_down * block_rows, job // blocks_down * block_columns
+        height, width = minimum(rows - row, block_rows), minimum(columns - column, block_columns)
+        for k in loop(0, depth, _DEPTH):
+            deep = minimum(depth - k, _DEPTH)
+            left.pack(row * left.across + k * left.along, height, deep, lefts, _ROWS)
+            right.pack(column * right.across + k * right.along, width, deep, rights, COLUMNS)
+            for j in loop(0, width, COLUMNS):
+                for i in loop(0, height, _ROWS):
+                    multiply(
+                        sums + (j * block_rows + i * COLUMNS), COLUMNS,
+                        lefts + i * _DEPTH, (1, _ROWS), rights + j * _DEPTH, COLUMNS,
+                        rows=_ROWS, depth=deep, add=k > 0,
+                    )  # fmt: skip
+        for i in loop(0, height):
+            for j, lanes in sweep(0, width, COLUMNS):
+                place = (j - j % COLUMNS) * block_rows + i * COLUMNS + j % COLUMNS
+                total = Variable(sums[place, lanes])
+                with when(biases.raw.address != 0):
+                    total.value += biases[column + j, lanes]
+                results[(row + i) * columns + column + j] = total.value
+
+
+def _blocks(rows: int, columns: int, threads: int) -> tuple[int, int, int]:
+    """The height and width of a block, and how many there are: enough to keep all threads busy."""
+    down, across = -(-rows // _MOST_ROWS), -(-columns // _MOST_COLUMNS)
+    while True:
+        height = -(-rows // (down * _ROWS)) * _ROWS
+        width = -(-columns // (across * COLUMNS)) * COLUMNS
+        count = -(-rows // height) * -(-columns // width)
+        if -count % threads <= count // 8 or (height <= 4 * _ROWS and width <= 2 * COLUMNS):
+            return height, width, count
+        if height > 4 * _ROWS and (height > width or width <= 2 * COLUMNS):
+            down += 1
+        else:
+            across += 1
+
+
+def _plan(dtype: torch.dtype, products: list[_Product], threads: int) -> Plan:
+    """One launch for all of them."""
+    work = sum(each.rows * each.columns * each.depth for each in products)
+    threads = min(threads, 1 + work // _WORK_FOR_A_THREAD)
+    arguments: list[int] = []
+    jobs = most_rows = most_columns = 0
+    for product in products:
+        height, width, count = _blocks(product.rows, product.columns, threads)
+        arguments += jobs, jobs + count, height, width, *product[:5], *product.left, *product.right
+        most_rows, most_columns = max(most_rows, height), max(most_columns, width)
+        jobs += count
+    scratch = (most_rows + most_columns) * _DEPTH + most_rows * most_columns
+    span = span_of(_products, KINDS[dtype])
+    return Plan(span, [most_rows, most_columns, *arguments], jobs, scratch, threads)
 
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -27,13 +169,13 @@ def forward(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 @functools.lru_cache(maxsize=1024)
 def _plan_forward(
-    dtype: torch.dtype, input: Layout, weight: Layout, threads: int
+    dtype: torch.dtype, input: _Layout, weight: _Layout, threads: int
 ) -> tuple[tuple[int, ...], Plan]:
     (*batch, depth), columns = input[0], weight[0][0]
     rows = math.prod(batch)
     left, right = _strides(input, rows, depth), _strides(weight, columns, depth)
-    product = Product(rows, columns, depth, 0, 1, (2, *left), (3, *right))
-    return (*batch, columns), plan(dtype, [product], threads)
+    product = _Product(rows, columns, depth, 0, 1, (2, *left), (3, *right))
+    return (*batch, columns), _plan(dtype, [product], threads)
 
 
 def backward(
@@ -50,7 +192,7 @@ def backward(
 
 @functools.lru_cache(maxsize=1024)
 def _plan_backward(
-    dtype: torch.dtype, d_out: Layout, input: Layout | None, weight: Layout | None,
+    dtype: torch.dtype, d_out: _Layout, input: _Layout | None, weight: _Layout | None,
     by_column: bool, biased: bool, threads: int,
 ) -> tuple[list[Any], Plan]:  # fmt: skip
     none, of_d_out, of_input, of_weight, first_result = range(5)
@@ -59,12 +201,12 @@ def _plan_backward(
     by_row, by_output = _strides(d_out, rows, columns)
     slopes = of_d_out, by_output, by_row
     results: list[Any] = []
-    products: list[Product] = []
+    products: list[_Product] = []
 
     def add(
         shape: Any, sizes: tuple[int, int, int], left: Any, right: Any, strides: Any = ()
     ) -> None:
-        products.append(Product(*sizes, first_result + len(results), none, left, right))
+        products.append(_Product(*sizes, first_result + len(results), none, left, right))
         results.append((shape, strides or [math.prod(shape[i + 1 :]) for i in range(len(shape))]))
 
     if weight is not None:
@@ -80,7 +222,7 @@ def _plan_backward(
             add((columns, depth), (columns, depth, rows), slopes, features)
     if biased:
         add((columns,), (1, columns, rows), (none, 0, 0), slopes)
-    return results, plan(dtype, products, threads)
+    return results, _plan(dtype, products, threads)
 
 
 def _flattenable(tensor: Tensor) -> Tensor:
@@ -91,7 +233,7 @@ def _layout(tensor: Any) -> Any:
     return None if tensor is None else (tensor.shape, tensor.stride())
 
 
-def _strides(layout: Layout, rows: int, columns: int) -> tuple[int, int]:
+def _strides(layout: _Layout, rows: int, columns: int) -> tuple[int, int]:
     """Of a flattenable tensor as a matrix."""
     shape, strides = layout
     if shape[-1] != columns or math.prod(shape) != rows * columns:

@@ -1,4 +1,4 @@
-"""`kernels.moments`, for a tile of whole groups that is on the stack.
+"""The 8-bit moments of `kernels.moments`, for a tile of whole groups on the stack.
 
 Each loop does little: the CPU overlaps short rounds, but waits on a long chain of steps.
 """
@@ -6,8 +6,8 @@ Each loop does little: the CPU overlaps short rounds, but waits on a long chain 
 from collections.abc import Callable, Iterator
 from functools import reduce
 
-from halfstep.kernels.cpu.emitting import LANES, Array, Variable, loop, on_stack, sweep, when
 from halfstep.kernels.cpu.formats import BATCH, SIZE_BITS, narrowed
+from halfstep.kernels.cpu.loops import LANES, Array, Variable, loop, on_stack, sweep, when
 from halfstep.kernels.cpu.values import (
     F32,
     I8,
@@ -136,6 +136,7 @@ class Tile:
         return [mean * _unit(bits), bits.view(F32)]
 
     def write(self) -> None:
+        """Round the moments to 8 bits, and store them."""
         if self.moments == 2:
             self._choose_grids()
             self._write_squares()

@@ -1,6 +1,6 @@
-"""Pieces of a matrix product that live in vector registers."""
+"""Tiles: the pieces of a matrix product that fit in vector registers."""
 
-from halfstep.kernels.cpu.emitting import LANES, Array, Variable, sweep
+from halfstep.kernels.cpu.loops import LANES, Array, Variable, sweep
 from halfstep.kernels.cpu.values import F32, Operand, Value, constant, fma, where
 
 COLUMNS = 2 * LANES  # of a tile

@@ -1,14 +1,14 @@
 """The inner loops of the norm and the update. The update has one for each storage format.
 
-`emitting.span_of` compiles one on first use, for each combination of its leading arguments.
+`compiler.span_of` compiles one on first use, for each combination of its leading arguments.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 from halfstep.kernels.cpu import values
-from halfstep.kernels.cpu.emitting import Array, Variable, loop, on_stack, sweep
 from halfstep.kernels.cpu.formats import CompactMasters, ExactMasters, Floats
+from halfstep.kernels.cpu.loops import Array, Variable, loop, on_stack, sweep
 from halfstep.kernels.cpu.moments import TILE, Tile, mix
 from halfstep.kernels.cpu.values import F32, F64, I8, I32, I64, Value, constant, fma, minimum
 from halfstep.kernels.rules import OPERATORS, Codec, Formula, Term, evaluate

@@ -1,4 +1,4 @@
-"""`kernels.formats`, for a block of elements.
+"""The weight formats of `kernels.formats`, for a block of elements.
 
 bf16 is converted by integer operations: Triton's interpreter truncates where hardware rounds.
 """

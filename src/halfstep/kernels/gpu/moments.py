@@ -1,4 +1,4 @@
-"""`kernels.moments`, for a block with one group in each row.
+"""The 8-bit moments of `kernels.moments`, for a block with one group in each row.
 
 `cells` points to a table's addresses of the codes and of the groups' scales or grids.
 """

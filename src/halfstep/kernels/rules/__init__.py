@@ -48,6 +48,7 @@ class Rule:
 
     @classmethod
     def from_group(cls, group: Mapping[str, Any]) -> Self:
+        """The rule with a parameter group's present settings."""
         names: tuple[str, ...] = cls.__match_args__  # the fields, apart from `first`
         return cls(*[_plain(group[name]) for name in names])
 
@@ -56,6 +57,7 @@ class Rule:
         return self.moments
 
     def why_not_compact(self) -> str | None:
+        """The setting that rules out compact state, if there is one."""
         codecs = [moment.codec for moment in self.kept()]
         fits = codecs == list(Codec)[: len(codecs)]
         return None if fits else f"the moments {', '.join(key for key, _ in self.kept())}"

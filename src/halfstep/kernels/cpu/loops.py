@@ -1,32 +1,17 @@
-"""Memory and control flow for kernels that are written with `values`, and their way into Numba.
+"""Arrays, variables and loops, for kernels that are written with `values`.
 
-Such a function runs once, while its kernel is compiled. So Python's own `if` and `range` choose and
-unroll code, and the loops here run their body once to write it down.
+Such a kernel is a Python function that runs once, while it is compiled. So Python's own `if` and
+`range` choose and unroll code, and the loops here run their body once to write it down.
 """
 
-import functools
 from collections.abc import Callable, Iterator
-from types import FunctionType
 from typing import Any
 
 from llvmlite import ir
-from numba import cfunc
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic
 
-from halfstep.kernels.cpu.compiling import compiled
-from halfstep.kernels.cpu.intrinsics import SPAN_SIGNATURE
-from halfstep.kernels.cpu.values import (
-    F64,
-    I8,
-    I64,
-    Operand,
-    Value,
-    bits_in,
-    constant,
-    vector_of,
-)
+from halfstep.kernels.cpu.values import I8, I64, Operand, Value, bits_in, constant, vector_of
 
 FEATURES = frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
 LANES = 16 if "+avx512f" in FEATURES else 8  # of 32 bits, in a register
@@ -123,24 +108,3 @@ def sweep(start: Operand, stop: Value, lanes: int = LANES) -> Iterator[tuple[Val
 def when(condition: Value) -> Any:
     """A context, whose code runs only if a scalar condition holds."""
     return condition.builder.if_then(condition.raw)
-
-
-@functools.cache
-def span_of(body: Callable[..., Value | None], *variant: object) -> Any:
-    """A C function with `SPAN_SIGNATURE`. `body` gets `variant`, then that function's arguments."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        result = body(*variant, *(Value(builder, raw) for raw in args))
-        return F64(0) if result is None else result.raw
-
-    written = intrinsic(lambda typing_context, row, start, stop, scalars: (SPAN_SIGNATURE, emit))
-    # As a global: in a closure it would give Numba's cache a new key in every process.
-    span = FunctionType(_span.__code__, {"__name__": __name__, "_written": written})
-    return compiled(functools.partial(cfunc, SPAN_SIGNATURE), span, body.__name__, *variant)
-
-
-_written: Any
-
-
-def _span(row: int, start: int, stop: int, scalars: int) -> Any:
-    return _written(row, start, stop, scalars)  # noqa: F821
