@@ -317,7 +317,7 @@ def test_the_handle():
         handle.scale_loss(loss, None)
     with pytest.raises(RuntimeError, match=r"amp\.initialize"), amp.scale_loss(loss, []):
         pass
-    with pytest.raises(AttributeError, match=r"standing in.*num_losses"):
+    with pytest.raises(AttributeError, match=r"halfstep replaces.*num_losses"):
         handle.wrap_optimizer(None)
 
 

@@ -78,9 +78,9 @@ def test_without_gradients_it_is_a_plain_call(wrap):
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_is_independent_and_still_checkpointed(wrap, clone):
     model = wrap(Block())
-    twin = clone(model)
-    outcome(twin)
-    assert (model.calls, model.out.bias.grad, keeps_activations(twin)) == (0, None, False)
+    copied = clone(model)
+    outcome(copied)
+    assert (model.calls, model.out.bias.grad, keeps_activations(copied)) == (0, None, False)
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
@@ -90,9 +90,9 @@ def test_under_amp(wrap, level, wrap_first, arithmetic):
     model = copy.deepcopy(plain)
     amp.initialize([plain, wrap(model) if wrap_first else model], opt_level=level, verbosity=0)
     model = model if wrap_first else wrap(model)
-    twin = copy.deepcopy(model)
+    copied = copy.deepcopy(model)
     expected = outcome(plain)
-    assert_same(outcome(twin), expected)
+    assert_same(outcome(copied), expected)
     assert_same(outcome(model), expected)
 
 

@@ -76,7 +76,7 @@ def test_the_old_paths(tmp_path):
             ("from amp_C import multi_tensor_adam", ImportError, ""),
             ("from fairseq.models import Model", ImportError, "real fairseq"),
         ]:
-            with pytest.raises(error, match=f"halfstep is standing in.*{advice}"):
+            with pytest.raises(error, match=f"halfstep replaces.*{advice}"):
                 exec(line)
         assert "paddle" not in sys.modules
     """

@@ -199,9 +199,9 @@ def replicate(model):
 )
 def test_a_copy_runs_its_own_weights(clone, arithmetic):
     model, x = start("O2"), torch.ones(2)
-    twin, before = clone(model), model(x)
-    twin.weight.data.zero_()
-    assert torch.equal(twin(x), twin.bias.float())
+    copied, before = clone(model), model(x)
+    copied.weight.data.zero_()
+    assert torch.equal(copied(x), copied.bias.float())
     assert torch.equal(model(x), before)
 
 

@@ -5,10 +5,11 @@ that a script can still set environment variables before torch reads them.
 """
 
 import dis
+import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -36,7 +37,7 @@ def install() -> None:
 
     A real package of such a name keeps its other modules. Calling this twice is harmless.
     """
-    if any(getattr(finder, "stands_in_for", None) == _ROOTS for finder in sys.meta_path):
+    if any(getattr(finder, "halfstep_roots", None) == _ROOTS for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _Finder())
     for name in sorted(name for name in sys.modules if name.partition(".")[0] in _ROOTS):
@@ -44,10 +45,10 @@ def install() -> None:
         if module is None or _is_ours(module):
             continue
         if name in _REPLACED_MODULES:
-            for loaded in [key for key in sys.modules if f"{key}.".startswith(f"{name}.")]:
+            for loaded in _loaded(name):
                 del sys.modules[loaded]
             importlib.import_module(name)
-        elif _has_twin(name):
+        elif _is_provided(name):
             _supplement(module, name)
 
 
@@ -57,40 +58,47 @@ def not_provided(path: str) -> str:
     root, name = path.partition(".")[0], path.rpartition(".")[2]
     general = f"Use torch's own equivalent, or install the real {root}, which keeps its modules."
     return (
-        f"halfstep is standing in for {root} and does not provide {path!r}. "
+        f"halfstep replaces {root} here, and does not provide {path!r}. "
         f"{_INSTEAD.get(name, general)} halfstep's docs/migration.md lists what is provided."
     )
 
 
-def refusal(module: str) -> Callable[[str], Any]:
-    """A `__getattr__` for one of our modules."""
+def explain_missing_names(library: str) -> None:
+    """Have each of its modules answer with `not_provided`. Call it once all are imported."""
+    for name, module in _loaded(library).items():
+        vars(module).setdefault("__getattr__", functools.partial(_refuse, name))
 
-    def refuse(name: str) -> Any:
-        caller = sys._getframe(1)
-        # `from module import name` would replace an AttributeError's message with its own.
-        importing = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
-        if importing and f"{module}.{name}" not in sys.modules:
-            raise ImportError(not_provided(f"{module}.{name}"))
-        raise AttributeError(not_provided(f"{module}.{name}"))
 
-    return refuse
+def _refuse(module: str, name: str) -> Any:
+    caller = sys._getframe(1)
+    # `from module import name` would replace an AttributeError's message with its own.
+    importing = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
+    if importing and f"{module}.{name}" not in sys.modules:
+        raise ImportError(not_provided(f"{module}.{name}"))
+    raise AttributeError(not_provided(f"{module}.{name}"))
+
+
+def _loaded(package: str) -> dict[str, ModuleType]:
+    """The package and its submodules, as far as they have been imported."""
+    modules = sys.modules.copy()
+    return {name: modules[name] for name in modules if f"{name}.".startswith(f"{package}.")}
 
 
 def _is_ours(module: object) -> bool:
     return getattr(module, "__name__", "").startswith(_HOME)
 
 
-def _has_twin(name: str) -> bool:
+def _is_provided(name: str) -> bool:
     """By its file: asking the import system would import torch."""
     path = os.path.join(os.path.dirname(__file__), *name.split("."))
     return os.path.isfile(f"{path}.py") or os.path.isfile(os.path.join(path, "__init__.py"))
 
 
 def _supplement(real: ModuleType, name: str) -> None:
-    """Give a real module the names that its twin has and it lacks."""
-    twin = importlib.import_module(_HOME + name)
-    offered = getattr(twin, "__all__", ())
-    vars(real).update({key: getattr(twin, key) for key in _REPLACED_NAMES if key in offered})
+    """Give a real module the names that only our module of that path has."""
+    ours = importlib.import_module(_HOME + name)
+    offered = getattr(ours, "__all__", ())
+    vars(real).update({key: getattr(ours, key) for key in _REPLACED_NAMES if key in offered})
     own_lookup = vars(real).get("__getattr__")
 
     def lookup(key: str) -> Any:
@@ -101,7 +109,7 @@ def _supplement(real: ModuleType, name: str) -> None:
             pass
         if key not in offered:
             raise AttributeError(f"module {name!r} has no attribute {key!r}")
-        value = getattr(twin, key)
+        value = getattr(ours, key)
         if isinstance(value, ModuleType) and hasattr(real, "__path__"):
             return importlib.import_module(f"{name}.{key}")  # the real one, if it exists
         return value
@@ -110,7 +118,9 @@ def _supplement(real: ModuleType, name: str) -> None:
 
 
 class _Finder:
-    stands_in_for = _ROOTS
+    """Finds our module for an old path, or the real one with our names added."""
+
+    halfstep_roots = _ROOTS
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -118,7 +128,7 @@ class _Finder:
         if name.partition(".")[0] not in _ROOTS:
             return None
         under_ours = _is_ours(sys.modules.get(name.rpartition(".")[0]))
-        if not _has_twin(name):
+        if not _is_provided(name):
             if under_ours:
                 raise ModuleNotFoundError(not_provided(name), name=name)
             return None
@@ -136,6 +146,8 @@ class _Finder:
 
 
 class _Alias:
+    """A loader that registers our module under the old path."""
+
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
@@ -144,9 +156,8 @@ class _Alias:
         importlib.import_module(_HOME + name)
         # The submodules too: importing one later would overwrite its parent's attribute of that
         # name, and `amp._amp_state` is not the module.
-        for key, module in list(sys.modules.items()):
-            if f"{key}.".startswith(f"{_HOME}{name}."):
-                sys.modules[key.removeprefix(_HOME)] = module
+        for key, module in _loaded(_HOME + name).items():
+            sys.modules[key.removeprefix(_HOME)] = module
 
 
 class _Supplementing:

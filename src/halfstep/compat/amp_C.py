@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from halfstep.compat._imports import refusal
-from halfstep.compat.apex.amp._switch import disable_casts
-from halfstep.compat.apex.optimizers._lamb import LambRule, clip_divisor, lamb_update
+from halfstep.compat._imports import explain_missing_names
+from halfstep.compat.apex.amp._amp_state import disable_casts
+from halfstep.compat.apex.optimizers.fused_lamb import clip_divisor, lamb_update
 from halfstep.kernels import Kernels
+from halfstep.tensors import at_least_fp32
 
 __all__ = ["multi_tensor_axpby", "multi_tensor_l2norm", "multi_tensor_lamb", "multi_tensor_scale"]
-__getattr__ = refusal(__name__)
+explain_missing_names(__name__)
 
 _Lists = Sequence[Sequence[Tensor]]
 
@@ -23,7 +24,7 @@ def multi_tensor_scale(chunk_size: int, flag: Tensor, tensor_lists: _Lists, scal
     rows = _rows(tensor_lists, 2)
     _check(flag, tensor_lists[0])
     for source, target in rows:
-        target.copy_((_wide(source) * float(scale)).reshape_as(target))
+        target.copy_((at_least_fp32(source) * float(scale)).reshape_as(target))
 
 
 @torch.no_grad()
@@ -35,7 +36,8 @@ def multi_tensor_axpby(
     rows = _rows(tensor_lists, 3)
     _check(flag, [row[side] for row in rows for side in (0, 1) if arg_to_check in (side, -1)])
     for x, y, out in rows:
-        out.copy_((_wide(x) * float(a) + _wide(y).reshape_as(x) * float(b)).reshape_as(out))
+        total = at_least_fp32(x) * float(a) + at_least_fp32(y).reshape_as(x) * float(b)
+        out.copy_(total.reshape_as(out))
 
 
 @torch.no_grad()
@@ -69,11 +71,11 @@ def multi_tensor_lamb(
     use_nvlamb: bool | None = False,
 ) -> None:
     """`[grads, weights, means, squares]`: one step of `FusedLAMB`. It does not use `flag`."""
-    options = map(bool, (mode, bias_correction, grad_averaging, use_nvlamb))
-    rule = LambRule(lr, beta1, beta2, eps, weight_decay, *options)
+    group = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
+    group |= {"step": step, "bias_correction": bias_correction, "grad_averaging": grad_averaging}
     divisor = clip_divisor(torch.as_tensor(global_grad_norm).reshape(()), max_grad_norm)
-    for grad, weight, *moments in _rows(tensor_lists, 4):
-        lamb_update(rule, weight, grad, moments, step, divisor)
+    entries = [(weight, grad, moments) for grad, weight, *moments in _rows(tensor_lists, 4)]
+    lamb_update(group, entries, divisor, mode, use_nvlamb)
 
 
 def _rows(tensor_lists: _Lists, count: int) -> list[tuple[Tensor, ...]]:
@@ -88,7 +90,3 @@ def _check(flag: Tensor, tensors: Sequence[Tensor]) -> Tensor:
     squares = Kernels().sum_squares(tensors) if tensors else flag.new_zeros(0, dtype=torch.float64)
     flag.masked_fill_(~squares.isfinite().all().to(flag.device), 1)
     return squares
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

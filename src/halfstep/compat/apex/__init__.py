@@ -1,6 +1,6 @@
 """apex.amp, and what programs import beside it."""
 
-from halfstep.compat._imports import refusal
+from halfstep.compat._imports import explain_missing_names
 from halfstep.compat.apex import (
     amp,
     fp16_utils,
@@ -11,4 +11,4 @@ from halfstep.compat.apex import (
 )
 
 __all__ = ["amp", "fp16_utils", "multi_tensor_apply", "normalization", "optimizers", "parallel"]
-__getattr__ = refusal(__name__)
+explain_missing_names(__name__)

@@ -5,13 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from halfstep.compat._imports import refusal
-
 __all__ = ["MultiTensorApply", "multi_tensor_applier"]
-__getattr__ = refusal(__name__)
 
 
 class MultiTensorApply:
+    """Calls one of `amp_C`'s functions, with a chunk size as its first argument."""
+
     available = True
 
     def __init__(self, chunk_size: int) -> None:

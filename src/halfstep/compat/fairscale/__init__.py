@@ -1,7 +1,7 @@
 """fairscale's activation checkpointing."""
 
-from halfstep.compat._imports import refusal
+from halfstep.compat._imports import explain_missing_names
 from halfstep.compat.fairscale import nn
 
 __all__ = ["nn"]
-__getattr__ = refusal(__name__)
+explain_missing_names(__name__)

@@ -1,7 +1,7 @@
 """fairseq's activation checkpointing."""
 
-from halfstep.compat._imports import refusal
+from halfstep.compat._imports import explain_missing_names
 from halfstep.compat.fairseq import modules
 
 __all__ = ["modules"]
-__getattr__ = refusal(__name__)
+explain_missing_names(__name__)

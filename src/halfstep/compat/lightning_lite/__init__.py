@@ -1,7 +1,7 @@
 """Lightning Lite's mixed-precision plugin."""
 
-from halfstep.compat._imports import refusal
+from halfstep.compat._imports import explain_missing_names
 from halfstep.compat.lightning_lite import plugins
 
 __all__ = ["plugins"]
-__getattr__ = refusal(__name__)
+explain_missing_names(__name__)

@@ -1,10 +1,8 @@
 """Mixed precision by opt level, as apex.amp had it."""
 
-from halfstep.compat._imports import refusal
 from halfstep.compat.apex.amp import amp, lists
-from halfstep.compat.apex.amp._amp_state import _amp_state, master_params
+from halfstep.compat.apex.amp._amp_state import _amp_state, disable_casts, master_params
 from halfstep.compat.apex.amp._backward import scale_loss
-from halfstep.compat.apex.amp._switch import disable_casts
 from halfstep.compat.apex.amp.frontend import initialize, load_state_dict, state_dict
 from halfstep.compat.apex.amp.handle import (
     float_function,
@@ -34,4 +32,3 @@ __all__ = [
     "scale_loss",
     "state_dict",
 ]
-__getattr__ = refusal(__name__)

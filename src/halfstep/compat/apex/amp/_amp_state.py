@@ -1,21 +1,21 @@
-"""apex's process-wide state, under the names that programs read and assign."""
+"""amp's process-wide state, under the names that programs use, and each thread's off switch."""
 
+import threading
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
-from halfstep.compat._imports import not_provided, refusal
-
-__getattr__ = refusal(__name__)
+from halfstep.compat._imports import not_provided
 
 _MADE_LATER = ("handle", "loss_scalers", "max_loss_scale", "min_loss_scale", "opt_properties")
 
 
 class AmpState:
-    """The attributes without a default are absent until amp is initialised; programs test that."""
+    """amp's state. Attributes without a default are absent at first; programs test that."""
 
     handle: Any
     loss_scalers: list[Any]
@@ -38,6 +38,25 @@ class AmpState:
 _amp_state = AmpState()
 
 
+class _Thread(threading.local):
+    """Whether `disable_casts` has suspended O1's casts in the current thread."""
+
+    suspended = False
+
+
+this_thread = _Thread()
+
+
+@contextmanager
+def disable_casts() -> Iterator[None]:
+    """Run plain torch in this thread. It nests, and does nothing where no casts are on."""
+    before, this_thread.suspended = this_thread.suspended, True
+    try:
+        yield
+    finally:
+        this_thread.suspended = before
+
+
 def maybe_print(msg: str, rank0: bool = False) -> None:
     elsewhere = rank0 and dist.is_available() and dist.is_initialized() and dist.get_rank() != 0
     if _amp_state.verbosity > 0 and not elsewhere:
@@ -52,7 +71,7 @@ def warn_or_err(msg: str) -> None:
 
 def warn_deprecated() -> None:
     warnings.warn(
-        "apex.amp is deprecated; halfstep is standing in for it. The native form is "
+        "apex.amp is deprecated; halfstep replaces it here. The native form is "
         "halfstep.prepare(model, optimizer).",
         FutureWarning,
         stacklevel=3,

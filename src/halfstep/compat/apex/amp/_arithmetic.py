@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from halfstep import internals
-from halfstep.compat.apex.amp._switch import disable_casts
+from halfstep.compat.apex.amp._amp_state import disable_casts
 from halfstep.ops.casts import operands
 from halfstep.precision import cast_rules, table
 from halfstep.precision.mode import join_replays, native_dtypes
@@ -36,19 +35,13 @@ def applies(rule: cast_rules.Rule, args: Any, kwargs: dict[str, Any]) -> bool:
     return bool(floats) and all(t.dtype is torch.float16 and t.is_cpu for t in floats)
 
 
-def call_wide(
-    rule: cast_rules.Rule, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-) -> Any:
-    return rule(func, args, kwargs, torch.float16, frozenset())
-
-
 @functools.cache
 def _rules_by_function() -> dict[Any, cast_rules.Rule]:
     return {inspect.unwrap(f): rule for name, rule in RULES.items() for f in table.spellings(name)}
 
 
 class WideMode(TorchFunctionMode):
-    """For fp16 models, which O1's patches do not serve."""
+    """Applies `RULES` in the `forward` of an fp16 model, which O1's patches do not serve."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,7 +54,7 @@ class WideMode(TorchFunctionMode):
             if internals.may_be_in_checkpoint():
                 join_replays(self)
             with disable_casts():  # O1 may still be on, and would narrow what we widen
-                return call_wide(rule, func, args, kwargs)
+                return rule(func, args, kwargs, torch.float16, frozenset())
         if func is F.multi_head_attention_forward:
             with self:
                 return internals.see_through(func)(*args, **kwargs)

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.compat.apex.amp._amp_state import _amp_state
+from halfstep.compat.apex.amp._amp_state import _amp_state, disable_casts
 from halfstep.compat.apex.amp._optimizers import stash_of
 from halfstep.compat.apex.amp._stash import Stash
-from halfstep.compat.apex.amp._switch import disable_casts
 from halfstep.compat.apex.amp.scaler import LossScaler
 from halfstep.kernels import Kernels
 from halfstep.weights.gradients import real_values, times, true_gradient
@@ -93,7 +92,7 @@ class ScaledPass:
         piles = [s for s in self._holders[weight] if s.params_have_scaled_gradients]
         grad, stashes = weight.grad, self._with_master(weight)
         if stashes and not piles:
-            # The sum is on the master. Its witness is only needed if this pass leaves no other.
+            # The sum is on the master. The old `.grad` returns only if this pass leaves none.
             summed = any(stash.sum_of(weight) is not None for stash in stashes)
             if not self._delayed:
                 self._aside[weight] = grad if summed else None
@@ -121,7 +120,7 @@ class ScaledPass:
                     stash.gradient_scale = self._scale
                     stash.params_have_scaled_gradients |= self._delayed
                     for weight in stash.masters if self._delayed else ():
-                        stash.witness(weight)
+                        stash.note_gradient(weight)
         self._aside.clear()
 
     def _unscale(self) -> None:
@@ -145,7 +144,7 @@ class ScaledPass:
             else:
                 for stash in stashes:
                     stash.set_sum(weight, _plus(_times(new, inverse), stash.sum_of(weight)))
-                    stash.witness(weight, squares[weight])
+                    stash.note_gradient(weight, squares[weight])
         for stash in self._stashes:
             stash.params_have_scaled_gradients = False
 

@@ -1,17 +1,28 @@
-"""O1's rules. Each takes a call, casts its arguments and makes it."""
+"""O1: the rules that cast a call's arguments, and the patches that put them on torch's names.
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+The core's policy cannot serve here. apex's casts hold outside any `forward`, follow lists that
+programs edit, and apply to any function that a program registers.
+"""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep.compat.apex.amp import _arithmetic
-from halfstep.compat.apex.amp._switch import disable_casts
+from halfstep.compat.apex.amp._amp_state import disable_casts, this_thread
+from halfstep.compat.apex.amp.lists import functional_overrides, tensor_overrides, torch_overrides
 from halfstep.ops import wide
 from halfstep.ops.casts import cast, operands
+from halfstep.precision import table
 from halfstep.precision.cast_rules import Args, Func, Kwargs
+from halfstep.stepping import Engine
 from halfstep.tensors import CASTABLE, HALF
 
 Rule = Callable[["Caster", str, Func, Args, Kwargs], Any]
@@ -20,10 +31,16 @@ _FLOATS = (*CASTABLE, torch.float64)
 _TYPE_NAMES = dict(zip(_FLOATS, ("BFloat16", "Half", "Float", "Double"), strict=True))
 _PROMOTED = {torch.float16, torch.float32}
 _FACTORS = ("alpha", "beta")  # torch reads these as numbers, also when they are tensors
+# Torch computes these in the wider dtype and writes to the left side, which no rule improves on.
+_AUGMENTED = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__")
+_CELLS = ("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell")
 
 
 class Caster:
-    """Casts the tensors on `device_types`, where training happens, and leaves others alone."""
+    """O1's rules. Each takes a call, casts its arguments and makes it.
+
+    Only tensors on `device_types`, where training happens, are cast.
+    """
 
     def __init__(self, device_types: Collection[str], verbose: bool) -> None:
         self.device_types, self.verbose = frozenset(device_types), verbose
@@ -31,10 +48,10 @@ class Caster:
         self.emulated = self._on_cpu and _arithmetic.is_emulated()
 
     def half(self, name: str, func: Func, args: Args, kwargs: Kwargs) -> Any:
-        return self._call_in(torch.float16, name, func, args, kwargs, self.follow)
+        return self._call_in(torch.float16, name, func, args, kwargs)
 
     def single(self, name: str, func: Func, args: Args, kwargs: Kwargs) -> Any:
-        return self._call_in(torch.float32, name, func, args, kwargs, _plainly)
+        return self._call_in(torch.float32, name, func, args, kwargs)
 
     def promote(self, name: str, func: Func, args: Args, kwargs: Kwargs) -> Any:
         if self._dtypes(args, kwargs) == _PROMOTED:
@@ -49,8 +66,9 @@ class Caster:
         if torch.compiler.is_compiling():  # which can lose a thread's flag at a graph break
             return wide.call(func, args, kwargs, torch.float16)
         with disable_casts():
-            # The core knows `linear` by its current name, which is now a pass-through.
-            return _arithmetic.call_wide(rule, F.linear if name == "linear" else func, args, kwargs)
+            # The core knows `linear` by its current name, which `disable_casts` makes plain.
+            func = F.linear if name == "linear" else func
+            return rule(func, args, kwargs, torch.float16, frozenset())
 
     def recurrent(self, name: str, func: Func, args: Args, kwargs: Kwargs) -> Any:
         at = 3 if isinstance(args[1], Tensor) and not args[1].is_floating_point() else 2  # packed
@@ -67,6 +85,7 @@ class Caster:
         return func(module, given, *rest, **kwargs)
 
     def match_self(self, name: str, func: Func, args: Args, kwargs: Kwargs) -> Any:
+        """Cast to the dtype of the tensor that is written in place."""
         if args and self.takes(args[0]):
             args, kwargs = self._cast_call(args[0].dtype, name, func, args, kwargs)
         return func(*args, **kwargs)
@@ -88,6 +107,7 @@ class Caster:
         return func(*args, **kwargs)
 
     def takes(self, value: object) -> bool:
+        """Whether the value is a tensor that the rules cast."""
         return (
             isinstance(value, Tensor)
             and value.dtype in _FLOATS
@@ -104,20 +124,14 @@ class Caster:
         return {tensor.dtype for tensor in operands(args) if self.takes(tensor)}
 
     def _call_in(
-        self,
-        dtype: torch.dtype,
-        name: str,
-        func: Func,
-        args: Args,
-        kwargs: Kwargs,
-        call: Callable[[str, Func, Args, Kwargs], Any],
+        self, dtype: torch.dtype, name: str, func: Func, args: Args, kwargs: Kwargs
     ) -> Any:
         args, kwargs = self._cast_call(dtype, name, func, args, kwargs)
         out: Any = kwargs.get("out")
         if not self.takes(out) or out.dtype is dtype or not _is_torch(func):
-            return call(name, func, args, kwargs)
+            return self.follow(name, func, args, kwargs)
         del kwargs["out"]
-        result = call(name, func, args, kwargs)
+        result = self.follow(name, func, args, kwargs)
         return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
     def _cast_call(
@@ -138,10 +152,6 @@ class Caster:
         return [convert(value) for value in args], named
 
 
-def _plainly(name: str, func: Func, args: Args, kwargs: Kwargs) -> Any:
-    return func(*args, **kwargs)
-
-
 def _is_torch(func: Func) -> bool:
     return (getattr(func, "__module__", None) or "torch").partition(".")[0] == "torch"
 
@@ -160,3 +170,105 @@ def _flat_half(weights: Sequence[Tensor]) -> list[Tensor]:
         flat = torch.cat([weights[index].reshape(-1).half() for index in order])
     parts = dict(zip(order, flat.split([weights[index].numel() for index in order]), strict=True))
     return [parts[index].view(weight.shape) for index, weight in enumerate(weights)]
+
+
+class Patch(NamedTuple):
+    """The rule for calls of `owner.name`."""
+
+    owner: Any
+    name: str
+    rule: Rule
+
+
+def listed_patches(allow_banned: bool, emulated: bool) -> Iterator[Patch]:
+    """From the lists, with any edits. Of two patches for one name, the later holds."""
+    for owner in (torch, Tensor, F) if emulated else ():
+        yield from (Patch(owner, name, Caster.follow) for name in _arithmetic.RULES)
+    for lists in (torch_overrides, tensor_overrides, functional_overrides):
+        owner = lists.MODULE
+        promoted = [*getattr(lists, "CASTS", ()), *getattr(lists, "SEQUENCE_CASTS", ())]
+        rows: tuple[tuple[list[str], Rule, Rule], ...] = (
+            (promoted, Caster.promote, Caster.promote_in_place),
+            (
+                lists.FP32_FUNCS,
+                Caster.single,
+                Caster.single_in_place if owner is Tensor else Caster.banned,
+            ),
+            (lists.FP16_FUNCS, Caster.half, Caster.match_self),
+        )
+        for names, rule, in_place in rows:
+            for name in names:
+                if name not in _AUGMENTED:
+                    yield Patch(owner, name, rule)
+                    yield Patch(owner, f"{name}_", in_place)
+    for name, message in functional_overrides.BANNED_FUNCS:
+        ban = functools.partial(Caster.banned, message=message)
+        yield Patch(F, name, Caster.single if allow_banned else ban)
+    yield from (Patch(torch._VF, name, Caster.half) for name in _CELLS)
+    yield from (Patch(torch._VF, name, Caster.recurrent) for name in table.RECURRENT)
+    yield Patch(nn.RNNBase, "check_input", Caster.check_recurrent_input)
+    # Attention's fused inference path needs one dtype throughout. Autocast turns it off too.
+    yield Patch(torch.backends.mha, "get_fastpath_enabled", lambda *_: False)
+
+
+def under_rule(func: Func, name: str, rule: Rule, current: Callable[[], Caster | None]) -> Func:
+    """`func`, under `rule` whenever there is a `current()` caster and this thread allows it."""
+    thread = this_thread  # the wrapper uses no global, so that it can be given TorchScript's
+
+    @functools.wraps(func, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        caster = None if thread.suspended else current()
+        return func(*args, **kwargs) if caster is None else rule(caster, name, func, args, kwargs)
+
+    return wrapper
+
+
+def apply_patches(patches: Sequence[Patch], current: Callable[[], Caster | None]) -> ExitStack:
+    """Closing the result undoes it all."""
+    with ExitStack() as undo:
+        for name in ("add_models", "backward"):  # these casts would override a run's policy
+            undo.callback(setattr, Engine, name, getattr(Engine, name))
+            setattr(Engine, name, _refuse_native_run)
+        for owner, name, rule in {(id(p.owner), p.name): p for p in patches}.values():
+            original = getattr(owner, name, None)
+            if original is None:
+                continue
+            ruled = under_rule(original, name, rule, current)
+            wrapper = undo.enter_context(_scripted_as(ruled, original))
+            stored = inspect.getattr_static(owner, name, None)
+            if isinstance(owner, type) and not _binds_instance(stored):
+                wrapper = staticmethod(wrapper)
+            own = getattr(owner, "__dict__", {name: original})
+            restore = (setattr, owner, name, own[name]) if name in own else (delattr, owner, name)
+            setattr(owner, name, wrapper)
+            undo.callback(*restore)  # type: ignore[arg-type]
+        return undo.pop_all()
+
+
+def _refuse_native_run(*_: object, **__: object) -> None:
+    raise RuntimeError(
+        "halfstep.prepare replaces apex.amp, and cannot work beside it. Leave out amp.initialize "
+        "and amp.init. If O1 was for another model, end it first with "
+        "amp._amp_state.handle._deactivate()."
+    )
+
+
+def _binds_instance(stored: object) -> bool:
+    unbound = (staticmethod, classmethod, types.ClassMethodDescriptorType)
+    return hasattr(stored, "__get__") and not isinstance(stored, unbound)
+
+
+@contextmanager
+def _scripted_as(wrapper: Any, original: Any) -> Iterator[Any]:
+    """Yields `wrapper`, which must use no global, such that TorchScript sees `original`."""
+    if original is F.interpolate:  # overloaded, and so compiled in the wrapper's globals
+        moved = types.FunctionType(wrapper.__code__, vars(F), closure=wrapper.__closure__)
+        wrapper = functools.update_wrapper(moved, original)
+    builtins = torch.jit._builtins._get_builtin_table()
+    if id(original) in builtins:
+        builtins[id(wrapper)] = builtins[id(original)]
+    wrapper.__prepare_scriptable__ = lambda: original
+    try:
+        yield wrapper
+    finally:
+        builtins.pop(id(wrapper), None)

@@ -40,12 +40,8 @@ def convert(model: nn.Module, dtype: torch.dtype, keep_batch_norm: bool) -> None
             convert_own_tensors(module, dtype)
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
-    add_wide_arithmetic(model)
-
-
-def add_wide_arithmetic(model: nn.Module) -> None:
-    """On each module with fp16 weights in it: any may be called alone, or be replayed."""
     if _arithmetic.is_emulated():
+        # On each module with fp16 weights in it: any may be called alone, or be replayed.
         for module in model.modules():
             narrow = any(w.dtype is torch.float16 and w.is_cpu for w in module.parameters())
             if narrow and not isinstance(module, torch.jit.ScriptModule):
@@ -75,6 +71,7 @@ class Casts(Layer):
 
     @classmethod
     def of(cls, module: nn.Module) -> "Casts":
+        """The module's layer, which is added if it has none."""
         found = (x for x in layers_of(module, cls) if x.wrapper is vars(module).get("forward"))
         return next(found, None) or wrap(module, cls())
 

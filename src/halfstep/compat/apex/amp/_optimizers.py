@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.compat.apex.amp._amp_state import maybe_print
+from halfstep.compat.apex.amp._amp_state import disable_casts, maybe_print
 from halfstep.compat.apex.amp._stash import Stash
-from halfstep.compat.apex.amp._switch import disable_casts
 from halfstep.compat.apex.parallel.LARC import LARC
 from halfstep.internals import optim as optim_internals
 from halfstep.optim.optimizers import Fused
@@ -72,6 +71,8 @@ def _convert_state(optimizer: Any) -> None:
 
 
 class _Methods:
+    """The wrappers of an optimizer's `step`, `zero_grad` and `add_param_group`."""
+
     def __init__(self, stash: Stash) -> None:
         self._stash = stash
         optimizer = stash.optimizer

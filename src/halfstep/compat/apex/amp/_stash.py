@@ -4,6 +4,7 @@ The core hides its masters behind the model's parameters. apex's programs expect
 fp32 leaves that sit in `param_groups`, and that they clip, save and overwrite.
 """
 
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,16 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import internals
-from halfstep.compat.apex.amp._spot_check import SpotCheck
 from halfstep.internals.optim import wrapped_by
 from halfstep.kernels.formats import read_master, round_to
 from halfstep.optim.fused import weights_of
 from halfstep.tensors import at_least_fp32, map_nested
 
+_SAMPLE = 4096  # elements that a spot check reads
 _with_masters: "weakref.WeakSet[Stash]" = weakref.WeakSet()
 
 
-class _Witness(NamedTuple):
+class _LeftGradient(NamedTuple):
     """The fp16 gradient that a pass left. Clearing it must clear the sum on the master."""
 
     grad: "weakref.ref[Tensor]"
@@ -38,6 +39,8 @@ def follow_load(module: nn.Module, incompatible_keys: object) -> None:
 
 
 class Stash:
+    """An optimizer's master weights, their summed gradients, and the flags that programs read."""
+
     def __init__(self, optimizer: Any, with_masters: bool) -> None:
         self.optimizer, self.with_masters = optimizer, with_masters
         self.lazy_init_called = False
@@ -48,10 +51,10 @@ class Stash:
         self.masters: dict[Tensor, Tensor] = {}
         self._versions: dict[Tensor, int] = {}
         self._displaced: dict[Tensor, Tensor] = {}  # masters as they were before this step's edits
-        self._witnesses: dict[Tensor, _Witness] = {}
+        self._left_gradients: dict[Tensor, _LeftGradient] = {}
         self._hidden_sums: dict[Tensor, Tensor | None] = {}
         self._zero_filled: dict[Tensor, weakref.ref[Tensor]] = {}
-        self.spot_check: SpotCheck | None = None
+        self.spot_check: _SpotCheck | None = None
         self._steps = 0
         if with_masters:
             _with_masters.add(self)
@@ -113,16 +116,17 @@ class Stash:
         self.set_up()
         for weight in self.masters:
             self.follow_edit(weight)
-        for weight, witness in list(self._witnesses.items()):
+        for weight, left in list(self._left_gradients.items()):
             grad = weight.grad
             if grad is not None:
-                touched = grad is not witness.grad() or internals.version(grad) != witness.version
-                had_values = thorough and witness.squares is not None and witness.squares != 0
+                touched = grad is not left.grad() or internals.version(grad) != left.version
+                had_values = thorough and left.squares is not None and left.squares != 0
                 if not (touched or had_values) or grad.any():
                     continue
             self.set_sum(weight, None)
 
     def follow_edit(self, weight: Tensor, restart: bool = False) -> None:
+        """Carry an in-place edit of a weight to its master. `restart` drops the low bits."""
         if weight in self.masters and internals.version(weight) != self._versions[weight]:
             master = self.masters[weight].detach()
             if restart:
@@ -132,7 +136,7 @@ class Stash:
                 self._merge_edit(weight, master)
             self._versions[weight] = internals.version(weight)
             if self.spot_check is not None and self.spot_check.weight is weight:
-                self.spot_check = SpotCheck(weight, master)
+                self.spot_check = _SpotCheck(weight, master)
 
     def _merge_edit(self, weight: Tensor, master: Tensor) -> None:
         """An edit may be taken back before the step, and the master's low bits must then return."""
@@ -144,12 +148,13 @@ class Stash:
             master.copy_(torch.where(edited, earlier, master))
 
     def masters_to_model(self) -> None:
+        """Round each master into its weight."""
         self._displaced.clear()
         for weight, master in self.masters.items():
             weight.detach().copy_(master.detach())
             self._versions[weight] = internals.version(weight)
         if self.masters:
-            self.spot_check = SpotCheck(
+            self.spot_check = _SpotCheck(
                 *list(self.masters.items())[self._steps % len(self.masters)]
             )
 
@@ -158,17 +163,20 @@ class Stash:
         return self._hidden_sums.get(weight, self.masters[weight].grad)
 
     def set_sum(self, weight: Tensor, total: Tensor | None) -> None:
-        self._witnesses.pop(weight, None)
+        self._left_gradients.pop(weight, None)
         self._hidden_sums.pop(weight, None)
         if total is None or getattr(self.optimizer, "materialize_master_grads", True):
             self.masters[weight].grad = total
         else:
             self._hidden_sums[weight] = total
 
-    def witness(self, weight: Tensor, squares: Tensor | None = None) -> None:
+    def note_gradient(self, weight: Tensor, squares: Tensor | None = None) -> None:
+        """Remember the weight's `.grad`, so that `catch_up` can tell when it has been cleared."""
         if weight.grad is not None and self.sum_of(weight) is not None:
             grad = weight.grad
-            self._witnesses[weight] = _Witness(weakref.ref(grad), internals.version(grad), squares)
+            self._left_gradients[weight] = _LeftGradient(
+                weakref.ref(grad), internals.version(grad), squares
+            )
 
     def clear_sums(self) -> None:
         for weight in self.masters:
@@ -212,3 +220,45 @@ class Stash:
         self._steps += 1
         self.masters_to_model()
         self.clear_sums()
+
+
+class _SpotCheck:
+    """Warns of edits that leave a weight and its master apart. Made when the two agree.
+
+    An edit through `.data` shows only in the values, and reading them all would slow every step.
+    So each step samples one weight: what wrappers and constraints do, they do everywhere.
+    """
+
+    def __init__(self, weight: Tensor, master: Tensor) -> None:
+        self.weight, self.master = weight, master
+        self._seen = _sample(weight)
+
+    def before_backward(self) -> None:
+        """Warn if the master has changed since the step, and the weight has not."""
+        edited = not torch.equal(_sample(self.master), self._seen)
+        if edited and torch.equal(_sample(self.weight), self._seen):
+            warnings.warn(
+                "The master weights in param_groups were edited after step(), so the model ran "
+                "with the old values. Give amp the outermost optimizer, such as the Lookahead, or "
+                "call optimizer._master_params_to_model_params() after the edit.",
+                stacklevel=1,
+            )
+
+    def around_step(self) -> None:
+        """Before and after the optimizer's own step, which should move only the master."""
+        seen, self._seen = self._seen, _sample(self.weight)
+        if not (torch.equal(self._seen, seen) or torch.equal(self._seen, _sample(self.master))):
+            warnings.warn(
+                "The model's fp16 weights were edited through .data or inside step(), which their "
+                "masters miss, so this step undoes the edit. Between steps, edit the parameter "
+                "itself under torch.no_grad(); inside step(), edit what param_groups holds.",
+                stacklevel=1,
+            )
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Rounded to fp16, and on the CPU, since the model may move."""
+    count = tensor.numel()
+    stride = count // _SAMPLE | 1  # odd, so that it does not keep to a few columns
+    places = torch.arange(0, count, stride, device=tensor.device)
+    return tensor.detach().take(places).half().nan_to_num().to("cpu")

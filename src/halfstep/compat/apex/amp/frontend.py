@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from halfstep import errors
-from halfstep.compat._imports import not_provided, refusal
+from halfstep.compat._imports import not_provided
 from halfstep.compat.apex.amp import _models, _optimizers
 from halfstep.compat.apex.amp._amp_state import (
     _amp_state,
@@ -24,8 +24,6 @@ from halfstep.compat.apex.parallel.LARC import LARC
 from halfstep.optim.fused import weights_of
 from halfstep.weights.attachment import states_of
 from halfstep.weights.gradients import is_watched
-
-__getattr__ = refusal(__name__)
 
 _PROPERTIES = (
     "cast_model_type",
@@ -64,6 +62,7 @@ class Properties:
         return "\n".join(f"{name:22} : {value}" for name, value in self.options.items())
 
     def override(self, name: str, value: Any) -> None:
+        """Set an option that the user gave, if it suits the opt level."""
         casting = self.opt_level == "O1"
         if name == "loss_scale":
             value = value if value == "dynamic" else _static_scale(value)
@@ -114,13 +113,7 @@ def initialize(
     if not enabled:
         _amp_state.opt_properties, _amp_state.loss_scalers = Properties(None), []
         return result
-    given = (
-        cast_model_type,
-        patch_torch_functions,
-        keep_batchnorm_fp32,
-        master_weights,
-        loss_scale,
-    )
+    given = cast_model_type, patch_torch_functions, keep_batchnorm_fp32, master_weights, loss_scale
     options = _resolve(opt_level, dict(zip(_PROPERTIES, given, strict=True)))
     for name, dtype in (("type", options.cast_model_type), ("outputs", cast_model_outputs)):
         if dtype and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
@@ -136,8 +129,7 @@ def initialize(
     for model in model_list:
         _prepare_model(model, options, cast_model_outputs, "cpu" not in device_types)
     for optimizer in optimizer_list:
-        converted = bool(options.cast_model_type)
-        _optimizers.attach(optimizer, bool(options.master_weights), converted)
+        _optimizers.attach(optimizer, bool(options.master_weights), bool(options.cast_model_type))
     _amp_state.opt_properties, _amp_state.loss_scalers = options, scalers
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
     if options.patch_torch_functions:

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.compat._imports import not_provided, refusal
-from halfstep.compat.apex.amp import _patches
-from halfstep.compat.apex.amp._amp_state import _amp_state, warn_deprecated
-from halfstep.compat.apex.amp._casting import Caster, Rule
-from halfstep.compat.apex.amp._patches import Patch
-from halfstep.compat.apex.amp._switch import disable_casts, this_thread
-
-__getattr__ = refusal(__name__)
+from halfstep.compat._imports import not_provided
+from halfstep.compat.apex.amp import _casting
+from halfstep.compat.apex.amp._amp_state import (
+    _amp_state,
+    disable_casts,
+    this_thread,
+    warn_deprecated,
+)
+from halfstep.compat.apex.amp._casting import Caster, Patch, Rule
 
 _queued: list[Patch] = []
 
@@ -32,6 +33,7 @@ class NoOpHandle:
         raise AttributeError(not_provided(f"apex.amp.handle.{name}"))
 
     def is_active(self) -> bool:
+        """Whether calls in this thread are cast."""
         return self._caster is not None and not this_thread.suspended
 
     def scale_loss(self, loss: Tensor, optimizer: Any) -> AbstractContextManager[Tensor]:
@@ -59,8 +61,8 @@ class AmpHandle(NoOpHandle):
     ) -> None:
         super().__init__(has_cache, caster.verbose)
         self._registered = registered
-        listed = _patches.listed_patches(allow_banned, caster.emulated)
-        self._undo = _patches.apply([*listed, *registered], lambda: self._caster)
+        listed = _casting.listed_patches(allow_banned, caster.emulated)
+        self._undo = _casting.apply_patches([*listed, *registered], lambda: self._caster)
         self._caster = caster
 
     def scale_loss(self, loss: Tensor, optimizer: Any) -> AbstractContextManager[Tensor]:
@@ -110,7 +112,7 @@ def _decorator(rule: Rule) -> Callable[[Callable[..., Any]], Callable[..., Any]]
         """Cast the arguments of `fn`, in calls made while O1 is on."""
         warn_deprecated()
         name = getattr(fn, "__name__", type(fn).__name__)
-        return _patches.under_rule(fn, name, rule, _current_caster)
+        return _casting.under_rule(fn, name, rule, _current_caster)
 
     return decorate
 

@@ -7,16 +7,14 @@ import math
 
 import torch
 
-from halfstep.compat._imports import refusal
 from halfstep.scaling.schedule import Schedule, advance
-
-__getattr__ = refusal(__name__)
 
 
 def advance_numbers(
-    schedule: Schedule, scale: float, good: int, overflow: bool
+    scale: float, good: int, overflow: bool, factor: float, window: int, bounds: tuple[float, float]
 ) -> tuple[float, int]:
     """The scale and the count of good passes after one more, in Python's own precision."""
+    schedule = Schedule(factor, 1 / factor, window, 1, *bounds)
     state = torch.tensor([scale, good, 0], dtype=torch.float64, device="cpu")
     finite = torch.tensor(not overflow, device="cpu")
     new_scale, new_good, _ = advance(schedule, state[0], state[1], state[2], finite)
@@ -24,6 +22,8 @@ def advance_numbers(
 
 
 class LossScaler:
+    """The static or dynamic scale of one loss."""
+
     _scale_factor = 2.0  # apex's files lack it
 
     def __init__(
@@ -56,15 +56,9 @@ class LossScaler:
             self._unskipped += 1
             return False
         overflow = self._has_overflow or bool(self._overflow_buf)
-        schedule = Schedule(
-            growth_factor=self._scale_factor,
-            backoff_factor=1 / self._scale_factor,
-            growth_interval=self._scale_seq_len,
-            backoff_interval=1,
-            min_scale=self._min_loss_scale or -math.inf,
-            max_scale=self._max_loss_scale,
-        )
+        factor, window = self._scale_factor, self._scale_seq_len
+        bounds = self._min_loss_scale or -math.inf, self._max_loss_scale
         self._loss_scale, self._unskipped = advance_numbers(
-            schedule, self._loss_scale, self._unskipped, overflow
+            self._loss_scale, self._unskipped, overflow, factor, window, bounds
         )
         return overflow

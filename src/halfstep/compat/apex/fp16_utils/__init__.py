@@ -1,6 +1,5 @@
 """The tools for fp16 training that came before amp."""
 
-from halfstep.compat._imports import refusal
 from halfstep.compat.apex.fp16_utils.fp16_optimizer import FP16_Optimizer
 from halfstep.compat.apex.fp16_utils.fp16util import (
     BN_convert_float,
@@ -33,4 +32,3 @@ __all__ = [
     "to_python_float",
     "tofp16",
 ]
-__getattr__ = refusal(__name__)

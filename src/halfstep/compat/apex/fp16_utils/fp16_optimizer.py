@@ -7,20 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.compat._imports import not_provided, refusal
+from halfstep.compat._imports import not_provided
 from halfstep.compat.apex.amp._backward import ScaledPass
 from halfstep.compat.apex.amp._stash import Stash
 from halfstep.compat.apex.amp.scaler import LossScaler
 from halfstep.optim.fused import weights_of
 
-__getattr__ = refusal(__name__)
-
 # The state holds the scaler itself, under our name or, in the files that apex wrote, under its own.
 torch.serialization.add_safe_globals([LossScaler, (LossScaler, "apex.amp.scaler.LossScaler")])
 
 
+def _forwarded(name: str) -> Any:
+    """A property that reads and writes the wrapped optimizer's attribute."""
+    return property(
+        lambda self: getattr(self.optimizer, name),
+        lambda self, value: setattr(self.optimizer, name, value),
+    )
+
+
 class FP16_Optimizer:
     """Wraps the optimizer of a model that is already in fp16."""
+
+    param_groups, state = _forwarded("param_groups"), _forwarded("state")
 
     def __init__(
         self,
@@ -59,22 +67,6 @@ class FP16_Optimizer:
     def loss_scale(self, value: float) -> None:
         self.loss_scaler._loss_scale = value
 
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
-
-    @param_groups.setter
-    def param_groups(self, value: list[dict[str, Any]]) -> None:
-        self.optimizer.param_groups = value
-
-    @property
-    def state(self) -> Any:
-        return self.optimizer.state
-
-    @state.setter
-    def state(self, value: Any) -> None:
-        self.optimizer.state = value
-
     def zero_grad(self, set_grads_to_None: bool = False) -> None:
         self._stash.zero_grad(set_grads_to_None)
         self._unscaled = self._spoiled = False
@@ -82,7 +74,7 @@ class FP16_Optimizer:
     def backward(
         self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False
     ) -> None:
-        """Stands in for `loss.backward()`. Several calls add up."""
+        """Call it in place of `loss.backward()`. Several calls add up."""
         backward = ScaledPass([self._stash], self.loss_scaler, delayed=not update_master_grads)
         with backward:
             (loss.float() * self.loss_scale).backward(retain_graph=retain_graph)
@@ -151,6 +143,7 @@ class FP16_Optimizer:
             print(f"Gradient overflow.  {action}, reducing loss scale to {self.loss_scale}")
 
     def state_dict(self) -> dict[str, Any]:
+        """The optimizer's state, the scaler and the master weights."""
         self._stash.catch_up()
         return {
             "loss_scaler": copy.copy(self.loss_scaler),

@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep.compat._imports import refusal
 from halfstep.compat.apex.amp import _models
-
-__getattr__ = refusal(__name__)
 
 clip_grad_norm = nn.utils.clip_grad_norm_
 
 
 class tofp16(nn.Module):
+    """Casts its input to fp16."""
+
     def forward(self, input: Tensor) -> Tensor:
         return input.half()
 

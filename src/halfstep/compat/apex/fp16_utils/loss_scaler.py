@@ -6,13 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from halfstep.compat._imports import refusal
 from halfstep.compat.apex.amp.scaler import advance_numbers
 from halfstep.kernels import Kernels
-from halfstep.scaling.schedule import Schedule
 from halfstep.weights.gradients import real_values
-
-__getattr__ = refusal(__name__)
 
 
 class LossScaler:
@@ -39,6 +35,8 @@ class LossScaler:
 
 
 class DynamicLossScaler(LossScaler):
+    """A scale that falls on an overflow, and grows after `scale_window` steps without one."""
+
     def __init__(
         self, init_scale: float = 2**32, scale_factor: float = 2.0, scale_window: int = 1000
     ) -> None:
@@ -51,11 +49,10 @@ class DynamicLossScaler(LossScaler):
         return bool(grads) and not Kernels().sum_squares(grads).isfinite().all()
 
     def update_scale(self, overflow: bool) -> None:
-        schedule = Schedule(
-            self.scale_factor, 1 / self.scale_factor, self.scale_window, 1, 1, math.inf
-        )
         good = (self.cur_iter - self.last_overflow_iter - 1) % self.scale_window
-        self.cur_scale, _ = advance_numbers(schedule, self.cur_scale, good, overflow)
+        self.cur_scale, _ = advance_numbers(
+            self.cur_scale, good, overflow, self.scale_factor, self.scale_window, (1, math.inf)
+        )
         if overflow:
             self.last_overflow_iter = self.cur_iter
         self.cur_iter += 1

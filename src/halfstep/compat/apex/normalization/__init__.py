@@ -1,6 +1,5 @@
 """apex's fused norms."""
 
-from halfstep.compat._imports import refusal
 from halfstep.compat.apex.normalization.fused_layer_norm import (
     FusedLayerNorm,
     FusedRMSNorm,
@@ -9,4 +8,3 @@ from halfstep.compat.apex.normalization.fused_layer_norm import (
 )
 
 __all__ = ["FusedLayerNorm", "FusedRMSNorm", "MixedFusedLayerNorm", "MixedFusedRMSNorm"]
-__getattr__ = refusal(__name__)

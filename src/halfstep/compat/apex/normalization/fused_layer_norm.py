@@ -8,13 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.compat._imports import refusal
-
-__getattr__ = refusal(__name__)
-
 
 class _Norm(nn.Module):
-    """Programs tell these from torch's norms with `isinstance`, so they do not derive from them."""
+    """Their base. It is none of torch's norms, since programs tell them apart by `isinstance`."""
 
     weight: Any
     _parameter_names: tuple[str, ...]
@@ -60,6 +56,8 @@ class _Norm(nn.Module):
 
 
 class FusedLayerNorm(_Norm):
+    """As `nn.LayerNorm`, but the input and the weights may differ in dtype."""
+
     _parameter_names = ("weight", "bias")
 
     def _normalize(self, input: Tensor, *weights: Tensor) -> Tensor:
@@ -68,6 +66,8 @@ class FusedLayerNorm(_Norm):
 
 
 class FusedRMSNorm(_Norm):
+    """As `nn.RMSNorm`, but the input and the weights may differ in dtype."""
+
     _parameter_names = ("weight",)
 
     def _normalize(self, input: Tensor, *weights: Tensor) -> Tensor:
@@ -82,8 +82,8 @@ class _Mixed(_Norm):
 
 
 class MixedFusedLayerNorm(_Mixed, FusedLayerNorm):
-    pass
+    """`FusedLayerNorm`, with an output in the dtype of its weights."""
 
 
 class MixedFusedRMSNorm(_Mixed, FusedRMSNorm):
-    pass
+    """`FusedRMSNorm`, with an output in the dtype of its weights."""

@@ -1,9 +1,7 @@
 """apex's fused optimizers."""
 
-from halfstep.compat._imports import refusal
 from halfstep.compat.apex.optimizers.fused_adam import FusedAdam
 from halfstep.compat.apex.optimizers.fused_lamb import FusedLAMB
 from halfstep.compat.apex.optimizers.fused_sgd import FusedSGD
 
 __all__ = ["FusedAdam", "FusedLAMB", "FusedSGD"]
-__getattr__ = refusal(__name__)

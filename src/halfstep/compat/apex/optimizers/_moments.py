@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.compat.apex.amp._switch import disable_casts
+from halfstep.compat.apex.amp._amp_state import disable_casts
 from halfstep.kernels.rules.adam import Adam
 from halfstep.optim.fused import weights_of
 from halfstep.optim.optimizers import Fused

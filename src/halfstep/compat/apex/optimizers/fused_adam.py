@@ -4,13 +4,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.compat._imports import refusal
 from halfstep.compat.apex.optimizers._moments import TwoMoments
 from halfstep.kernels import Slot
 from halfstep.kernels.rules.adam import Adam
 from halfstep.weights.state import States
-
-__getattr__ = refusal(__name__)
 
 _NO_CORRECTION = 2.0**40  # a step count at which every power of a beta is 0
 
@@ -53,12 +50,8 @@ class FusedAdam(TwoMoments):
         for group in self.param_groups:
             # Without master weights, those of 16-bit parameters last for this one update.
             states = self._hooks.states if self.master_weights else States()
-            fixed = {
-                "decoupled_weight_decay": self.adam_w_mode,
-                "amsgrad": False,
-                "maximize": False,
-            }
-            rule = Adam.from_group({**group, **fixed})
+            fixed = {"amsgrad": False, "maximize": False}
+            rule = Adam.from_group({**group, **fixed, "decoupled_weight_decay": self.adam_w_mode})
             done = group["step"] - 1 if group["bias_correction"] else _NO_CORRECTION
             slots = [
                 Slot(w, states[w].ensure_master(), grad, moments, moments[0].new_full((), done))

@@ -1,13 +1,14 @@
-"""`FusedLAMB`, on the core's rule."""
+"""LAMB (You et al., 2019): Adam's direction, with a step in proportion to each tensor's norm."""
 
+from collections.abc import Iterable, Sequence
+
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.compat._imports import refusal
-from halfstep.compat.apex.optimizers._lamb import LambRule, clip_divisor, lamb_update
-from halfstep.compat.apex.optimizers._moments import TwoMoments
+from halfstep.compat.apex.optimizers._moments import Group, TwoMoments
 
-__getattr__ = refusal(__name__)
+__all__ = ["FusedLAMB"]
 
 
 class FusedLAMB(TwoMoments):
@@ -53,17 +54,35 @@ class FusedLAMB(TwoMoments):
         norm = self._kernels.sum_squares(grads).sum().sqrt()
         divisor = clip_divisor(norm, self.defaults["max_grad_norm"])
         for group in self.param_groups:
-            beta1, beta2 = group["betas"]
-            rule = LambRule(
-                float(group["lr"]),
-                beta1,
-                beta2,
-                group["eps"],
-                group["weight_decay"],
-                decoupled=bool(self.adam_w_mode),
-                bias_correction=group["bias_correction"],
-                grad_averaging=group["grad_averaging"],
-                always_adapt=self.use_nvlamb,
-            )
-            for weight, grad, moments in self._entries(group):
-                lamb_update(rule, weight, grad, moments, group["step"], divisor)
+            lamb_update(group, self._entries(group), divisor, self.adam_w_mode, self.use_nvlamb)
+
+
+def clip_divisor(norm: Tensor, max_norm: float) -> Tensor:
+    """What brings gradients whose joint norm is `norm` within `max_norm`; 0 means no limit."""
+    return (norm / (max_norm or torch.inf)).clamp(min=1).float()
+
+
+def lamb_update(
+    group: Group,
+    entries: Iterable[tuple[Tensor, Tensor, Sequence[Tensor]]],
+    divisor: Tensor,
+    decoupled: int,  # decay joins the direction, and not the gradient
+    always_adapt: bool | None,  # the trust ratio applies to tensors without decay too
+) -> None:
+    """Step each weight and its moments on `grad / divisor`, in fp32, and never wait for the GPU."""
+    (beta1, beta2), decay, step = group["betas"], group["weight_decay"], group["step"]
+    first, second = (1 - beta**step if group["bias_correction"] else 1 for beta in (beta1, beta2))
+    for weight, grad, (mean, square) in entries:
+        master, grad = weight.float(), grad.float() / divisor.to(grad.device)
+        if decay and not decoupled:
+            grad = grad.add(master, alpha=decay)
+        mean.mul_(beta1).add_(grad, alpha=1 - beta1 if group["grad_averaging"] else 1)
+        square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        root = (square.float() / second).sqrt_().add_(group["eps"])
+        direction = (mean.float() / first).div_(root)
+        if decay and decoupled:
+            direction.add_(master, alpha=decay)
+        if decay or always_adapt:
+            size, length = torch.linalg.vector_norm(master), torch.linalg.vector_norm(direction)
+            direction.mul_(torch.where((size != 0) & (length != 0), size / length, 1.0))
+        weight.copy_(master.sub_(direction, alpha=float(group["lr"])))

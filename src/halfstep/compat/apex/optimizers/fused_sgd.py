@@ -6,12 +6,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from halfstep.compat._imports import refusal
-from halfstep.compat.apex.amp._switch import disable_casts
-from halfstep.compat.apex.parallel._larc import without_decay
+from halfstep.compat.apex.amp._amp_state import disable_casts
+from halfstep.compat.apex.parallel.LARC import without_decay
 from halfstep.internals.optim import without_hooks
-
-__getattr__ = refusal(__name__)
 
 _SETTINGS = ("wd_after_momentum", "materialize_master_grads", "set_grad_none")
 

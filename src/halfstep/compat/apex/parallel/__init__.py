@@ -1,6 +1,5 @@
 """Training in several processes."""
 
-from halfstep.compat._imports import refusal
 from halfstep.compat.apex.parallel import LARC, distributed
 from halfstep.compat.apex.parallel.distributed import DistributedDataParallel, Reducer
 from halfstep.compat.apex.parallel.sync_batchnorm import (
@@ -18,4 +17,3 @@ __all__ = [
     "create_syncbn_process_group",
     "distributed",
 ]
-__getattr__ = refusal(__name__)

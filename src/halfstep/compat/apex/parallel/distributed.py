@@ -9,10 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep import internals
-from halfstep.compat._imports import refusal
-from halfstep.compat.apex.amp._switch import disable_casts
-
-__getattr__ = refusal(__name__)
+from halfstep.compat.apex.amp._amp_state import disable_casts
 
 
 def flat_dist_call(
@@ -91,6 +88,7 @@ class DistributedDataParallel(nn.Module):
         return {**super().__getstate__(), "_reduction": None}
 
     def disable_allreduce(self) -> None:
+        """Keep gradients on this rank, until `enable_allreduce`."""
         self._disable_allreduce = True
 
     def enable_allreduce(self) -> None:

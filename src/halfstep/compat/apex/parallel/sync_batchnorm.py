@@ -6,10 +6,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from halfstep.compat._imports import refusal
-
-__getattr__ = refusal(__name__)
-
 
 class SyncBatchNorm(nn.modules.batchnorm._BatchNorm):
     """Not a subclass of torch's, which refuses the CPU even with nothing to synchronise."""

@@ -1,12 +1,10 @@
-"""fairseq's `checkpoint_wrapper`, on the tape."""
+"""fairseq's `checkpoint_wrapper`, on `halfstep.recompute`."""
 
 from torch import nn
 
-from halfstep.compat._imports import refusal
 from halfstep.memory.regions import recompute, stop_recomputing
 
 __all__ = ["checkpoint_wrapper", "unwrap_checkpoint"]
-__getattr__ = refusal(__name__)
 
 
 def checkpoint_wrapper(m: nn.Module, offload_to_cpu: object = False) -> nn.Module:

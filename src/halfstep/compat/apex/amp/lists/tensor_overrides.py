@@ -3,13 +3,12 @@
 import torch
 
 from halfstep.compat.apex.amp.lists import torch_overrides
-from halfstep.precision.table import _names
 
 MODULE = torch.Tensor
 
 
 def _methods(functions: list[str], more: str = "") -> list[str]:
-    return [name for name in (*_names(more), *functions) if hasattr(MODULE, name)]
+    return [name for name in (*more.split(), *functions) if hasattr(MODULE, name)]
 
 
 FP16_FUNCS = _methods(torch_overrides.FP16_FUNCS, "__matmul__")

@@ -1,6 +1,5 @@
 """Activation checkpointing."""
 
-from halfstep.compat._imports import refusal
 from halfstep.compat.fairscale.nn.checkpoint import checkpoint_activations
 from halfstep.compat.fairscale.nn.checkpoint.checkpoint_activations import (
     checkpoint_wrapper,
@@ -9,4 +8,3 @@ from halfstep.compat.fairscale.nn.checkpoint.checkpoint_activations import (
 )
 
 __all__ = ["checkpoint_activations", "checkpoint_wrapper", "is_checkpointing", "is_recomputing"]
-__getattr__ = refusal(__name__)

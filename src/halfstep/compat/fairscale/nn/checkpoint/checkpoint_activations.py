@@ -1,4 +1,4 @@
-"""fairscale's `checkpoint_wrapper`, on the tape.
+"""fairscale's `checkpoint_wrapper`, on `halfstep.recompute`.
 
 `forward` runs once, so there is no pass for the two flags to tell apart. Only the user sets them.
 """
@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import nn
 
-from halfstep.compat._imports import refusal
 from halfstep.memory.regions import recompute, suspended
 from halfstep.wrappers import Wrapper
 
@@ -24,10 +23,11 @@ __all__ = [
     "is_checkpointing",
     "is_recomputing",
 ]
-__getattr__ = refusal(__name__)
 
 
 class _Flags(threading.local):
+    """What `is_checkpointing` and `is_recomputing` return in the current thread."""
+
     checkpointing = recomputing = False
 
 
@@ -47,7 +47,7 @@ def checkpoint_wrapper(
 
 
 class _WeakWrapper(Wrapper):
-    """Forms no reference cycle. Unlike a bound method, it dies with its module."""
+    """A wrapper that holds its module weakly, and so forms no reference cycle."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module, "forward")

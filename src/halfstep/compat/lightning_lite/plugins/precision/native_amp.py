@@ -5,11 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep.compat._imports import refusal
 from halfstep.compat.lightning_lite.plugins.precision.precision import Precision
 
 __all__ = ["MixedPrecision"]
-__getattr__ = refusal(__name__)
 
 
 class MixedPrecision(Precision):

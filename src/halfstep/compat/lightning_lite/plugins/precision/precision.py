@@ -6,13 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from halfstep.compat._imports import refusal
-
 __all__ = ["Precision"]
-__getattr__ = refusal(__name__)
 
 
 class Precision:
+    """The calls that Lite makes around forward, backward and the step."""
+
     precision: Any = 32
 
     def convert_module(self, module: nn.Module) -> nn.Module:
