@@ -101,9 +101,9 @@ def test_an_impossible_budget_names_the_least_that_will_do(optimizer):
         run.step()
     assert_same(run.export(), before["models"][0])
     assert all(weight.grad is None for weight in model.parameters())
-    least = re.search(r"at least ([\d.]+)(\w+)\.", str(refusal.value))
+    least = re.search(r"at least ([\d.]+) (\w+)\.", str(refusal.value))
     size = float(least[1]) * {"KiB": 2**10, "MiB": MIB}[least[2]]
-    peak, _ = peak_and_weights(plain, optimizer=optimizer, memory=least[1] + least[2])
+    peak, _ = peak_and_weights(plain, optimizer=optimizer, memory=f"{least[1]} {least[2]}")
     assert 0.8 * size < peak <= size
 
 

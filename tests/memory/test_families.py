@@ -6,7 +6,7 @@ from memory.watching import Alive, assert_same, gradients
 from torch import nn
 
 import halfstep
-from halfstep.memory.finder import find_regions
+from halfstep.memory.regions import find_regions
 
 transformers = pytest.importorskip("transformers")
 
@@ -109,7 +109,7 @@ def trained(family, steps=3, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_blocks_are_found(family):
     build, last_block = FAMILIES[family]
-    names = [found.name for found in find_regions(build()[0])]
+    names = [name for name, _ in find_regions(build()[0]).values()]
     assert any(name.endswith(last_block) for name in names)
     assert not any(a.startswith(f"{b}.") for a in names for b in names)
 

@@ -122,9 +122,9 @@ class AnyChoice:
     def wants_timings(self):
         return False
 
-    def choose(self, region, closed):
+    def choose(self, region, replayer):
         for share in (self.random.random(), 0.2):  # the second round is a later eviction
-            closed.replayer.drop([v for v in closed.sizes if self.random.random() < share])
+            replayer.drop({v for v in replayer.sizes if self.random.random() < share})
 
 
 def outcome(steps, calls, backwards, wrap):

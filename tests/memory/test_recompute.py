@@ -7,7 +7,6 @@ import io
 import pickle
 import random
 import sys
-import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,13 +14,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from memory.watching import Alive, assert_same, gradients
+from memory.watching import Alive, activations_held, allocated, assert_same, gradients
 from support import Calls
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import halfstep
+from halfstep.compat.fairscale.nn.checkpoint.checkpoint_activations import checkpoint_wrapper
 from halfstep.memory.regions import is_recomputed, stop_recomputing, suspended
 
 
@@ -39,17 +39,34 @@ def mlp(*middle):
     return nn.Sequential(nn.Linear(16, 64), *middle, nn.GELU(), nn.Linear(64, 16))
 
 
-def both(build, use, wrap=halfstep.recompute):
-    """What `use` returns and the gradients that it leaves, without and with the wrapper."""
-    results = []
+def both(build, use, wrap=halfstep.recompute, keeps=0):
+    """Compare what `use` returns and the gradients that it leaves, without and with the wrapper.
+
+    The wrapper must free all activations but `keeps`, so that equal gradients show a replay.
+    """
+    results, held = [], []
     for wrapped in (False, True):
         torch.manual_seed(0), random.seed(0), np.random.seed(0)
         model = build()
         if wrapped:
             wrap(model)
-        results.append([use(model), gradients(model), list(model.buffers()), torch.get_rng_state()])
+        with activations_held(model) as counts:
+            returned = use(model)
+        results.append([returned, gradients(model), list(model.buffers()), torch.get_rng_state()])
+        held.append(max(counts))
     assert_same(results[1], results[0])
-    return results[1][0]
+    if keeps == "all":
+        assert held[0] == held[1] > 0
+    else:
+        assert held[0] > held[1] == keeps
+
+
+def replayed(model, *inputs, least=1024):
+    """The model's output, for which backward will have to replay every activation."""
+    with activations_held(model, least) as counts:
+        out = model(*inputs)
+    assert counts == [0] and out.requires_grad
+    return out
 
 
 def train(model, steps=2):
@@ -106,7 +123,7 @@ def test_counters_and_hooks_fire_once():
     block.register_buffer("tokens", torch.zeros((), dtype=torch.long))
     block.calls = []
     block.down.register_forward_hook(lambda *_: block.calls.append("hook"))
-    train(block, steps=1)
+    replayed(block, torch.randn(8, 16)).sum().backward()
     assert block.tokens == 8
     assert block.calls == ["forward", "hook", "backward"]
 
@@ -149,7 +166,7 @@ def test_caches_and_recurrent_state_are_written_once(kind, rows):
         model(model(torch.randn(8, 16))).sum().backward()
         return model.state
 
-    both(lambda: Block(remember), use)
+    both(lambda: Block(remember), use, keeps=int(kind in ("growing", "rebound")))  # the new state
 
 
 @dataclass
@@ -191,13 +208,14 @@ def test_retained_graphs_partial_gradients_and_double_backward():
 
 def test_a_retained_graph_does_not_keep_what_was_replayed():
     model, x = halfstep.recompute(mlp()), torch.randn(256, 16)
-    loss = model(x).sum()
-    seen = []
-    replayer = loss.grad_fn.next_functions[0][0]._raw_saved_mat1.data.replayer
-    replayer.on_backward = lambda: lambda _, alive: seen.extend(map(weakref.ref, alive.values()))
-    torch.autograd.grad(loss, model[-1].weight, retain_graph=True)
-    sizes = {ref().nbytes() for ref in seen if ref() is not None}
-    assert seen and 256 * 64 * 4 not in sizes
+    loss = replayed(model, x).sum()
+    hidden = 256 * 64 * 4
+
+    def work():
+        torch.autograd.grad(loss, model[-1].weight, retain_graph=True)
+
+    history = allocated(work)
+    assert max(history) >= 2 * hidden and history[-1] < hidden
 
 
 def test_backward_inside_a_region():
@@ -248,7 +266,8 @@ def test_stock_autocast_with_a_weight_in_two_regions(cache):
             out = model(torch.randn(8, 16))
         out.square().sum().backward()
 
-    both(build, use, lambda model: [halfstep.recompute(block) for block in model])
+    cached_casts = 3 if cache else 0  # of the weight matrices
+    both(build, use, lambda model: [halfstep.recompute(block) for block in model], cached_casts)
 
 
 def test_another_torch_function_mode_is_not_lost():
@@ -274,7 +293,7 @@ def test_custom_operators_run_once():
         return x + random.random()
 
     noisy.register_autograd(lambda ctx, grad: grad)
-    both(lambda: Block(lambda self, h: noisy(h)), train)
+    both(lambda: Block(lambda self, h: noisy(h)), train, keeps=1)
     assert len(calls) == 4
 
 
@@ -297,7 +316,7 @@ def test_what_a_foreign_kernel_edits_is_kept_and_reported():
         return h
 
     with pytest.warns(UserWarning, match="differs from its forward pass"):
-        both(lambda: Block(edit), train)
+        both(lambda: Block(edit), train, keeps=1)
 
 
 def test_a_foreign_edit_that_starts_later_is_an_error():
@@ -327,11 +346,10 @@ def test_a_foreign_edit_that_starts_later_is_an_error():
 def test_an_edit_before_backward_gives_the_original_gradient_or_an_error(rows, target, edit):
     torch.manual_seed(0)
     plain, x = mlp().eval(), torch.randn(rows, 16)
-    model = halfstep.recompute(copy.deepcopy(plain))
+    model = halfstep.recompute(Calls(lambda m, x: m.mlp(x * 2), mlp=copy.deepcopy(plain)))
     plain((x + 0) * 2).square().sum().backward()
-    model.forward.inner = lambda x, inner=model.forward.inner: inner(x * 2)
-    loss = model(x).square().sum()
-    edit(x if target == "input" else getattr(model[0], target))
+    loss = replayed(model, x).square().sum()
+    edit(x if target == "input" else getattr(model.mlp[0], target))
     try:
         loss.backward()
     except RuntimeError as error:
@@ -356,7 +374,7 @@ def test_edits_that_leave_sums_alone_are_caught(edit, kernels):
 @pytest.mark.parametrize("noise", [F.dropout, lambda h: h * torch.randn(64) * torch.randint(9, ())])
 def test_a_replay_never_moves_the_generator_that_other_threads_use(noise):
     block = halfstep.recompute(Block(lambda self, h: noise(h)))
-    loss = block(torch.randn(8, 16)).sum()
+    loss = replayed(block, torch.randn(8, 16)).sum()
     state, moved = torch.get_rng_state(), []
 
     def watch(frame, event, argument):
@@ -381,7 +399,7 @@ def test_forward_mode_and_batched_gradients():
         (out * tangent).sum().backward()
         return rows
 
-    both(lambda: mlp(nn.Dropout()), use)
+    both(lambda: mlp(nn.Dropout()), use, keeps=5)  # saved-tensor hooks do not see tangents
 
 
 def test_jagged_tensors():
@@ -389,7 +407,7 @@ def test_jagged_tensors():
         x = torch.nested.nested_tensor([torch.randn(n, 16) for n in (3, 5)], layout=torch.jagged)
         model(x).values().square().sum().backward()
 
-    both(mlp, use)
+    both(mlp, use, keeps="all")  # the tape cannot replay operations on a subclass
 
 
 def test_a_pickle_from_the_first_release_still_opens():
@@ -402,9 +420,23 @@ def test_a_pickle_from_the_first_release_still_opens():
 
 def test_a_shallow_copy_runs_itself():
     layer = halfstep.recompute(nn.Dropout())
-    twin = copy.copy(layer).eval()
-    assert is_recomputed(twin) and layer.training
-    assert torch.equal(twin(torch.ones(64)), torch.ones(64))
+    other = copy.copy(layer).eval()
+    assert is_recomputed(other) and layer.training
+    assert torch.equal(other(torch.ones(64)), torch.ones(64))
+
+
+@pytest.mark.parametrize("wrap", [halfstep.recompute, checkpoint_wrapper])
+def test_a_replica_computes_with_its_own_weights(wrap):
+    model, plain, x = wrap(mlp()), mlp(), torch.randn(8, 16)
+    replica = model._replicate_for_data_parallel()
+    for name, layer in plain.named_children():  # as DataParallel gives it layers of its own
+        setattr(replica, name, copy.deepcopy(layer))
+    out = replayed(replica, x)
+    assert torch.equal(out, plain(x)) and not torch.equal(out, model(x))
+    out.square().sum().backward()
+    plain(x).square().sum().backward()
+    assert_same([gradients(layer) for layer in replica], [gradients(layer) for layer in plain])
+    assert all(weight.grad is None for weight in model.parameters())
 
 
 def test_an_edit_that_autograd_refuses_is_refused():
@@ -417,7 +449,7 @@ def test_an_edit_that_autograd_refuses_is_refused():
 def test_recurrent_layers(layer):
     def use(model):
         for _ in range(3):
-            model(torch.randn(5, 3, 16))[0].square().sum().backward()
+            model(torch.randn(5, 32, 16))[0].square().sum().backward()
 
     both(lambda: layer(16, 16, num_layers=2, dropout=0.3), use)
 
@@ -441,13 +473,13 @@ def test_a_copy_is_independent_and_still_recomputed(duplicate, prepared):
     assert [name for name, _ in model.named_parameters()] == names == list(model.state_dict())
     if prepared:
         halfstep.prepare(model, torch.optim.SGD(model.parameters()), precision="bf16", memory="min")
-    twin = duplicate(duplicate(model))
-    assert is_recomputed(twin[0]) and is_recomputed(model[0])
-    train(twin)
-    assert all(p.grad is not None and p.dtype is torch.float32 for p in twin.parameters())
+    other = duplicate(duplicate(model))
+    assert is_recomputed(other[0]) and is_recomputed(model[0])
+    replayed(other, torch.randn(8, 16)).sum().backward()
+    assert all(p.grad is not None and p.dtype is torch.float32 for p in other.parameters())
     assert all(p.grad is None for p in model.parameters())
-    stop_recomputing(twin[0])
-    assert vars(twin[0]).keys() == vars(mlp()).keys()
+    stop_recomputing(other[0])
+    assert vars(other[0]).keys() == vars(mlp()).keys()
 
 
 @pytest.mark.parametrize("ending", ["no backward", "backward", "exception"])
@@ -465,6 +497,7 @@ def test_nothing_outlives_the_graph(ending):
                 out = model(torch.randn(64, 16, requires_grad=True) * 1).sum()
             except KeyboardInterrupt:
                 out = None
+        assert alive.now() < 64 * 64 * 4  # no hidden activation
         if ending == "backward":
             out.backward()
         del out

@@ -3,6 +3,7 @@
 import json
 import tempfile
 import weakref
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -21,31 +22,65 @@ class Alive(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         if all(each.alias_info is None for each in func._schema.returns):
-            self.made += [weakref.ref(t.untyped_storage()) for t in tensors(result)]
+            self.made += [weakref.ref(t.untyped_storage()) for t in dense(result)]
         return result
 
     def now(self):
         return sum({id(s): s.nbytes() for ref in self.made if (s := ref()) is not None}.values())
 
 
+@contextmanager
+def activations_held(model, least=1024):
+    """A list that gets, for each call of the model, how many of the tensors it made outlive it.
+
+    Outputs do not count, nor do tensors under `least` bytes, such as a norm's statistics.
+    """
+    counts, watchers = [], []
+
+    def before(module, args):
+        watchers.append(Alive().__enter__())
+
+    def after(module, args, output):
+        alive = watchers.pop()
+        alive.__exit__(None, None, None)
+        held = {id(s) for ref in alive.made if (s := ref()) is not None and s.nbytes() >= least}
+        counts.append(len(held - {id(t.untyped_storage()) for t in dense(output)}))
+
+    with (
+        model.register_forward_pre_hook(before),
+        model.register_forward_hook(after, always_call=True),
+    ):
+        yield counts
+
+
 def allocator_peak(work):
     """The most bytes that `work` has had from torch's allocator at once."""
+    return max(allocated(work), default=0)
+
+
+def allocated(work):
+    """The bytes that `work` holds from torch's allocator, after each allocation and release."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as traced:
         work()
     with tempfile.TemporaryDirectory() as folder:
         traced.export_chrome_trace(path := f"{folder}/trace.json")
         events = json.loads(Path(path).read_text())["traceEvents"]
-    sizes, now, peak = {}, 0, 0
+    sizes, now, history = {}, 0, []
     for event in sorted((e for e in events if e["name"] == "[memory]"), key=lambda e: e["ts"]):
         address, size = event["args"]["Addr"], event["args"]["Bytes"]
         now += max(size, 0) - sizes.pop(address, 0)
         sizes[address] = max(size, 0)
-        peak = max(peak, now)
-    return peak
+        history.append(now)
+    return history
 
 
 def tensors(value):
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def dense(value):
+    """The tensors in it, with a jagged one's values in its place."""
+    return [tensor._values if tensor.is_nested else tensor for tensor in tensors(value)]
 
 
 def gradients(model):

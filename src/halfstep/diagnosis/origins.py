@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from halfstep import internals
 from halfstep.diagnosis.samples import extremes, is_broken, is_readable
 from halfstep.memory import storages
-from halfstep.memory.operations import traits_of
-from halfstep.memory.program import flatten
+from halfstep.memory.program import flatten, traits_of
 
 _CAST = "_to_copy"
 

@@ -4,24 +4,21 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halfstep import errors, internals
 from halfstep.changes import Changes
 from halfstep.internals import fsdp
-from halfstep.memory.budget import Budget, Footprint
-from halfstep.memory.finder import find_regions
-from halfstep.memory.regions import Cut, Region, can_record, check_within_unit, region_of
+from halfstep.memory.budget import Budget, Entry, Footprint
+from halfstep.memory.meter import Survey
+from halfstep.memory.regions import Cut, Region, check_within_unit, find_regions, region_of
 from halfstep.memory.sizes import parse_size
-from halfstep.memory.survey import Survey
-from halfstep.wrappers import Layer, Order, has_forward
+from halfstep.wrappers import has_forward
 
 
 class MemoryAttachment:
-    """Making one checks the setting; only attaching changes the models."""
+    """The regions, budget and survey of some models. Only `attach` changes the models."""
 
     def __init__(self, models: Sequence[nn.Module], memory: object) -> None:
         self._models = models
@@ -44,54 +41,37 @@ class MemoryAttachment:
         self.survey = Survey(models, self.device)
 
     def attach(self, changes: Changes, footprint: Callable[[torch.device], Footprint]) -> None:
+        """Wrap the regions, and put them under the budget if there is one."""
         regions = []
         for model in self._models if self._on else ():
-            for found in find_regions(model):
-                if (region := region_of(found.module)) is None:  # else `recompute` has made one
-                    region = Region(repr(found.name or type(model).__name__))
-                    changes.wrap(found.module, region)
-                    for layer in found.layers:
-                        changes.wrap(layer, Cut(region, found.cut_every))
+            for module, (name, layers) in find_regions(model).items():
+                if (region := region_of(module)) is None:  # else `recompute` has made one
+                    region = Region(repr(name or type(model).__name__))
+                    changes.wrap(module, region)
+                    for layer in layers:
+                        changes.wrap(layer, Cut(region, len(layers)))
                 regions.append(region)
         if self._limit is not None:
             self.budget = Budget(self._limit, self.device, lambda: footprint(self.device))
             for region in regions:
                 changes.add(partial(setattr, region, "chooser", None))
                 region.chooser = self.budget
-            for module in dict.fromkeys(
-                [*(each.wrapper.module for each in regions), *self._models]
-            ):
-                if has_forward(module):
-                    changes.wrap(module, _Entry(self.budget))
+            modules = dict.fromkeys([*(each.wrapper.module for each in regions), *self._models])
+            for module in filter(has_forward, modules):
+                changes.wrap(module, Entry(self.budget))
 
     def watch_backward(self, loss: Tensor, retained: bool, stack: ExitStack) -> None:
+        """Have the budget and the survey follow a backward, until `stack` closes."""
         budget = self.budget
-        if budget is not None and not budget.has_met_a_pass and internals.has_compiled():
-            budget.has_met_a_pass = True
-            errors.warn(
-                "A memory budget cannot measure a compiled model. Every region is recomputed, as "
-                "with memory='min', and the limit is not checked. Say memory='min' to accept that.",
-            )
         context = nullcontext() if budget is None else budget.backward(loss, retained)
-        stack.enter_context(self.survey.around(context, loss, budget))
+        plan = None if budget is None else budget.planned_peak
+        stack.enter_context(self.survey.around(context, loss, plan))
 
     def refusal(self) -> Exception | None:
+        """The error for the latest pass, if it could not fit the budget."""
         return None if self.budget is None else self.budget.refusal()
 
     def before_update(self) -> None:
+        """Tell the budget that the optimizer is about to step."""
         if self.budget is not None:
             self.budget.before_update()
-
-
-class _Entry(Layer):
-    """Makes a call of a model or a region a part of the budget's current pass."""
-
-    order = Order.BUDGET
-
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not can_record():
-            return self.inner(*args, **kwargs)
-        return self.budget.call(self.inner, args, kwargs)

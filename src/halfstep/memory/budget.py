@@ -7,23 +7,22 @@ holds from the first step on.
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from halfstep import errors, internals
-from halfstep.memory import planning, storages
-from halfstep.memory.closing import Closed
-from halfstep.memory.holders import Resident
+from halfstep.memory import planner, storages
 from halfstep.memory.meter import Meter
-from halfstep.memory.saved import Inspector, Replayer
+from halfstep.memory.regions import can_record
+from halfstep.memory.replay import Replayer
 from halfstep.tensors import size_name, tensors_in
 from halfstep.weights import fp32_sums
+from halfstep.wrappers import Layer, Order
 
 _CLOSE_ENOUGH = 0.75  # a batch at least this share of a measured one's size uses its plan
 _MOST_PROFILES = 64
@@ -48,10 +47,12 @@ class Footprint(NamedTuple):
 
     @property
     def weights(self) -> int:
-        return self.parameters + 2 * self.buffers  # a skipped step needs their old values
+        """Buffers count twice, since a skipped step needs their old values."""
+        return self.parameters + 2 * self.buffers
 
     @property
     def state(self) -> int:
+        """The master weights and the optimizer's state, once they all exist."""
         return self.masters + self.moments + self.to_come
 
     @property
@@ -60,17 +61,63 @@ class Footprint(NamedTuple):
         return self.in_fp32[2]
 
 
-@dataclass
-class Profile:
+class _Profiler(Meter):
+    """Measures two peaks for each stretch of a pass: with its gradients, and without.
+
+    A new stretch starts where a region's forward ends, and where its replay begins.
+    """
+
+    def __init__(self, device: torch.device, resident: Iterable[Tensor]) -> None:
+        super().__init__(device, resident)
+        self.calls: dict[Hashable, planner.Call] = {}
+        self.with_gradients, self.without_gradients = [0], [0]
+        self._replayers = weakref.WeakKeyDictionary[Replayer, planner.Call]()
+
+    def sample(self, scratch: int = 0) -> None:
+        now = self.live + scratch
+        self.without_gradients[-1] = max(self.without_gradients[-1], now)
+        self.with_gradients[-1] = max(self.with_gradients[-1], now + self.gradients)
+
+    def mark(self) -> int:
+        """Start a new stretch, and return its number."""
+        self.with_gradients.append(0)
+        self.without_gradients.append(0)
+        self.sample()
+        return len(self.with_gradients) - 1
+
+    def add_call(self, key: Hashable, replayer: Replayer, sizes: dict[int, int]) -> None:
+        """Note a call of a region that has ended, and could have kept `sizes`."""
+        for holder in replayer.holders.values():
+            if isinstance(holder, storages.Resident):
+                self.track(holder.storage)
+        call = planner.Call(key, replayer.structure, sizes, replayer.program, self.mark())
+        self.calls[key] = self._replayers[replayer] = call
+        replayer.observers.append(weakref.ref(self))
+
+    def before_replay(self, replayer: Replayer) -> None:
+        self._replayers[replayer].end = self.mark()
+
+    def during_replay(self, replayer: Replayer, alive: dict[int, UntypedStorage]) -> None:
+        super().during_replay(replayer, alive)
+        # Under a plan, those yet to be made may have been kept, and be here already.
+        sizes = self._replayers[replayer].sizes
+        self.sample(sum(sizes[value] for value in sizes.keys() - alive.keys()))
+
+
+@dataclass(eq=False)
+class _Profile:
+    """The measurement of one pass, and the plans that were made from it."""
+
     shapes: list[Shapes]  # of the inputs of each forward call
-    calls: dict[Hashable, planning.Call]
+    calls: dict[Hashable, planner.Call]
     with_gradients: list[int]
     without_gradients: list[int]
     loss_bytes: int  # what is saved for backward after the last forward call
     loss_stretch: int
-    plans: dict[tuple[bool, int], dict[Hashable, set[int]]] = field(default_factory=dict)
+    plans: dict[tuple[bool, int], planner.Plan] = field(default_factory=dict)
 
     def covers(self, call: int, shapes: Shapes) -> bool:
+        """Whether no input of this forward call is larger than it was."""
         if call >= len(self.shapes) or len(shapes) != len(self.shapes[call]):
             return False
         return all(
@@ -88,17 +135,23 @@ class Profile:
 
 @dataclass
 class _Pass:
+    """The pass in progress. It has a profile to follow, or a profiler, or has given up on both."""
+
     footprint: Footprint
+    profile: _Profile | None = None
+    profiler: _Profiler | None = None
+    kept: planner.Plan = field(default_factory=dict)
     shapes: list[Shapes] = field(default_factory=list)
-    profile: Profile | None = None
-    kept: dict[Hashable, set[int]] = field(default_factory=dict)
-    meter: Meter | None = None
-    calls: dict[Hashable, planning.Call] = field(default_factory=dict)
-    loss_bytes: int = 0
-    loss_stretch: int = 0
-    counts: Counter[Hashable] = field(default_factory=Counter)
+    counts: Counter[Hashable] = field(default_factory=Counter)  # of each region's calls
     replayers: dict[Hashable, weakref.ref[Replayer]] = field(default_factory=dict)
     graphs: list[weakref.ref[Any]] = field(default_factory=list)
+
+    def follow(self, profile: _Profile | None, kept: planner.Plan) -> None:
+        """Change plans, and free what the regions so far have kept beyond the new one."""
+        self.profile, self.kept = profile, kept
+        for key, ref in self.replayers.items():
+            if (replayer := ref()) is not None:
+                replayer.drop(replayer.sizes.keys() - kept.get(key, ()))
 
 
 class _Token:
@@ -106,22 +159,24 @@ class _Token:
 
 
 class Budget:
+    """Chooses what each region keeps, so that a pass stays within `limit` bytes."""
+
     def __init__(
         self, limit: int, device: torch.device, footprint: Callable[[], Footprint]
     ) -> None:
         self.limit, self._device, self._footprint = limit, device, footprint
-        self.profiles: list[Profile] = []
+        self._profiles: list[_Profile] = []
         self.measurements = 0
-        self.has_met_a_pass = False
+        self._has_met_a_pass = False
         self._pass: _Pass | None = None
-        self._depth = 0
-        self._followed: tuple[Profile, dict[Hashable, set[int]], Footprint] | None = None
+        self._is_inside = False  # a call of a model or a region
+        self._followed: tuple[_Profile, planner.Plan, Footprint] | None = None
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a model or a region as a part of the current pass."""
-        if self._depth or internals.in_backward():
+        if not can_record() or self._is_inside or internals.in_backward():
             return forward(*args, **kwargs)
-        self.has_met_a_pass = True
+        self._has_met_a_pass = True
         with storages.unobserved():
             inputs = tensors_in((args, kwargs))
             shapes = tuple(tuple(tensor.shape) for tensor in inputs if not tensor.is_nested)
@@ -133,14 +188,14 @@ class Budget:
             if current.profile and not current.profile.covers(len(current.shapes), shapes):
                 self._give_up_plan(current)
             current.shapes.append(shapes)
-        with ExitStack() as stack:
-            if current.meter is not None:
-                stack.enter_context(current.meter).track_all(inputs)
-            self._depth += 1
-            try:
+            if current.profiler is not None:
+                current.profiler.track_all(inputs)
+        self._is_inside = True
+        try:
+            with current.profiler or nullcontext():
                 result = forward(*args, **kwargs)
-            finally:
-                self._depth -= 1
+        finally:
+            self._is_inside = False
         with storages.unobserved():
             for node in {t.grad_fn for t in tensors_in(result)} - {None}:
                 token = node.metadata.setdefault(_Token, _Token())  # type: ignore[union-attr]
@@ -148,115 +203,96 @@ class Budget:
         return result
 
     def _begin(self, shapes: Shapes) -> _Pass:
-        current = _Pass(self._footprint())
-        covering = [profile for profile in self.profiles if profile.covers(0, shapes)]
-        profile = min(covering, key=lambda each: _volume(each.shapes[0]), default=None)
-        if profile is not None:
-            current.profile, current.kept = profile, self._plan(profile, current.footprint)
-            complete = all(len(current.kept[k]) == len(c.sizes) for k, c in profile.calls.items())
+        footprint = self._footprint()
+        covering = [profile for profile in self._profiles if profile.covers(0, shapes)]
+        if covering:
+            profile = min(covering, key=lambda each: _volume(each.shapes[0]))
+            kept = self._plan(profile, footprint)
+            complete = all(len(kept[key]) == len(call.sizes) for key, call in profile.calls.items())
             if complete or _volume(shapes) >= _CLOSE_ENOUGH * _volume(profile.shapes[0]):
-                return current
-        return _Pass(current.footprint, meter=Meter(self._device, current.footprint.tensors))
+                return _Pass(footprint, profile, kept=kept)
+        return _Pass(footprint, profiler=_Profiler(self._device, footprint.tensors))
 
-    def _plan(self, profile: Profile, footprint: Footprint) -> dict[Hashable, set[int]]:
+    def _plan(self, profile: _Profile, footprint: Footprint) -> planner.Plan:
         fixed, peaks = profile.peaks(footprint)
         key = footprint.accumulating, fixed
         if key not in profile.plans:
             if len(profile.plans) > 4:
                 profile.plans.clear()
             calls = list(profile.calls.values())
-            profile.plans[key] = planning.plan(calls, peaks, self.limit - fixed)
+            profile.plans[key] = planner.plan(calls, peaks, self.limit - fixed)
         return profile.plans[key]
 
     def wants_timings(self) -> bool:
-        return self._depth > 0 and self._pass is not None and self._pass.meter is not None
+        """Whether a pass is being measured."""
+        return self._is_inside and self._pass is not None and self._pass.profiler is not None
 
-    def choose(self, region: object, closed: Closed) -> None:
-        current, replayer = self._pass, closed.replayer
-        if current is None or not self._depth:
-            replayer.drop(closed.sizes)
+    def choose(self, region: object, replayer: Replayer) -> None:
+        """Drop what the plan does not keep of a region that has just run."""
+        sizes = {v: size for v, size in replayer.sizes.items() if v not in replayer.dropped}
+        current = self._pass
+        if current is None or not self._is_inside:
+            replayer.drop(sizes.keys())
             return
         current.counts[region] += 1
         key = region, current.counts[region]
         current.replayers[key] = weakref.ref(replayer)
-        if current.profile is not None and not _as_measured(current.profile.calls.get(key), closed):
-            self._give_up_plan(current)
-        replayer.drop(closed.sizes.keys() - current.kept.get(key, ()))
-        if current.meter is not None:
-            self._note(current, current.meter, key, closed)
+        if current.profile is not None:
+            call = current.profile.calls.get(key)
+            if call is None or not call.covers(replayer.structure, sizes):
+                self._give_up_plan(current)
+        replayer.drop(sizes.keys() - current.kept.get(key, ()))
+        if current.profiler is not None:
+            current.profiler.add_call(key, replayer, sizes)
 
     def _give_up_plan(self, current: _Pass) -> None:
         """The pass has outgrown its measurement: free all now, and measure the next one."""
-        self.profiles = [profile for profile in self.profiles if profile is not current.profile]
-        current.profile, current.kept = None, {}
-        for ref in current.replayers.values():
-            if (replayer := ref()) is not None:
-                replayer.drop(replayer.users)
+        self._profiles = [profile for profile in self._profiles if profile is not current.profile]
+        current.follow(None, {})
 
-    def _make_room_for_loss(self, current: _Pass, profile: Profile) -> None:
+    def _make_room_for_loss(self, current: _Pass, profile: _Profile, loss_bytes: int) -> None:
         """A loss can grow while the model's inputs do not. Plan for the largest so far."""
-        if current.loss_bytes <= profile.loss_bytes:
-            return
         # Its backward holds two gradients beside each tensor that it has saved.
         for peaks in (profile.with_gradients, profile.without_gradients):
-            peaks[profile.loss_stretch] += 3 * (current.loss_bytes - profile.loss_bytes)
-        profile.loss_bytes = current.loss_bytes
+            peaks[profile.loss_stretch] += 3 * (loss_bytes - profile.loss_bytes)
+        profile.loss_bytes = loss_bytes
         profile.plans.clear()
         fixed, peaks = profile.peaks(current.footprint)
         if fixed + max(peaks) > self.limit:
             self._give_up_plan(current)
-            return
-        kept = current.kept = self._plan(profile, current.footprint)
-        for key, ref in current.replayers.items():
-            if (replayer := ref()) is not None:
-                replayer.drop(replayer.users.keys() - kept[key])
-
-    def _note(self, current: _Pass, meter: Meter, key: Hashable, closed: Closed) -> None:
-        replayer = closed.replayer
-        for holder in replayer.holders.values():
-            if isinstance(holder, Resident):
-                meter.track(holder.storage)
-        seconds = closed.seconds or []
-        call = planning.Call(
-            key, closed.structure, closed.sizes, replayer.program, seconds, meter.mark()
-        )
-        current.calls[key] = call
-        targets, metered = set(replayer.dropped), weakref.ref(meter)
-
-        def on_backward() -> Inspector | None:
-            meter = metered()
-            if meter is None:
-                return None
-            call.end = meter.mark()
-
-            def inspect(_: int, alive: dict[int, UntypedStorage]) -> None:
-                for storage in alive.values():
-                    meter.track(storage)
-                # Under a plan, those yet to be made may have been kept, and be here already.
-                meter.sample(sum(call.sizes.get(value, 0) for value in targets - alive.keys()))
-
-            return inspect
-
-        replayer.on_backward = on_backward
+        else:
+            current.follow(profile, self._plan(profile, current.footprint))
 
     @contextmanager
     def backward(self, loss: Tensor, retained: bool) -> Iterator[None]:
-        """End the pass."""
+        """The context for the backward that ends the pass."""
         current, self._pass, self._followed = self._pass, None, None
-        with ExitStack() as hooks:
-            if current is not None:
-                with storages.unobserved():
-                    current.loss_bytes = _saved_by_loss(loss)
-                    if current.meter is not None:
-                        current.loss_stretch = current.meter.mark()
-                        current.meter.watch_backward(loss, hooks)
-                    elif current.profile is not None:
-                        self._make_room_for_loss(current, current.profile)
-            yield
+        if not self._has_met_a_pass and internals.has_compiled():
+            self._has_met_a_pass = True
+            errors.warn(
+                "A memory budget cannot measure a compiled model. Every region is recomputed, as "
+                "with memory='min', and the limit is not checked. Say memory='min' to accept that.",
+            )
         if current is None:
+            yield
             return
-        if current.meter is not None:
-            current.profile = self._learn(current, current.meter, retained)
+        with ExitStack() as hooks:
+            with storages.unobserved():
+                loss_bytes, profiler = _saved_by_loss(loss), current.profiler
+                if profiler is not None:
+                    stretch = profiler.mark()
+                    profiler.watch_backward(loss, hooks)
+                elif current.profile is not None and loss_bytes > current.profile.loss_bytes:
+                    self._make_room_for_loss(current, current.profile, loss_bytes)
+            yield
+        if profiler is not None:
+            for call in profiler.calls.values() if retained else ():
+                call.end = None
+            planner.rank_options(list(profiler.calls.values()))
+            peaks = profiler.with_gradients, profiler.without_gradients
+            current.profile = _Profile(current.shapes, profiler.calls, *peaks, loss_bytes, stretch)
+            self._profiles = [*self._profiles[1 - _MOST_PROFILES :], current.profile]
+            self.measurements += 1
         if current.profile is not None:
             self._followed = current.profile, current.kept, current.footprint
 
@@ -266,23 +302,7 @@ class Budget:
             return None
         profile, kept, footprint = self._followed
         fixed, peaks = profile.peaks(footprint)
-        return fixed + planning.peak(list(profile.calls.values()), peaks, kept)
-
-    def _learn(self, current: _Pass, meter: Meter, retained: bool) -> Profile:
-        for call in current.calls.values() if retained else ():
-            call.end = None
-        planning.rank_options(list(current.calls.values()))
-        profile = Profile(
-            current.shapes,
-            current.calls,
-            meter.with_gradients,
-            meter.without_gradients,
-            current.loss_bytes,
-            current.loss_stretch,
-        )
-        self.profiles = [*self.profiles[1 - _MOST_PROFILES :], profile]
-        self.measurements += 1
-        return profile
+        return fixed + planner.peak(list(profile.calls.values()), peaks, kept)
 
     def refusal(self) -> Exception | None:
         """The error for the latest pass, if no plan could have made it fit."""
@@ -295,7 +315,7 @@ class Budget:
         least = max(fixed + max(peaks), at_update)
         if least <= self.limit:
             return None
-        self.profiles = [each for each in self.profiles if each is not profile]
+        self._profiles = [each for each in self._profiles if each is not profile]
         rest = least - footprint.weights - footprint.state - gradients
         return torch.OutOfMemoryError(
             f"The memory budget of {size_name(self.limit)} cannot be met: this step needs at "
@@ -308,7 +328,8 @@ class Budget:
         )
 
     def before_update(self) -> None:
-        unfinished = self._pass is not None and self._pass.meter is not None
+        """End a pass that no `run.backward` has ended."""
+        unfinished = self._pass is not None and self._pass.profiler is not None
         if unfinished and not self.measurements:
             errors.warn(
                 "The memory budget is planned during run.backward(), which this step did not call, "
@@ -317,26 +338,29 @@ class Budget:
         self._pass = None
 
 
+class Entry(Layer):
+    """Makes a call of a model or a region a part of the budget's current pass."""
+
+    order = Order.BUDGET
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.budget.call(self.inner, args, kwargs)
+
+
 def _saved_by_loss(loss: Tensor) -> int:
     """The bytes that the graph holds between the models' outputs and the loss."""
-
-    def is_output(node: Any) -> bool:
-        return _Token in node.metadata
-
-    nodes = fp32_sums.graph_of(loss, stops_at=is_output)
+    nodes = fp32_sums.graph_of(loss, stops_at=lambda node: _Token in node.metadata)
     sizes = {
         saved.data_ptr(): 0 if storages.is_weight(saved) else saved.nbytes
-        for node in filterfalse(is_output, nodes)
+        for node in nodes
+        if _Token not in node.metadata
         for saved in internals.saved_by(node)
         if isinstance(saved, Tensor) and storages.has_storage(saved)
     }
     return sum(sizes.values())
-
-
-def _as_measured(call: planning.Call | None, closed: Closed) -> bool:
-    if call is None or call.structure != closed.structure:
-        return False
-    return all(size <= call.sizes.get(value, 0) for value, size in closed.sizes.items())
 
 
 def _volume(shapes: Shapes) -> int:

@@ -1,23 +1,31 @@
-"""Follow the bytes that are alive through one forward and backward pass.
+"""Count the bytes that are alive through a pass, for a budget and for the report.
 
-Forward is watched by a dispatch mode. Backward is watched by hooks on its nodes, because under a
-dispatch mode torch switches to other gradient formulas, and the bits would change.
+Backward is watched by hooks on its nodes, because under a dispatch mode torch switches to other
+gradient formulas, and the bits would change. Only a budget watches forward. The report starts from
+the finished graph, because a dispatch mode would switch `torch.compile` off.
 """
 
 import weakref
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from halfstep import internals
 from halfstep.memory import storages
 from halfstep.memory.program import flatten
+from halfstep.memory.replay import Replayer, Saved
+from halfstep.memory.storages import OFFLOADED, RECOMPUTED, Holder
+from halfstep.ops import wide
+from halfstep.tensors import HALF, size_of, total_bytes
 from halfstep.weights import fp32_sums
 
+_EARLY, _GAP = (1, 2, 3, 100), 1000  # the report measures these passes, and then every 1000th
+_POINTS = 200  # of each half of the curve
 # Backward nodes that are one kernel with no scratch space to speak of.
 _LEAN_NODES = (
     *("Add", "Sub", "Mul", "Gelu", "Relu", "Silu", "Tanh", "Sigmoid", "Threshold", "ToCopy"),
@@ -28,16 +36,15 @@ _PRODUCT_NODES = ("Mm", "Addmm", "Bmm")
 
 
 class Meter(internals.TorchDispatchMode):
-    """Keeps two peaks for each stretch between marks: with this pass's gradients, and without."""
+    """Counts each storage on one device for as long as it lives. Subclasses keep the samples."""
 
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device, resident: Iterable[Tensor]) -> None:
         super().__init__()
-        self.with_gradients, self.without_gradients = [0], [0]
         self.live = self.gradients = 0
-        self._device = device
-        self._resident = {id(t.untyped_storage()) for t in resident if storages.has_storage(t)}
+        self.device = device
+        self._resident = {id(tensor.untyped_storage()) for tensor in _with_storage(resident)}
         self._tracked: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -47,22 +54,14 @@ class Meter(internals.TorchDispatchMode):
         self.sample(made + _bytes(args[:2]) if "convolution" in str(func) else 0)
         return result
 
-    def mark(self) -> int:
-        """Start a new stretch, and return its number."""
-        self.with_gradients.append(0)
-        self.without_gradients.append(0)
-        self.sample()
-        return len(self.with_gradients) - 1
-
     def sample(self, scratch: int = 0) -> None:
-        now = self.live + scratch
-        self.without_gradients[-1] = max(self.without_gradients[-1], now)
-        self.with_gradients[-1] = max(self.with_gradients[-1], now + self.gradients)
+        """Note the bytes that are alive, with `scratch` more that no tensor shows."""
+        raise NotImplementedError
 
     def track(self, storage: UntypedStorage) -> int:
         """Count it for as long as it lives. Returns its size, if it is new."""
         key = id(storage)
-        if key in self._tracked or key in self._resident or storage.device != self._device:
+        if key in self._tracked or key in self._resident or storage.device != self.device:
             return 0
         size = storage.nbytes()
         self._tracked[key] = (weakref.ref(storage, partial(_freed, weakref.ref(self), key)), size)
@@ -70,13 +69,23 @@ class Meter(internals.TorchDispatchMode):
         return size
 
     def track_all(self, values: Iterable[Any]) -> int:
-        tensors = (v for v in values if isinstance(v, Tensor) and storages.has_storage(v))
-        return sum(self.track(tensor.untyped_storage()) for tensor in tensors)
+        """Count the tensors among `values`. Returns the size of the new ones."""
+        return sum(self.track(tensor.untyped_storage()) for tensor in _with_storage(values))
 
-    def untrack(self, key: int) -> None:
+    def before_replay(self, replayer: Replayer) -> None:
+        """Called as backward reaches a region that this meter observes."""
+
+    def during_replay(self, replayer: Replayer, alive: dict[int, UntypedStorage]) -> None:
+        """Called after each replayed operation."""
+        for storage in alive.values():
+            self.track(storage)
+        self.sample()
+
+    def _untrack(self, key: int) -> None:
         self.live -= self._tracked.pop(key, (None, 0))[1]
 
     def watch_backward(self, loss: Tensor, hooks: ExitStack) -> None:
+        """Take a sample after each backward node, until `hooks` closes."""
         for node in fp32_sums.graph_of(loss):
             self.track_all(internals.saved_by(node))  # the loss is computed outside the model
             if isinstance(node, internals.AccumulateGrad):
@@ -103,21 +112,261 @@ class Meter(internals.TorchDispatchMode):
             if grads[0] is not None and storages.has_storage(grads[0]):
                 self.track_all(grads)
                 self.sample()
-                if not _is_shared(grads[0]):
-                    self.untrack(id(grads[0].untyped_storage()))
-                self.gradients += _bytes(grads) if grads[0].device == self._device else 0
+                # A part or a broadcast of another tensor lives on as that tensor.
+                if _bytes(grads) == (storage := grads[0].untyped_storage()).nbytes():
+                    self._untrack(id(storage))
+                self.gradients += total_bytes(grads, self.device)
 
 
-def _is_shared(grad: Tensor) -> bool:
-    """Whether it is a part or a broadcast of a tensor that lives on as something else."""
-    return _bytes([grad]) != grad.untyped_storage().nbytes()
+class Level(NamedTuple):
+    """The bytes in use at one moment of a pass."""
+
+    activations: int  # with temporaries
+    gradients: int
+
+
+class Pass(NamedTuple):
+    """What one forward and backward pass held, beside the weights and the optimizer's state."""
+
+    regions: dict[int | None, Counter[str]]
+    activations: int  # as backward began
+    activations_in_fp32: int
+    hidden: bool
+    gradients: int
+    forward: list[Level]
+    backward: list[Level]
+    planned_peak: int | None
+
+    @property
+    def peak(self) -> int:
+        """The most bytes at any moment."""
+        return max(map(sum, (*self.forward, *self.backward)), default=0)
+
+
+class Survey:
+    """Measures the passes that are due, and keeps the one with the highest peak."""
+
+    def __init__(self, models: Sequence[nn.Module], device: torch.device) -> None:
+        self._models, self._device = models, device
+        self._passes = 0
+        self.highest: Pass | None = None
+
+    @contextmanager
+    def around(
+        self,
+        backward: AbstractContextManager[None],
+        loss: Tensor,
+        plan: Callable[[], int | None] | None,
+    ) -> Iterator[None]:
+        """Enter `backward`, and measure if that is due. `plan` gives a budget's planned peak."""
+        self._passes += 1
+        due = self._passes in _EARLY or self._passes % _GAP == 0
+        census = None
+        try:
+            with backward, ExitStack() as hooks:  # a budget may still free tensors as it enters
+                if due and not internals.is_transforming():
+                    with storages.unobserved():
+                        trace = _Trace(self._models, self._device)
+                        census = _Census(loss, trace, planned=plan is not None)
+                        trace.watch_backward(loss, hooks)
+                yield
+                if census is not None:
+                    trace.after = trace.gradient_bytes()
+        finally:  # a pass that ran out of memory is the one that people ask about
+            if census is not None:
+                found = trace.result(census, None if plan is None else plan())
+                if self.highest is None or found.peak >= self.highest.peak:
+                    self.highest = found
+
+
+class _Trace(Meter):
+    """A meter that keeps every sample, and the size of the gradients before and after."""
+
+    def __init__(self, models: Sequence[nn.Module], device: torch.device) -> None:
+        self._weights = list({weight: None for model in models for weight in model.parameters()})
+        self.resident = [*self._weights, *(each for model in models for each in model.buffers())]
+        super().__init__(device, self.resident)
+        self._samples: list[Level] = []
+        self.spared: set[int] = set()  # tensors that the next `track_all` must not touch
+        self.before = self.after = self.gradient_bytes()
+
+    def watch_backward(self, loss: Tensor, hooks: ExitStack) -> None:
+        for (leaf, _), feeds in fp32_sums.feeds(fp32_sums.graph_of(loss)).items():
+            if len(feeds) > 1 and isinstance(leaf, internals.AccumulateGrad):
+                total = _Sum(self)
+                for node, output in feeds:
+                    hooks.enter_context(node.register_hook(partial(total.add, output)))
+                hooks.enter_context(leaf.register_prehook(total.close))
+        super().watch_backward(loss, hooks)
+
+    def track_all(self, values: Iterable[Any]) -> int:
+        spared, self.spared = self.spared, set()
+        return super().track_all(value for value in values if id(value) not in spared)
+
+    def sample(self, scratch: int = 0) -> None:
+        self._samples.append(Level(self.live + scratch, self.gradients))
+
+    def gradient_bytes(self) -> int:
+        with storages.unobserved():
+            return total_bytes((weight.grad for weight in self._weights), self.device)
+
+    def result(self, census: "_Census", planned_peak: int | None) -> Pass:
+        # Gradients that are added to earlier ones take little new room, or none.
+        share = (self.after - self.before) / self.gradients if self.gradients and self.after else 1
+        backward = [Level(live, self.before + int(made * share)) for live, made in self._samples]
+        return Pass(
+            dict(census.regions),
+            max(census.growth, default=0),
+            census.in_fp32,
+            census.hidden,
+            self.after,
+            _thinned([Level(size, self.before) for size in census.growth]),
+            _thinned(backward),
+            planned_peak,
+        )
+
+
+class _Census:
+    """Reads off a graph what waits for backward, and has a meter track it.
+
+    Each storage counts once, for the first region that has it.
+
+    Attributes:
+        regions: Bytes by reason, for the `id` of each region's module; None is all the rest.
+        growth: The bytes on the device so far, after each operation of the forward pass.
+        in_fp32: An estimate of what autograd would save in fp32, with nothing recomputed.
+        hidden: Whether hooks of others, such as a stock checkpoint's, hold some tensors.
+    """
+
+    def __init__(self, loss: Tensor, meter: _Trace, planned: bool) -> None:
+        self.regions: dict[int | None, Counter[str]] = defaultdict(Counter)
+        self.growth: list[int] = []
+        self.in_fp32, self.hidden = 0, False
+        self._meter = meter
+        self._by_choice = "chosen by the plan" if planned else "too small to replay"
+        tensors = _with_storage(meter.resident)
+        self._placed = {id(tensor.untyped_storage()) for tensor in tensors}
+        self._widened: set[object] = set(self._placed)
+        # A 16-bit tensor as large as an fp32 weight is taken for its cast, which fp32 would lack.
+        self._casts = Counter(t.numel() for t in tensors if t.dtype is torch.float32 and t.ndim > 1)
+        nodes = [n for n in fp32_sums.graph_of(loss) if not isinstance(n, internals.AccumulateGrad)]
+        for node in sorted(nodes, key=internals.creation_order):
+            for item in internals.saved_by(node):
+                self._count(wide.packed_source(item))
+            self.growth.append(meter.live)
+
+    def _count(self, item: Any) -> None:
+        if isinstance(item, Tensor):
+            self._count_tensor(item, "", "saved by autograd")
+        elif isinstance(item, Saved):
+            if item.replayer is not None:
+                self._count_replayer(item.replayer)
+            if item.tensor is not None:
+                self._count_tensor(item.tensor, item.region, item.reason)
+            elif item.holder is not None:
+                self._count_holder(item.holder, item.region, "input", item.layout[0])
+        elif item is not None:
+            self.hidden = True
+
+    def _count_tensor(self, tensor: Tensor, region: str, reason: str) -> None:
+        if storages.has_storage(tensor) and tensor.device == self._meter.device:
+            self._add(tensor.untyped_storage(), region, reason, tensor.dtype)
+
+    def _count_replayer(self, replayer: Replayer) -> None:
+        if id(replayer) in self._placed or replayer.finished:
+            return
+        self._placed.add(id(replayer))
+        replayer.observers.append(weakref.ref(self._meter))
+        for value, holder in replayer.holders.items():
+            reason = self._by_choice if value in replayer.sizes else "returned"
+            self._count_holder(holder, replayer.region, replayer.reasons.get(value, reason))
+        for value in replayer.dropped:
+            size, users = replayer.sizes[value], replayer.users([value])
+            self._row(replayer.region)[RECOMPUTED] += size
+            if users and users[0].tensor is None:
+                self._widen((id(replayer), value), size, users[0].layout[0])
+
+    def _count_holder(
+        self, holder: Holder, region: str, reason: str, dtype: torch.dtype | None = None
+    ) -> None:
+        if isinstance(holder, Saved):  # the enclosing region has it
+            self._count(holder)
+        for storage, why in holder.usage(reason):
+            self._add(storage, region, why, dtype)
+
+    def _add(
+        self, storage: UntypedStorage, region: str, why: str, dtype: torch.dtype | None
+    ) -> None:
+        if id(storage) not in self._placed:
+            self._placed.add(id(storage))
+            if size := storage.nbytes() if why == OFFLOADED else self._meter.track(storage):
+                self._row(region)[why] += size
+        if dtype is not None:
+            self._widen(id(storage), storage.nbytes(), dtype)
+
+    def _row(self, region: str) -> Counter[str]:
+        return self.regions[getattr(region, "module_id", None)]
+
+    def _widen(self, key: object, size: int, dtype: torch.dtype) -> None:
+        if key in self._widened:
+            return
+        self._widened.add(key)
+        if dtype not in HALF:
+            self.in_fp32 += size
+        elif self._casts[size // 2]:
+            self._casts[size // 2] -= 1
+        else:
+            self.in_fp32 += 2 * size
+
+
+class _Sum:
+    """The gradient of a tied weight, counted by hand.
+
+    Autograd adds in place only to a storage that Python has never seen, so tracking this one would
+    cost a copy of what is often the largest tensor.
+    """
+
+    def __init__(self, trace: _Trace) -> None:
+        self._trace, self._terms, self._size, self._in_place = trace, 0, 0, True
+
+    def add(self, output: int, grads: tuple[Any, ...], given: tuple[Any, ...]) -> None:
+        grad, trace = grads[output], self._trace
+        with internals.disable_function_modes():
+            if grad is None or not storages.has_storage(grad):
+                return
+            fresh = internals.view_base(grad) is grad and all(grad is not each for each in given)
+            size = size_of(grad) if grad.device == trace.device else 0
+        self._terms += 1
+        if self._terms == 1:
+            self._in_place = fresh
+        if fresh:
+            trace.spared.add(id(grad))
+            trace.sample(size)
+        if not self._size and self._in_place:
+            self._size = size
+            trace.live += size
+
+    def close(self, grads: tuple[Any, ...]) -> None:
+        self._trace.live -= self._size
+        if not self._in_place and self._terms > 1 and grads[0] is not None:
+            with internals.disable_function_modes():  # two terms and their sum have just been there
+                self._trace.sample(3 * size_of(grads[0]))
+
+
+def _thinned(levels: list[Level]) -> list[Level]:
+    """The highest of each stretch, so that the peak survives."""
+    width = -(-len(levels) // _POINTS) or 1
+    return [max(levels[i : i + width], key=sum) for i in range(0, len(levels), width)]
 
 
 def _freed(meter: "weakref.ref[Meter]", key: int, _: object) -> None:
     if (alive := meter()) is not None:
-        alive.untrack(key)
+        alive._untrack(key)
+
+
+def _with_storage(values: Iterable[Any]) -> list[Tensor]:
+    return [value for value in values if isinstance(value, Tensor) and storages.has_storage(value)]
 
 
 def _bytes(values: Iterable[Any]) -> int:
-    tensors = (v for v in values if isinstance(v, Tensor) and storages.has_storage(v))
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    return total_bytes(_with_storage(values))

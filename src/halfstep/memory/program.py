@@ -1,19 +1,136 @@
-"""Recorded operations, and running some of them again.
+"""Recorded ATen operations: what must be known about each, and running some of them again.
 
 A value is one state of one storage, known by its number. Writing to a storage makes a new value.
 """
 
+import functools
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from halfstep import internals
 from halfstep.memory import storages
-from halfstep.memory.operations import traits_of, with_generator
 from halfstep.memory.storages import Layout
 
 SOURCE = -1  # the producer of a value that cannot be replayed, and has to be held
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Atomic adds, racing writes or hidden state: a second run may differ, if only now and then.
+_UNREPEATABLE = _names("""
+    index_add index_put _index_put_impl _unsafe_index_put index_reduce index_copy put scatter_add
+    scatter_reduce bincount histc max_unpool2d max_unpool3d _cudnn_rnn miopen_rnn
+    _cudnn_init_dropout_state resize resize_as _resize_output
+""")
+_UNREPEATABLE_ON_DEVICES = _names("cumsum scatter median kthvalue _embedding_bag")
+_UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+# In place, without reading what was there.
+_OVERWRITING = _names("""
+    copy fill zero bernoulli normal uniform random exponential geometric cauchy log_normal
+""")
+# These update running statistics without saying so in their schemas.
+_HIDDEN_WRITERS = _names("""
+    native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats
+    batch_norm_gather_stats batch_norm_gather_stats_with_counts
+""")
+
+Argument = tuple[int, str]  # position and name
+
+
+class Traits(NamedTuple):
+    """What the tape must know about an operation, read once from its schema."""
+
+    operation: Any  # held, so that nothing else takes its identity
+    call: Any  # does the same, faster
+    view: bool  # touches no data, so the tape need not see it
+    replayable: bool = False
+    only_on_cpu: bool = False  # replayable only there
+    random: bool = False
+    random_if: Argument | None = None  # a probability, at zero of which nothing is drawn
+    uninitialised: bool = False
+    shape_only: bool = False  # reads just the layout of its first argument
+    overwrites: bool = False
+    makes_tensors: bool = False  # beside those that it writes
+    writes: tuple[Argument, ...] = ()
+    writes_if: Argument | None = None  # a flag without which nothing is written
+
+    def draws(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether this call of a random operation draws numbers."""
+        return self.random_if is None or bool(_argument(args, kwargs, self.random_if))
+
+    def written(self, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        """The arguments that this call writes to."""
+        if self.writes_if is not None and not _argument(args, kwargs, self.writes_if):
+            return []
+        return flatten([_argument(args, kwargs, which) for which in self.writes])
+
+
+def _argument(args: Any, kwargs: dict[str, Any], which: Argument) -> Any:
+    return args[which[0]] if which[0] < len(args) else kwargs.get(which[1])
+
+
+_BY_IDENTITY: dict[int, Traits] = {}  # a cache, since an operation's own hash is slow Python
+
+
+def traits_of(operation: Any) -> Traits:
+    traits = _BY_IDENTITY.get(id(operation))
+    if traits is None:
+        traits = _BY_IDENTITY[id(operation)] = _work_out_traits(operation)
+    return traits
+
+
+def _work_out_traits(operation: Any) -> Traits:
+    if not hasattr(operation, "is_view"):  # such as `torch.cond`: its results count as inputs
+        return Traits(operation, call=operation, view=True)
+    schema = internals.schema(operation)
+    name = schema.name.partition("::")[2].removesuffix("_")
+    # Other libraries' operations are users' code, which runs once.
+    builtin = operation.namespace in ("aten", "halfstep")
+    arguments = {each.name: (i, each.name) for i, each in enumerate(schema.arguments)}
+    written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    flag = None
+    if builtin and name in _HIDDEN_WRITERS:
+        written += ["running_mean", "running_var"]
+        flag = arguments.get("training")
+    elif operation.namespace == "c10d":  # collectives declare nothing
+        written = list(arguments)
+    reshapes = torch.Tag.inplace_view in operation.tags and not name.startswith("resize")
+    return Traits(
+        operation,
+        call=internals.direct_call(operation),
+        view=builtin and (operation.is_view or reshapes or name == "_unsafe_view"),
+        replayable=builtin and name not in _UNREPEATABLE,
+        only_on_cpu=name in _UNREPEATABLE_ON_DEVICES,
+        random=torch.Tag.nondeterministic_seeded in operation.tags,
+        random_if=arguments.get("dropout_p"),
+        uninitialised=name in _UNINITIALISED,
+        shape_only=not written and (name.endswith("_like") or name.startswith("new_")),
+        overwrites=name in _OVERWRITING or any(a.is_out for a in schema.arguments),
+        makes_tensors=any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns),
+        writes=tuple(arguments[key] for key in written),
+        writes_if=flag,
+    )
+
+
+@functools.cache
+def _with_generator(operation: Any) -> tuple[Any, int] | None:
+    """The overload of a random operation that differs at most by a generator, and its position."""
+
+    def others(overload: Any) -> list[tuple[str, str]]:
+        arguments = internals.schema(overload).arguments
+        return [(each.name, str(each.type)) for each in arguments if each.name != "generator"]
+
+    packet = operation.overloadpacket
+    for overload in (operation, *(getattr(packet, name) for name in packet.overloads())):
+        names = [each.name for each in internals.schema(overload).arguments]
+        if "generator" in names and others(overload) == others(operation):
+            return overload, names.index("generator")
+    return None
 
 
 class Ref(NamedTuple):
@@ -31,6 +148,8 @@ class Shape(NamedTuple):
 
 
 class Operation(NamedTuple):
+    """One recorded call, with its tensor arguments replaced by `Ref` or `Shape`."""
+
     func: Any
     args: list[Any]
     kwargs: dict[str, Any]
@@ -40,13 +159,17 @@ class Operation(NamedTuple):
     random: tuple[torch.Generator, Tensor] | None  # with its state before
 
     def results(self) -> list[int]:
+        """The values that it makes."""
         return [value for _, value in self.outputs] + [value for _, value in self.writes]
 
 
 class Program:
+    """The operations of one call of a region, in the order in which they ran."""
+
     def __init__(self) -> None:
         self.operations: list[Operation] = []
         self.producers: list[int] = []  # by value
+        self.seconds: list[float] = []  # by operation, if they were timed
 
     def structure(self) -> int:
         """A hash of the operations and their wiring, which sizes do not change."""
@@ -92,7 +215,7 @@ class Program:
         targets: Collection[int],
         inspect: Callable[[int, dict[int, UntypedStorage]], None] | None = None,
     ) -> dict[int, UntypedStorage]:
-        """Returns the targets; all else is freed at its last use.
+        """Run the operations in `order`, and return the targets. The rest is freed at last use.
 
         `inspect` is called after each operation with its index and the values then alive.
         """
@@ -134,7 +257,7 @@ def _run(operation: Operation, values: dict[int, UntypedStorage]) -> list[Any]:
     if operation.random is None:
         return flatten(traits_of(operation.func).call(*args, **kwargs))
     generator, then = operation.random
-    seeded = with_generator(operation.func)
+    seeded = _with_generator(operation.func)
     if seeded is not None:  # other threads may be drawing from the original
         private = generator.clone_state()
         private.set_state(then)

@@ -1,22 +1,22 @@
-"""Make a module a region: a stretch of the forward pass whose activations are replayed."""
+"""Regions, the modules whose activations are replayed in backward: making and finding them."""
 
-import functools
 import math
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.checkpoint import checkpoint
 
 from halfstep import internals, wrappers
 from halfstep.internals import fsdp
 from halfstep.memory import storages
-from halfstep.memory.closing import Verdicts
-from halfstep.memory.offload import Links, Shipment
 from halfstep.memory.recorder import Chooser, Recorder
+from halfstep.memory.replay import Verifier
 from halfstep.tensors import tensors_in
 from halfstep.wrappers import Layer, Order, has_forward, layers_of, wrap
 
@@ -24,6 +24,10 @@ Module = TypeVar("Module", bound=nn.Module)
 
 _SUSPENDED = "halfstep.regions_suspended"
 _LONG_CHAIN = 8
+# With fewer repeats than this, a block that has blocks of its own is a stage, as in a ResNet.
+# With more it is a layer, and its own are experts or the like.
+_FEWEST_LAYERS = 6
+_FEWEST_TO_CUT = 4
 
 
 def recompute(module: Module, *, offload: bool = False) -> Module:
@@ -50,7 +54,7 @@ def recompute(module: Module, *, offload: bool = False) -> Module:
     if not isinstance(offload, bool):
         raise TypeError(f"offload must be True or False, not {offload!r}.")
     region = region_of(module) or wrap(module, Region())
-    region.inherited, region.links = True, Links() if offload else None
+    region.inherited, region.links = True, storages.Links() if offload else None
     return module
 
 
@@ -73,8 +77,7 @@ def is_recomputed(module: nn.Module) -> bool:
 
 
 def stop_recomputing(module: nn.Module) -> None:
-    region = region_of(module)
-    if region is not None:
+    if (region := region_of(module)) is not None:
         region.remove()
 
 
@@ -107,12 +110,13 @@ class Region(Layer):
     def __init__(self, name: str = "", inherited: bool = False, offload: bool = False) -> None:
         """Pickles name this class, so its place and its arguments must never change."""
         self.label, self.inherited = Label(name), inherited
-        self.verdicts = Verdicts()
-        self.links = Links() if offload else None
+        self.verifier = Verifier()
+        self.links = storages.Links() if offload else None
         self.chooser: Chooser | None = None
         self._looked_inside = False
 
     def attached(self) -> None:
+        """Take the module's name, unless one was given."""
         module = self.wrapper.module
         self.label = Label(self.label or type(module).__name__)
         self.label.module_id = id(module)
@@ -127,14 +131,14 @@ class Region(Layer):
             return self.inner(*args, **kwargs)
         if not self._looked_inside:
             self._warn_of_compiled_parts()
-        shipment = None
+        offload = None
         if self.links is not None:
             with storages.unobserved():
                 own = (*self.wrapper.module.parameters(), *self.wrapper.module.buffers())
                 weights = {id(t.untyped_storage()) for t in own if storages.has_storage(t)}
-                shipment = Shipment(self.links, weights, tensors_in((args, kwargs)))
-        recorder = Recorder(self.label, self.verdicts, self.chooser, shipment)
-        return recorder.run(functools.partial(self.inner, *args, **kwargs))
+                offload = storages.Offload(self.links, weights, tensors_in((args, kwargs)))
+        recorder = Recorder(self.label, self.verifier, self.chooser, offload)
+        return recorder.run(self.inner, args, kwargs)
 
     def _checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_chain = self._is_chain and args and not isinstance(self.inner, Layer)
@@ -182,13 +186,88 @@ class Cut(Layer):
 
     order = Order.CUT
 
-    def __init__(self, region: Region, every: int) -> None:
-        self.region, self.every = region, every
+    def __init__(self, region: Region, layers: int) -> None:
+        # The square root balances what the cuts keep against what one stretch replays.
+        self.region, self.every = region, math.ceil(math.sqrt(layers))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         recorder = None if torch.compiler.is_compiling() else internals.top_dispatch_mode(Recorder)
-        if recorder is not None and recorder.verdicts is self.region.verdicts:
+        if recorder is not None and recorder.verifier is self.region.verifier:
             if recorder.layers_called and recorder.layers_called % self.every == 0:
                 recorder.cut((args, kwargs))
             recorder.layers_called += 1
         return self.inner(*args, **kwargs)
+
+
+def find_regions(model: nn.Module) -> dict[nn.Module, tuple[str, list[nn.Module]]]:
+    """The modules to recompute: repeated blocks, else children, else the model itself.
+
+    Each comes with its name and, if it is flat, the layers before which its region may be cut.
+    """
+    found = {module: (name, layers) for name, module, layers in _search("", model)}
+    return found or ({model: ("", [])} if _can_wrap(model) else {})
+
+
+def _search(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module, list[nn.Module]]]:
+    if is_recomputed(module):
+        yield name, module, []
+        return
+    parts = list(_parts(name, module))
+    layers = [part for _, part in parts if next(part.parameters(), None) is not None]
+    plain_layers = [layer for layer in layers if not _is_composite(layer)]
+    if _can_wrap(module) and len(plain_layers) >= _FEWEST_TO_CUT and not _has_blocks(module):
+        yield name, module, [layer for layer in layers if _can_wrap(layer)]
+        return
+    repeats = Counter(type(part) for _, part in parts)
+    for part_name, part in parts:
+        is_layer = repeats[type(part)] >= _FEWEST_LAYERS
+        is_flat = repeats[type(part)] == 1 and isinstance(part, nn.Sequential)
+        if fsdp.spans_units(part) or (not is_layer and (_has_blocks(part) or is_flat)):
+            inside = list(_search(part_name, part))
+            yield from inside
+            if inside:
+                continue
+        if _can_wrap(part) and (_is_composite(part) or is_recomputed(part)):
+            yield part_name, part, []
+
+
+def _parts(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The children that get called: containers count as what they hold."""
+    for key, child in module.named_children():
+        full = f"{name}.{key}" if name else key
+        if not has_forward(child):
+            yield from _parts(full, child)
+        elif not isinstance(child, ParametrizationList):
+            yield full, child
+
+
+def _is_composite(module: nn.Module) -> bool:
+    """Whether it makes activations of its own, beside its output."""
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return True
+    own_code = not type(module).__module__.startswith("torch.nn.")
+    return any(_parts("", module)) or (own_code and next(module.parameters(), None) is not None)
+
+
+def _has_blocks(module: nn.Module) -> bool:
+    """Whether, at any depth, a list holds two blocks of one class.
+
+    A block has two weight matrices or more: a convolution with its norm is only a layer.
+    """
+    for parent in module.modules():
+        listed = isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict)
+        if listed or parent is module:
+            blocks = Counter(type(part) for _, part in _parts("", parent) if _matrices(part) >= 2)
+            if max(blocks.values(), default=0) >= (2 if listed else 3):
+                return True
+    return False
+
+
+def _matrices(module: nn.Module) -> int:
+    return sum(weight.ndim >= 2 for weight in module.parameters())
+
+
+def _can_wrap(module: nn.Module) -> bool:
+    # A replay needs gathered weights, and FSDP gathers one unit at a time.
+    is_eager = not isinstance(module, torch.jit.ScriptModule)
+    return has_forward(module) and is_eager and not fsdp.spans_units(module)

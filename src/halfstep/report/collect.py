@@ -7,8 +7,8 @@ from torch import nn
 
 from halfstep.kernels import Kernels
 from halfstep.memory.budget import Footprint
-from halfstep.memory.census import OFFLOADED, RECOMPUTED
-from halfstep.memory.survey import Pass
+from halfstep.memory.meter import Pass
+from halfstep.memory.storages import OFFLOADED, RECOMPUTED
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.report.records import Bytes, Level, RegionBytes, Report, ScaleBin
 from halfstep.stepping import Engine

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +17,12 @@ from halfstep.memory.program import Program
 
 _MOST_GROUPS = 32  # a region's choices, beyond which neighbours are chosen together
 
+Plan = dict[Hashable, set[int]]  # the values that each call keeps
+
 
 class Option(NamedTuple):
+    """Values that are kept or dropped together."""
+
     values: tuple[int, ...]
     size: int
     worth: float  # seconds saved for each byte
@@ -31,10 +36,14 @@ class Call:
     structure: int
     sizes: dict[int, int]
     program: Program | None
-    seconds: list[float]
     start: int  # the stretches of the pass through which what it keeps is extra
     end: int | None = None
     options: Sequence[Option] = ()
+
+    def covers(self, structure: int, sizes: dict[int, int]) -> bool:
+        """Whether another call ran the same operations, on tensors that are no larger."""
+        fits = all(size <= self.sizes.get(value, 0) for value, size in sizes.items())
+        return fits and structure == self.structure
 
 
 def rank_options(calls: Sequence[Call]) -> None:
@@ -43,12 +52,11 @@ def rank_options(calls: Sequence[Call]) -> None:
     for call in calls:
         alike[call.structure, *call.sizes.values()].append(call)
     for group in alike.values():
-        program = group[0].program
-        assert program is not None
-        seconds = [min(each) for each in zip(*(call.seconds for call in group), strict=True)]
-        options = _options(program, group[0].sizes, seconds)
+        programs = [call.program for call in group if call.program is not None]
+        seconds = [min(each) for each in zip(*(each.seconds for each in programs), strict=True)]
+        options = _options(programs[0], group[0].sizes, seconds)
         for call in group:
-            call.options, call.program, call.seconds = options, None, []
+            call.options, call.program = options, None
 
 
 def _options(program: Program, sizes: dict[int, int], seconds: list[float]) -> list[Option]:
@@ -58,12 +66,8 @@ def _options(program: Program, sizes: dict[int, int], seconds: list[float]) -> l
         by_producer[program.producers[value]].append(value)
     parts = list(by_producer.values())
     width = max(1, math.ceil(len(parts) / _MOST_GROUPS))
-    groups = {
-        (group := tuple(v for part in parts[i : i + width] for v in part)): sum(
-            sizes[value] for value in group
-        )
-        for i in range(0, len(parts), width)
-    }
+    joined = [tuple(chain(*parts[i : i + width])) for i in range(0, len(parts), width)]
+    groups = {group: sum(sizes[value] for value in group) for group in joined}
     dropped: set[int] = set()
     spent = 0.0
     order: list[tuple[tuple[int, ...], int, float]] = []
@@ -93,10 +97,10 @@ def _pooled(order: list[tuple[tuple[int, ...], int, float]]) -> list[Option]:
     return [Option(values, size, w) for (values, size, _), w in zip(order, worths, strict=True)]
 
 
-def plan(calls: Sequence[Call], peaks: Sequence[int], limit: int) -> dict[Hashable, set[int]]:
+def plan(calls: Sequence[Call], peaks: Sequence[int], limit: int) -> Plan:
     """What each call keeps, so that no stretch's peak passes `limit`."""
     room = limit - np.array(peaks, dtype=np.int64)
-    kept: dict[Hashable, set[int]] = {call.key: set() for call in calls}
+    kept: Plan = {call.key: set() for call in calls}
     # Among equals, later regions go first: they hold their bytes for less of the pass.
     queue = sorted(
         (-option.worth, rank, -position)
@@ -112,7 +116,7 @@ def plan(calls: Sequence[Call], peaks: Sequence[int], limit: int) -> dict[Hashab
     return kept
 
 
-def peak(calls: Sequence[Call], peaks: Sequence[int], kept: dict[Hashable, set[int]]) -> int:
+def peak(calls: Sequence[Call], peaks: Sequence[int], kept: Plan) -> int:
     """The highest stretch under a plan."""
     levels = np.array(peaks, dtype=np.int64)
     for call in calls:
