@@ -181,13 +181,12 @@ class Offload:
     def arrive(self) -> None:
         """Bring the copies back as backward reaches the region, until it is done with them."""
         if not self._here:
-            for offload in filter(None, [self, self._previous and self._previous()]):
-                for copy in offload._copies:
-                    copy.prefetch()
+            previous = None if self._previous is None else self._previous()
+            for copy in self._copies + ([] if previous is None else previous._copies):
+                copy.prefetch()
             self._here = [copy.load() for copy in self._copies]
             if internals.in_backward():
-                this = weakref.ref(self)  # or the copies would last until backward ends
-                internals.after_backward(lambda: (alive := this()) and alive._here.clear())
+                internals.after_backward(functools.partial(_leave, weakref.ref(self)))
 
     def _send(self, storage: UntypedStorage, tensor: Tensor | None) -> _HostCopy | None:
         if id(storage) in self._weights or (tensor is not None and is_weight(tensor)):
@@ -229,6 +228,11 @@ class Links(dict[torch.device, Link | None]):
 def forget_copy(storage: UntypedStorage) -> None:
     """The storage is about to be written, perhaps in a way that its version will not show."""
     vars(storage).pop(_MARK, None)
+
+
+def _leave(offload: "weakref.ref[Offload]") -> None:
+    if (alive := offload()) is not None:
+        alive._here = []
 
 
 def _offload_before(inputs: Iterable[Tensor]) -> "weakref.ref[Offload] | None":
