@@ -43,7 +43,7 @@ def planning_seconds(depth: int) -> float:
     return sum(
         timing[3]
         for (file, _, name), timing in pstats.Stats(profile).stats.items()
-        if file.endswith("planning.py") and name in ("rank_options", "plan")
+        if file.endswith("planner.py") and name in ("rank_options", "plan")
     )
 
 
