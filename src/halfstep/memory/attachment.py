@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from halfstep import errors, internals
 from halfstep.changes import Changes
 from halfstep.internals import fsdp
 from halfstep.memory.budget import Budget, Entry, Footprint
@@ -63,6 +64,12 @@ class MemoryAttachment:
     def watch_backward(self, loss: Tensor, retained: bool, stack: ExitStack) -> None:
         """Have the budget and the survey follow a backward, until `stack` closes."""
         budget = self.budget
+        if budget is not None and not budget.has_met_a_pass and internals.has_compiled():
+            budget.has_met_a_pass = True
+            errors.warn(
+                "A memory budget cannot measure a compiled model. Every region is recomputed, as "
+                "with memory='min', and the limit is not checked. Say memory='min' to accept that.",
+            )
         context = nullcontext() if budget is None else budget.backward(loss, retained)
         plan = None if budget is None else budget.planned_peak
         stack.enter_context(self.survey.around(context, loss, plan))

@@ -167,7 +167,7 @@ class Budget:
         self.limit, self._device, self._footprint = limit, device, footprint
         self._profiles: list[_Profile] = []
         self.measurements = 0
-        self._has_met_a_pass = False
+        self.has_met_a_pass = False
         self._pass: _Pass | None = None
         self._is_inside = False  # a call of a model or a region
         self._followed: tuple[_Profile, planner.Plan, Footprint] | None = None
@@ -176,7 +176,7 @@ class Budget:
         """Run a model or a region as a part of the current pass."""
         if not can_record() or self._is_inside or internals.in_backward():
             return forward(*args, **kwargs)
-        self._has_met_a_pass = True
+        self.has_met_a_pass = True
         with storages.unobserved():
             inputs = tensors_in((args, kwargs))
             shapes = tuple(tuple(tensor.shape) for tensor in inputs if not tensor.is_nested)
@@ -219,8 +219,7 @@ class Budget:
         if key not in profile.plans:
             if len(profile.plans) > 4:
                 profile.plans.clear()
-            calls = list(profile.calls.values())
-            profile.plans[key] = planner.plan(calls, peaks, self.limit - fixed)
+            profile.plans[key] = planner.plan([*profile.calls.values()], peaks, self.limit - fixed)
         return profile.plans[key]
 
     def wants_timings(self) -> bool:
@@ -267,12 +266,6 @@ class Budget:
     def backward(self, loss: Tensor, retained: bool) -> Iterator[None]:
         """The context for the backward that ends the pass."""
         current, self._pass, self._followed = self._pass, None, None
-        if not self._has_met_a_pass and internals.has_compiled():
-            self._has_met_a_pass = True
-            errors.warn(
-                "A memory budget cannot measure a compiled model. Every region is recomputed, as "
-                "with memory='min', and the limit is not checked. Say memory='min' to accept that.",
-            )
         if current is None:
             yield
             return
