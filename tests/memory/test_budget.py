@@ -101,9 +101,9 @@ def test_an_impossible_budget_names_the_least_that_will_do(optimizer):
         run.step()
     assert_same(run.export(), before["models"][0])
     assert all(weight.grad is None for weight in model.parameters())
-    least = re.search(r"at least ([\d.]+)(\w+)\.", str(refusal.value))
+    least = re.search(r"at least ([\d.]+) (\w+)\.", str(refusal.value))
     size = float(least[1]) * {"KiB": 2**10, "MiB": MIB}[least[2]]
-    peak, _ = peak_and_weights(plain, optimizer=optimizer, memory=least[1] + least[2])
+    peak, _ = peak_and_weights(plain, optimizer=optimizer, memory=f"{least[1]} {least[2]}")
     assert 0.8 * size < peak <= size
 
 
@@ -150,6 +150,16 @@ def test_a_bare_backward_is_told_that_it_plans_nothing():
     loss_of(model, 16).backward()
     with pytest.warns(UserWarning, match="run.backward"):
         run.step()
+
+
+def test_a_compiled_model_is_told_at_the_users_line_that_it_is_not_measured():
+    model = Block(8)
+    optimizer = torch.optim.SGD(model.parameters())
+    run = halfstep.prepare(model, optimizer, precision="fp32", memory="1GiB")
+    loss = torch.compile(model, backend="aot_eager")(torch.randn(4, 8)).sum()
+    with pytest.warns(UserWarning, match="cannot measure a compiled model") as caught:
+        run.backward(loss)
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize("memory", ["min", "1GiB"])
