@@ -222,6 +222,7 @@ def test_a_prepared_model_and_its_optimizer_can_be_prepared_again():
         *(f"recomputed{how}" for how in ("", "_offload", "_own_forward", "_wrapped")),
         *(f"{library}{how}" for library in ("fairseq", "fairscale") for how in ("", "_offload")),
         "prepared_recomputed",
+        "later_recomputed",
     ],
 )
 def test_a_recomputed_model_still_recomputes(name):
@@ -246,7 +247,9 @@ def test_an_o1_model_trains(name, dtype):
     assert_learns_like(model, p.net())
 
 
-@pytest.mark.parametrize("name", ["o2", "o3", "o2_recomputed", "o2_then_recomputed"])
+@pytest.mark.parametrize(
+    "name", ["o2", "o3", "o2_recomputed", "o2_then_recomputed", "later_o2_recomputed"]
+)
 def test_a_converted_apex_model_keeps_its_casts_and_hooks(name):
     model, plain = load(f"apex_{name}"), p.norm_net() if name == "o2" else p.net()
     assert model[0].weight.dtype is torch.float16
@@ -373,13 +376,24 @@ def test_a_record_has_its_values_and_shows_them(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "scale"), [("trainer_precision", 32), ("trainer_precision_after_fit", 256)]
+    ("name", "scale"),
+    [
+        ("trainer_precision", 32),
+        ("trainer_precision_after_fit", 256),
+        ("later_trainer_precision", 32),
+    ],
 )
 def test_a_trainer_plugin_keeps_its_options(name, scale):
     plugin = load(name)
     task = p.fit(plugin, len(p.BEFORE))
     assert task.dtypes == {torch.float16} and plugin.scaler.get_scale() == scale
     assert_close(p.flat(task.parameters()), in_stock_fp32(p.adamw, p.BEFORE, clip_norm=0.5))
+
+
+def test_a_later_pickle_of_an_optimizer_goes_on_like_stock_fp32():
+    model, optimizer = load("later_adamw")
+    p.plain_steps(model, optimizer, p.AFTER)
+    assert_close(p.flat(model.parameters()), in_stock_fp32(p.adamw, ALL))
 
 
 def test_a_trainer_checkpoint_resumes():
