@@ -23,7 +23,7 @@ if __name__ == "__main__":
     with p.amp_initialized(model, p.sgd(model), opt_level="O2"):
         save("apex_later_o2_recomputed", model)
     model = p.linear()
-    optimizer = p.OWN["adamw"][0](model, "exact")
+    optimizer = p.OWN["adamw"][0](model, state="exact")
     p.plain_steps(model, optimizer, p.BEFORE)
     save("later_adamw", (model, optimizer))
     options = {"memory": "min", "clip_norm": 0.5}
