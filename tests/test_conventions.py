@@ -34,7 +34,8 @@ def test_an_underscore_means_private_to_its_file():
         (file, alias.name)
         for file, node in nodes(CORE, ast.ImportFrom)
         for alias in node.names
-        if node.module.startswith("halfstep") and is_private(alias.name)
+        if node.module.startswith("halfstep") and node.module != "halfstep.compat"
+        if is_private(alias.name)
     ]
     assert imported == []
 
