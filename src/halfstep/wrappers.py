@@ -22,6 +22,7 @@ L = TypeVar("L", bound="Layer")
 class Order(enum.IntEnum):
     """Where a layer runs, from the outermost in. When it was added plays no part."""
 
+    SIGNALS = enum.auto()
     PROBE = enum.auto()  # `diagnose` reads what the caller gets
     DDP = enum.auto()
     BUFFERS = enum.auto()  # outside the region: a compiled checkpoint may have no side effects

@@ -226,6 +226,31 @@ def case_an_error_on_one_rank_reaches_the_others(rank):
     assert from_all_ranks(rank) == [0, 1]
 
 
+def case_an_error_in_one_ranks_update_never_lets_them_drift(rank):
+    run, model = replicated("bf16", rank)
+    group = run._given[1].param_groups[0]
+    rate, group["lr"] = group["lr"], torch.nan if rank else group["lr"]
+    with pytest.raises(Exception, match="not finite" if rank else "Another rank"):
+        accumulate(run, model, 0, 1)
+    group["lr"] = rate
+    assert accumulate(run, model, 1, 1).applied
+    assert_same_on_all_ranks(run.export())
+
+    def refuse(*_):
+        if rank:
+            raise MemoryError
+
+    saved, hook = run.state_dict(), run._given[1].register_step_pre_hook(refuse)
+    with pytest.raises(MemoryError) if rank else nullcontext():
+        accumulate(run, model, 2, 1)
+    hook.remove()
+    with pytest.raises(RuntimeError, match=r"run\.load" if rank else "Another rank"):
+        accumulate(run, model, 3, 1)
+    run.load_state_dict(saved)
+    assert accumulate(run, model, 2, 1).applied
+    assert_same_on_all_ranks(run.export())
+
+
 def case_wrong_set_ups_are_refused(rank):
     right_form = r"then `model = DistributedDataParallel\(model\)`"
     wrapped = DDP(Net())

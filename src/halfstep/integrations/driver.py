@@ -60,6 +60,7 @@ class Driver:
             )
         engine.add_models(models, [o for o in optimizers if not engine.bound(o)], training=True)
         self._engine = engine
+        engine.outsiders.knows_all_optimizers = False  # a trainer brings each when it steps it
         self._options = self._options._replace(scaler=engine.scaler)  # it outlives this engine
 
     def bind(self, optimizer: Optimizer) -> None:

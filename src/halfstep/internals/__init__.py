@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -25,6 +25,7 @@ SAVE_METHOD = "_save_to_state_dict"
 CONVERT_METHOD = "_apply"
 CALL_METHOD = "_call_impl"
 REPLICATE_METHOD = "_replicate_for_data_parallel"
+ASKED_BY_ORTHOGONAL = "is_complex"  # the method of a weight that `orthogonal()` calls first
 ASSIGN_FLAG = "assign_to_params_buffers"
 COMPILED_CHECKPOINT = "tag_activation_checkpoint"  # the name under which it meets a function mode
 
@@ -135,6 +136,22 @@ def version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:  # an inference tensor counts nothing
         return 0
+
+
+def mark_unwritten(tensor: Tensor) -> bool:
+    """Make its storage copy-on-write, which any write ends. Nothing is ever copied."""
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:  # a mapped file, or shared memory
+        return False
+    return True
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Since `mark_unwritten`, or whether its address was taken. It removes the mark."""
+    marked = _C._is_cow_tensor(tensor)
+    tensor.data_ptr()
+    return not marked
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -331,6 +348,20 @@ def untransformed_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply
 
 
+def is_called_by_parametrization() -> bool:
+    """Whether torch's parametrizations have called the caller. They offer no hook."""
+    return sys._getframe(2).f_globals.get("__name__") == "torch.nn.utils.parametrizations"
+
+
+def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """The live tables of its parameters and its children."""
+    return module._parameters, module._modules
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     """Unlike `named_parameters`, with every name of a tied parameter."""
     return {name: value for name, value in module._parameters.items() if value is not None}
@@ -350,8 +381,9 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return any(".fsdp." not in str(getattr(hook, "__module__", "")) for hook in hooks)
 
 
-def gradient_hooks(tensor: Tensor) -> Sequence[object]:
-    return list((tensor._backward_hooks or {}).values())
+def gradient_hook_table(tensor: Tensor) -> dict[int, Any]:
+    """The live one, which autograd reads at each call."""
+    return tensor._backward_hooks or {}
 
 
 def needs_stock_operations() -> bool:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial, update_wrapper
 from typing import Any
 
 from torch import Tensor
@@ -10,16 +11,17 @@ from torch.optim import Optimizer
 
 from halfstep.changes import Changes
 from halfstep.internals import optim as optim_internals
+from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
 from halfstep.kernels.rules import Rule
-from halfstep.optim.fallback import SwappedMasters, moment_bytes
+from halfstep.optim.fallback import FiniteWatch, StateWatch, SwappedMasters, moment_bytes
 from halfstep.optim.fused import FusedUpdate, check_compact, compact_refusal, rule_of, weights_of
 from halfstep.optim.optimizers import hooks_of, set_hooks
 from halfstep.optim.state_dict import StateDictHooks, carries_extra
 from halfstep.tensors import overlapping, tensors_in
 from halfstep.weights.moments import check_packed
 from halfstep.weights.rollback import undone_on_error
-from halfstep.weights.state import ParameterState, States
+from halfstep.weights.state import ParameterState, States, holding_masters
 
 
 def state_holder(optimizer: Optimizer) -> Optimizer:
@@ -89,6 +91,21 @@ def take_over(optimizer: Optimizer, states: States, changes: Changes) -> None:
     changes.add(undo=undo)
 
 
+def _editing_methods(optimizer: Optimizer) -> list[str]:
+    """Those that may move weights outside `step`, as a schedule-free optimizer's `eval` does."""
+    names = []
+    for name in set(dir(type(optimizer))) - set(dir(Optimizer)) - set(vars(optimizer)):
+        method = inspect.getattr_static(optimizer, name)
+        code = getattr(inspect.unwrap(method), "__code__", None)
+        if inspect.isfunction(method) and code is not None:
+            # One that is a step of its own needs the gradients, and would be shown none.
+            steps = not {"grad", "zero_grad", "step"}.isdisjoint(code.co_names)
+            writes = not {"copy_", "lerp_", "add_", "sub_", "mul_"}.isdisjoint(code.co_names)
+            if name in ("train", "eval") or (writes and not steps and "params" in code.co_consts):
+                names.append(name)
+    return names
+
+
 class BoundOptimizer:
     """Steps one of the user's optimizers, and refuses a direct `step()` meanwhile.
 
@@ -126,6 +143,15 @@ class BoundOptimizer:
             self._hooks.attach(holder)
         set_hooks(self.optimizer, self._hooks)
         self._hooks.adopt(holder)
+        for name in _editing_methods(self.optimizer):
+            self._handles.add(partial(vars(self.optimizer).pop, name, None))
+            method = getattr(self.optimizer, name)
+            setattr(self.optimizer, name, update_wrapper(partial(self._on_masters, method), method))
+
+    def _on_masters(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        states = map(self._states.__getitem__, weights_of(self.optimizer))
+        with uninterrupted(), holding_masters(states):
+            return method(*args, **kwargs)
 
     def release(self) -> None:
         """Leave the optimizer as it is outside a run. A second call does nothing."""
@@ -178,21 +204,59 @@ class BoundOptimizer:
             return None
         return FusedUpdate(self.optimizer, self.rule, self._states, self._aliased)
 
-    def step_own_code(self, plan: FusedUpdate | None, multiplier: Tensor, applied: Tensor) -> None:
-        if (plan is None or plan.left_over) and applied:
-            with SwappedMasters(self.local.optimizer, self._states) as swapped:
-                swapped.show(multiplier, None if plan is None else plan.left_over)
+    def step_own_code(
+        self,
+        plan: FusedUpdate | None,
+        kernels: Kernels,
+        multiplier: Tensor,
+        scale: Tensor | None,
+        begun: list[object],
+    ) -> bool:
+        """Adds itself to `begun`, unless it fails before it has changed anything.
+
+        Returns whether the optimizer replaced or edited the gradients.
+        """
+        local = self.local.optimizer
+        with SwappedMasters(local, self._states) as swapped:
+            swapped.show(multiplier, scale, None if plan is None else plan.left_over)
+            weights = FiniteWatch(self.local.weights, self._states, kernels)
+            state = StateWatch(state_holder(local))
+            begun.append(self)
+            try:
                 self.local.call_step()
+            except BaseException:
+                if weights.is_unchanged() and state.take_back():
+                    begun.pop()
+                raise
+            weights.check(self.optimizer)  # before the masters are written
+            return swapped.were_edited()
 
     def step_fused(
-        self, plan: FusedUpdate | None, kernels: Kernels, multiplier: Tensor, applied: Tensor
+        self,
+        plan: FusedUpdate | None,
+        kernels: Kernels,
+        multiplier: Tensor,
+        applied: Tensor,
+        norm: Tensor,
     ) -> None:
-        if plan is not None:
-            plan.apply(kernels, multiplier, applied)
-            optim_internals.mark_stepped(self.optimizer)
+        if plan is None:
+            return
+        watch, hooks = None, self.local._hooks
+        # Reading a GPU's norm would make the host wait.
+        if hooks.is_new or not plan.is_tame(norm.item() if norm.is_cpu else 1.0):
+            watch = FiniteWatch(self.local.weights, self._states, kernels)
+        plan.apply(kernels, multiplier, applied)
+        optim_internals.mark_stepped(self.optimizer)
+        if watch is not None:
+            watch.check(self.optimizer)
+            hooks.is_new = hooks.is_new and not applied
 
     def step_with_closure(
-        self, evaluate: Callable[[bool], tuple[Any, Tensor]], multiplier: Tensor
+        self,
+        evaluate: Callable[[bool], tuple[Any, Tensor]],
+        kernels: Kernels,
+        multiplier: Tensor,
+        scale: Callable[[], Tensor | None],
     ) -> None:
         """`evaluate(afresh)` returns the loss and the multiplier of the gradients that it leaves.
 
@@ -208,15 +272,17 @@ class BoundOptimizer:
             self._stepping = False
             loss, latest = evaluate(afresh)
             self._stepping = True
-            swapped.show(latest)
+            swapped.show(latest, scale())
             return loss
 
         extras = [self._states[w].ensure_master() for w in self.weights if w.requires_grad]
         held = [*self.weights, *(extra for extra in extras if extra is not None)]
         swapped = SwappedMasters(self.optimizer, self._states)
         with undone_on_error(self.optimizer, held), swapped:
-            swapped.show(multiplier)
+            swapped.show(multiplier, scale())
+            watch = FiniteWatch(self.weights, self._states, kernels)
             self.call_step(closure=closure)
+            watch.check(self.optimizer)
 
     def call_step(self, **arguments: Any) -> None:
         self._stepping = True

@@ -64,6 +64,8 @@ class FusedUpdate:
     ) -> None:
         self._optimizer, self._states = optimizer, states
         self._groups: list[tuple[Rule, list[tuple[Tensor, Tensor]]]] = []
+        self._ready: list[tuple[Rule, list[Slot]]] = []
+        self._earlier: list[tuple[Tensor, Any]] = []  # what new entries have replaced
         self.left_over: list[Tensor] = []
         for group in optimizer.param_groups:
             rule, served = kind.from_group(group), []
@@ -88,20 +90,24 @@ class FusedUpdate:
             raise ValueError(f"This optimizer has only the fused update, but {cause}, or is fp64.")
         self.left_over.append(weight)
 
+    def allocate(self) -> None:
+        """Make and check all the state that the kernels need. `close` must follow."""
+        self._ready = [launch for group in self._groups for launch in self._launches(*group)]
+
+    def is_tame(self, norm: float) -> bool:
+        return all(rule.is_tame(norm) for rule, _ in self._groups)
+
     def apply(self, kernels: Kernels, multiplier: Tensor, applied: Tensor) -> None:
-        # A skipped first step must leave no state behind, which is worth one wait for a device.
-        if (applied.is_cpu or self._creates_state()) and not applied:
-            return
-        for rule, slots in [launch for group in self._groups for launch in self._launches(*group)]:
+        for rule, slots in self._ready:
             kernels.update(rule, slots, multiplier, applied)
 
-    def _creates_state(self) -> bool:
-        return any(
-            not has_moments(self._optimizer.state.get(weight, {}), rule.kept()[0])
-            for rule, served in self._groups
-            if rule.kept()
-            for weight, _ in served
-        )
+    def close(self, applied: Tensor | None) -> None:
+        """A first step that failed or was skipped leaves no state. That is worth one wait."""
+        for weight, entry in self._earlier if self._earlier and not applied else ():
+            if entry is None:
+                self._optimizer.state.pop(weight, None)
+            else:
+                self._optimizer.state[weight] = entry
 
     def _launches(
         self, rule: Rule, served: list[tuple[Tensor, Tensor]]
@@ -115,8 +121,13 @@ class FusedUpdate:
             state = self._states[weight]
             if state.compact and not seeds:
                 seeds = {id(each): i for i, each in enumerate(weights_of(self._optimizer))}
-            entry = entries[weight] if kept or counted or state.compact else {}
-            first = bool(kept) and not has_moments(entry, kept[0])
+            entry = entries.get(weight)
+            first = bool(kept) and not (entry and has_moments(entry, kept[0]))
+            if first or (entry is None and (counted or state.compact)):
+                self._earlier.append((weight, entry))
+                entry = entries[weight] = dict(entry or {})
+            elif entry is None:
+                entry = {}
             seed = seeds[id(weight)] if state.compact else None
             alike[first, state.compact].append(state.slot(grad, entry, rule, counted, seed))
         return [

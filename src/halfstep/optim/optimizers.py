@@ -9,6 +9,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from halfstep import errors
 from halfstep.internals.optim import without_hooks
+from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
 from halfstep.kernels.rules import Rule, adam, sgd
 from halfstep.optim.fallback import SwappedMasters
@@ -73,13 +74,17 @@ class Fused(Optimizer):
             hooks.claim_masters()
             hooks.unclaimed = {}
         one = torch.ones((), dtype=torch.float32, device=weights[0].device)
-        with torch.no_grad():
-            update = FusedUpdate(self, self.rule, hooks.states, self._aliased[1])
-            if update.left_over:
-                with SwappedMasters(self, hooks.states) as swapped:
-                    swapped.show(one, update.left_over)
-                    without_hooks(super().step)(self)
-            update.apply(self._kernels, one, one.bool())
+        with torch.no_grad(), uninterrupted():
+            update, applied = FusedUpdate(self, self.rule, hooks.states, self._aliased[1]), None
+            try:
+                update.allocate()
+                if update.left_over:
+                    with SwappedMasters(self, hooks.states) as swapped:
+                        swapped.show(one, None, update.left_over)
+                        without_hooks(super().step)(self)
+                update.apply(self._kernels, one, applied := one.bool())
+            finally:
+                update.close(applied)
         hooks.states.forget_loads()
         return loss
 

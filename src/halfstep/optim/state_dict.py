@@ -30,12 +30,13 @@ class StateDictHooks:
     Attributes:
         unclaimed: The extras last loaded, for an optimizer that steps alone, where nothing sees
             the model being loaded after it. None in a run.
+        is_new: Whether no update has yet shown that the state gives finite weights.
     """
 
     def __init__(self, states: States, rule: moments.Kind = None, compact: bool = False) -> None:
         self.states, self.rule, self.compact = states, rule, compact
         self.unclaimed: dict[Tensor, SavedExtra] | None = None
-        self._with_masters = True
+        self.is_new = self._with_masters = True
         self._loading: list[tuple[Tensor, Any, SavedExtra | None]] = []
         self._handles: list[Any] = []
 
@@ -117,7 +118,7 @@ class StateDictHooks:
         return {**state_dict, "state": state}
 
     def _after_load(self, optimizer: Optimizer) -> None:
-        loading, self._loading = self._loading, []
+        loading, self._loading, self.is_new = self._loading, [], True
         for weight, entry, saved in loading:
             if self.compact:
                 self.states[weight].make_compact()

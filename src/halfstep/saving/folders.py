@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from halfstep import devices
 from halfstep.internals import fsdp
+from halfstep.interrupts import uninterrupted
 from halfstep.ranks.agreement import share
 from halfstep.ranks.fsdp import ShardState
 from halfstep.saving import files, snapshot
@@ -34,6 +35,7 @@ def save(engine: Engine, path: files.PathLike, extra: Any) -> None:
     split: dict[str, Tensor] = {}
 
     def write_own() -> None:
+        engine.check_whole()
         if engine.gradients.present():
             raise RuntimeError("A sharded run is saved between steps. Call run.step() first.")
         own = {**_collect(engine, split), "extra": extra}
@@ -58,7 +60,8 @@ def load(engine: Engine, path: files.PathLike) -> Any:
     states = _states(engine)
     split = {key: _spread_blank(states[name]) for key, name in own["split"].items()}
     dcp.load(split, checkpoint_id=folder)  # type: ignore[attr-defined]
-    _restore(engine, own, {key: fsdp.local(value) for key, value in split.items()}, same_layout)
+    with uninterrupted(), engine.current.replacing():
+        _restore(engine, own, {key: fsdp.local(value) for key, value in split.items()}, same_layout)
     return own["extra"]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from halfstep import devices, errors
+from halfstep.interrupts import uninterrupted
 from halfstep.kernels.formats import COMPACT_EXTRA
 from halfstep.scaling.scaler import scale_of
 from halfstep.stepping import Engine
@@ -38,6 +39,8 @@ def _as_saved(state: ParameterState) -> Tensor:
 
 
 def export(engine: Engine) -> list[dict[str, Any]]:
+    engine.current.check_not_torn()
+    engine.edits.check(everything=True)
     states = [model_state(engine, model, lambda state: state.whole()) for model in engine.models]
     return independent(states, Tensor.clone)
 
@@ -50,6 +53,8 @@ def independent(state: Any, duplicate: Callable[[Tensor], Tensor]) -> Any:
 
 def collect(engine: Engine) -> dict[str, Any]:
     """The result shares memory with the run."""
+    engine.check_whole()
+    engine.edits.check(everything=True)
     states, step = engine.states, engine.current
     names, outside = _names(engine)
     state = {
@@ -58,6 +63,7 @@ def collect(engine: Engine) -> dict[str, Any]:
         "models": [model_state(engine, m, _as_saved) for m in engine.models],
         "remainders": [_remainders(engine, model) for model in engine.models],
         "masters": [n for w, n in names.items() if states[w].extra() is not None],
+        "widened": [n for w, n in names.items() if states[w].stays_wide],
         "outside": {names[weight]: states[weight].read() for weight in outside},
         "optimizers": [
             {**describe(bound.optimizer, names), "state": bound.state_dict()}
@@ -96,16 +102,21 @@ def restore(engine: Engine, state: Any) -> None:
     # Others' code may still refuse. Loading replaces objects, so going back needs no copies.
     earlier = [bound.state_dict() for bound in engine.optimizers]
     earlier += [copy.copy(scheduler.state_dict()) for scheduler in engine.schedulers]
-    try:
-        for holder, part in zip(holders, incoming, strict=True):
-            holder.load_state_dict(copy.deepcopy(part))
-        _load_scaler(engine, state["scaler"])
-    except BaseException:
-        for holder, part in zip(holders, earlier, strict=True):
-            holder.load_state_dict(part)
-        raise
-    _load_tensors(engine, state)
-    devices.set_random_state(state["random"])
+    with uninterrupted():
+        scale = scale_of(engine.scaler)
+        earlier_scale = scale.state_dict()
+        try:
+            for holder, part in zip(holders, incoming, strict=True):
+                holder.load_state_dict(copy.deepcopy(part))
+            _load_scaler(engine, state["scaler"])
+        except BaseException:
+            for holder, part in zip(holders, earlier, strict=True):
+                holder.load_state_dict(part)
+            scale.set(**earlier_scale)
+            raise
+        with engine.current.replacing():
+            _load_tensors(engine, state)
+            devices.set_random_state(state["random"])
 
 
 def _load_scaler(engine: Engine, saved: Mapping[str, Any]) -> None:
@@ -116,6 +127,8 @@ def _load_scaler(engine: Engine, saved: Mapping[str, Any]) -> None:
 def _load_tensors(engine: Engine, state: Mapping[str, Any]) -> None:
     states = engine.states
     by_name = {name: weight for weight, name in _names(engine)[0].items()}
+    for name in state.get("widened", ()):
+        states[by_name[name]].widen()
     for name in state["masters"] if engine.optimizers else ():
         states[by_name[name]].ensure_master()  # it may have been unfrozen since `prepare`
     for model, weights in zip(engine.models, state["models"], strict=True):
@@ -197,7 +210,9 @@ def _check_fit(engine: Engine, state: Mapping[str, Any]) -> None:
         _check_class("scheduler", type(scheduler).__name__, saved["class"])
     step = state["unfinished_step"]
     missing = {"gradients", "overflows", "scale", "unscaled", "statistics"} - step.keys()
-    unknown = {*state["masters"], *step["gradients"]} - set(names.values())
+    unknown = {*state["masters"], *state.get("widened", ()), *step["gradients"]} - set(
+        names.values()
+    )
     missing |= {"enabled", "state"} - state["scaler"].keys()
     if missing or state["random"].keys() != devices.random_state().keys():
         raise KeyError(*missing or ["random"])

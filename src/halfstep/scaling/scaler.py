@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import errors
+from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
 from halfstep.scaling.schedule import Scale
 from halfstep.tensors import map_nested
@@ -232,13 +233,13 @@ class LossScaler:
                 "`scaler.scale(loss).backward()` first."
             )
         inverse = inverse_of(self._core.value)
-        with torch.no_grad():
+        with torch.no_grad(), uninterrupted():
             for weight in named:
                 grad = weight.grad
                 multiply = times if grad.layout is torch.strided else true_gradient
                 weight.grad = multiply(grad, inverse, reuse=True).to(grad.dtype)
             squares = self._kernels.sum_squares([real_values(weight.grad) for weight in named])
-        self._checked[optimizer] = (list(named.values()), squares)
+            self._checked[optimizer] = (list(named.values()), squares)
         return squares
 
     def _step_with(

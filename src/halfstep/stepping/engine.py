@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from halfstep import errors
+from halfstep import errors, internals
 from halfstep.changes import Changes
 from halfstep.internals import fsdp
+from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
 from halfstep.memory.budget import Footprint
 from halfstep.optim.binding import BoundOptimizer, check_steppable, keeps_compact, take_over
@@ -25,13 +26,24 @@ from halfstep.scaling.history import ScaleHistory
 from halfstep.scaling.scaler import SCALED, scale_of
 from halfstep.stepping import footprint
 from halfstep.stepping.buffers import Buffers
+from halfstep.stepping.bypasses import Bypasses
+from halfstep.stepping.edits import EditWatch
 from halfstep.stepping.models import ModelGroup, Options
+from halfstep.stepping.outsiders import Outsiders
 from halfstep.stepping.schedulers import Schedulers
 from halfstep.stepping.sharded import ShardedOptimizer
-from halfstep.stepping.state import Phase, StepState, plain_arithmetic, stamp
+from halfstep.stepping.state import (
+    HoldsSignals,
+    Phase,
+    RefusesIfTorn,
+    StepState,
+    plain_arithmetic,
+    stamp,
+)
 from halfstep.tensors import HALF
 from halfstep.weights.gradients import Gradients, inverse_of, is_watched, true_gradient
 from halfstep.weights.state import States, sum_in
+from halfstep.wrappers import has_forward
 
 
 class Engine:
@@ -50,6 +62,8 @@ class Engine:
         self.kernels, self.gradients, self.ranks = Kernels(), Gradients(), Ranks()
         self.replicas = Replicas(self.ranks, self.gradients)
         self.buffers, self.history = Buffers(self.current, self.kernels), ScaleHistory()
+        self.edits, self.outsiders = EditWatch(self.states), Outsiders(self.gradients)
+        self.bypasses = Bypasses(self.gradients)
         self.groups: list[ModelGroup] = []
         self.shards: Shards | None = None
         self.optimizers: list[BoundOptimizer] = []
@@ -93,12 +107,20 @@ class Engine:
             if training:
                 self.buffers.attach(models, changes)
             self.replicas.attach(models, changes)
+            self.edits.attach(models, changes, training=training)
+            self.outsiders.attach(models, changes)
+            for model in models:
+                if not isinstance(model, torch.jit.ScriptModule):
+                    changes.wrap(model, RefusesIfTorn(self.current), internals.SAVE_METHOD)
+                    if has_forward(model) and (group.casts.casts or group.memory.setting):
+                        changes.wrap(model, HoldsSignals())
             if group.shards.weights:
                 self.shards = group.shards
                 group.shards.enlist(self.ranks, self.gradients, changes)
                 self._share_scale(self.ranks.groups)
             for optimizer in optimizers:
                 self._bind(optimizer, optimizer in group.compact)
+            changes.add(undo=partial(setattr, self, "groups", list(self.groups)))
             self.groups.append(group)
             self._unchecked += models
 
@@ -127,11 +149,36 @@ class Engine:
 
     def detach(self) -> None:
         """Leave the models and optimizers plain, and any gradients true."""
-        with plain_arithmetic():
+        current = self.current
+        if current.phase is Phase.TORN and current.failed_call != "detach":
+            errors.warn(
+                f"run.{current.failed_call}() failed halfway, so the model that is handed back "
+                "holds a mixture of old and new weights. Load the last checkpoint."
+            )
+        with uninterrupted(), plain_arithmetic():
+            self.edits.check(everything=True)
+            if current.phase in (Phase.SPOILED, Phase.TORN):
+                self.clear()
             self._unscale()
-        self._changes.detach()
-        self.replicas.detach()
-        self.detached = True
+            try:
+                self._changes.detach()
+                self.replicas.detach()
+            except BaseException:
+                current.fail(Phase.TORN, "detach")
+                raise
+            self.detached = True
+
+    def check_whole(self) -> None:
+        """Refuse to go on from, or to save, what a failure has left half changed."""
+        self.current.check_not_torn()
+        if self.current.phase is Phase.SPOILED:
+            if self.gradients.nonzero(self.gradients.watched):
+                raise RuntimeError(
+                    f"run.{self.current.failed_call}() failed when it had changed part of the "
+                    "gradients, so they are no longer those of whole batches. Discard them with "
+                    "model.zero_grad(), and start the step again. The weights are unharmed."
+                )
+            self.clear()
 
     def refresh(self) -> None:
         """Take in parameters that have joined an optimizer."""
@@ -162,10 +209,38 @@ class Engine:
         create_graph: bool = False,
         inputs: Any = None,
     ) -> None:
+        """If it raises, the gradients are as they were, or complete, or the phase is SPOILED."""
         self._check_loss(loss)
-        current, first, scale = self.current, self.groups[0], scale_of(self.scaler)
+        current, gradients, earlier, complete = self.current, self.gradients, None, False
+        try:
+            with uninterrupted():
+                self._before_backward()
+                before = current.phase, current.scale, current.stamps
+                # DDP and FSDP move gradients where our hooks do not see it.
+                earlier, gradients.added = gradients.present(), bool(self.ranks.groups)
+                self._backward(loss, (gradient, retain_graph, create_graph, inputs))
+                complete = True
+        except BaseException:
+            if earlier is not None and not (complete and self.ranks.groups):
+                if self.shards is not None:  # it holds gradients and buffers of its own
+                    current.fail(Phase.TORN, "backward")
+                elif gradients.take_back(earlier):
+                    current.phase, current.scale, current.stamps = before
+                elif not complete:
+                    current.fail(Phase.SPOILED, "backward")
+            raise
+        if (refusal := self.groups[0].memory.refusal()) is not None:
+            self.discard()
+            current.refusal = refusal
+            if not self.ranks.groups:  # else the others would wait for this rank for ever
+                raise refusal
+
+    def _before_backward(self) -> None:
+        # A torn rank refuses in its step, where the others hear of it and do not wait.
+        if not (self.ranks.groups and self.current.phase is Phase.TORN):
+            self.check_whole()
         self._catch_up()
-        if current.phase is Phase.UNSCALED:
+        if self.current.phase is Phase.UNSCALED:
             if self.gradients.nonzero(self.gradients.watched):
                 raise RuntimeError(
                     "run.backward() came after run.unscale(), and would add scaled gradients to "
@@ -174,13 +249,19 @@ class Engine:
                 )
             self.clear()
         self.check_origin()
+
+    def _backward(self, loss: Tensor, arguments: tuple[Any, ...]) -> None:
+        current, first, scale = self.current, self.groups[0], scale_of(self.scaler)
         if current.phase is Phase.IDLE:  # a copy: the scaler may be shared, and move on meanwhile
             current.enter(Phase.ACCUMULATING, scale.value.clone() if scale.enabled else None)
         if not self.ranks.groups:
             current.refusal = None
         with ExitStack() as stack:
+            _, retain_graph, create_graph, _ = arguments
             retained = create_graph if retain_graph is None else retain_graph
             first.memory.watch_backward(loss, retained, stack)
+            if current.scale is not None:
+                self.bypasses.watch_backward(loss, current.scale, stack)
             if self.ranks.groups:
                 stack.enter_context(self.replicas.reducing())
             relays = self.shards.before_backward() if self.shards else frozenset()
@@ -189,15 +270,10 @@ class Engine:
                 current.scale,
                 first.casts.for_backward(),
                 relays if first.casts.casts or current.scale is not None else None,
-                (gradient, retain_graph, create_graph, inputs),
+                arguments,
             )
         if current.scale is not None:
             current.stamps = {weight: stamp(weight.grad) for weight in self.gradients.present()}
-        if (refusal := first.memory.refusal()) is not None:
-            self.discard()
-            current.refusal = refusal
-            if not self.ranks.groups:  # else the others would wait for this rank for ever
-                raise refusal
 
     def _check_loss(self, loss: Any) -> None:
         if not isinstance(loss, Tensor):
@@ -239,18 +315,28 @@ class Engine:
         gradients.stray.clear()
 
     def unscale(self) -> None:
+        self.check_whole()
         self.refresh()
         self.check_origin()
         if self.current.carried is not None and (weights := self.gradients.present()):
             with plain_arithmetic():
                 squares = self.current.measure(weights, self.kernels).squares
                 self.current.overflows = dict(zip(weights, squares * 0, strict=True))
-        self._unscale()  # with grad mode as it is: `create_graph` may have left a graph
+        with uninterrupted():
+            self._unscale()  # with grad mode as it is: `create_graph` may have left a graph
+
+    def _multiply(self, factor: Tensor) -> None:
+        try:
+            self.gradients.multiply(factor)
+        except BaseException:
+            self.current.fail(Phase.SPOILED, "unscale")
+            raise
 
     def _unscale(self) -> None:
         if self.current.carried is not None:
-            self.gradients.multiply(inverse_of(self.current.carried))
-        self.current.phase = Phase.UNSCALED
+            self._multiply(inverse_of(self.current.carried))
+        if self.current.phase is not Phase.TORN:
+            self.current.phase = Phase.UNSCALED
         for weight in self.gradients.present():
             if weight.grad.dtype in HALF:  # type: ignore[union-attr]
                 sum_in(weight, None)  # so that an edit in fp32 can be assigned
@@ -260,9 +346,10 @@ class Engine:
         """Undo `unscale` with today's scale, so that a further backward can add to what is here."""
         if self.current.phase is Phase.UNSCALED:
             scale = scale_of(self.scaler).value.clone() if self.scaler.is_enabled() else None
-            if scale is not None:
-                self.gradients.multiply(scale)
-            self.current.enter(Phase.ACCUMULATING, scale)
+            with uninterrupted():
+                if scale is not None:
+                    self._multiply(scale)
+                self.current.enter(Phase.ACCUMULATING, scale)
 
     def resume_step(self, grads: Mapping[Tensor, Tensor], scale: Any, unscaled: bool) -> None:
         """Take up a step that was saved halfway, perhaps by a run in another precision."""

@@ -3,12 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep.changes import Changes
 from halfstep.internals import fsdp
-from halfstep.kernels import Kernels
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.optim.fused import FusedUpdate, rule_of
 from halfstep.optim.optimizers import Fused
@@ -62,10 +60,8 @@ class ShardedOptimizer(BoundOptimizer):
                 part.grad = None if weight.grad is None else fsdp.local(weight.grad)
         return self.local.plan()
 
-    def step_fused(
-        self, plan: FusedUpdate | None, kernels: Kernels, multiplier: Tensor, applied: Tensor
-    ) -> None:
-        super().step_fused(plan, kernels, multiplier, applied)
+    def step_fused(self, *args: Any, **kwargs: Any) -> None:
+        super().step_fused(*args, **kwargs)
         for weight, part in zip(self.weights, self.local.weights, strict=True):
             if part is not weight:
                 part.grad = None

@@ -1,26 +1,31 @@
 """The step that is under way: its phase, its loss scale and the verdict on its gradients."""
 
 import enum
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from halfstep import internals
+from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
 from halfstep.weights.gradients import real_values
+from halfstep.wrappers import Layer, Order
 
 _CLIP_EPSILON = 1e-6  # as in `clip_grad_norm_`
 _FP32_MAX = torch.finfo(torch.float32).max
 
 
 class Phase(enum.Enum):
-    """What the run's `.grad` hold. A call that fails leaves the phase that it had reached."""
+    """What the run's `.grad` hold, and whether a failure has left it unable to go on."""
 
     IDLE = "nothing from this run"
     ACCUMULATING = "sums that carry the step's scale"
     UNSCALED = "true gradients, which the user may edit"
+    SPOILED = "part of a call that failed, which only clearing them removes"
+    TORN = "anything: the weights or the optimizer's state are half changed, until a load"
 
 
 class Verdict(NamedTuple):
@@ -49,6 +54,7 @@ class StepState:
         stamps: Each gradient's identity and version, as the last backward left it.
         buffers: By a module's position and a name: the buffer, and its value before this step.
         agreed: Whether this rank has taken part in the step's collective.
+        failed_call: The name of the one that left the phase SPOILED or TORN.
         refusal: An error that the next `step` raises, where the other ranks can hear of it.
     """
 
@@ -56,12 +62,37 @@ class StepState:
         self.buffers: dict[tuple[int, str], tuple[Tensor, Tensor]] | None = None
         self.agreed = False
         self.refusal: Exception | None = None
+        self.phase, self.failed_call = Phase.IDLE, ""
         self.enter(Phase.IDLE, None)
 
     def enter(self, phase: Phase, scale: Tensor | None) -> None:
-        self.phase, self.scale = phase, scale
+        self.phase, self.scale = Phase.TORN if self.phase is Phase.TORN else phase, scale
         self.overflows: dict[Tensor, Tensor] = {}
         self.stamps: dict[Tensor, tuple[int, int]] = {}
+
+    def fail(self, phase: Phase, call: str) -> None:
+        if self.phase is not Phase.TORN:
+            self.phase, self.failed_call = phase, call
+
+    def check_not_torn(self) -> None:
+        if self.phase is Phase.TORN:
+            cure = "Resume with run.load() from the last checkpoint."
+            if self.failed_call == "detach":
+                cure = "Call run.detach() again."
+            raise RuntimeError(
+                f"run.{self.failed_call}() failed when it had changed part of the run's state, so "
+                f"the run can neither go on nor be saved. {cure}"
+            )
+
+    @contextmanager
+    def replacing(self) -> Iterator[None]:
+        """Around the part of a load that cannot be taken back. It ends a TORN phase."""
+        self.phase = Phase.IDLE
+        try:
+            yield
+        except BaseException:
+            self.fail(Phase.TORN, "load")
+            raise
 
     @property
     def carried(self) -> Tensor | None:
@@ -83,6 +114,30 @@ class StepState:
         if self.scale is not None:  # a scale below 1 can hide an overflow of fp32
             finite &= squares.max().sqrt() * multiplier <= squares.max().sqrt().clamp(min=_FP32_MAX)
         return Verdict(weights, squares, norm, finite, multiplier)
+
+
+class RefusesIfTorn(Layer):
+    """On a model's `state_dict`, by which trainers save."""
+
+    def __init__(self, current: StepState) -> None:
+        self.current = current
+
+    def __call__(self, destination: Any, prefix: str, keep_vars: bool) -> Any:
+        if not keep_vars:  # with it, `run.load` reads the shapes
+            self.current.check_not_torn()
+        return self.inner(destination, prefix, keep_vars)
+
+
+class HoldsSignals(Layer):
+    """On a model's `forward`: Ctrl-C in the code that leaves a mode would leave the mode on."""
+
+    order = Order.SIGNALS
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.inner(*args, **kwargs)
+        with uninterrupted():
+            return self.inner(*args, **kwargs)
 
 
 def stamp(grad: Any) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """One optimizer step of an engine, from the gradient norm to the schedulers."""
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,46 +9,66 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import errors
+from halfstep.interrupts import uninterrupted
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.scaling.scaler import scale_of
 from halfstep.stepping.engine import Engine
 from halfstep.stepping.result import Step
-from halfstep.stepping.state import Verdict, plain_arithmetic, stamp
+from halfstep.stepping.state import Phase, Verdict, plain_arithmetic, stamp
 from halfstep.weights.rollback import Overflow
+
+Limit = Callable[[], float | None]
 
 
 def take_step(
     engine: Engine,
     closure: Callable[[], Any] | None,
     optimizer: Optimizer | None,
-    clip_norm: Callable[[], float | None],
+    clip_norm: Limit,
     keep_others: bool = False,
 ) -> Step:
     """Take the gradient norm, apply the update, then advance the loss scale and schedulers.
+
+    If it raises, the step was taken whole, or not at all, or the phase is TORN.
 
     Args:
         clip_norm: Gives the limit, which a trainer may set from within the closure.
         keep_others: Leave the gradients of the optimizers that do not step, as torch does.
     """
-    current = engine.current
+    current, begun = engine.current, list[object]()  # whatever may have changed the run
     refusal, current.refusal, current.agreed = current.refusal, None, False
-    try:
-        if refusal is not None:
-            raise refusal
-        engine.groups[0].memory.before_update()
-        engine.refresh()
-        chosen = _choose(engine, optimizer, closure is not None)
-        measure = partial(_measure, engine, chosen, clip_norm)
-        if closure and len(chosen) == 1 and chosen[0].takes_closure and not chosen[0].is_fused():
-            verdict = _update_by_closure(engine, chosen[0], closure, measure)
-        else:
-            verdict = _update(engine, chosen, closure, measure)
-    except Exception:
-        if engine.ranks.groups and not current.agreed:
-            _release_other_ranks(engine)
-        raise
-    with plain_arithmetic():
-        return _finish(engine, chosen, verdict, keep_others)
+    with ExitStack() as stack:
+        try:
+            if refusal is not None:
+                raise refusal
+            current.check_not_torn()
+            engine.groups[0].memory.before_update()
+            engine.refresh()
+            chosen = _choose(engine, optimizer, closure is not None)
+            first = chosen[0]
+            if closure and len(chosen) == 1 and first.takes_closure and not first.is_fused():
+                stack.enter_context(uninterrupted())
+                verdict = _update_by_closure(engine, first, closure, clip_norm, begun)
+            else:
+                if closure is not None:
+                    with torch.enable_grad():
+                        closure()
+                stack.enter_context(uninterrupted())
+                with plain_arithmetic():
+                    verdict = _update(engine, chosen, clip_norm, begun)
+            begun.append(verdict)
+            with plain_arithmetic():
+                step = Step(verdict.finite, verdict.norm, current.scale)
+                error = _finish(engine, chosen, verdict, keep_others)
+        except BaseException as failure:
+            if begun:
+                current.fail(Phase.TORN, "step")
+            elif engine.ranks.groups and not current.agreed and isinstance(failure, Exception):
+                _release_other_ranks(engine)
+            raise
+    if error is not None:
+        raise error
+    return step
 
 
 def _release_other_ranks(engine: Engine) -> None:
@@ -77,10 +97,11 @@ def _choose(engine: Engine, optimizer: Optimizer | None, has_closure: bool) -> l
     return chosen
 
 
-def _measure(
-    engine: Engine, chosen: list[BoundOptimizer], limit: Callable[[], float | None]
-) -> Verdict:
+def _measure(engine: Engine, chosen: list[BoundOptimizer]) -> Verdict:
+    """This rank's own verdict, and all the checks that could refuse the step."""
+    engine.check_whole()
     engine.check_origin()
+    engine.outsiders.check_parameters(engine.optimizers)
     weights = [w for bound in chosen for w in bound.weights if w.grad is not None]
     if len(chosen) > 1:
         weights = list(dict.fromkeys(weights))
@@ -91,8 +112,10 @@ def _measure(
             "parameters: to train two models on one loss, prepare them in one call."
         )
     verdict = engine.current.measure(weights, engine.kernels)
-    if engine.ranks.groups:
-        verdict = _agree(engine, verdict)
+    engine.edits.before_update()
+    engine.outsiders.check_averages(weights)
+    if engine.current.scale is not None and not all(bound.is_fused() for bound in chosen):
+        engine.bypasses.check_samples(verdict, engine.current.scale)
     # All of them edited is the mark of a `clip_grad_norm_` left over from another loop.
     stamps = engine.current.stamps if engine.current.carried is not None else {}
     edited = (stamps.get(w) not in (None, stamp(w.grad)) for w in weights)
@@ -102,10 +125,12 @@ def _measure(
             "as clip_grad_norm_'s was far too tight. Call run.unscale() before editing, or "
             "pass clip_norm= to halfstep.prepare."
         )
-    return verdict.clipped(limit())
+    return verdict
 
 
 def _agree(engine: Engine, own: Verdict) -> Verdict:
+    if not engine.ranks.groups:
+        return own
     engine.current.agreed = True
     total = engine.ranks.total(own.weights, own.squares * own.multiplier.square(), own.finite)
     if total.failed.is_cpu and total.failed:
@@ -118,19 +143,31 @@ def _agree(engine: Engine, own: Verdict) -> Verdict:
 
 
 def _update(
-    engine: Engine, chosen: list[BoundOptimizer], closure: Any, measure: Callable[[], Verdict]
+    engine: Engine, chosen: list[BoundOptimizer], limit: Limit, begun: list[object]
 ) -> Verdict:
-    if closure is not None:
-        with torch.enable_grad():
-            closure()
-    with plain_arithmetic():
-        verdict = measure()
-        plans = [(bound, bound.plan()) for bound in chosen]
+    own, clip_norm, kernels = _measure(engine, chosen), limit(), engine.kernels
+    plans = [bound.plan() for bound in chosen]
+    fused, written = [plan for plan in plans if plan is not None], False
+    try:
+        # All that the kernels need is made before the ranks agree, so that none fails afterwards.
+        for plan in fused if not own.finite.is_cpu or own.finite else ():
+            plan.allocate()
+        verdict = _agree(engine, own).clipped(clip_norm)
+        begun += engine.ranks.groups  # the others take this step, whatever happens here
         # An optimizer's own code may refuse, so it goes first, while nothing has changed.
-        for bound, plan in plans:
-            bound.step_own_code(plan, verdict.multiplier, verdict.finite)
-        for bound, plan in plans:
-            bound.step_fused(plan, engine.kernels, verdict.multiplier, verdict.finite)
+        for bound, maybe in zip(chosen, plans, strict=True):
+            if (maybe is None or maybe.left_over) and verdict.finite:
+                carried = engine.current.carried
+                edited = bound.step_own_code(maybe, kernels, verdict.multiplier, carried, begun)
+                if engine.current.scale is not None:
+                    engine.bypasses.check_hooks(bound.optimizer, edited, engine.models)
+        begun += fused
+        for bound, maybe in zip(chosen, plans, strict=True):
+            bound.step_fused(maybe, kernels, verdict.multiplier, verdict.finite, verdict.norm)
+        written = True
+    finally:
+        for plan in fused:
+            plan.close(verdict.finite if written else None)
     return verdict
 
 
@@ -138,9 +175,16 @@ def _update_by_closure(
     engine: Engine,
     bound: BoundOptimizer,
     closure: Callable[[], Any],
-    measure: Callable[[], Verdict],
+    limit: Limit,
+    begun: list[object],
 ) -> Verdict:
     """For an optimizer that decides itself where and how often to evaluate."""
+
+    def measure() -> Verdict:
+        verdict = _agree(engine, _measure(engine, [bound]))
+        begun.extend(engine.ranks.groups)  # the others go on, whatever happens here
+        return verdict.clipped(limit())
+
     history: list[Verdict] = []
     plain = plain_arithmetic(grad=True)
 
@@ -153,6 +197,7 @@ def _update_by_closure(
     def evaluate(afresh: bool) -> tuple[Any, Tensor]:
         nonlocal plain
         engine.current.agreed = False
+        begun.clear()  # an error in the closure reaches all ranks, and each takes the step back
         plain.close()  # the closure runs in the caller's context
         try:
             if afresh:
@@ -165,7 +210,9 @@ def _update_by_closure(
 
     try:
         given = any(weight.grad is not None for weight in bound.weights)
-        bound.step_with_closure(evaluate, multiplier() if given else torch.ones(()))
+        first = multiplier() if given else torch.ones(())
+        bound.step_with_closure(evaluate, engine.kernels, first, lambda: engine.current.carried)
+        begun.append(bound)
         return history[-1 if given else 0] if history else measure()
     except Overflow:
         return history[-1]
@@ -175,11 +222,13 @@ def _update_by_closure(
 
 def _finish(
     engine: Engine, chosen: list[BoundOptimizer], verdict: Verdict, keep_others: bool
-) -> Step:
-    weights, squares, norm, finite, _ = verdict
+) -> Exception | None:
+    """Returns an error that is to be raised although the step is complete."""
+    weights, squares, _, finite, _ = verdict
     scale = engine.current.scale
     engine.buffers.settle(finite)
     engine.states.forget_loads()
+    engine.edits.after_update(weights)
     for weight in weights if keep_others else ():
         weight.grad = None
     if keep_others and engine.gradients.present():
@@ -187,9 +236,12 @@ def _finish(
     else:
         engine.clear()
     engine.history.note(finite, scale)
-    scale_of(engine.scaler).record(
-        finite, squares, lambda: [engine.states[w].name for w in weights]
-    )
-    if engine.schedulers and finite:
-        engine.schedulers.advance([b.optimizer for b in engine.optimizers if b not in chosen])
-    return Step(finite, norm, scale)
+    try:
+        scale_of(engine.scaler).record(
+            finite, squares, lambda: [engine.states[w].name for w in weights]
+        )
+    except FloatingPointError as hopeless:
+        return hopeless
+    if not (engine.schedulers and finite):
+        return None
+    return engine.schedulers.advance([b.optimizer for b in engine.optimizers if b not in chosen])

@@ -15,7 +15,7 @@ from halfstep.tensors import HALF, overlapping
 from halfstep.weights.state import ParameterState, States, sum_in
 from halfstep.wrappers import Layer, layers_of
 
-_COPY_METHODS = ("__deepcopy__", "__reduce_ex__")
+_OUR_METHODS = ("__deepcopy__", "__reduce_ex__", internals.ASKED_BY_ORTHOGONAL)
 
 
 def parameter_names(models: Sequence[nn.Module]) -> dict[Tensor, str]:
@@ -80,6 +80,7 @@ class WeightAttachment:
             if dtype in HALF and state.weight is weight:
                 copier = _MasterCopier(state)
                 vars(weight).update(__deepcopy__=copier.deepcopy, __reduce_ex__=copier.reduce)
+                vars(weight)[internals.ASKED_BY_ORTHOGONAL] = partial(_answer_orthogonal, state)
         for module in modules:
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
@@ -104,8 +105,15 @@ def _leave_in_fp32(state: ParameterState, stored: torch.dtype) -> None:
     _copy_plainly(state.weight)
 
 
+def _answer_orthogonal(state: ParameterState) -> bool:
+    """`orthogonal()` factorises its weight outside any `forward`, and that needs fp32."""
+    if internals.is_called_by_parametrization():
+        state.widen()
+    return Tensor.is_complex(state.weight)
+
+
 def _copy_plainly(weight: Tensor) -> None:
-    for name in _COPY_METHODS:
+    for name in _OUR_METHODS:
         vars(weight).pop(name, None)
 
 
@@ -182,5 +190,5 @@ class _MasterCopier:
 
     def reduce(self, protocol: int) -> Any:
         plain = self.deepcopy({})
-        vars(plain).update({k: v for k, v in vars(self._weight).items() if k not in _COPY_METHODS})
+        vars(plain).update({k: v for k, v in vars(self._weight).items() if k not in _OUR_METHODS})
         return plain.__reduce_ex__(protocol)

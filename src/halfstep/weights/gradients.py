@@ -21,7 +21,7 @@ from halfstep.weights.state import ParameterState
 
 def is_watched(tensor: Tensor) -> bool:
     """Whether the tensor belongs to a run."""
-    return any(isinstance(hook, _Watch) for hook in internals.gradient_hooks(tensor))
+    return any(isinstance(hook, _Watch) for hook in internals.gradient_hook_table(tensor).values())
 
 
 def inverse_of(scale: Tensor) -> Tensor:
@@ -64,12 +64,15 @@ class Gradients:
         stray: Those that a backward outside any run has reached.
         expected: During our own backward, the ids of those whose next gradient is their first and
             so needs no decision. This spares nearly every call of a hook its work.
+        added: Whether the latest backward may have added to a gradient that was there.
+        were_scaled: Whether its loss was scaled.
     """
 
     def __init__(self) -> None:
         self.watched: dict[Tensor, ParameterState] = {}
         self.stray: set[Tensor] = set()
         self.expected: set[int] = set()
+        self.added = self.were_scaled = False
         self._pinned: Container[Tensor] = ()
 
     def watch(self, state: ParameterState, name: str, changes: Changes) -> None:
@@ -96,7 +99,7 @@ class Gradients:
     ) -> None:
         """`relays`: leaves that only pass gradients on. None: the graph has no 16-bit tensors."""
         with ExitStack() as stack:
-            self.expected = set()
+            self.expected, self.were_scaled = set(), scale is not None
             for tensor, state in self.watched.items():
                 if tensor.grad is None:
                     self.expected.add(id(tensor))
@@ -160,6 +163,14 @@ class Gradients:
         held = (t for t in tensors if t.grad is not None and t in self.watched)
         return [self.watched[t].name for t in held if real_values(t.grad).any()]  # type: ignore[arg-type]
 
+    def take_back(self, earlier: list[Tensor]) -> bool:
+        """Remove the latest backward's gradients, unless they have joined those of `earlier`."""
+        if earlier and self.added:
+            return False
+        for tensor in set(self.present()).difference(earlier):
+            tensor.grad = None
+        return True
+
     def multiply(self, factor: Tensor) -> None:
         for tensor in self.present():
             self.widen(tensor)  # a true gradient would underflow fp16
@@ -193,6 +204,7 @@ class _Watch:
         if id(tensor) in gradients.expected:
             gradients.expected.remove(id(tensor))
             return
+        gradients.added = True
         with internals.disable_function_modes():
             if internals.backward_owner() is not gradients:
                 # `autograd.grad` comes here too, but only accumulation runs the node's own hooks.

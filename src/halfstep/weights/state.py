@@ -1,6 +1,7 @@
 """The one record of what halfstep holds for a parameter: its formats, its bytes and their place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,12 +29,14 @@ class ParameterState:
         name: Set once a run steps or watches it.
         compact: Whether its master and its moments are compact.
         widened: Whether its gradient has left the weight's dtype until the step ends.
+        stays_wide: Whether the weight has gone back to fp32 for good, because others write to it.
+        loaded: Whether a `load_state_dict` has written it since its edits were last looked for.
     """
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = self.weight = parameter
         self.name = ""
-        self.compact = self.widened = False
+        self.compact = self.widened = self.stays_wide = self.loaded = False
         self._extra: Tensor | None = None
         self._offered: SavedExtra | None = None
         self._displaced: SavedExtra | None = None
@@ -45,8 +48,12 @@ class ParameterState:
         if extra is None:
             return None
         form = FORMATS.get((weight.dtype, self.compact))
-        if form is None or extra.dtype is not form.dtype or extra.shape != weight.shape:
+        if form is None or extra.dtype is not form.dtype or extra.ndim != weight.ndim:
             return None  # the user has cast or replaced the weight
+        if extra.shape != weight.shape:  # resized, as by new tokens: the old rows keep their bits
+            kept = tuple(map(slice, map(min, extra.shape, weight.shape)))
+            old, extra = extra, formats.blank_extra(weight.detach(), compact=self.compact)
+            extra[kept], self._extra = old[kept], extra
         if extra.device != weight.device or extra.stride() != weight.stride():
             extra = self._extra = laid_out_like(weight, extra, extra.dtype)
         return extra
@@ -105,6 +112,14 @@ class ParameterState:
         elif with_master:
             self.ensure_master()
 
+    def widen(self) -> None:
+        """Keep a 16-bit weight in fp32 from now on, as its master."""
+        if self.weight.dtype in HALF:
+            with torch.inference_mode(False), torch.no_grad(), internals.disable_function_modes():
+                internals.unset_grad_dtype(self.weight)  # a live graph keeps the 16-bit contents
+                self.store_as(torch.float32, with_master=False)
+            self.stays_wide = True
+
     def _take(self, data: Tensor, extra: Any, grad: Tensor | None, fresh: bool = False) -> None:
         weight = self.weight
         weight.grad, weight.data, self._extra = None, data, extra
@@ -159,6 +174,10 @@ class ParameterState:
     def forget_loads(self) -> None:
         self._offered, self._displaced, self._shown = None, None, False
 
+    def was_shown(self) -> bool:
+        """Whether a `state_dict` has shown it since the last step."""
+        return self._shown
+
     def note_shown(self) -> None:
         """A `state_dict` has shown the weight, which may be loaded back, as after an average."""
         self._shown = True
@@ -169,6 +188,7 @@ class ParameterState:
 
     def load(self, value: Tensor) -> None:
         """Make `value`, which torch has just copied into the weight, the master."""
+        self.loaded = True
         if self._complete(value, self._offered) or self._complete(value, self._displaced):
             return
         if self.extra() is not None and value.data_ptr() != self.weight.data_ptr():
@@ -192,6 +212,24 @@ class States(dict[Tensor, ParameterState]):
     def forget_loads(self) -> None:
         for state in self.values():
             state.forget_loads()
+
+
+@contextmanager
+def holding_masters(states: Iterable[ParameterState]) -> Iterator[None]:
+    """For code that edits weights and needs no gradients: each parameter holds its master."""
+    swapped = []
+    try:
+        for state in states:
+            if state.extra() is not None:
+                master = state.read().requires_grad_(state.weight.requires_grad)
+                internals.swap_contents(state.weight, master)
+                swapped.append((state, master))
+        with internals.disable_autocast():  # its cache of casts would hold on to the masters
+            yield
+    finally:
+        for state, master in swapped:
+            internals.swap_contents(state.weight, master)
+            state.write(master)
 
 
 def sum_in(leaf: Tensor, dtype: torch.dtype | None) -> None:

@@ -62,6 +62,13 @@ class Rule:
         fits = codecs == list(Codec)[: len(codecs)]
         return None if fits else f"the moments {', '.join(key for key, _ in self.kept())}"
 
+    def is_tame(self, norm: float) -> bool:
+        """Whether, on gradients of this norm, it is sure to leave finite weights finite.
+
+        If not, the weights are checked after the update, which costs two passes over them.
+        """
+        return False
+
     def update(self, weight: Any, grad: Any, moments: Sequence[Any], step: Any) -> Any:
         """The new weight and the new moments. `step` counts from 1.
 

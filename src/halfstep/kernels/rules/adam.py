@@ -35,6 +35,12 @@ class Adam(Rule):
             return "betas=({:g}, {:g})".format(*self.betas)
         return "amsgrad=True" if self.amsgrad else None
 
+    def is_tame(self, norm: float) -> bool:
+        decays = (
+            0 <= self.lr * self.weight_decay <= 1 and 0 <= min(self.betas) <= max(self.betas) < 1
+        )
+        return decays and self.eps > 1e-20 and abs(self.lr) <= 10 and norm < 1e15
+
     def update(self, weight: Any, grad: Any, moments: Sequence[Any], step: Any) -> Any:
         beta1, beta2 = self.betas
         grad = -grad if self.maximize else grad

@@ -23,6 +23,10 @@ class SGD(Rule):
     def kept(self) -> tuple[Moment, ...]:
         return self.moments if self.momentum else ()
 
+    def is_tame(self, norm: float) -> bool:
+        decays = 0 <= self.lr * self.weight_decay <= 1 and 0 <= self.momentum < 1
+        return decays and abs(self.lr) * norm < 1e15 and norm < 1e15
+
     def update(self, weight: Any, grad: Any, moments: Sequence[Any], step: Any) -> Any:
         grad = -grad if self.maximize else grad
         if self.weight_decay:

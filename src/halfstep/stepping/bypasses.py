@@ -1,0 +1,109 @@
+"""Notice gradients that go round the loss scale: those that hooks and custom functions make.
+
+Unscaling is right only if all that happens in backward is linear in the gradient.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.optim import Optimizer
+
+from halfstep import errors, internals
+from halfstep.stepping.state import Verdict
+from halfstep.tensors import tensors_in
+from halfstep.weights.fp32_sums import graph_of
+from halfstep.weights.gradients import Gradients, real_values
+
+_NO_SCALING = "Use precision='bf16', or pass scaler=halfstep.LossScaler(enabled=False)."
+
+
+class Bypasses:
+    """The checks of one run that scales its losses. Each warns only once."""
+
+    def __init__(self, gradients: Gradients) -> None:
+        self._gradients = gradients
+        self._passes = 0
+        self._settled: set[str] = set()
+
+    def watch_backward(self, loss: Tensor, scale: Tensor, stack: ExitStack) -> None:
+        """Follow passes 1, 2, 4 and so on, until `stack` closes."""
+        self._passes += 1
+        if self._passes & (self._passes - 1):
+            return
+        for weight, state in self._gradients.watched.items():
+            table = internals.gradient_hook_table(weight)
+            for key, hook in table.items():
+                if not type(hook).__module__.startswith("halfstep."):
+                    table[key] = partial(self._try_hook, hook, state.name, scale)
+                    stack.callback(_put_back, table, key, hook)
+        for node in graph_of(loss):
+            if isinstance(node, BackwardCFunction):
+                stack.enter_context(node.register_hook(partial(self._look_at, node.name(), scale)))
+
+    def _try_hook(self, hook: Callable[[Tensor], Any], name: str, scale: Tensor, grad: Any) -> Any:
+        """One that returns a gradient is called a second time, on one that is 16 times smaller."""
+        smaller = None if grad is None or "hook" in self._settled else grad.detach() / 16
+        result = hook(grad)
+        if smaller is not None and result is not None and smaller.layout is torch.strided:
+            found, again = result.detach().float(), hook(smaller)
+            gap = 0 if again is None else (again.float() * 16 - found).norm()
+            if scale > 1 and gap > found.norm() / 4:
+                self._settled.add("hook")
+                errors.warn(
+                    f"A hook on {name!r} changes its gradient in a way that depends on its size, "
+                    "as clipping does, and that gradient carries the loss scale. Edit `.grad` "
+                    "after run.unscale() instead."
+                )
+        return result
+
+    def _look_at(self, name: str, scale: Tensor, grads: Any, given: Any) -> None:
+        """An auxiliary loss is often fed in as a constant gradient of 1."""
+        if "function" in self._settled or any(each.numel() == 1 for each in tensors_in(given)):
+            return
+        if any(each.numel() == 1 and each == 1 for each in tensors_in(grads)) and scale > 1:
+            self._settled.add("function")
+            errors.warn(
+                f"{name} returns a gradient of exactly 1, which lacks the loss scale, so what it "
+                "feeds is unscaled to next to nothing. Add that term to the loss instead. Or: "
+                + _NO_SCALING
+            )
+
+    def check_samples(self, verdict: Verdict, scale: Tensor) -> None:
+        """Refuse per-sample gradients that hooks have left on a parameter with the loss scale."""
+        for weight, squares in zip(verdict.weights, verdict.squares, strict=True):
+            for name, value in vars(weight).items():
+                for samples in tensors_in(value):
+                    if samples.shape[1:] != weight.shape or samples.ndim == weight.ndim:
+                        continue
+                    scaled = squares.sqrt() * verdict.multiplier * scale
+                    total = real_values(samples).sum(0, dtype=torch.float32).norm()
+                    if scale > 1 and verdict.finite and scaled > 0 and not total < scaled / 2:
+                        raise RuntimeError(
+                            f"Hooks have left per-sample gradients on "
+                            f"{self._gradients.watched[weight].name!r}, as `.{name}`. They carry "
+                            f"the loss scale, which the optimizer does not know. {_NO_SCALING}"
+                        )
+
+    def check_hooks(self, optimizer: Optimizer, edited: bool, models: Sequence[nn.Module]) -> None:
+        """After an optimizer's own code has stepped under loss scaling."""
+        if edited and "optimizer" not in self._settled:
+            self._settled.add("optimizer")
+            modules = [module for model in models for module in model.modules()]
+            if any(map(internals.has_backward_hooks, modules)) or any(
+                map(internals.has_forward_hooks, modules)
+            ):
+                errors.warn(
+                    f"{type(optimizer).__name__} replaces the gradients that it is given, and the "
+                    "model has hooks. Whatever those collect in backward carries the loss scale, "
+                    f"and is not checked for overflow. {_NO_SCALING}"
+                )
+
+
+def _put_back(table: dict[int, Any], key: int, hook: object) -> None:
+    if key in table:  # it may have removed itself
+        table[key] = hook

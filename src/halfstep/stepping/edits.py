@@ -1,0 +1,293 @@
+"""Notice writes to 16-bit weights outside the optimizer's step, which would be rounded away.
+
+A write through `.data` calls no hook and moves no version counter, so a few values of each weight
+are sampled and compared. A weight that no step updates is moved to fp32, where later writes are
+exact. One that is trained must keep its dtype, and gets a warning.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from halfstep import errors, internals
+from halfstep.changes import Changes
+from halfstep.devices import Reading
+from halfstep.kernels.layout import is_dense
+from halfstep.tensors import HALF
+from halfstep.weights.attachment import parameter_names
+from halfstep.weights.state import ParameterState, States, holding_masters
+from halfstep.wrappers import Layer, Order, has_forward
+
+_SAMPLE = 256  # values of a weight; the smallest of them move under the slowest average
+_AT_ONCE = 8  # resting weights that one check samples, in turn
+_FAR = 0.3  # a change of this relative size is a new value, and no edit of the old one
+_STRIKES = 3  # checks in close succession that must find a write, where one alone proves nothing
+_PROBE_EVERY = 256  # steps; before that, at each power of two
+
+
+def sample_of(tensor: Tensor) -> Tensor:
+    """A view of some of its values, spread over its memory."""
+    count = min(tensor.numel(), _SAMPLE) if is_dense(tensor) else 1
+    stride = tensor.numel() // count
+    return tensor.detach().as_strided((count,), (stride - (stride > 1 and stride % 2 == 0),))
+
+
+def is_near(new: Tensor, old: Tensor) -> bool:
+    new, old = (each.to("cpu", torch.float32).nan_to_num(0, 0, 0) for each in (new, old))
+    return new.shape == old.shape and bool((new - old).norm() < _FAR * old.norm())
+
+
+class _Seen(NamedTuple):
+    """A weight as a check left it."""
+
+    values: Tensor
+    version: int
+    strikes: int = 0
+    struck_at: int = 0  # the number of that check
+
+
+class EditWatch:
+    """Samples the weights that rest at every step, and the trained ones now and then."""
+
+    def __init__(self, states: States) -> None:
+        self._states = states
+        self._models: list[nn.Module] = []
+        self._resting: dict[ParameterState, _Seen] = {}
+        self._trained: dict[ParameterState, _Seen] = {}  # from a step's end to the next update
+        self._undecided: list[ParameterState] = []  # they rest if their first step passes them by
+        self._marked: list[Tensor] = []  # from a step's end to the next forward pass
+        self._were_written = False
+        self._readings: dict[str, Reading] = {}
+        self._steps = self._checks = self._strikes = 0
+        self._has_warned_of_resting = False
+
+    def attach(self, models: Sequence[nn.Module], changes: Changes, *, training: bool) -> None:
+        states = [self._states[w] for w in parameter_names(models) if _is_narrow(w)]
+        changes.add(lambda: [self._resting.pop(state, None) for state in states])
+        changes.add(undo=partial(setattr, self, "_models", self._models))
+        self._models = [*self._models, *models]
+        self._undecided += [s for s in states if training and s.weight.requires_grad]
+        self._resting |= _look(s for s in states if not (training and s.weight.requires_grad))
+        for model in models if states else ():
+            if not isinstance(model, torch.jit.ScriptModule):
+                changes.wrap(model, _Check(self, always=True), internals.SAVE_METHOD)
+                if has_forward(model):
+                    changes.wrap(model, _Check(self, always=not training))
+            for module in model.modules():
+                if hasattr(module, "merged") and callable(getattr(module, "merge", None)):
+                    changes.wrap(module, _Merge(self, self._states, model), "merge")
+
+    def before_update(self) -> None:
+        self.check()
+        before, self._trained = self._trained, {}
+        if before and self._strikes < _STRIKES:
+            edited = self._edited_among_trained(before)
+            self._strikes = self._strikes + 1 if edited else 0
+            if self._strikes == _STRIKES:
+                errors.warn(
+                    f"Something edits {errors.listing(edited, 3)} between steps, outside the "
+                    "optimizer. They are stored in 16 bits, so a small change is rounded or lost. "
+                    "Leave weight decay to the optimizer; for anything else use a '-mixed' "
+                    "precision, or keep their modules in fp32 with Policy(modules=...)."
+                )
+
+    def after_update(self, updated: Sequence[Tensor]) -> None:
+        steps = self._steps = self._steps + 1
+        if self._undecided:
+            self._resting |= _look(self._undecided)
+            self._undecided = []
+        for weight in updated if self._resting else ():
+            self._resting.pop(self._states[weight], None)
+        due = self._strikes or steps & (steps - 1) == 0 or steps % _PROBE_EVERY == 0
+        if due and self._strikes < _STRIKES:
+            watched = (s for s in self._states.values() if s.name and s.extra() is not None)
+            self._trained = _look(s for s in watched if s not in self._resting)
+            matrices = [state.weight for state in self._trained if state.weight.ndim == 2]
+            self._marked = list(filter(internals.mark_unwritten, {*matrices[:1], *matrices[-1:]}))
+            self._were_written = False
+
+    def read_marks(self, *, trust: bool) -> None:
+        """They show a write that changed no value. But kernels and saving also end them."""
+        if self._marked:
+            with internals.disable_function_modes():
+                written = [internals.was_written(weight) for weight in self._marked]
+            saved = any(self._states[weight].was_shown() for weight in self._marked)
+            self._marked, self._were_written = [], trust and all(written) and not saved
+
+    def check(self, *, everything: bool = False) -> None:
+        """Look for writes to the weights that rest: to all, or to those whose turn it is."""
+        self.read_marks(trust=False)
+        if not self._resting:
+            return
+        with internals.disable_function_modes(), torch.inference_mode(False):
+            self._checks += 1
+            in_turn = dict(islice(self._resting.items(), None if everything else _AT_ONCE))
+            for state in in_turn:
+                self._resting[state] = self._resting.pop(state)  # to the back of the queue
+            if self._may_differ("resting", in_turn, wait=everything):
+                self._judge_resting()
+
+    def _may_differ(self, kind: str, seen: dict[ParameterState, _Seen], *, wait: bool) -> bool:
+        """From a GPU, unless it may `wait`, the answer is to an earlier question."""
+        if any(internals.version(s.weight) != old.version for s, old in seen.items()):
+            return True
+        if not all(_is_narrow(state.weight) for state in seen):
+            return True
+        if wait or (reading := self._readings.pop(kind, None)) is None:
+            now = _bits([sample_of(state.weight) for state in seen])
+            then = _bits([old.values for old in seen.values()])
+            if now.shape != then.shape or now.device != then.device:
+                return True
+            if wait or now.is_cpu:
+                return not torch.equal(now, then)
+            reading = Reading((now != then).any())
+        if (result := reading.result()) is None:
+            self._readings[kind] = reading
+        return bool(result)
+
+    def _judge_resting(self) -> None:
+        loaded = {state for state in self._resting if state.loaded}
+        before, self._resting, edited = self._resting, _look(self._resting), []
+        for state, now in self._resting.items():
+            old = before[state]
+            self._resting[state] = now._replace(strikes=old.strikes, struck_at=old.struck_at)
+            changed = not _same(now.values, old.values)
+            if not (changed or now.version != old.version) or not is_near(now.values, old.values):
+                continue
+            masked = not changed and not now.values.all()
+            if masked or (changed and _is_exact_edit(now.values, old.values)):
+                continue
+            if self._is_copy(state, now):
+                continue
+            strikes = 1 + old.strikes * (self._checks - old.struck_at <= _STRIKES)
+            strikes = strikes if state in loaded or not changed else _STRIKES
+            self._resting[state] = now._replace(strikes=strikes, struck_at=self._checks)
+            if strikes >= _STRIKES:
+                edited.append(state)
+        if edited:
+            self._widen_around(edited)
+
+    def _is_copy(self, state: ParameterState, now: _Seen) -> bool:
+        """As after the hard update of a target network."""
+        others = (s.weight for s in self._states.values() if s not in self._resting)
+        alike = (w for w in others if w.shape == state.weight.shape and _is_narrow(w))
+        return any(_same(sample_of(weight), now.values) for weight in alike)
+
+    def _widen_around(self, edited: list[ParameterState]) -> None:
+        """With their whole resting module, whose other weights may have lost every write so far."""
+        changed = {state.weight for state in edited}
+        modules = [module for model in self._models for module in model.modules()]
+        for weights in (set(module.parameters()) for module in modules):
+            states = [self._states[w] for w in weights if _is_narrow(w)]
+            if weights & changed and all(state in self._resting for state in states):
+                self.widen(weights)
+        self.widen(changed)
+        if not self._has_warned_of_resting:
+            self._has_warned_of_resting = True
+            errors.warn(
+                f"Something has written to {errors.listing([s.name for s in edited], 3)}, which "
+                "no optimizer updates and which were stored in 16 bits, so that write was rounded. "
+                "Their module is kept in fp32 from now on. To have it so from the start, name it "
+                "in Policy(modules=...) or use a '-mixed' precision; for one last edit, call "
+                "run.detach() first."
+            )
+
+    def widen(self, weights: Iterable[Tensor]) -> None:
+        """Those of them that rest."""
+        for state in map(self._states.__getitem__, weights):
+            if self._resting.pop(state, None) is not None:
+                state.widen()
+
+    def _edited_among_trained(self, before: dict[ParameterState, _Seen]) -> list[str]:
+        written = self._were_written
+        if not (written or self._may_differ("trained", before, wait=self._strikes > 0)):
+            return []
+        edited, unmoved, explained = [], [], False
+        renormed = {
+            module.weight
+            for model in self._models
+            for module in model.modules()
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
+        }
+        states = [state for state in before if not state.loaded and state.weight not in renormed]
+        for state, now in _look(states).items():
+            old = before[state]
+            if _same(now.values, old.values):
+                touched = now.version != old.version or (written and state.weight.ndim == 2)
+                if touched and state.weight.numel() > 16:  # else it is likely a clamp
+                    unmoved.append(state.name)
+            elif _is_exact_edit(now.values, old.values):
+                explained = True
+            elif is_near(now.values, old.values):
+                edited.append(state.name)
+        return edited or ([] if explained else unmoved)
+
+
+def _is_narrow(weight: Tensor) -> bool:
+    return weight.dtype in HALF and type(weight) is nn.Parameter and weight.numel() > 0
+
+
+def _look(states: Iterable[ParameterState]) -> dict[ParameterState, _Seen]:
+    seen = {}
+    for state in states:
+        if _is_narrow(state.parameter) and internals.has_own_memory(weight := state.weight):
+            seen[state] = _Seen(sample_of(weight).clone(), internals.version(weight))
+            state.loaded = False
+    return seen
+
+
+def _bits(samples: list[Tensor]) -> Tensor:
+    return torch.cat([each.view(torch.int16).to(samples[0].device) for each in samples])
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return torch.equal(first.view(torch.int16).cpu(), second.view(torch.int16).cpu())
+
+
+def _is_exact_edit(new: Tensor, old: Tensor) -> bool:
+    """Whether a mask or a clamp explains it, neither of which loses anything."""
+    new, old = new.cpu(), old.cpu()
+    if new.shape != old.shape:
+        return False
+    clamped = torch.equal(new, old.clamp(new.min(), new.max()).to(new.dtype)) and len(new) > 2
+    return clamped or bool(((new == old) | (new == 0)).all())
+
+
+class _Check(Layer):
+    """Looks for writes where no step will: in evaluation, in a frozen model, and before saving."""
+
+    order = Order.BUFFERS
+
+    def __init__(self, watch: EditWatch, *, always: bool) -> None:
+        self.watch, self.always = watch, always
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not internals.is_transforming():
+            self.watch.read_marks(trust=self.wrapper.name == "forward")
+            if self.always or not torch.is_grad_enabled():
+                with internals.disable_dispatch_modes():
+                    self.watch.check()
+        return self.inner(*args, **kwargs)
+
+
+class _Merge(Layer):
+    """Has an adapter's `merge` add its masters to fp32 weights.
+
+    The whole base goes to fp32, since `save_pretrained` records one dtype for all of it.
+    """
+
+    order = Order.BUFFERS
+
+    def __init__(self, watch: EditWatch, states: States, model: nn.Module) -> None:
+        self.watch, self.states, self.model = watch, states, model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        own = list(self.wrapper.module.parameters())
+        if not any(self.states[weight].stays_wide for weight in own):
+            self.watch.widen(self.model.parameters())
+        with holding_masters(map(self.states.__getitem__, own)):
+            return self.inner(*args, **kwargs)

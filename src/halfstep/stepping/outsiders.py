@@ -1,0 +1,141 @@
+"""Notice what the rest of the program does that a run would otherwise get silently wrong.
+
+Parameters that nothing steps, optimizers that the run was not given and averages kept in 16 bits
+all lie outside the objects that `prepare` was handed.
+"""
+
+import gc
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from halfstep import errors, internals
+from halfstep.changes import Changes
+from halfstep.optim.binding import BoundOptimizer
+from halfstep.stepping.edits import is_near, sample_of
+from halfstep.tensors import HALF
+from halfstep.weights.attachment import parameter_names
+from halfstep.weights.gradients import Gradients
+
+_SCANS = (16, 1024)  # the steps at which all of Python's objects are searched for an average
+
+
+class Outsiders:
+    """The checks of one run. Each warns only once."""
+
+    def __init__(self, gradients: Gradients) -> None:
+        self._gradients = gradients
+        self._models: list[nn.Module] = []
+        self._original: dict[Tensor, int] = {}  # the versions at set-up
+        self._tables: list[dict[str, Any]] = []
+        self._members: list[Any] = []
+        self._unstepped: dict[Tensor, str] = {}  # those that have yet to get a gradient
+        self._steps = 0
+        self._clones: tuple[Tensor, Tensor, dict[tuple[int, int], Tensor]] | None = None
+        self.knows_all_optimizers = True
+
+    def attach(self, models: Sequence[nn.Module], changes: Changes) -> None:
+        changes.add(undo=partial(setattr, self, "_models", self._models))
+        self._models = [*self._models, *models]
+        self._original |= {w: internals.version(w) for w in parameter_names(models)}
+        self._members = [None]  # so that the next step looks
+
+    def check_parameters(self, optimizers: Sequence[BoundOptimizer]) -> None:
+        """Each one that has a gradient should have an optimizer, unless it never had."""
+        members = [value for table in self._tables for value in table.values()]
+        if list(map(id, members)) != list(map(id, self._members)):
+            modules = [module for model in self._models for module in model.modules()]
+            self._tables = [table for each in modules for table in internals.member_tables(each)]
+            self._members = [value for table in self._tables for value in table.values()]
+            stepped = {weight for bound in optimizers for weight in bound.weights}
+            names = parameter_names(self._models).items()
+            self._unstepped = {w: name for w, name in names if w not in stepped and w.is_leaf}
+        if due := [weight for weight in self._unstepped if weight.grad is not None]:
+            stepped = {weight for bound in optimizers for weight in bound.weights}
+            self._judge([weight for weight in due if weight not in stepped], stepped)
+            for weight in due:
+                del self._unstepped[weight]
+
+    def _judge(self, weights: list[Tensor], stepped: set[Tensor]) -> None:
+        if not weights:
+            return
+        held = {
+            id(weight): type(each).__name__
+            for each in gc.get_objects()
+            if issubclass(type(each), Optimizer)
+            for group in vars(each).get("param_groups", ())
+            for weight in group["params"]
+        }
+        ours, names = self._gradients.watched, self._unstepped
+        new = [names[w] for w in weights if w not in ours and id(w) not in held]
+        cure = (
+            "Add them with optimizer.add_param_group(), or freeze them, or change the model before "
+            "building the optimizer and calling halfstep.prepare."
+        )
+        if new and (stepped & self._original.keys()) - parameter_names(self._models).keys():
+            raise RuntimeError(
+                f"{errors.listing(new, 3)} have taken the place of parameters that the optimizer "
+                f"holds, so they get gradients and nothing steps them. {cure}"
+            )
+        if new:
+            errors.warn(
+                f"{errors.listing(new, 3)} joined the model after halfstep.prepare. They get "
+                f"gradients, but no optimizer steps them. {cure}"
+            )
+        foreign = [w for w in weights if w in ours and id(w) in held and not self._is_served(w)]
+        if foreign and self.knows_all_optimizers:
+            errors.warn(
+                f"{errors.listing(map(names.get, foreign), 3)} belong to an optimizer "
+                f"({held[id(foreign[0])]}) that this run was not given. It would find no gradients "
+                "after run.step(), and before it neither true gradients nor master weights. Pass "
+                "all optimizers to halfstep.prepare, as a list."
+            )
+
+    def _is_served(self, weight: Tensor) -> bool:
+        """Whether that optimizer has just stepped it in fp32, which works without loss scaling."""
+        moved = internals.version(weight) != self._original.get(weight)
+        return moved and weight.dtype not in HALF and not self._gradients.were_scaled
+
+    def check_averages(self, weights: Sequence[Tensor]) -> None:
+        """Look, in two steps running, for a 16-bit clone of the largest weight that follows it."""
+        self._steps += 1
+        if self._steps + 1 in _SCANS:
+            weight = max(weights, key=Tensor.numel)
+            if weight.dtype in HALF and internals.has_own_memory(weight):
+                self._clones = weight, sample_of(weight).clone(), _clones_of(weight)
+        elif self._clones is not None:
+            (weight, previous, earlier), self._clones = self._clones, None
+            for mark, values in _clones_of(weight).items() if earlier else ():
+                known = (earlier.get(mark), previous)
+                if not any(each is not None and torch.equal(values, each.cpu()) for each in known):
+                    self._steps = _SCANS[-1]
+                    errors.warn(
+                        f"A 16-bit clone of {self._gradients.watched[weight].name!r} changes at "
+                        "every step, as a moving average does. Its small updates are rounded or "
+                        "lost. Start it from run.export() or copy.deepcopy(model), which are fp32."
+                    )
+                    return
+
+
+def _clones_of(weight: Tensor) -> dict[tuple[int, int], Tensor]:
+    """A sample of each plain tensor that is close to it and is no copy, by address and version."""
+    alike = [
+        each
+        for each in gc.get_objects()
+        if type(each) in (Tensor, nn.Parameter) and each.dtype is weight.dtype
+        if internals.has_own_memory(each) and each.shape == weight.shape and each is not weight.grad
+    ]
+    weights = {each.data_ptr(): sample_of(each).cpu() for each in alike if type(each) is not Tensor}
+    found = {}
+    for each in alike:
+        values, version = sample_of(each).to("cpu", copy=True), internals.version(each)
+        is_copy = each.data_ptr() in weights or (
+            not version and any(map(values.equal, weights.values()))
+        )
+        if is_near(values, sample_of(weight)) and not is_copy:
+            found[each.data_ptr(), version] = values
+    return found
