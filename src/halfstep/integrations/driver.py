@@ -82,6 +82,12 @@ class Driver:
         """The optimizer's next step clips, at no cost, as it updates."""
         self._limits[optimizer] = checks.check_clip_norm(limit)
 
+    def unscale_in_fp32(self) -> None:
+        """For torch's clipping, whose norm has only the digits of the gradients' dtype."""
+        self.engine.unscale()
+        for weight in self.engine.gradients.present():
+            self.engine.gradients.widen(weight)
+
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
         """Like `optimizer.step(closure)`: returns the closure's value, and needs no gradients."""
         self.bind(optimizer)

@@ -25,6 +25,7 @@ from halfstep.wrappers import Layer, wrap
 __all__ = ["FabricPrecision", "TrainerPrecision"]
 
 _NAMES = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
+_CLIP_HOOK = "configure_gradient_clipping"
 _ENGINES = ("DeepSpeed", "FSDP", "ModelParallel", "XLA", "DataParallel")
 
 
@@ -164,7 +165,12 @@ class TrainerPrecision(_Plugin, _TrainerBase):
         return self._driver.step(optimizer, evaluate)
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        self._driver.clip(getattr(optimizer, "_optimizer", optimizer), clip_val)
+        module: Any = self._driver.engine.models[0]
+        if module.automatic_optimization and not _overrides(module, LightningModule, _CLIP_HOOK):
+            self._driver.clip(getattr(optimizer, "_optimizer", optimizer), clip_val)
+        else:  # the user's code may go on to read the gradients, edit them or add to them
+            self._driver.unscale_in_fp32()
+            super().clip_grad_by_norm(optimizer, clip_val)
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         self._driver.engine.unscale()
@@ -195,9 +201,9 @@ def _overrides(instance: object, base: type, name: str) -> bool:
 def _reads_gradients(module: Any) -> bool:
     """Unscaling costs a pass and fp32 gradients, so it is done only for somebody who looks."""
     hook = "on_before_optimizer_step"
-    return any(
-        _overrides(module, LightningModule, name) for name in (hook, "configure_gradient_clipping")
-    ) or any(_overrides(callback, Callback, hook) for callback in module.trainer.callbacks)
+    return any(_overrides(module, LightningModule, name) for name in (hook, _CLIP_HOOK)) or any(
+        _overrides(callback, Callback, hook) for callback in module.trainer.callbacks
+    )
 
 
 def _check_strategy(strategy: object) -> None:

@@ -1,24 +1,27 @@
 """One line for `transformers.Trainer` and its subclasses."""
 
-import copy
 import functools
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor
-from transformers import PreTrainedModel, Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from halfstep import internals
+from halfstep.integrations.checkpoints import saving_masters
 from halfstep.integrations.driver import Driver
+from halfstep.integrations.references import References
+from halfstep.optim.binding import keeps_compact
+from halfstep.optim.fused import weights_of
 from halfstep.precision import Policy
 from halfstep.run import Run
-from halfstep.saving.snapshot import model_state
 from halfstep.scaling import LossScaler
-from halfstep.stepping import Options
+from halfstep.stepping import Engine, Options
 from halfstep.stepping.result import norm_on_device
-from halfstep.weights.state import ParameterState
 
 __all__ = ["prepare_trainer"]
 
@@ -39,10 +42,32 @@ def prepare_trainer(
     `export` and `detach`; the trainer does the stepping and the saving.
     """
     _check(trainer)
-    driver = Driver(Options(precision, state, memory, None, scaler))
-    driver.attach(trainer.model)  # type: ignore[arg-type]
-    _Bridge(trainer, driver)
-    return Run(driver.engine, (trainer.model, None))
+    options = Options(precision, state, memory, None, scaler)
+    driver, references = Driver(options), References(trainer, options)
+    with references.rounded_alike():
+        driver.attach(trainer.model)  # type: ignore[arg-type]
+        references.attach(driver.engine)
+    run = _TrainerRun(driver.engine, trainer.model, references)
+    try:
+        references.precompute_again()
+    except BaseException:
+        run.detach()
+        raise
+    _Bridge(trainer, driver, references)
+    return run
+
+
+class _TrainerRun(Run):
+    """A run that ends for the trainer's reference models too."""
+
+    def __init__(self, engine: Engine, model: Any, references: References) -> None:
+        super().__init__(engine, (model, None))
+        self._references = references
+
+    def detach(self) -> tuple[Any, Any]:
+        """End the run. The model and its reference models are plain and fp32 again."""
+        self._references.detach()
+        return super().detach()
 
 
 def _check(trainer: Trainer) -> None:
@@ -70,8 +95,8 @@ def _check(trainer: Trainer) -> None:
 class _Bridge:
     """Wraps the methods by which this one trainer reaches gradients, steps and files."""
 
-    def __init__(self, trainer: Any, driver: Driver) -> None:
-        self.trainer, self.driver = trainer, driver
+    def __init__(self, trainer: Any, driver: Driver, references: References) -> None:
+        self.trainer, self.driver, self.references = trainer, driver, references
         self.engine = driver.engine
         self.optimizer: _Optimizer | None = None
         self.norm: Tensor | None = None
@@ -80,7 +105,9 @@ class _Bridge:
         self._replace(accelerator, "backward", self._backward)
         self._replace(accelerator, "clip_grad_norm_", self._clip)
         self._replace(accelerator, "prepare_optimizer", self._prepare_optimizer)
-        self._replace(trainer, "_save", self._save)
+        self._replace(accelerator, "unscale_gradients", lambda *_, **__: driver.unscale_in_fp32())
+        for name in ("save_model", "_save", "_save_checkpoint"):
+            self._replace(trainer, name, self._save)
         self._replace(trainer, "_load_from_checkpoint", self._load)
         self._replace(trainer, "_load_best_model", self._load)
         if driver.scaler is None:  # a checkpoint made in fp16 has a scale that is of no use now
@@ -100,16 +127,29 @@ class _Bridge:
     def _backward(self, _: object, loss: Tensor, **options: Any) -> None:
         self.driver.backward(loss / self.trainer.accelerator.gradient_accumulation_steps, **options)
 
-    def _clip(self, _: object, parameters: Any, max_norm: float) -> Tensor:
-        """The step clips, and fills in the norm before the trainer logs it."""
-        assert self.optimizer is not None
-        self.driver.clip(self.optimizer.optimizer, max_norm)
-        looks = TrainerCallback.on_pre_optimizer_step
-        callbacks = self.trainer.callback_handler.callbacks
-        if any(getattr(type(each), looks.__name__, looks) is not looks for each in callbacks):
-            self.engine.unscale()
-        self.norm = torch.zeros((), device=self.trainer.args.device)
-        return self.norm
+    def _clip(self, _: object, parameters: Any, max_norm: float, norm_type: Any = 2) -> Tensor:
+        """If it can, the step clips, and fills in the norm before the trainer logs it."""
+        given = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        in_stock_loop = sys._getframe(2).f_globals["__name__"] == Trainer.__module__
+        if self.optimizer and in_stock_loop and norm_type == 2 and not self._reads_clipped():
+            plain = self.optimizer.optimizer
+            if _with_gradients(given) == _with_gradients(weights_of(plain)):
+                self.driver.clip(plain, max_norm)
+                self.norm = torch.zeros((), device=self.trainer.args.device)
+                return self.norm
+        self.norm = None
+        self.driver.unscale_in_fp32()
+        return torch.nn.utils.clip_grad_norm_(given, max_norm, norm_type)
+
+    def _reads_clipped(self) -> bool:
+        """Whether the user's code runs between the trainer's clipping and the step."""
+        hooks = [(self.trainer, Trainer, name) for name in ("_clip_grad_norm", "_get_grad_norm")]
+        for callback in self.trainer.callback_handler.callbacks:
+            hooks.append((callback, TrainerCallback, "on_pre_optimizer_step"))
+        return any(
+            getattr(type(owner), name, None) not in (None, getattr(base, name, None))
+            for owner, base, name in hooks
+        )
 
     def _prepare_optimizer(self, original: Any, optimizer: Any, **options: Any) -> Any:
         if optimizer is not self.optimizer:
@@ -118,21 +158,16 @@ class _Bridge:
             plain = (
                 optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer
             )
-            self.driver.bind(plain)
+            rounds_again = keeps_compact(plain, False)
+            with self.references.rounded_alike() if rounds_again else nullcontext():
+                self.driver.bind(plain)
             self.optimizer = _Optimizer(plain, self)
         return original(self.optimizer, **options)
 
-    def _save(self, original: Any, output_dir: str | None = None, state_dict: Any = None) -> None:
-        """Trained weights are saved as their fp32 masters."""
-        if state_dict is not None or not self.trainer.args.should_save:
-            original(output_dir, state_dict)
-            return
-        model = internals.inside_compiled(self.trainer.model)
-        original(output_dir, model_state(self.engine, model, _master_on_cpu))
-        if isinstance(model, PreTrainedModel) and not model._hf_peft_config_loaded:
-            config = copy.deepcopy(model.config)
-            config.dtype = torch.float32  # or `from_pretrained` would round them
-            config.save_pretrained(output_dir or self.trainer.args.output_dir)
+    def _save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trained weights are saved as their fp32 masters, by whatever code a subclass saves."""
+        with saving_masters(self.trainer.model, self.engine.states):
+            return original(*args, **kwargs)
 
     def _load(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """peft loads 16-bit adapters, and then replaces them by fp32 copies with no masters."""
@@ -146,8 +181,8 @@ class _Bridge:
                     setattr(module, name, weight.requires_grad_(now.requires_grad))
 
 
-def _master_on_cpu(state: ParameterState) -> Tensor:
-    return state.weight.detach() if state.extra() is None else state.read().cpu()
+def _with_gradients(weights: list[Tensor]) -> set[int]:
+    return {id(weight) for weight in weights if weight.grad is not None}
 
 
 class _Optimizer(AcceleratedOptimizer):

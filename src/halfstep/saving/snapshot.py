@@ -8,11 +8,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from halfstep import devices, errors
+from halfstep.internals import fsdp
 from halfstep.kernels.formats import COMPACT_EXTRA
 from halfstep.scaling.scaler import scale_of
 from halfstep.stepping import Engine
 from halfstep.stepping.state import Phase
 from halfstep.tensors import HALF, map_nested, tensors_in
+from halfstep.weights import quantised
 from halfstep.weights.attachment import parameter_names
 from halfstep.weights.state import ParameterState
 
@@ -24,8 +26,11 @@ def model_state(
 ) -> dict[str, Any]:
     """The model's `state_dict`, with what `read` makes of each parameter's record. Ties stay."""
     state = model.state_dict(keep_vars=True)
+    codes = {w for group in engine.groups for w in group.quantised if not fsdp.is_dtensor(w)}
     made = {
-        value: read(engine.states[value]) if isinstance(value, nn.Parameter) else value.detach()
+        value: read(engine.states[value])
+        if isinstance(value, nn.Parameter) and value not in codes
+        else value.detach()
         for value in dict.fromkeys(v for v in state.values() if isinstance(v, Tensor))
     }
     state.update({key: made[v] for key, v in state.items() if isinstance(v, Tensor)})
@@ -119,7 +124,9 @@ def _load_tensors(engine: Engine, state: Mapping[str, Any]) -> None:
     for name in state["masters"] if engine.optimizers else ():
         states[by_name[name]].ensure_master()  # it may have been unfrozen since `prepare`
     for model, weights in zip(engine.models, state["models"], strict=True):
-        model.load_state_dict(weights)
+        if same := quantised.unloadable(model.state_dict(keep_vars=True)):  # `_check_fit` saw to it
+            weights = {key: value for key, value in weights.items() if key not in same}
+        model.load_state_dict(weights, strict=not same)
     for model, weights, remainders in _with_remainders(engine, state):
         ours = model.state_dict(keep_vars=True)
         for key, remainder in remainders.items():
@@ -262,6 +269,7 @@ def _check_tensors(ours: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
         if isinstance(value, Tensor) and value.shape != saved[key].shape:
             shapes = f"{list(saved[key].shape)} there and {list(value.shape)} here"
             raise _another_model(f"the shape of {key!r} is {shapes}")
+    quantised.check_loadable(ours, saved)
 
 
 def _another_model(difference: str) -> ValueError:

@@ -15,6 +15,7 @@ from halfstep.ranks.fsdp import Shards
 from halfstep.scaling import LossScaler
 from halfstep.stepping.sharded import check_shardable
 from halfstep.weights.attachment import WeightAttachment, parameter_names
+from halfstep.weights.quantised import quantised_in
 
 
 class Options(NamedTuple):
@@ -41,6 +42,8 @@ class ModelGroup:
         policy = resolve_precision(options.precision, self.devices, half_weights=half_weights)
         self.casts, self.shards = PolicyAttachment(models, policy), Shards(models)
         dtypes = self.casts.weight_dtypes(set(self.shards.weights))
+        self.quantised = quantised_in(models)
+        dtypes = {weight: to for weight, to in dtypes.items() if weight not in self.quantised}
         self.shards.check(dtypes)
         self.weights = WeightAttachment(models, dtypes)
         for each in optimizers:
