@@ -148,6 +148,29 @@ class TwoOptimizers(Small):
         return sgd(self.model[0].parameters()), sgd(self.model[4].parameters())
 
 
+class ClipsEachPart(TwoOptimizers):
+    def training_step(self, seed):
+        first, _ = self.optimizers()
+        for part in range(2):
+            self.manual_backward(loss_of(self.model, int(seed) + part))
+            self.clip_gradients(first, 0.01, "norm")
+        self.clip_gradients(first, 1.0, "norm")
+        first.step()
+        self.zero_grad()
+
+
+class EditsClipped(Small):
+    def configure_gradient_clipping(self, optimizer, **_):
+        self.clip_gradients(optimizer, 0.01, "norm")
+        self.model[0].weight.grad.mul_(4)
+
+
+class EditsByHand(TwoOptimizers):
+    def clip_gradients(self, *args):
+        super().clip_gradients(*args)
+        self.model[0].bias.grad.mul_(4)
+
+
 def moved_by(module, precision, seeds=range(8), epochs=1, **settings):
     trainer(precision, max_epochs=epochs, **settings).fit(module, DataLoader(list(seeds), None))
     return {k: v - mlp().state_dict()[k] for k, v in module.model.state_dict().items()}
@@ -157,6 +180,8 @@ def moved_by(module, precision, seeds=range(8), epochs=1, **settings):
     ("make", "settings"),
     [
         (TwoOptimizers, {}),
+        (ClipsEachPart, {"seeds": [0, 1]}),
+        (EditsClipped, {"seeds": [0, 1]}),
         (Small, {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}),
         (Small, {"gradient_clip_val": 0.1, "seeds": [0, 99, 1]}),
         (lambda: Small(lambda weights: torch.optim.LBFGS(weights, 0.1, 2)), {"seeds": [0]}),
@@ -165,6 +190,24 @@ def moved_by(module, precision, seeds=range(8), epochs=1, **settings):
 def test_other_loops_match_fp32(make, settings):
     found, expected = (moved_by(make(), each, **settings) for each in ("fp16", None))
     assert relative_error(found, expected) < 3 * tolerance("fp16")
+
+
+def test_an_edit_after_manual_clipping_is_reported():
+    with pytest.warns(UserWarning, match=r"'model\.0\.bias' were edited.*on_before_optimizer_step"):
+        moved_by(EditsByHand(), "bf16", seeds=[0])
+
+
+def test_fabric_clips_one_optimizers_gradients_by_any_norm():
+    def clipped(precision):
+        fabric = lightning.Fabric(accelerator="cpu", plugins=plugins(FabricPrecision, precision))
+        model = mlp()
+        wrapped, optimizer = fabric.setup(model, sgd(model[0].parameters()))
+        fabric.backward(loss_of(wrapped, 0))
+        norm = fabric.clip_gradients(wrapped, optimizer, max_norm=0.01, norm_type=1)
+        return {"norm": norm, **{name: w.grad for name, w in model.named_parameters()}}
+
+    found, expected = clipped("fp16"), clipped(None)
+    assert all(relative_error(found[k], expected[k]) < 3 * tolerance("fp16") for k in expected)
 
 
 @pytest.mark.parametrize(

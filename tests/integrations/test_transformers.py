@@ -1,12 +1,14 @@
 """`transformers.Trainer`, peft and Accelerate, against the same in fp32."""
 
+import math
+
 import pytest
 import torch
 from language import BATCH, RATE, STEPS, bare_peak, final_loss, gpt, loss_on, texts
 from memory.watching import allocator_peak
 from peft import LoraConfig, get_peft_model
 from support import assert_same, relative_error
-from transformers import GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import halfstep
 from halfstep.integrations.transformers import prepare_trainer
@@ -14,7 +16,7 @@ from halfstep.integrations.transformers import prepare_trainer
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 
-def trainer_for(model, folder, **settings):
+def trainer_for(model, folder, kind=Trainer, **settings):
     settings = {
         "max_steps": STEPS,
         "gradient_accumulation_steps": 2,
@@ -28,7 +30,7 @@ def trainer_for(model, folder, **settings):
         folder, per_device_train_batch_size=BATCH, use_cpu=True, disable_tqdm=True, **settings
     )
     data = [{"input_ids": row, "labels": row} for row in texts(2 * STEPS * BATCH)]
-    return Trainer(model, arguments, train_dataset=data)
+    return kind(model, arguments, train_dataset=data)
 
 
 def train(model, folder, precision, resume=None, settings=None, **options):
@@ -90,6 +92,45 @@ def test_skipped_steps_hold_the_schedule(tmp_path):
     run = prepare_trainer(trainer, precision="fp16", scaler=halfstep.LossScaler(init_scale=2**40))
     trainer.train()
     assert (trainer.lr_scheduler.last_epoch, run.scaler.get_scale()) == (0, 2**36)
+
+
+class StepsAPart(Trainer):
+    def create_optimizer(self, model=None):
+        self.optimizer = torch.optim.SGD(self.model.transformer.h.parameters(), RATE)
+        return self.optimizer
+
+
+class ClipsByItself(Trainer):
+    def training_step(self, model, *args):
+        loss = super().training_step(model, *args)
+        self.accelerator.clip_grad_value_(model.transformer.wpe.parameters(), 1e-3)
+        self.accelerator.clip_grad_norm_(model.transformer.h.parameters(), 0.01, math.inf)
+        self.log({"own": self.accelerator.clip_grad_norm_(model.parameters(), 0.4).item()})
+        return loss
+
+
+class ReadsClipped(Trainer):
+    class Doubling(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            model.transformer.wte.weight.grad.mul_(2)
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs, callbacks=[self.Doubling()])
+
+
+@pytest.mark.parametrize("kind", [StepsAPart, ClipsByItself, ReadsClipped])
+def test_clipping_is_that_of_stock(kind, tmp_path):
+    settings = {"kind": kind, "max_steps": 2, "optim": "sgd", "save_strategy": "no"}
+    plain = trainer_for(gpt(), tmp_path, **settings)
+    plain.train()
+    trainer, run = train(gpt(), tmp_path, "fp16", settings=settings)
+    for name in ("own", "grad_norm"):
+        ours, theirs = (
+            [e[name] for e in t.state.log_history if name in e] for t in (trainer, plain)
+        )
+        assert ours == pytest.approx(theirs, rel=5e-3)
+    start, ends = gpt().state_dict(), (run.export(), plain.model.state_dict())
+    assert relative_error(*({k: end[k] - start[k] for k in start} for end in ends)) < 0.01
 
 
 def lora():

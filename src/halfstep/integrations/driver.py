@@ -75,12 +75,21 @@ class Driver:
         return self._engine.groups[0].casts.autocast() if self._engine else nullcontext()
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        for optimizer in list(self._limits):  # they are not for the gradients that come now
+            self.clip_now(optimizer)
         self.engine.scale_again()
         self.engine.backward(loss, *args, **kwargs)
 
     def clip(self, optimizer: Optimizer, limit: float) -> None:
         """The optimizer's next step clips, at no cost, as it updates."""
+        self.clip_now(optimizer)  # by any earlier limit
         self._limits[optimizer] = checks.check_clip_norm(limit)
+
+    def clip_now(self, optimizer: Optimizer) -> None:
+        """Do at once what `clip` has left to the step, for code that goes on to use the result."""
+        if limit := self._limits.pop(optimizer, None):
+            self.unscale_in_fp32()
+            nn.utils.clip_grad_norm_(weights_of(optimizer), limit)
 
     def unscale_in_fp32(self) -> None:
         """For torch's clipping, whose norm has only the digits of the gradients' dtype."""

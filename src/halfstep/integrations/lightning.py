@@ -1,7 +1,7 @@
 """Precision plugins for Lightning's `Trainer` and for `Fabric`."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -14,11 +14,14 @@ from lightning.pytorch.plugins import Precision as _TrainerBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep import errors
 from halfstep.integrations.driver import Driver
+from halfstep.optim.fused import weights_of
 from halfstep.precision import Policy
 from halfstep.precision.entry import widened
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Options
+from halfstep.stepping.state import stamp
 from halfstep.tensors import HALF
 from halfstep.wrappers import Layer, wrap
 
@@ -111,6 +114,7 @@ class TrainerPrecision(_Plugin, _TrainerBase):
 
     _schedule: Layer | None = None
     _wrapper: nn.Module | None = None
+    _unclipped: Sequence[tuple[Tensor, object]] = ()
 
     def convert_module(self, module: Any) -> nn.Module:
         _check_strategy(module.trainer.strategy)
@@ -148,6 +152,7 @@ class TrainerPrecision(_Plugin, _TrainerBase):
         if self._wrapper is not None and not model.automatic_optimization:
             # Lightning has just armed DDP by hand, unless the user has blocked that.
             self._driver.engine.replicas.note(self._wrapper)
+        self._unclipped = ()
         self._driver.backward(tensor, *args, **kwargs)
 
     def optimizer_step(  # type: ignore[override]
@@ -162,24 +167,47 @@ class TrainerPrecision(_Plugin, _TrainerBase):
 
         if kwargs:
             raise TypeError(f"halfstep passes no arguments to step(), but got {sorted(kwargs)}.")
-        return self._driver.step(optimizer, evaluate)
+        self._check_unedited()
+        try:
+            return self._driver.step(optimizer, evaluate)
+        finally:
+            self._unclipped = ()  # the closure may have clipped
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         module: Any = self._driver.engine.models[0]
-        if module.automatic_optimization and not _overrides(module, LightningModule, _CLIP_HOOK):
-            self._driver.clip(getattr(optimizer, "_optimizer", optimizer), clip_val)
-        else:  # the user's code may go on to read the gradients, edit them or add to them
-            self._driver.unscale_in_fp32()
-            super().clip_grad_by_norm(optimizer, clip_val)
+        optimizer, manual = (
+            getattr(optimizer, "_optimizer", optimizer),
+            not module.automatic_optimization,
+        )
+        self._driver.clip(optimizer, clip_val)
+        if _reads_gradients(module) if manual else _overrides(module, LightningModule, _CLIP_HOOK):
+            self._driver.clip_now(optimizer)
+        elif manual:
+            present = (weight for weight in weights_of(optimizer) if weight.grad is not None)
+            self._unclipped = [(weight, stamp(weight.grad)) for weight in present]
+
+    def _check_unedited(self) -> None:
+        """The step is about to clip, so an edit that was meant to follow has come first."""
+        unclipped, self._unclipped = self._unclipped, ()
+        states = self._driver.engine.states
+        held = ((w, old) for w, old in unclipped if w.grad is not None)
+        if edited := [states[w].name for w, old in held if stamp(w.grad) != old]:
+            errors.warn(
+                f"The gradients of {errors.listing(edited, 3)} were edited after clip_gradients(), "
+                "but halfstep clips within the step, after the edit. Make it in "
+                "on_before_optimizer_step(), which sees them clipped."
+            )
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        self._unclipped = ()
+        self._driver.clip_now(getattr(optimizer, "_optimizer", optimizer))
         self._driver.engine.unscale()
         super().clip_grad_by_value(optimizer, clip_val)
 
     def teardown(self) -> None:
         if self._schedule is not None:
             self._schedule.remove()
-        self._schedule = self._wrapper = None
+        self._schedule, self._wrapper, self._unclipped = None, None, ()
         super().teardown()
 
 

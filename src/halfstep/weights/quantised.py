@@ -23,6 +23,9 @@ def quantised_in(models: Iterable[nn.Module]) -> set[Tensor]:
         codes = {weight for weight in own.values() if _has_code_dtype(weight) or _is_packed(weight)}
         if "weight" in own and "quant_state" in vars(module):  # sharding drops the weight's mark
             codes.add(own["weight"])
+            if getattr(module, "compute_dtype", None) is torch.float32:
+                # The layer would cast a trained bias back, and lose the rest of its master.
+                found |= {weight for weight in own.values() if weight.dtype is torch.float32}
         if codes or any(map(_has_code_dtype, internals.persistent_buffers(module).values())):
             found |= codes | {w for name, w in own.items() if _is_scale(name, w)}
     return found

@@ -1,0 +1,241 @@
+"""Trainers that are built on `transformers.Trainer`, against the same without halfstep."""
+
+import copy
+import math
+
+import pytest
+import sentence_transformers as st
+import torch
+import trl
+from datasets import Dataset
+from integrations.small_models import bits, letters, llama, qlora
+from peft import LoraConfig, get_peft_model
+from sentence_transformers.sentence_transformer import losses, modules
+from support import assert_same, relative_error
+from transformers import BertConfig, BertModel
+
+import halfstep
+from halfstep.integrations.transformers import prepare_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:::trl", "ignore:::bitsandbytes")
+PLAIN = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "logging_steps": 1, "report_to": []}
+PLAIN |= {"max_steps": 2, "save_strategy": "no", "optim": "sgd", "learning_rate": 0.01}
+PROMPTS = ["two and two", "the sky is", "cats like", "water is"]
+GOOD = [" make four", " blue by day", " warm milk", " wet"]
+BAD = [" are 22", " a fish", " tax law", " dry as dust"]
+
+
+def with_ties():
+    """An eighth of the values that fp16 holds lie halfway between two of bf16's."""
+    return llama().half().float()
+
+
+def prepared(trainer, precision, **options):
+    scaler = halfstep.LossScaler(init_scale=8.0, enabled="fp16" in precision)
+    return prepare_trainer(trainer, precision=precision, scaler=scaler, **options)
+
+
+def dpo(folder, model, reference=None, optimizer=None, **settings):
+    data = Dataset.from_dict({"prompt": PROMPTS, "chosen": GOOD, "rejected": BAD})
+    arguments = trl.DPOConfig(str(folder), **PLAIN | settings)
+    parts = {"train_dataset": data, "eval_dataset": {"same": data}, "processing_class": letters()}
+    return trl.DPOTrainer(model, reference, arguments, optimizers=(optimizer, None), **parts)
+
+
+def assert_starts_level(trainer):
+    trainer.train()
+    first, second = trainer.state.log_history[:2]
+    assert (first["rewards/chosen"], first["rewards/rejected"]) == (0, 0)
+    assert first["loss"] == pytest.approx(math.log(2))
+    assert second["rewards/margins"] > 0
+
+
+def sft(folder):
+    data = Dataset.from_dict({"prompt": PROMPTS, "completion": GOOD})
+    arguments = trl.SFTConfig(str(folder), **PLAIN)
+    return trl.SFTTrainer(llama(), arguments, train_dataset=data, processing_class=letters())
+
+
+def grpo(folder):
+    def reward(completion_ids, **_):
+        return [float(sum(ids)) for ids in completion_ids]
+
+    llama().save_pretrained(folder)  # from which the trainer loads its reference too
+    # With so few choices, rounding does not change what is drawn.
+    sampling = {"num_generations": 4, "max_completion_length": 2, "top_k": 2}
+    arguments = trl.GRPOConfig(str(folder), beta=0.1, **sampling, **PLAIN)
+    data = Dataset.from_dict({"prompt": PROMPTS})
+    return trl.GRPOTrainer(str(folder), reward, arguments, data, processing_class=letters())
+
+
+def kto(folder):
+    rows = {"prompt": PROMPTS * 2, "completion": GOOD + BAD, "label": [True] * 4 + [False] * 4}
+    parts = {"train_dataset": Dataset.from_dict(rows), "processing_class": letters()}
+    return trl.KTOTrainer(llama(), llama(), trl.KTOConfig(str(folder), **PLAIN), **parts)
+
+
+@pytest.mark.parametrize(
+    ("build", "precision", "zero"),
+    [
+        (sft, "bf16", None),
+        (lambda folder: dpo(folder, llama(), llama()), "bf16", "rewards/margins"),
+        (grpo, "fp16", "kl"),
+        (kto, "bf16-mixed", "rewards/margins"),
+    ],
+    ids=["SFT", "DPO", "GRPO", "KTO"],
+)
+def test_trl_learns_as_in_fp32(build, precision, zero, tmp_path):
+    def movement(precision):
+        trainer = build(tmp_path)
+        run = precision and prepared(trainer, precision)
+        trainer.train()
+        assert zero is None or trainer.state.log_history[0][zero] == 0
+        end = run.export() if run else trainer.model.state_dict()
+        return {key: end[key] - start for key, start in llama().state_dict().items()}
+
+    assert relative_error(movement(precision), movement(None)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("precision", "options", "dtype"),
+    [
+        ("bf16", {"memory": "min"}, torch.float32),
+        ("bf16", {"state": "compact"}, torch.float32),
+        ("fp16", {}, torch.float32),
+        ("bf16-mixed", {}, torch.bfloat16),
+        ("fp32", {}, torch.bfloat16),
+    ],
+)
+def test_the_reference_computes_as_the_policy_until_detached(precision, options, dtype, tmp_path):
+    model = (llama() if "state" in options else with_ties()).to(dtype)
+    plain, tokens = copy.deepcopy(model).eval(), torch.arange(8)[None]
+    trainer = dpo(tmp_path, model, copy.deepcopy(model).requires_grad_(False))
+    run = prepared(trainer, precision, **options)
+    assert_starts_level(trainer)
+    assert len(run.state_dict()["models"]) == 1
+    run.detach()
+    plain.load_state_dict(trainer.ref_model.state_dict(), assign=True)
+    assert {weight.dtype for weight in plain.parameters()} == {torch.float32}
+    assert torch.equal(trainer.ref_model(tokens).logits, plain(tokens).logits)
+
+
+def test_the_reference_follows_an_optimizer_that_is_compact_itself(tmp_path):
+    model = llama()
+    optimizer = halfstep.optim.AdamW(model.parameters(), 1e-3, state="compact")
+    prepared(trainer := dpo(tmp_path, model, llama(), optimizer), "bf16")
+    assert_starts_level(trainer)
+
+
+def test_a_frozen_adapter_is_a_reference_too(tmp_path):
+    config = LoraConfig(init_lora_weights=False, modules_to_save=["embed_tokens"])
+    prepared(trainer := dpo(tmp_path, get_peft_model(llama(), config).half().float()), "bf16")
+    assert_starts_level(trainer)
+
+
+def test_dpo_on_a_quantised_base_resumes(tmp_path):
+    def trained(folder, resume=None):
+        model, _ = qlora(tmp_path / "base", "float32")
+        trainer = dpo(folder, model, save_strategy="steps", save_steps=1)
+        run = prepared(trainer, "bf16")
+        trainer.train(resume)
+        assert trainer.state.log_history[0]["rewards/chosen"] == 0
+        return bits(run.export())
+
+    assert trained(tmp_path) == trained(tmp_path / "again", str(tmp_path / "checkpoint-1"))
+
+
+def test_only_copies_of_the_model_are_prepared_with_it(tmp_path):
+    trainer = sft(tmp_path)
+    trainer.teachers = [llama(), llama(initializer_range=0.2)]
+    prepared(trainer, "bf16")
+    assert [each.dtype for each in trainer.teachers] == [torch.bfloat16, torch.float32]
+
+
+def test_a_reference_that_shares_weights_is_refused(tmp_path):
+    model, reference = llama(), llama()
+    reference.lm_head = model.lm_head
+    with pytest.raises(ValueError, match=r"shares 'lm_head\.weight'.*deepcopy"):
+        prepared(dpo(tmp_path, model, reference), "bf16")
+    assert model.dtype is torch.float32
+
+
+def test_a_synchronised_reference_moves_by_less_than_16_bits_can_hold(tmp_path):
+    def movement(precision):
+        settings = {
+            "sync_ref_model": True,
+            "ref_model_sync_steps": 1,
+            "ref_model_mixup_alpha": 0.05,
+        }
+        trainer = dpo(tmp_path, llama().bfloat16().float(), llama().bfloat16().float(), **settings)
+        start = copy.deepcopy(trainer.ref_model.state_dict())
+        run = precision and prepared(trainer, precision)
+        trainer.train()
+        if run:
+            run.detach()
+        return {key: end - start[key] for key, end in trainer.ref_model.state_dict().items()}
+
+    assert relative_error(movement("bf16"), movement(None)) < 0.05
+
+
+def test_precomputed_log_probabilities_are_computed_again_or_refused(tmp_path):
+    prepared(trainer := dpo(tmp_path, with_ties(), precompute_ref_log_probs=True), "bf16")
+    assert trainer.evaluate()["eval_same_loss"] == pytest.approx(math.log(2))
+    trainer.state.log_history.clear()
+    assert_starts_level(trainer)
+
+    trainer = dpo(tmp_path, llama(), precompute_ref_log_probs=True)
+    trainer.model.lm_head.weight.data.mul_(2)
+    with pytest.raises(ValueError, match="precompute_ref_log_probs=False"):
+        prepared(trainer, "bf16")
+    assert trainer.model.dtype is torch.float32
+
+
+def encoder(folder, loss=losses.CosineSimilarityLoss, label=float, **settings):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
+    BertModel(BertConfig(vocab_size=96, num_hidden_layers=1, **sizes)).save_pretrained(
+        folder / "base"
+    )
+    letters().save_pretrained(folder / "base")
+    layers = [modules.Transformer(str(folder / "base")), modules.Pooling(16), modules.Dense(16, 16)]
+    model = st.SentenceTransformer(modules=layers, device="cpu")
+    data = Dataset.from_dict({"a": PROMPTS, "b": GOOD, "label": list(map(label, (0, 1, 1, 0)))})
+    arguments = st.SentenceTransformerTrainingArguments(str(folder), **PLAIN | settings)
+    return st.SentenceTransformerTrainer(model, arguments, data, data, loss(model))
+
+
+def test_sentence_transformers_saves_and_restores_the_masters(tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 1}
+    run = prepared(trainer := encoder(tmp_path, **saving), "bf16")
+    trainer.train()
+    trainer.save_model(str(tmp_path / "end"))
+    end = st.SentenceTransformer(str(tmp_path / "end"), device="cpu").state_dict()
+    assert_same(end, run.export())
+    assert {value.dtype for value in trainer.model.state_dict().values()} == {torch.bfloat16}
+
+    run = prepared(trainer := encoder(tmp_path / "again"), "bf16")
+    trainer.train(str(tmp_path / "checkpoint-1"))
+    assert_same(run.export(), end)
+
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    best |= {"greater_is_better": True, "eval_strategy": "steps"}
+    run = prepared(trainer := encoder(tmp_path / "best", **saving, **best), "bf16")
+    trainer.train()
+    first = st.SentenceTransformer(str(tmp_path / "best/checkpoint-1"), device="cpu").state_dict()
+    assert_same(run.export(), first)
+    assert relative_error(first, end) > 0
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16-mixed"])
+def test_a_loss_with_a_classifier_of_its_own_learns_as_in_fp32(precision, tmp_path):
+    def movement(precision):
+        settings = {"max_steps": 1, "max_grad_norm": 0.01, "learning_rate": 1.0}
+        trainer = encoder(tmp_path, lambda m: losses.SoftmaxLoss(m, 16, 2), int, **settings)
+        start = copy.deepcopy(trainer.loss.state_dict())
+        run = precision and prepared(trainer, precision)
+        trainer.train()
+        if run:
+            run.detach()
+        return {key: end - start[key] for key, end in trainer.loss.state_dict().items()}
+
+    assert relative_error(movement(precision), movement(None)) < 0.05
