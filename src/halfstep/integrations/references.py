@@ -4,7 +4,7 @@ Losses such as DPO's are of the difference between the two, where rounding in on
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -50,7 +50,7 @@ class References:
                     weight.requires_grad_(False)
                 self._engine.add_models(self._models, [], training=False)
         for callback in self._trainer.callback_handler.callbacks:
-            stock = getattr(callback, "sync_target_model", None)
+            stock: Any = getattr(callback, "sync_target_model", None)
             if getattr(stock, "__qualname__", "") == "SyncRefModelCallback.sync_target_model":
                 callback.sync_target_model = partial(_average_masters, stock)
 
@@ -131,7 +131,7 @@ def _references_of(trainer: Any, model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
-def _equals(weights: list[Tensor], among: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:
+def _equals(weights: Sequence[Tensor], among: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:
     """For each weight that has any, those with its values, in whatever dtype."""
 
     def sampled(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, object]]:

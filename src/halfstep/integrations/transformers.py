@@ -143,6 +143,7 @@ class _Bridge:
 
     def _reads_clipped(self) -> bool:
         """Whether the user's code runs between the trainer's clipping and the step."""
+        hooks: list[tuple[object, type, str]]
         hooks = [(self.trainer, Trainer, name) for name in ("_clip_grad_norm", "_get_grad_norm")]
         for callback in self.trainer.callback_handler.callbacks:
             hooks.append((callback, TrainerCallback, "on_pre_optimizer_step"))
