@@ -17,8 +17,8 @@ from halfstep import errors, internals
 from halfstep.changes import Changes
 from halfstep.devices import Reading
 from halfstep.kernels.layout import is_dense
+from halfstep.stepping.models import ModelGroup
 from halfstep.tensors import HALF
-from halfstep.weights.attachment import parameter_names
 from halfstep.weights.state import ParameterState, States, holding_masters
 from halfstep.wrappers import Layer, Order, has_forward
 
@@ -65,8 +65,9 @@ class EditWatch:
         self._steps = self._checks = self._strikes = 0
         self._has_warned_of_resting = False
 
-    def attach(self, models: Sequence[nn.Module], changes: Changes, *, training: bool) -> None:
-        states = [self._states[w] for w in parameter_names(models) if _is_narrow(w)]
+    def attach(self, group: ModelGroup, changes: Changes, *, training: bool) -> None:
+        models, plain = group.models, (w for w in group.names if w not in group.quantised)
+        states = [self._states[weight] for weight in plain if _is_narrow(weight)]
         changes.add(lambda: [self._resting.pop(state, None) for state in states])
         changes.add(undo=partial(setattr, self, "_models", self._models))
         self._models = [*self._models, *models]
@@ -150,7 +151,7 @@ class EditWatch:
         return bool(result)
 
     def _judge_resting(self) -> None:
-        loaded = {state for state in self._resting if state.loaded}
+        writers = {state: state.writer for state in self._resting}
         before, self._resting, edited = self._resting, _look(self._resting), []
         for state, now in self._resting.items():
             old = before[state]
@@ -161,10 +162,10 @@ class EditWatch:
             masked = not changed and not now.values.all()
             if masked or (changed and _is_exact_edit(now.values, old.values)):
                 continue
-            if self._is_copy(state, now):
+            if writers[state] == "halfstep" or self._is_copy(state, now):
                 continue
             strikes = 1 + old.strikes * (self._checks - old.struck_at <= _STRIKES)
-            strikes = strikes if state in loaded or not changed else _STRIKES
+            strikes = strikes if writers[state] or not changed else _STRIKES
             self._resting[state] = now._replace(strikes=strikes, struck_at=self._checks)
             if strikes >= _STRIKES:
                 edited.append(state)
@@ -213,7 +214,7 @@ class EditWatch:
             for module in model.modules()
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
         }
-        states = [state for state in before if not state.loaded and state.weight not in renormed]
+        states = [state for state in before if not state.writer and state.weight not in renormed]
         for state, now in _look(states).items():
             old = before[state]
             if _same(now.values, old.values):
@@ -236,7 +237,7 @@ def _look(states: Iterable[ParameterState]) -> dict[ParameterState, _Seen]:
     for state in states:
         if _is_narrow(state.parameter) and internals.has_own_memory(weight := state.weight):
             seen[state] = _Seen(sample_of(weight).clone(), internals.version(weight))
-            state.loaded = False
+            state.writer = None
     return seen
 
 

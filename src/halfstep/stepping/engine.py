@@ -107,7 +107,7 @@ class Engine:
             if training:
                 self.buffers.attach(models, changes)
             self.replicas.attach(models, changes)
-            self.edits.attach(models, changes, training=training)
+            self.edits.attach(group, changes, training=training)
             self.outsiders.attach(models, changes)
             for model in models:
                 if not isinstance(model, torch.jit.ScriptModule):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -30,13 +30,14 @@ class ParameterState:
         compact: Whether its master and its moments are compact.
         widened: Whether its gradient has left the weight's dtype until the step ends.
         stays_wide: Whether the weight has gone back to fp32 for good, because others write to it.
-        loaded: Whether a `load_state_dict` has written it since its edits were last looked for.
+        writer: Who has written it since its edits were last looked for, if that is known.
     """
 
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = self.weight = parameter
         self.name = ""
-        self.compact = self.widened = self.stays_wide = self.loaded = False
+        self.compact = self.widened = self.stays_wide = False
+        self.writer: Literal["load", "halfstep"] | None = None
         self._extra: Tensor | None = None
         self._offered: SavedExtra | None = None
         self._displaced: SavedExtra | None = None
@@ -88,6 +89,7 @@ class ParameterState:
 
     def write(self, master: Tensor) -> None:
         masters.write(self.weight.detach(), self.extra(), master.detach())
+        self.writer = "halfstep"
 
     def join(self, high: Tensor, low: Tensor) -> None:
         """Write the master that a 16-bit value and its extra make, whatever their format."""
@@ -188,11 +190,10 @@ class ParameterState:
 
     def load(self, value: Tensor) -> None:
         """Make `value`, which torch has just copied into the weight, the master."""
-        self.loaded = True
-        if self._complete(value, self._offered) or self._complete(value, self._displaced):
-            return
-        if self.extra() is not None and value.data_ptr() != self.weight.data_ptr():
+        whole = self._complete(value, self._offered) or self._complete(value, self._displaced)
+        if not whole and self.extra() is not None and value.data_ptr() != self.weight.data_ptr():
             self.write(value)
+        self.writer = "load"
 
     def _complete(self, value: Tensor, saved: SavedExtra | None) -> bool:
         fits = saved and saved.dtype is value.dtype and saved.extra.shape == value.shape
