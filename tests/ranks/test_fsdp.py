@@ -4,6 +4,7 @@ import gc
 import itertools
 import os
 import pickle
+import resource
 import shutil
 import signal
 from pathlib import Path
@@ -208,6 +209,33 @@ def two_run_no_code_from_a_folder(rank):
     with pytest.raises(ValueError, match="would run code"):
         sample_run(0)[0].load(copy)
     assert not Path("sprung").exists()
+
+
+def two_tell_damage_from_a_full_disk(rank):
+    run, _ = sample_run(2)
+    run.save("good")
+    saved = run.export()
+    weights = saved["weight"][2].numpy().tobytes()
+    faults = {"__1_0.distcp": weights, ".metadata": b"__1_0"}
+    for name, target in faults.items():
+        if rank == 0:
+            (path,) = Path(shutil.copytree("good", f"bad{name}")).glob(f"*/{name}")
+            content = bytearray(path.read_bytes())
+            content[content.index(target) + 2] ^= 1
+            path.write_bytes(content)
+        dist.barrier()
+        with pytest.raises(ValueError, match="damaged"):
+            run.load(f"bad{name}")
+    large = shard(nn.Linear(512, 512))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000 if rank else limits[0], limits[1]))
+    try:
+        with pytest.raises(OSError, match="Free some space"):
+            prepare(large, sgd(large.parameters())).save("good")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    run.load("good")
+    assert_same(run.export(), saved)
 
 
 def two_refuse_wrong_set_ups(rank):

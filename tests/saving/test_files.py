@@ -62,7 +62,7 @@ def test_a_full_disk_leaves_the_old_file_and_no_litter(room, path, run):
     assert run.load(path) == "old"
 
 
-@pytest.mark.parametrize("extra", [nn.Identity(), lambda: 0, np.ones(2), (n for n in "ab")])
+@pytest.mark.parametrize("extra", [nn.Identity(), lambda: 0, np.ones(2, object), (n for n in "ab")])
 def test_what_could_not_be_loaded_is_refused_when_saving(extra, path, run):
     with pytest.raises(TypeError, match="Nothing was saved"):
         run.save(path, extra={"value": extra})

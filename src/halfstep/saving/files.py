@@ -1,16 +1,23 @@
 """Write a file atomically, and read one without running anything in it."""
 
+import errno
+import io
 import os
 import pickle
 import re
 import secrets
 import shutil
 import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch.utils.serialization import config
+
+from halfstep.saving import arrays
 
 PathLike = str | os.PathLike[str]
 
@@ -20,6 +27,10 @@ _SHARD_HELPERS = {
     ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
     *((m, f"{kind}Path") for m in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
 }
+# Torch's CPU allocator, its zip library, pybind11 and C++ all raise a plain `RuntimeError`.
+_NO_MEMORY = re.compile(r"DefaultCPUAllocator|allocation failed|Could not allocate|bad_alloc")
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FOLDER_ATTRIBUTE = 0x10  # of a zip entry
 
 
 def write(path: PathLike, state: dict[str, Any]) -> None:
@@ -29,30 +40,29 @@ def write(path: PathLike, state: dict[str, Any]) -> None:
         raise IsADirectoryError(f"{str(path)!r} is a folder. Give the name of a file in it.")
     if target.exists() and not target.is_file():
         raise OSError(f"{str(path)!r} is a device or a pipe. Give the name of a regular file.")
-    target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.partial")
     try:
-        _write_draft(draft, state, str(path))
-        if target.exists():
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
+        with saving_to(path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _write_draft(draft, state)
+            if target.exists():
+                shutil.copymode(target, draft)
+            os.replace(draft, target)
     finally:
-        draft.unlink(missing_ok=True)
-    if os.name == "posix":
+        with suppress(OSError):
+            draft.unlink()
+    with suppress(OSError):  # some systems cannot sync a folder, and the file is in place
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
-        except OSError:
-            pass  # some file systems cannot, and the file is in place
         finally:
             os.close(folder)
 
 
-def _write_draft(draft: Path, state: dict[str, Any], shown: str) -> None:
-    checksums = config.patch({"save.compute_crc32": True})  # type: ignore[attr-defined]
+def _write_draft(draft: Path, state: dict[str, Any]) -> None:
     try:
-        with draft.open("xb") as file, checksums:
-            torch.save(state, file)
+        with draft.open("xb") as file:
+            torch.save(arrays.encode(state), file)
             file.flush()
             os.fsync(file.fileno())
         torch.load(draft, map_location="meta", weights_only=True)
@@ -60,17 +70,30 @@ def _write_draft(draft: Path, state: dict[str, Any], shown: str) -> None:
         raise TypeError(
             f"Nothing was saved, because the file could not be loaded safely: {_culprit(error)}. "
             "`extra`, and the state of the optimizer and the scheduler, may hold only tensors, "
-            "numbers, strings, None, and lists, tuples and dicts of these."
+            "NumPy arrays, numbers, strings, None, and lists, tuples and dicts of these. Of a "
+            "random generator, save the state."
         ) from error
-    except (OSError, RuntimeError) as error:  # torch turns a failed write into the latter
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not isinstance(cause, OSError):
+
+
+@contextmanager
+def saving_to(path: PathLike) -> Iterator[None]:
+    """Has `torch.save` store checksums, and reports a failure of the machine as what it is."""
+    try:
+        with config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
+            yield
+    except Exception as error:
+        cause = _outside_cause(error)
+        if isinstance(cause, OSError):
+            cure = "Free some space, or choose" if cause.errno in _NO_SPACE else "Choose"
+            raise OSError(
+                cause.errno,
+                f"Could not save to {str(path)!r}: {cause.strerror}. Any earlier file there is "
+                f"unchanged. {cure} another folder.",
+            ) from error
+        if cause is None:
             raise
-        raise OSError(
-            cause.errno,
-            f"Could not save to {shown!r}: {cause.strerror}. Any earlier file there is unchanged. "
-            "Free some space, or choose another folder.",
-        ) from error
+        cause.add_note(f"Nothing was saved to {str(path)!r}. Any earlier file there is unchanged.")
+        raise cause from None
 
 
 def read(path: PathLike) -> Any:
@@ -82,19 +105,48 @@ def read(path: PathLike) -> Any:
         try:
             _check_archive(file)
             file.seek(0)
-            return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
-        except pickle.UnpicklingError as error:
-            raise ValueError(
-                f"{shown} was not loaded, because that would run code from it: {_culprit(error)}. "
-                "Load a file that run.save() wrote."
-            ) from error
-        except MemoryError:
-            raise
+            return arrays.decode(
+                torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+            )
         except Exception as error:  # a damaged archive can fail in almost any way
+            _raise_outside_cause(error, path)
+            if isinstance(error, pickle.UnpicklingError):
+                raise ValueError(
+                    f"{shown} was not loaded, because that would run code from it: "
+                    f"{_culprit(error)}. Load a file that run.save() wrote."
+                ) from error
             raise ValueError(
                 f"{shown} is truncated, damaged or not a saved run ({type(error).__name__}). "
                 "Copy it again, or load an earlier one."
             ) from error
+
+
+def _outside_cause(error: BaseException) -> BaseException | None:
+    """The lack of memory, I/O error or interrupt behind `error`: torch and `zipfile` hide them."""
+    # One that the caller is handling, as in `except KeyboardInterrupt: run.save(...)`, was caught
+    # in a frame that is still running, and is no cause.
+    frame: Any = error.__traceback__ and error.__traceback__.tb_frame
+    callers = set()
+    while frame := frame and frame.f_back:
+        callers.add(frame)
+    cause: BaseException | None = error
+    while cause and not (cause.__traceback__ and cause.__traceback__.tb_frame in callers):
+        if isinstance(cause, MemoryError | torch.OutOfMemoryError | KeyboardInterrupt):
+            return cause
+        if isinstance(cause, RuntimeError) and _NO_MEMORY.search(str(cause)):
+            return cause
+        # A seek to a damaged offset gives EINVAL.
+        if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
+            return cause
+        cause = cause.__context__
+    return None
+
+
+def _raise_outside_cause(error: BaseException, path: PathLike) -> None:
+    if (cause := _outside_cause(error)) is not None:
+        cure = "Check the disk and the permissions" if isinstance(cause, OSError) else "Free memory"
+        cause.add_note(f"{str(path)!r} could not be read. {cure}, and load it again.")
+        raise cause from None
 
 
 class _OnlyShardRecords(pickle.Unpickler):
@@ -111,27 +163,65 @@ class _OnlyShardRecords(pickle.Unpickler):
         raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
 
 
-def check_shard_metadata(folder: Path) -> None:
-    """`torch.distributed.checkpoint` would unpickle this file, and what it lists, unchecked."""
-    shown = repr(str(folder))
+def metadata_checksum(folder: Path) -> int:
+    return zlib.crc32((folder / ".metadata").read_bytes())
+
+
+def list_shards(folder: Path, checksum: int | None) -> list[tuple[str, int, int]]:
+    """The file, offset and length of each archive in a `torch.distributed.checkpoint` folder.
+
+    Torch would unpickle its metadata, and what that lists, unchecked.
+    """
+    if not (folder / ".metadata").exists():
+        raise FileNotFoundError(f"{str(folder)!r} lacks its hidden file '.metadata'. Copy it too.")
     try:
+        if checksum not in (None, metadata_checksum(folder)):
+            raise pickle.UnpicklingError("its checksum differs")
         with (folder / ".metadata").open("rb") as file:
-            listed = _OnlyShardRecords(file).load().state_dict_metadata.values()
+            metadata = _OnlyShardRecords(file).load()
+        listed = metadata.state_dict_metadata.values()
         if {type(each).__name__ for each in listed} - {"TensorStorageMetadata"}:
             raise pickle.UnpicklingError("it lists objects that are not tensors")
+        return sorted((s.relative_path, s.offset, s.length) for s in metadata.storage_data.values())
     except Exception as error:  # a damaged pickle can fail in almost any way
+        _raise_outside_cause(error, folder)
         raise ValueError(
-            f"The metadata of {shown} is damaged, or would run code ({_culprit(error)}). Load a "
-            "folder that run.save() wrote."
+            f"The metadata of {str(folder)!r} is damaged, or would run code ({_culprit(error)}). "
+            "Load a folder that run.save() wrote."
         ) from error
 
 
-def _check_archive(file: Any) -> None:
+def are_intact(folder: Path, shards: Sequence[tuple[str, int, int]]) -> bool:
+    """Of some that `list_shards` has listed."""
+    for name, offset, length in shards:
+        with (folder / name).open("rb") as file:
+            try:
+                file.seek(offset)
+                _check_archive(io.BytesIO(file.read(length)))
+            except Exception as error:  # a damaged archive can fail in almost any way
+                _raise_outside_cause(error, folder / name)
+                return False
+    return True
+
+
+def _check_archive(file: IO[bytes]) -> None:
     """Torch stores checksums but does not compare them, and a flipped bit would go unnoticed."""
+    if file.read(2) != b"PK":  # `zipfile` would take a file that cannot be read for another kind
+        raise zipfile.BadZipFile("no signature")
     with zipfile.ZipFile(file) as archive:
-        has_checksums = any(entry.CRC for entry in archive.infolist())
-        if has_checksums and (damaged := archive.testzip()) is not None:
-            raise zipfile.BadZipFile(damaged)
+        entries = archive.infolist()
+        has_checksums = any(entry.CRC for entry in entries)
+        for entry in entries:
+            # `zipfile` ignores both. Torch would leave a folder's tensor uninitialised, and
+            # allocate whatever size it reads.
+            is_stored = entry.compress_type == zipfile.ZIP_STORED
+            if (entry.external_attr & _FOLDER_ATTRIBUTE and not entry.is_dir()) or (
+                is_stored and entry.file_size != entry.compress_size
+            ):
+                raise zipfile.BadZipFile(entry.filename)
+            with archive.open(entry) as record:
+                while has_checksums and record.read(1 << 20):
+                    pass
 
 
 def _culprit(error: Exception) -> str:

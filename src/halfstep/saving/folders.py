@@ -6,7 +6,8 @@ replaced, so the last checkpoint stays whole whichever rank dies.
 
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,24 +43,49 @@ def save(engine: Engine, path: files.PathLike, extra: Any) -> None:
     def publish() -> None:
         if rank == 0:
             index = {"format": FORMAT, "version": VERSION, "folder": folder.name}
-            files.write(root / _INDEX, {**index, "layout": _layout(engine)})
+            index.update(layout=_layout(engine), metadata_crc32=files.metadata_checksum(folder))
+            files.write(root / _INDEX, index)
             for old in set(root.glob(f"{_PREFIX}*")) - {folder}:
                 shutil.rmtree(old, ignore_errors=True)
 
     _together(engine, write_own)
-    dcp.save(split, checkpoint_id=folder)  # type: ignore[attr-defined]
+    writer: Any = dcp.FileSystemWriter(folder)  # type: ignore[attr-defined]
+    # Here, because an error loses its cause on the way to the other ranks.
+    writer.write_data = files.saving_to(path)(writer.write_data)
+    with _plain_errors():
+        dcp.save(split, storage_writer=writer)  # type: ignore[attr-defined]
     _together(engine, publish)
 
 
 def load(engine: Engine, path: files.PathLike) -> Any:
     import torch.distributed.checkpoint as dcp
 
-    folder, own, same_layout = _together(engine, lambda: _read(engine, Path(path).expanduser()))
-    states = _states(engine)
-    split = {key: _spread_blank(states[name]) for key, name in own["split"].items()}
-    dcp.load(split, checkpoint_id=folder)  # type: ignore[attr-defined]
-    _restore(engine, own, {key: fsdp.local(value) for key, value in split.items()}, same_layout)
+    root = Path(path).expanduser()
+    folder, own, same_layout, intact = _together(engine, lambda: _read(engine, root))
+    if engine.ranks.sum(torch.tensor([float(not intact)])).item():
+        raise ValueError(
+            f"A shard in {str(folder)!r} is truncated or damaged. Copy the folder again, or load "
+            "an earlier one."
+        )
+    states, owners = _states(engine), own["split"].items()
+    split = _together(engine, lambda: {key: _spread_blank(states[name]) for key, name in owners})
+    with _plain_errors():
+        dcp.load(split, checkpoint_id=folder)  # type: ignore[attr-defined]
+    parts = {key: fsdp.local(value) for key, value in split.items()}
+    _together(engine, lambda: _restore(engine, own, parts, same_layout))
     return own["extra"]
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Torch wraps the ranks' errors in one that `except Exception` does not even catch."""
+    from torch.distributed.checkpoint.api import CheckpointException
+
+    try:
+        yield
+    except CheckpointException as error:
+        failures = error.failures
+        raise failures.get(dist.get_rank(), failures[min(failures)])[0] from error
 
 
 def _spread_blank(state: ShardState) -> Tensor:
@@ -141,7 +167,8 @@ def _collect(engine: Engine, split: dict[str, Tensor]) -> dict[str, Any]:
     }
 
 
-def _read(engine: Engine, root: Path) -> tuple[Path, Any, bool]:
+def _read(engine: Engine, root: Path) -> tuple[Path, Any, bool, bool]:
+    """The subfolder, this rank's own state, whether the mesh is the same, and the shards' check."""
     index = files.read(root / _INDEX)
     if not isinstance(index, dict) or (index.get("format"), index.get("version")) != (
         FORMAT,
@@ -153,14 +180,15 @@ def _read(engine: Engine, root: Path) -> tuple[Path, Any, bool]:
         )
     folder, same_layout = root / Path(index["folder"]).name, index["layout"] == _layout(engine)
     own = files.read(folder / f"rank{dist.get_rank() if same_layout else 0}.pt")
-    files.check_shard_metadata(folder)
+    shards = files.list_shards(folder, index.get("metadata_crc32"))
     for part, ours in _outline(engine).items():
         if own["outline"][part] != ours:
             raise ValueError(
                 f"The saved run has other {part} than this one. Build the model and call "
                 "halfstep.prepare as the saved run did."
             )
-    return folder, own, same_layout
+    intact = files.are_intact(folder, shards[dist.get_rank() :: dist.get_world_size()])
+    return folder, own, same_layout, intact
 
 
 def _restore(engine: Engine, own: Any, parts: dict[str, Tensor], same_layout: bool) -> None:
