@@ -8,10 +8,13 @@ import copy
 import enum
 import functools
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from halfstep import internals
@@ -156,10 +159,44 @@ def _peel(attributes: dict[str, Any], name: str, *, only_empty: bool) -> None:
             attributes[name] = top.shadowed
 
 
+class _State(dict[str, Any]):
+    """The state of a module whose `weights` say themselves how they are copied.
+
+    Multiprocessing's pickler does not ask them, so for that one the state carries their copies'
+    values. Any other pickler sees only the entries.
+    """
+
+    def __init__(self, entries: dict[str, Any], weights: list[nn.Parameter]) -> None:
+        super().__init__(entries)
+        self._weights = weights
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())
+
+    def for_another_process(self) -> tuple[Any, ...]:
+        """As arrays: a tensor's shared memory would be closed before a new process has started."""
+        values = [copy.deepcopy(weight).numpy(force=True) for weight in self._weights]
+        return _with_values, (dict(self), self._weights, values)
+
+
+ForkingPickler.register(_State, _State.for_another_process)
+
+
+def _with_values(state: dict[str, Any], weights: list[nn.Parameter], values: list[Any]) -> Any:
+    """The objects stay, so ties and optimizers that came with them do too."""
+    for weight, value in zip(weights, map(torch.from_numpy, values), strict=True):
+        weight.data = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+    return state
+
+
 def _reduce(module: nn.Module, protocol: int) -> Any:
     reduced: Any = module.__reduce_ex__(protocol)
     # The state is read after the wrappers are back, so it must not be the live dictionary.
     reduced = (*reduced[:2], *map(copy.copy, reduced[2:3]), *reduced[3:])
+    weights = internals.own_parameters(module).values()
+    copied = [w for w in weights if type(w) is nn.Parameter and "__deepcopy__" in vars(w)]
+    if copied and type(reduced[2]) is dict:
+        reduced = (*reduced[:2], _State(reduced[2], copied), *reduced[3:])
     wrapper = vars(module).get("forward")
     if isinstance(wrapper, Wrapper) and wrapper.shadowed is None:
         del reduced[2]["forward"]  # a shallow copy would share it, and so run the original
