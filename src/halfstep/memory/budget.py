@@ -310,6 +310,7 @@ class Budget:
             return None
         self._profiles = [each for each in self._profiles if each is not profile]
         rest = least - footprint.weights - footprint.state - gradients
+        # Accelerate and Lightning go by the words of the last sentence, not by the type.
         return torch.OutOfMemoryError(
             f"The memory budget of {size_name(self.limit)} cannot be met: this step needs at "
             f"least {size_name(least * _HEADROOM, round_up=True)}. Weights take "
@@ -317,7 +318,9 @@ class Budget:
             f"{size_name(footprint.state)}, gradients {size_name(gradients)}, and activations "
             f"and temporaries {size_name(rest)} more. No weight was changed, and the gradients "
             "are discarded. Raise memory=, use smaller batches, or choose a 16-bit precision. "
-            "print(run.report()) shows where the bytes go, and what each region has to keep."
+            "print(run.report()) shows where the bytes go, and what each region has to keep. "
+            "The limit is the budget's and not the device's, but batch-size finders treat it like "
+            "'CUDA out of memory.'"
         )
 
     def before_update(self) -> None:

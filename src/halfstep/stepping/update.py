@@ -33,7 +33,7 @@ def take_step(
     current = engine.current
     refusal, current.refusal, current.agreed = current.refusal, None, False
     try:
-        if refusal is not None:
+        if refusal is not None and (closure is None or engine.ranks.groups):  # else a new batch
             raise refusal
         engine.groups[0].memory.before_update()
         engine.refresh()
