@@ -1,12 +1,15 @@
-"""Numba's start-up and its disk cache, each in a new process."""
+"""Numba's start-up and its disk cache."""
 
+import os
 import shutil
 from pathlib import Path
 
+import numba
 import pytest
 from support import python
 
 import halfstep
+from halfstep.kernels.cpu import compiler
 
 STEP = """
     import sys
@@ -36,6 +39,54 @@ def test_an_install_with_nowhere_to_write_works_and_says_so(tmp_path):
     blocker.touch()
     homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocker))
     assert "Set NUMBA_CACHE_DIR" in python(STEP, tmp_path, HALFSTEP_KERNELS="numba", **homes).stderr
+
+
+def scaled(number):
+    return 0x1234567 * number
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    """Each call goes to the disk, as a new process does."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    return lambda: compiler.compiled(numba.cfunc, "int64(int64)", scaled)
+
+
+def flip_a_bit_of_the_factor(content):
+    factor = (0x1234567).to_bytes(4, "little")
+    assert factor in content
+    return content.replace(factor, (0x1234566).to_bytes(4, "little"))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        ("*.nbi", lambda content: b""),
+        ("*.nbc", lambda content: content[:-99]),
+        ("*.nbc", flip_a_bit_of_the_factor),
+        ("*.*", lambda content: b"garbage"),
+    ],
+)
+def test_a_damaged_cache_is_rebuilt(pattern, damage, build, tmp_path):
+    build()
+    for path in filter(Path.is_file, list(tmp_path.rglob(pattern))):
+        path.write_bytes(damage(path.read_bytes()))
+    found = [(kernel.cache_hits, kernel.ctypes(2)) for kernel in (build(), build())]
+    assert found == [(0, 2 * 0x1234567), (1, 2 * 0x1234567)]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs resource limits")
+def test_a_full_disk_costs_only_a_warning(build):
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.warns(UserWarning, match="has room") as told:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+        try:
+            kernels = [build(), build()]
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (len(told), kernels[1].ctypes(1)) == (1, 0x1234567)
 
 
 @pytest.mark.parametrize("pool", ["torch's", "Numba's"])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from halfstep import devices, errors
-from halfstep.kernels import reference, self_test
+from halfstep.kernels import bounds, reference, self_test
 from halfstep.kernels.layout import Slot
 from halfstep.kernels.rules import Rule
 
@@ -35,6 +35,7 @@ class Kernels:
 
     def __init__(self) -> None:
         self._forced = errors.forced("HALFSTEP_KERNELS", ("reference", "numba", "triton"))
+        self._check_slots = bounds.SlotCheck()
 
     def backend(self, device: torch.device) -> Backend:
         """The one that serves a device. Raises if the forced one cannot."""
@@ -54,6 +55,7 @@ class Kernels:
 
     def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         """Of dense, real tensors. The fp64 sums are on the first one's device."""
+        bounds.check_storages(tensors, "a gradient or a buffer")
         places = _by_device(tensors)
         if len(places) == 1:
             return self.backend(tensors[0].device).sum_squares(tensors)
@@ -78,9 +80,22 @@ class Kernels:
         self, rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor
     ) -> None:
         """As `Backend.update`, for slots on any devices."""
-        for device, indices in _by_device([slot.weight for slot in slots]).items():
-            here = slots if len(indices) == len(slots) else [slots[i] for i in indices]
-            self.backend(device).update(rule, here, multiplier.to(device), applied.to(device))
+        self.update_all([(rule, slots)], multiplier, applied, lambda weight: "")
+
+    def update_all(
+        self,
+        launches: Sequence[tuple[Rule, Sequence[Slot]]],
+        multiplier: Tensor,
+        applied: Tensor,
+        name_of: Callable[[Tensor], str],
+    ) -> None:
+        """Several updates. If any slot is unsound, this names its weight and writes nothing."""
+        self._check_slots([slot for _, slots in launches for slot in slots], name_of)
+        for rule, slots in launches:
+            for device, indices in _by_device([slot.weight for slot in slots]).items():
+                here = slots if len(indices) == len(slots) else [slots[i] for i in indices]
+                near = [t if t.device == device else t.to(device) for t in (multiplier, applied)]
+                self.backend(device).update(rule, here, *near)
 
 
 def _cannot_run(name: str, device: torch.device, obstacle: str) -> RuntimeError:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.kernels import layout, moments, rules
+from halfstep.kernels import bounds, layout, moments, rules
 from halfstep.kernels.formats import read_master, write_master
 from halfstep.kernels.layout import Slot
 
@@ -45,7 +45,8 @@ def _sum_rows(values: Tensor) -> Tensor:
 
 
 def checksum(storage: torch.UntypedStorage) -> int:
-    return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
+    address, size = bounds.extent(storage)
+    return zlib.crc32((ctypes.c_char * size).from_address(address))
 
 
 def update(rule: rules.Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor) -> None:

@@ -92,8 +92,8 @@ class FusedUpdate:
         # A skipped first step must leave no state behind, which is worth one wait for a device.
         if (applied.is_cpu or self._creates_state()) and not applied:
             return
-        for rule, slots in [launch for group in self._groups for launch in self._launches(*group)]:
-            kernels.update(rule, slots, multiplier, applied)
+        launches = [launch for group in self._groups for launch in self._launches(*group)]
+        kernels.update_all(launches, multiplier, applied, lambda weight: self._states[weight].name)
 
     def _creates_state(self) -> bool:
         return any(

@@ -33,8 +33,14 @@ def has_moments(entry: Entry, first: Moment) -> bool:
 
 def step_count(entry: Entry, device: torch.device) -> Tensor:
     step = entry.get("step", 0)
-    if type(step) is not Tensor or step.dtype is not torch.float32 or step.device != device:
-        step = entry["step"] = torch.tensor(float(step), dtype=torch.float32, device=device)
+    if type(step) is Tensor and step.dtype is torch.float32 and step.numel() == 1:
+        if step.device == device:
+            return step
+    elif isinstance(step, Tensor) and step.numel() != 1:
+        raise ValueError(
+            f"The optimizer's 'step' has shape {list(step.shape)}, but must be one number. {_CURE}"
+        )
+    step = entry["step"] = torch.tensor(float(step), dtype=torch.float32, device=device)
     return step
 
 
@@ -42,20 +48,27 @@ def exact(entry: Entry, rule: Rule, weight: Tensor) -> list[Tensor]:
     """The fp32 moments, laid out like the weight."""
     if ORDER_KEY in entry:
         unpack(entry, weight, type(rule))
-    held, form = [], (weight.shape, weight.stride(), weight.device)
+    held, shape, usual = [], weight.shape, weight.is_cpu and weight.is_contiguous()
     for key, _ in rule.kept():
         moment = entry.get(key)
         if moment is None:
             moment = entry[key] = torch.zeros_like(weight, dtype=torch.float32)
-        elif (
-            moment.dtype is not torch.float32
-            or moment.is_sparse
-            or (moment.shape, moment.stride(), moment.device) != form
+        elif not (
+            moment.dtype is torch.float32
+            and moment.shape == shape
+            and ((usual and moment.is_cpu and moment.is_contiguous()) or _lies_like(weight, moment))
         ):
             _check_shape(key, moment, weight)
             moment = entry[key] = laid_out_like(weight, moment.to_dense(), torch.float32)
         held.append(moment)
     return held
+
+
+def _lies_like(weight: Tensor, moment: Tensor) -> bool:
+    return not moment.is_sparse and (moment.stride(), moment.device) == (
+        weight.stride(),
+        weight.device,
+    )
 
 
 def packed(entry: Entry, rule: Rule, weight: Tensor) -> list[Tensor]:

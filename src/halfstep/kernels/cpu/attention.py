@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.kernels import bounds
 from halfstep.kernels.attention import laid_out_like
 from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.formats import Floats
@@ -29,6 +30,7 @@ _ROWS = 8 if LANES == 16 else 6  # of a tile; it divides `_KEYS`
 _Q, _K, _V, _MASK, _STATS, _OUT, _D_Q, _D_K, _D_V = range(9)
 _D_OUT = _OUT
 _SIZES, _FIELDS = 6, 4  # the arguments before the tensors, and those of each
+_ROLE = "an operand of attention"
 
 
 def _pitch(width: Any) -> Any:
@@ -306,6 +308,7 @@ def forward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     """As `kernels.attention.forward`."""
+    bounds.check_storages((query, key, value, mask), _ROLE)
     out = laid_out_like(query)
     stats = query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
     tensors = [query, key, value, _additive(mask, query, key), stats, out]
@@ -318,6 +321,8 @@ def backward(
     stats: Tensor, causal: bool, scale: float,
 ) -> list[Tensor]:  # fmt: skip
     """As `kernels.attention.backward`."""
+    bounds.check_incoming(d_out, _ROLE)
+    bounds.check_storages((query, key, value, mask, stats), _ROLE)
     grouped = key.shape[1] != query.shape[1]
     shared = key.shape[2], torch.float32 if grouped else query.dtype
     grads = [_by_position(query, *each) for each in ((query.shape[2], query.dtype), shared, shared)]
@@ -363,6 +368,13 @@ def _launch(tensors: list[Any], causal: bool, scale: float, backward: bool) -> N
 @functools.lru_cache(maxsize=256)
 def _plan(layouts: Any, causal: bool, scale: float, backward: bool, threads: int) -> Plan:
     (dtype, (batch, heads, length, width), _), (_, (_, key_heads, key_count, _), _) = layouts[:2]
+    mask, stats = layouts[_MASK], layouts[_STATS]
+    short_mask = mask is not None and QUERIES != mask[1][3] < length
+    if short_mask or stats[1] != (batch, heads, length, 2):
+        raise RuntimeError(
+            "What attention saved for backward has changed its shape. Do not assign to `.data` "
+            "between forward and backward, and have hooks unpack what they packed."
+        )
     arguments = [heads, length, key_count, width, causal]
     arguments += struct.unpack("q", struct.pack("d", scale))
     for layout in layouts:

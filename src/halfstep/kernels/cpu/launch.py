@@ -15,10 +15,10 @@ from numba import njit
 from numpy import uint8, uint64
 from torch import Tensor
 
-from halfstep.kernels import reference
+from halfstep.kernels import bounds, reference
 from halfstep.kernels.cpu import threads, update_loops
 from halfstep.kernels.cpu.compiler import compiled, span_of
-from halfstep.kernels.cpu.threads import RESULT, blank_calls, make_calls, pointer
+from halfstep.kernels.cpu.threads import RESULT, blank_calls, call_span, make_calls, pointer
 from halfstep.kernels.formats import FP32, KINDS
 from halfstep.kernels.layout import Slot, addresses, is_dense
 from halfstep.kernels.rules import Rule, trace
@@ -27,14 +27,18 @@ _SPAN, _SIZE = range(2)  # the first columns of a launch table
 
 _CHUNK = 1 << 18  # fixed, so that sums do not depend on the thread count
 _LEAST_TO_SHARE = 1 << 16  # below it, waking the threads costs more than they save
-_SIGNATURE = "void(int64[:, ::1], float64[::1], float64[::1], int64, int64, int64)"
+_SIGNATURE = "void(int64[:, ::1], float64[::1], float64[::1], int64, int64, int64, int64)"
 
 
 @functools.cache
 def _driver(parallel: bool) -> Any:
-    def drive(table: Any, scalars: Any, sums: Any, count: int, worker: int, openmp: int) -> None:
+    def drive(
+        table: Any, scalars: Any, sums: Any, before: int, count: int, worker: int, openmp: int
+    ) -> None:
         chunks = 0
         for row in range(len(table)):
+            if before:
+                call_span(before, np.int64(table.ctypes.data) + row * table.strides[0], 0, 1, 0)
             chunks += (table[row, _SIZE] + _CHUNK - 1) // _CHUNK
         calls, chunk = blank_calls(chunks), 0
         for row in range(len(table)):
@@ -58,25 +62,27 @@ def _table(rows: list[tuple[int, ...]]) -> np.ndarray:
     return np.fromiter(chain.from_iterable(rows), np.int64).reshape(len(rows), -1)
 
 
-def _launch(table: np.ndarray, scalars: tuple[float, ...] = ()) -> np.ndarray:
-    """Returns, for each row, the sum of what its span returned."""
+def _launch(table: np.ndarray, scalars: tuple[float, ...] = (), before: int = 0) -> np.ndarray:
+    """Returns the sum of what each row's span returned. The span `before` first gets each row."""
     sums, shared = np.zeros(len(table)), sum(table[:, _SIZE].tolist()) >= _LEAST_TO_SHARE
-    threads.run(_driver, table, np.array(scalars, np.float64), sums, shared=shared)
+    threads.run(_driver, table, np.array(scalars, np.float64), sums, before, shared=shared)
     return sums
 
 
 def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
     packed = [tensor if is_dense(tensor) else tensor.contiguous() for tensor in tensors]
-    span = {
-        dtype: span_of(update_loops.sum_squares, KINDS.get(dtype, FP32)).address
-        for dtype in {tensor.dtype for tensor in packed}
-    }
-    rows: list[tuple[int, ...]] = [
-        (span[t.dtype], t.numel() if t.dtype in KINDS else 0, t.data_ptr()) for t in packed
-    ]
+    dtypes = [tensor.dtype for tensor in packed]
+    span = {d: span_of(update_loops.sum_squares, KINDS.get(d, FP32)).address for d in set(dtypes)}
+    rows: list[tuple[int, ...]] = []
+    others = []  # of other dtypes, or subclasses that only wrap their values
+    for tensor, dtype in zip(packed, dtypes, strict=True):
+        if (address := tensor.data_ptr()) and dtype in KINDS:
+            rows.append((span[dtype], tensor.numel(), address))
+        else:
+            others.append(len(rows))
+            rows.append((0, 0, 0))
     sums = torch.from_numpy(_launch(_table(rows)))
-    if not span.keys() <= KINDS.keys():
-        others = [index for index, tensor in enumerate(packed) if tensor.dtype not in KINDS]
+    if others:
         sums[others] = reference.sum_squares([packed[index] for index in others])
     return sums
 
@@ -91,11 +97,8 @@ def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tenso
         dtypes = [(slot.weight.dtype, slot.grad.dtype) for slot in dense]
         span = {key: span_of(body, formula, *map(KINDS.get, key)).address for key in set(dtypes)}
         table = _table([(span[key], *row) for key, row in zip(dtypes, rows, strict=True)])
-        if dense[0].step is not None:
-            counts = table.copy()
-            counts[:, _SPAN], counts[:, _SIZE] = span_of(update_loops.advance_step).address, 1
-            _launch(counts)
-        _launch(table, (multiplier.item(), *numbers))
+        advance = 0 if dense[0].step is None else span_of(update_loops.advance_step).address
+        _launch(table, (multiplier.item(), *numbers), advance)
         # Lets autograd notice a graph that still needs the old weights.
         torch.autograd.graph.increment_version([slot.weight for slot in dense])
     reference.update(rule, scattered, multiplier, applied)
@@ -121,4 +124,4 @@ def _checksum_kernel() -> Any:
 
 def checksum(storage: Any) -> int:
     """At the speed of memory. `zlib.crc32` is ten times too slow to run in every step."""
-    return _checksum_kernel()(storage.data_ptr(), storage.nbytes())
+    return _checksum_kernel()(*bounds.extent(storage))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halfstep.kernels import bounds
 from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.formats import Floats
 from halfstep.kernels.cpu.loops import LANES, Array, Variable, loop, on_stack, repeat, sweep, when
@@ -27,6 +28,7 @@ _ROWS = 3 * LANES // 4  # of a tile: its sums then fill three quarters of the re
 _DEPTH, _MOST_ROWS, _MOST_COLUMNS = 256, 384, 512  # of a block
 _WORK_FOR_A_THREAD = 1 << 19  # multiplications; fewer do not repay waking it
 _FIELDS = 15  # the arguments of one product
+_ROLE = "an operand of a linear layer"
 
 _Layout = tuple[torch.Size, tuple[int, ...]]
 
@@ -158,6 +160,7 @@ def _plan(dtype: torch.dtype, products: list[_Product], threads: int) -> Plan:
 
 def forward(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `kernels.linear.forward`."""
+    bounds.check_storages((input, weight, bias), _ROLE)
     input, bias = _flattenable(input), None if bias is None else bias.contiguous()
     shape, launch = _plan_forward(
         input.dtype, _layout(input), _layout(weight), torch.get_num_threads()
@@ -182,6 +185,8 @@ def backward(
     d_out: Tensor, input: Tensor | None, weight: Tensor | None, by_column: bool, biased: bool
 ) -> list[Tensor]:
     """As `kernels.linear.backward`."""
+    bounds.check_incoming(d_out, _ROLE)
+    bounds.check_storages((input, weight), _ROLE)
     d_out, input = _flattenable(d_out), None if input is None else _flattenable(input)
     dtype, layouts = d_out.dtype, map(_layout, (d_out, input, weight))
     results, launch = _plan_backward(dtype, *layouts, by_column, biased, torch.get_num_threads())

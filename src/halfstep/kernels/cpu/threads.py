@@ -62,7 +62,7 @@ def _call(builder: Any, address: Any, result: Any, *args: Any) -> Any:
 
 
 @intrinsic
-def _call_span(typing_context: Any, span: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+def call_span(typing_context: Any, span: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _call(builder, args[0], F64, *args[1:])
 
@@ -116,7 +116,7 @@ def _worker() -> Any:
         while index < count:
             address = counter - 8 * _WIDTH * (count - index)
             call = pointer(address, np.int64)
-            result = _call_span(call[0], call[1], call[2], call[3], call[4])
+            result = call_span(call[0], call[1], call[2], call[3], call[4])
             pointer(address, np.float64)[RESULT] = result
             index = _take_number(counter)
 
@@ -184,13 +184,12 @@ class Plan:
 
 
 def _address(tensor: Tensor) -> int:
-    address = tensor.data_ptr()
-    if address == tensor.storage_offset() * tensor.itemsize:
+    if not tensor.is_cpu:
         raise RuntimeError(
-            f"The storage of a tensor of shape {list(tensor.shape)} has been freed, as sharding "
-            "and offloading do. Bring it back before the layer's forward and backward."
+            f"A layer on the CPU has an operand of shape {list(tensor.shape)} on {tensor.device}. "
+            "Bring it back before the layer's forward and backward."
         )
-    return address
+    return tensor.data_ptr()
 
 
 class Worker:

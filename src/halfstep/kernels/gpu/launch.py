@@ -35,7 +35,7 @@ def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
     launches: dict[tuple[int, bool], list[Row]] = defaultdict(list)
     for index, tensor in enumerate(dense):
         size, address = tensor.numel(), tensor.data_ptr()
-        if tensor.dtype not in KINDS:
+        if tensor.dtype not in KINDS or (size and not address):  # a subclass may only wrap values
             sums[index] = reference.sum_squares([tensor])[0]
         elif size:
             launches[KINDS[tensor.dtype], _aligned(size, address)].append((size, address, index))
