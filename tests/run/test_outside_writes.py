@@ -188,6 +188,15 @@ def test_a_merged_adapter_is_the_one_that_was_trained(arrives_in, safe):
     assert {weight.dtype for weight in merged.parameters()} == {torch.float32}
 
 
+def test_a_copy_of_a_prepared_peft_model_is_a_peft_model():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0"]))
+    run = prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    copied = copy.deepcopy(model)
+    assert type(copied) is type(model)
+    assert_same(dict(copied.state_dict()), {k: v.float() for k, v in run.export().items()})
+
+
 def test_a_merge_by_hand_is_noticed_before_it_is_saved():
     model = mlp().requires_grad_(False)
     prepare(model)

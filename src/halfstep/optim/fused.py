@@ -90,16 +90,18 @@ class FusedUpdate:
             raise ValueError(f"This optimizer has only the fused update, but {cause}, or is fp64.")
         self.left_over.append(weight)
 
-    def allocate(self) -> None:
+    def allocate(self, kernels: Kernels) -> None:
         """Make and check all the state that the kernels need. `close` must follow."""
         self._ready = [launch for group in self._groups for launch in self._launches(*group)]
+        slots = [slot for _, some in self._ready for slot in some]
+        kernels.check(slots, lambda weight: self._states[weight].name)
 
     def is_tame(self, norm: float) -> bool:
         return all(rule.is_tame(norm) for rule, _ in self._groups)
 
     def apply(self, kernels: Kernels, multiplier: Tensor, applied: Tensor) -> None:
         for rule, slots in self._ready:
-            kernels.update(rule, slots, multiplier, applied)
+            kernels.launch(rule, slots, multiplier, applied)
 
     def close(self, applied: Tensor | None) -> None:
         """A first step that failed or was skipped leaves no state. That is worth one wait."""

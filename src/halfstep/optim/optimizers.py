@@ -77,7 +77,7 @@ class Fused(Optimizer):
         with torch.no_grad(), uninterrupted():
             update, applied = FusedUpdate(self, self.rule, hooks.states, self._aliased[1]), None
             try:
-                update.allocate()
+                update.allocate(self._kernels)
                 if update.left_over:
                     with SwappedMasters(self, hooks.states) as swapped:
                         swapped.show(one, None, update.left_over)

@@ -39,7 +39,8 @@ def take_step(
     refusal, current.refusal, current.agreed = current.refusal, None, False
     with ExitStack() as stack:
         try:
-            if refusal is not None:
+            # A closure brings a new batch, which the last one's refusal does not concern.
+            if refusal is not None and (closure is None or engine.ranks.groups):
                 raise refusal
             current.check_not_torn()
             engine.groups[0].memory.before_update()
@@ -151,7 +152,7 @@ def _update(
     try:
         # All that the kernels need is made before the ranks agree, so that none fails afterwards.
         for plan in fused if not own.finite.is_cpu or own.finite else ():
-            plan.allocate()
+            plan.allocate(kernels)
         verdict = _agree(engine, own).clipped(clip_norm)
         begun += engine.ranks.groups  # the others take this step, whatever happens here
         # An optimizer's own code may refuse, so it goes first, while nothing has changed.
