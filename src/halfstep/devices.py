@@ -55,6 +55,11 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether a graph is being captured, during which no value can be read."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def default_generator(device: torch.device) -> torch.Generator | None:
     """The one that random operations draw from, if it can be rewound."""
     if device.type != "cuda":

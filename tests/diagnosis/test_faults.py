@@ -269,3 +269,37 @@ def test_a_name_that_looks_like_a_pattern_selects_no_other(name):
 def test_a_terminal_gets_no_heading_without_content():
     diagnosis = diagnose(planted.healthy())
     assert "Ranges" in diagnosis._repr_html_() and "Ranges" not in str(diagnosis)
+
+
+def saturated(weight):
+    """A head whose sigmoid the policy below rounds to 1, beside a healthy one."""
+    head = nn.Sequential(planted.linear(0.1), Calls(lambda m, x: x + 7), nn.Sigmoid())
+    model = nn.ModuleDict({"main": planted.healthy(), "head": head})
+    return model, lambda: weight(head(planted.batch())) + loss_of(model["main"])
+
+
+@pytest.mark.parametrize(
+    ("term", "words"),
+    [
+        (lambda p: F.binary_cross_entropy(p, torch.zeros_like(p)), "the loss is"),
+        (lambda p: 1e3 * (p - p.detach()).mean(), "the gradients are"),
+        (lambda p: p.mean(), "the gradient of a Linear's 'weight'"),
+    ],
+)
+def test_a_loss_or_gradient_far_off_is_found_though_all_outputs_are_close(term, words):
+    model, closure = saturated(term)
+    diagnosis = halfstep.diagnose(model, closure, halfstep.Policy(operations={"sigmoid": "bf16"}))
+    assert found(diagnosis) == [("rounding", "head.2")] and words in diagnosis.findings[0].message
+    assert diagnosis.verified and diagnosis.policy.modules == (("head.2", torch.float32),)
+    assert not halfstep.diagnose(model, closure, "bf16").findings
+
+
+def test_noise_and_sums_that_cancel_are_no_fault(narrow):
+    noisy = Calls(lambda m, x: F.dropout(x + torch.randn_like(x)) * torch.rand_like(x))
+    model = planted.chain(noisy, nn.Linear(16, 16), nn.BatchNorm1d(16))
+    assert not diagnose(model, narrow).findings
+    model = planted.healthy()
+    mean = model(planted.batch()).mean().item()
+    assert not halfstep.diagnose(
+        model, lambda: model(planted.batch()).mean() - mean, narrow
+    ).findings

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from halfstep.diagnosis import drift
 from halfstep.diagnosis.origins import Origin
 from halfstep.diagnosis.probes import Trial
 from halfstep.diagnosis.samples import Summary, Tally, relative_error, summarise
@@ -23,6 +24,10 @@ _LARGE_ERROR = 0.1
 _LOSS_TOLERANCE = 0.02
 _MASKED = ("softmax", "attention")  # operations that expect -inf, if not in a whole row
 _FEW_BITS = 16 * 2.0**-24  # below this, fp16 has fewer than four bits left
+_UNREPEATABLE = (
+    "each time, in fp32 too, so halfstep.diagnose cannot compare passes. Have the closure first "
+    "reset whatever the model carries from call to call, such as a cache or a random generator."
+)
 
 
 class Fault(NamedTuple):
@@ -32,6 +37,7 @@ class Fault(NamedTuple):
     module: nn.Module | None
     suspects: Sequence[nn.Module] = ()  # where fp32 may help, most likely first
     origin: Origin | None = None
+    symptom: str = ""  # for rounding: what is how far off
 
 
 class Comparison:
@@ -102,7 +108,7 @@ class Comparison:
 
     def run(self, casts: PolicyAttachment, scale: float, tracked: bool = False) -> Trial:
         """One pass at a given loss scale."""
-        trial = self._run(casts, scale, tracked=tracked)
+        trial = self._run(casts, scale, tracked=tracked, random=self.reference.is_random)
         _check_same_batch(self.reference, trial)
         return trial
 
@@ -123,6 +129,7 @@ class Comparison:
             or not trial.gradients_are_finite
             or self._drifting(trial)
             or self._underflowing(trial)
+            or drift.symptom(self.reference, trial)
         )
 
     def fault(self, trial: Trial) -> Fault | None:
@@ -133,8 +140,9 @@ class Comparison:
         backward = self._overflows_backward(trial)
         forward = bool(broken) or not math.isfinite(trial.loss)
         if not (forward or backward or drifting):
-            modules = self._underflowing(trial)
-            return Fault("underflow", modules[0], self._with_consumers(modules))
+            if modules := self._underflowing(trial):
+                return Fault("underflow", modules[0], self._with_consumers(modules))
+            return self._rounding_fault(trial)
         tracker = (trial if trial.tracked else self.run(trial.casts, trial.scale, True)).tracker
         harmless = self.tracked_reference.tracker.starts
         if not forward:
@@ -147,8 +155,17 @@ class Comparison:
             kind = "residual_overflow" if adds else "forward_overflow"
             return Fault(kind, module, [module] if module is not None else [], origin)
         if drifting:
-            return Fault("rounding", drifting[0], drifting[:1])
+            symptom = drift.of_loss(self.reference, trial) + ", and an output more than 10%"
+            return Fault("rounding", drifting[0], drifting[:1], symptom=symptom)
         return _backward_fault(tracker.origin(backward=True, harmless=harmless))
+
+    def _rounding_fault(self, trial: Trial) -> Fault:
+        """For a loss or gradients that are far off, where both outputs and loss are not."""
+        if drift.symptom(self.reference, self.tracked_reference):
+            raise ValueError(f"The closure gives another loss or other gradients {_UNREPEATABLE}")
+        suspects = drift.suspects(self.reference, trial)
+        symptom = drift.symptom(self.reference, trial)
+        return Fault("rounding", next(iter(suspects), None), suspects, symptom=symptom)
 
     def _check_repeatable(self, drifting: list[nn.Module]) -> None:
         """Drift says nothing of 16 bits if fp32 drifts from itself."""
@@ -159,9 +176,7 @@ class Comparison:
             ):
                 raise ValueError(
                     f"{module_names(self._models)[module]!r} ({type(module).__name__}) gives other "
-                    "outputs each time, in fp32 too, so halfstep.diagnose cannot compare passes. "
-                    "Have the closure first reset whatever the model carries from call to call, "
-                    "such as a cache or a random generator."
+                    f"outputs {_UNREPEATABLE}"
                 )
 
     def _overflows_backward(self, trial: Trial) -> bool:

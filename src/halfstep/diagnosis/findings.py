@@ -28,8 +28,7 @@ _MESSAGES = {
     "even at the lowest loss scale, {scale:g}. In fp32 they stay finite.",
     "underflow": "Underflow: at a loss scale of {scale:g}, gradients are too small for fp16 from "
     "{place} back, so weights get wrong gradients or none.",
-    "rounding": "Rounding: nothing overflows, but the loss is more than 2% off. The first output "
-    "that is more than 10% off is that of {place}.",
+    "rounding": "Rounding: nothing overflows, but {symptom}. The error starts in {place}.",
     "bad_input": "Bad data: an input of {place} holds NaN or inf, and fp32 fails on it too. Check "
     f"the batch and its preprocessing. {_NO_CURE}",
     "bad_weights": "Bad weights: the weights or buffers of {place} hold NaN or inf already. Go "
@@ -49,6 +48,7 @@ def fault_finding(fault: Fault, trial: Trial, names: Names, advice: str = "") ->
         after=_place(origin and origin.after, names),
         result="gradient" if origin is not None and origin.backward else "forward pass",
         scale=trial.scale,
+        symptom=fault.symptom,
     )
     name = None if fault.module is None else names[fault.module]
     return Finding(fault.kind, name, origin and origin.operation, f"{message} {advice}".strip())

@@ -1,6 +1,7 @@
 """One forward and backward pass under one policy, with a probe on every module."""
 
 import math
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
@@ -11,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep import internals
+from halfstep import devices, internals
 from halfstep.changes import Changes
+from halfstep.diagnosis.draws import DrawsInFp32
 from halfstep.diagnosis.isolation import isolated
 from halfstep.diagnosis.origins import OriginTracker
 from halfstep.diagnosis.samples import Summary, Tally, summarise
 from halfstep.memory import storages
-from halfstep.precision import PolicyAttachment
+from halfstep.precision import PolicyAttachment, rounding
 from halfstep.tensors import tensors_in
 from halfstep.weights import fp32_sums
 from halfstep.weights.gradients import Gradients
@@ -44,6 +46,7 @@ class Trial:
         bad_input: The first module that the closure handed NaN or +inf.
         masked_input: The first that it handed -inf, as a mask does, or the logarithm of zero.
         weights: Each parameter that got a gradient, and that gradient.
+        is_random: Whether the pass drew from torch's generators.
         tracker: Where values stopped being finite. It is empty unless the pass was `tracked`.
     """
 
@@ -56,6 +59,7 @@ class Trial:
         *,
         tracked: bool = False,
         reference: bool = False,
+        random: bool = False,
     ) -> None:
         self.casts, self.scale, self.tracked = casts, scale, tracked
         self.modules: dict[nn.Module, ModuleStatistics] = {}
@@ -70,8 +74,15 @@ class Trial:
             self._hooks.callback(self.tracker.finish)
             self._attach(models, copies)
             tracking = self.tracker if tracked else nullcontext()
-            with torch.inference_mode(False), torch.enable_grad(), tracking:
+            self._hooks.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", rounding.WARNING)  # the findings say more
+            draws = DrawsInFp32() if random else nullcontext()
+            before = tensors_in(devices.random_state())
+            with torch.inference_mode(False), torch.enable_grad(), draws, tracking:
                 loss = self._checked(closure(), copies)
+                with storages.unobserved():
+                    after = tensors_in(devices.random_state())
+                    self.is_random = not all(map(torch.equal, before, after))
                 self.loss = loss.item()
                 if loss.requires_grad and math.isfinite(self.loss):
                     self._backward(loss, {new for old, new in copies.items() if new is not old})

@@ -95,7 +95,9 @@ class Search:
         for name, module in self._named:
             inherited = dtypes.get(name.rpartition(".")[0], base.compute) if name else base.compute
             own = self._casts.dtype_of(module)
-            if any(selects(key, name, module) for key, _ in base.modules):
+            # An entry for a module around it would override a pin.
+            is_pinned = module in self._casts.pinned and name not in self._within(entries)
+            if is_pinned or any(selects(key, name, module) for key, _ in base.modules):
                 inherited = own
             dtypes[name] = torch.float32 if name in wide else own
             if name not in self._ran and (not has_forward(module) or dtypes[name] is not own):

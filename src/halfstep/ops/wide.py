@@ -6,7 +6,7 @@ needs no cast policy. Saved-tensor hooks keep the 16-bit operand in place of its
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -33,17 +33,25 @@ def _take(kept: tuple[Tensor, int]) -> Tensor:
     return tensor
 
 
+class Recipe(NamedTuple):
+    """How backward makes a tensor again from a smaller one."""
+
+    source: Tensor
+    make: Callable[[Tensor], Tensor]
+
+
 class _Saved(NamedTuple):
-    """What the outer hooks made of a saved tensor, or of the 16-bit source of a widened one."""
+    """What the outer hooks made of a saved tensor, or of the source in its recipe."""
 
     packed: Any
     unpack: Callable[[Any], Tensor]
-    view: tuple[Any, ...] | None  # where the saved tensor lay in the widened copy
+    make: Callable[[Tensor], Tensor] | None = None
+    view: tuple[Any, ...] = ()  # where the saved tensor lay in what is made
 
 
 def _unpack(saved: _Saved) -> Tensor:
     tensor = saved.unpack(saved.packed)
-    return tensor if saved.view is None else tensor.float().as_strided(*saved.view)
+    return tensor if saved.make is None else saved.make(tensor).as_strided(*saved.view)
 
 
 def packed_source(packed: Any) -> Any:
@@ -57,7 +65,7 @@ class _Widening:
     """A context in which the copies that `widen` makes are not kept for backward."""
 
     def __init__(self) -> None:
-        self._sources: dict[int, Tensor] = {}
+        self._sources: dict[int, Recipe] = {}
         self._hooked = torch.is_grad_enabled() and internals.can_hook_saved_tensors()
         self._copies: list[Tensor] = []  # held, so that no other storage takes their identity
 
@@ -79,10 +87,14 @@ class _Widening:
         if tensor.dtype not in HALF:
             return tensor
         wide = tensor.float()
-        if self._hooked and _has_storage(wide):
-            self._sources[internals.storage_id(wide)] = tensor
-            self._copies.append(wide)
+        self.remake(wide, Recipe(tensor, Tensor.float))
         return wide
+
+    def remake(self, tensor: Tensor, recipe: Recipe) -> None:
+        """Keep the recipe in place of anything in this tensor's storage."""
+        if self._hooked and _has_storage(tensor):
+            self._sources[internals.storage_id(tensor)] = recipe
+            self._copies.append(tensor)
 
     def release(self, wide: Tensor) -> None:
         """For a copy that has had its last use."""
@@ -90,11 +102,15 @@ class _Widening:
         self._copies = [copy for copy in self._copies if copy is not wide]
 
     def _pack(self, saved: Tensor) -> _Saved:
-        source = self._sources.get(internals.storage_id(saved)) if _has_storage(saved) else None
+        recipe = self._sources.get(internals.storage_id(saved)) if _has_storage(saved) else None
         pack, unpack = self._outer
-        if source is None:
-            return _Saved(pack(saved), unpack, None)
-        return _Saved(pack(source), unpack, (saved.shape, saved.stride(), saved.storage_offset()))
+        if recipe is None:
+            return _Saved(pack(saved), unpack)
+        return _Saved(pack(recipe.source), unpack, recipe.make, _view_of(saved))
+
+
+def _view_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _has_storage(tensor: Tensor) -> bool:
@@ -109,6 +125,40 @@ def in_fp32(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     with _Widening() as context:
         args, kwargs = map_nested(context.widen, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def saving_input(in_place: Callable[[Tensor], Tensor], input: Tensor) -> tuple[Tensor, Recipe]:
+    """An elementwise function in fp32, whose result backward makes again from the 16-bit input."""
+    wide = input.float()
+    # A copy: torch saves only the result, so programs are free to edit the input.
+    source = torch.empty_like(wide, dtype=input.dtype).copy_(input.detach())
+    recipe = Recipe(source, lambda kept: in_place(kept.detach().float()))
+    return without_saving([(wide, recipe)], in_place, [wide]), recipe
+
+
+def narrowed(tensor: Tensor, dtype: torch.dtype, of: Recipe | None) -> tuple[Tensor, Recipe | None]:
+    """A cast, and its recipe if the tensor's storage has one or is smaller than the cast."""
+    cast, view = tensor.to(dtype), _view_of(tensor)
+    if of is not None:
+        make = of.make
+        return cast, Recipe(of.source, lambda kept: make(kept).as_strided(*view).to(dtype))
+    if tensor.untyped_storage().nbytes() < tensor.numel():  # expanded
+        small = tensor.detach()[tuple(slice(None if step else 1) for step in view[1])].to(dtype)
+        strides = cast.stride()
+        return cast, Recipe(
+            small, lambda kept: kept.new_empty_strided(view[0], strides).copy_(kept.detach())
+        )
+    return cast, None
+
+
+def without_saving(
+    recipes: Iterable[tuple[Tensor, Recipe]], func: Callable[..., Any], args: Iterable[Any]
+) -> Any:
+    """`func(*args)`, whose backward makes these tensors from their recipes."""
+    with _Widening() as context:
+        for tensor, recipe in recipes:
+            context.remake(tensor, recipe)
+        return func(*args)
 
 
 def call(func: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: torch.dtype) -> Any:

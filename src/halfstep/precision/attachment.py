@@ -9,15 +9,24 @@ from torch import Tensor, nn
 
 from halfstep import errors, internals
 from halfstep.changes import Changes
+from halfstep.precision import table
+from halfstep.precision.amplified import amplified
 from halfstep.precision.entry import Fp32Entry, PolicyEntry
 from halfstep.precision.mode import CastMode, active_mode
+from halfstep.precision.pins import pinned
 from halfstep.precision.policy import Policy, compute_dtypes, selects
+from halfstep.precision.saturation import HiddenActivation, hidden_activations
 from halfstep.tensors import CASTABLE, HALF
+from halfstep.weights.attachment import parameter_names
 from halfstep.wrappers import has_forward
 
 
 class PolicyAttachment:
-    """Making one checks the policy against the models; only `attach` changes them."""
+    """Making one checks the policy against the models; only `attach` changes them.
+
+    Attributes:
+        pinned: The modules that compute in fp32 because the model says so, and not the policy.
+    """
 
     def __init__(self, models: Sequence[nn.Module], policy: Policy) -> None:
         self.policy = policy
@@ -27,7 +36,14 @@ class PolicyAttachment:
         self._mode = CastMode(policy)
         self._computes_in: dict[nn.Module, torch.dtype] = {}
         self._boundaries: set[nn.Module] = set()
+        self._overridden: set[nn.Module] = set()
         self._resolve_overrides()
+        self.pinned: set[nn.Module] = set()
+        self._kept: set[Tensor] = set()  # in fp32, though the policy would store them in 16 bits
+        if policy.compute in HALF:
+            self._keep_what_the_model_needs()
+        names = parameter_names(models).items()
+        self._mode.watch.weights = {id(w): name for w, name in names if _has_more_bits(w)}
         scripted = [m for m in self._computes_in if isinstance(m, torch.jit.ScriptModule)]
         if scripted and self.casts:
             raise TypeError(
@@ -46,6 +62,8 @@ class PolicyAttachment:
                 inherited = by_name.get(name.rpartition(".")[0], self.policy.compute)
                 by_name[name] = chosen[-1][1] if chosen else inherited
                 parent = model.get_submodule(name.rpartition(".")[0])
+                if chosen or parent in self._overridden:
+                    self._overridden.add(module)
                 # A container is never called, so its children open the region in its place.
                 if chosen or (parent in self._boundaries and not has_forward(parent)):
                     self._boundaries.add(module)
@@ -59,8 +77,21 @@ class PolicyAttachment:
                 + errors.suggestion(min(unused), names)
             )
 
+    def _keep_what_the_model_needs(self) -> None:
+        """In fp32, except in the modules for which the policy names a dtype."""
+        for model in self._models:
+            tensors, modules = pinned(model, self.policy.compute)
+            self._kept |= tensors
+            self.pinned |= modules - self._overridden
+        if self.policy.weights in HALF:
+            self._kept.update(filter(_has_more_bits, amplified(self._computes_in)))
+        for module in self._overridden:
+            self._kept.difference_update(internals.own_parameters(module).values())
+        self.pinned |= {part for m in self.pinned for part in m.modules()} - self._overridden
+        self._boundaries |= self.pinned
+
     def dtype_of(self, module: nn.Module) -> torch.dtype:
-        return self._computes_in[module]
+        return torch.float32 if module in self.pinned else self._computes_in[module]
 
     def fast_paths(self) -> tuple[str, ...]:
         """Whose code has served the calls of `FastPaths` so far, and why if it was torch's."""
@@ -72,6 +103,11 @@ class PolicyAttachment:
 
     def weight_dtypes(self, shards: Container[Tensor] = frozenset()) -> dict[Tensor, torch.dtype]:
         """The dtype to store each plain floating parameter in, and each of `shards`."""
+        asked = self.asked_dtypes(shards)
+        return {w: torch.float32 if w in self._kept else dtype for w, dtype in asked.items()}
+
+    def asked_dtypes(self, shards: Container[Tensor] = frozenset()) -> dict[Tensor, torch.dtype]:
+        """The same by the policy alone, whatever the model needs in fp32."""
         wanted: dict[Tensor, torch.dtype] = {}
         for module, compute in self._computes_in.items():
             for weight in internals.own_parameters(module).values():
@@ -91,8 +127,11 @@ class PolicyAttachment:
                 continue
             root, boundary = module in self._models, module in self._boundaries
             for name in _entry_points(module):
-                entry = kind(self._mode, self._computes_in[module], root=root, boundary=boundary)
+                entry = kind(self._mode, self.dtype_of(module), root=root, boundary=boundary)
                 changes.wrap(module, entry, name)
+        if self.casts and not any(name in table.SATURATING for name, _ in self.policy.operations):
+            for module in hidden_activations(self._models, self.dtype_of):
+                changes.wrap(module, HiddenActivation(), "forward")
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
@@ -105,6 +144,11 @@ class PolicyAttachment:
     def for_backward(self) -> AbstractContextManager[object]:
         """Keeps the policy on for the plain functions that a stock checkpoint replays."""
         return self._mode if self.casts and active_mode() is not self._mode else nullcontext()
+
+
+def _has_more_bits(weight: Tensor) -> bool:
+    """Than 16, or will have. One that comes frozen in 16 bits has nothing left to lose."""
+    return weight.requires_grad or weight.dtype not in HALF
 
 
 def _entry_points(module: nn.Module) -> list[str]:

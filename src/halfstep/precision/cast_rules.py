@@ -39,15 +39,19 @@ def plain(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native)
         if isinstance(out, Tensor) and out.dtype in CASTABLE:
             args, kwargs = cast_call(args, kwargs, out.dtype)
         return func(*args, **kwargs)
-    if dtype is torch.float32 and args and _is_large_half(args[0]):
+    if dtype is torch.float32 and args and is_large_half(args[0]):
         return wide.in_fp32(func, args, kwargs)
     args, kwargs = cast_call(args, kwargs, dtype or widest(args, kwargs))
     return func(*args, **kwargs)
 
 
-def _is_large_half(value: object) -> bool:
+def is_large_half(value: object) -> bool:
     """Whether keeping it for backward, in place of its fp32 copy, repays the hooks."""
     return isinstance(value, Tensor) and value.dtype in HALF and value.numel() >= 1 << 16
+
+
+def unchanged(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    return func(*args, **kwargs)
 
 
 def matrix(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:

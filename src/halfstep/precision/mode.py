@@ -23,6 +23,8 @@ from halfstep.ops.casts import operands
 from halfstep.precision import cast_rules, table
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.precision.policy import Policy
+from halfstep.precision.rounding import WATCHED, RoundingWatch
+from halfstep.precision.saturation import GATES, Saturation
 from halfstep.tensors import HALF
 
 _Entry = tuple[cast_rules.Rule, torch.dtype | Literal["compute"] | None]
@@ -65,6 +67,13 @@ class CastMode(TorchFunctionMode):
         for name, dtype in policy.operations:
             rule = by_name.get(name, (cast_rules.plain, None))[0]
             by_name[name] = (cast_rules.plain if rule in _IGNORE_DTYPE else rule, dtype)
+        self.watch, self._saturation = RoundingWatch(), Saturation(policy.weights)
+        self._saturated = self._saturation.results
+        for name in table.SATURATING:
+            by_name.setdefault(name, (self._saturation.rule, torch.float32))
+        for name in WATCHED:
+            rule, target = by_name.get(name, (cast_rules.unchanged, None))
+            by_name[name] = (self.watch.around(name, rule), target)
         self._entries = {
             function: entry for name, entry in by_name.items() for function in table.spellings(name)
         }
@@ -86,6 +95,8 @@ class CastMode(TorchFunctionMode):
         if entry is None:
             if func in self._indirect:
                 return self._look_inside(func, args, kwargs or {})
+            if self._saturated and func in GATES:
+                return self._saturation.gate(func, args, kwargs or {})
             return func(*args, **kwargs) if kwargs else func(*args)
         rule, dtype = entry
         kwargs = kwargs or {}
@@ -96,6 +107,10 @@ class CastMode(TorchFunctionMode):
         if dtype is not None:
             dtype = _target(dtype, self._device_type(args, kwargs))
         with internals.disable_autocast():
+            if self._saturated and dtype in HALF:
+                return self._saturation.consume(
+                    lambda *used: rule(func, used, kwargs, dtype, self.native), args, dtype
+                )
             return rule(func, args, kwargs, dtype, self.native)
 
     def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -28,6 +28,15 @@ ATTENTION = _names("scaled_dot_product_attention")
 FLOAT = _names("""
     exp exp2 expm1 log log2 log10 log1p logit pow square reciprocal rsqrt erfinv softplus logsigmoid
     acos asin cosh sinh tan lgamma digamma xlogy logaddexp logsumexp logcumsumexp
+    arccos arcsin acosh arccosh atanh arctanh sinc tanhshrink ndtri log_ndtr erfcx entr xlog1py
+    logaddexp2 gammaln psi polygamma multigammaln mvlgamma zeta gammainc gammaincc igamma igammac
+    i0 i0e i1 i1e bessel_j0 bessel_j1 bessel_y0 bessel_y1 spherical_bessel_j0 airy_ai
+    modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1
+    scaled_modified_bessel_k0 scaled_modified_bessel_k1
+    chebyshev_polynomial_t chebyshev_polynomial_u chebyshev_polynomial_v chebyshev_polynomial_w
+    shifted_chebyshev_polynomial_t shifted_chebyshev_polynomial_u shifted_chebyshev_polynomial_v
+    shifted_chebyshev_polynomial_w hermite_polynomial_h hermite_polynomial_he
+    laguerre_polynomial_l legendre_polynomial_p
     softmax softmin log_softmax gumbel_softmax
     sum nansum mean nanmean prod cumsum cumprod var std var_mean std_mean trace dot vdot vecdot
     quantile nanquantile cov corrcoef
@@ -51,9 +60,12 @@ FLOAT = _names("""
     _sparse_mm _sparse_addmm
 """)
 
+# In fp32 too: 16 bits would round the result to its limit, and lose its distance from there.
+SATURATING = _names("sigmoid expit tanh erf erfc ndtr softsign atan arctan cos")
+
 # In the widest dtype among the inputs: these refuse a mixture, or treat it differently by device.
 PROMOTE = _names("""
-    cat concat concatenate stack lerp cross addcmul addcdiv atan2 prelu index_copy scatter
+    cat concat concatenate stack lerp cross addcmul addcdiv atan2 arctan2 prelu index_copy scatter
     masked_scatter allclose isclose heaviside
     max_unpool2d max_unpool3d
 """)
@@ -77,6 +89,10 @@ LOOKUP = _names("embedding embedding_bag")
 STATISTICS = _names("batch_norm instance_norm")
 # A fill value beyond the range of a 16-bit tensor becomes its largest number.
 FILL = _names("masked_fill masked_fill_")
+
+# Not rows: these turn the absolute error of their input into a relative one, or into an angle.
+PERIODIC = frozenset(_names("sin cos tan"))
+AMPLIFYING = PERIODIC.union(_names("exp exp2 expm1 sinh cosh softplus sigmoid logsigmoid"))
 
 _NAMESPACES = (torch, torch.Tensor, F, torch.special, torch.linalg, torch.fft)
 _ELSEWHERE = {

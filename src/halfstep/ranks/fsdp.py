@@ -90,10 +90,17 @@ class Shards:
                     "Leave it out; for 16 bits, give precision= to halfstep.prepare."
                 )
 
-    def check(self, dtypes: Mapping[Tensor, torch.dtype]) -> None:
+    def settle(
+        self, wanted: Mapping[Tensor, torch.dtype], asked: Mapping[Tensor, torch.dtype]
+    ) -> dict[Tensor, torch.dtype]:
+        """The `wanted` dtypes, but those that the policy `asked` for where a unit needs one."""
+        dtypes = dict(wanted)
         for unit in self._units:
             weights = fsdp.sharded_in(unit)
-            if len({dtypes.get(w, w.dtype) for w in weights if w.requires_grad}) > 1:
+            trained = [weight for weight in weights if weight.requires_grad]
+            if len({dtypes.get(w, w.dtype) for w in trained}) > 1:
+                dtypes.update({w: asked[w] for w in trained if w in asked})
+            if len({dtypes.get(w, w.dtype) for w in trained}) > 1:
                 raise ValueError(
                     f"The policy would store {errors.listing(map(self._names.get, weights), 3)} in "
                     "several dtypes, but they are one FSDP unit. Call `fully_shard` on each module "
@@ -101,6 +108,13 @@ class Shards:
                 )
             if fsdp.gathered_in(unit):
                 raise RuntimeError(f"The sharded model has already been called. {SHARD_FIRST}")
+        if rounded := [self._names[w] for w, dtype in dtypes.items() if dtype is not wanted[w]]:
+            errors.warn(
+                f"The model needs {errors.listing(rounded, 3)} in fp32, but an FSDP unit has one "
+                "dtype, so they are stored in 16 bits. Use a '-mixed' precision, or call "
+                "`fully_shard` on a module that holds only such parameters."
+            )
+        return dtypes
 
     def attach(self, states: States) -> None:
         for unit in self._units:

@@ -40,8 +40,8 @@ class ModelGroup:
         half_weights = asked or bool(self.compact)
         policy = resolve_precision(options.precision, self.devices, half_weights=half_weights)
         self.casts, self.shards = PolicyAttachment(models, policy), Shards(models)
-        dtypes = self.casts.weight_dtypes(set(self.shards.weights))
-        self.shards.check(dtypes)
+        split = set(self.shards.weights)
+        dtypes = self.shards.settle(self.casts.weight_dtypes(split), self.casts.asked_dtypes(split))
         self.weights = WeightAttachment(models, dtypes)
         for each in optimizers:
             if self.shards.weights:

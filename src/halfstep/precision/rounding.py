@@ -1,0 +1,114 @@
+"""Warn where a call gets 16-bit values whose rounding it magnifies, and no cast can help."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep import devices, errors, internals
+from halfstep.precision import table
+from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Rule, Target
+from halfstep.tensors import HALF, dtype_name
+
+WARNING = "16-bit rounding"  # how each message starts
+# Reading values waits for the device, so few calls are read. A prime meets every layer in turn.
+_FIRST_CALLS, _THEN_EVERY = 16, 1009
+_SAMPLE = 4096
+_KEEP = "in fp32 with `halfstep.Policy(modules=...)`."
+
+
+def _coarse_angles(values: Tensor, eps: float) -> bool:
+    return bool((values.abs() * eps >= 1 / 8).float().mean() > 0.01)
+
+
+def _saturates(function: Func) -> Callable[[Tensor, float], bool]:
+    def check(values: Tensor, eps: float) -> bool:
+        gap = 1 - function(values).abs()
+        return bool(((gap > 0) & (gap < eps)).float().mean() > 0.05)
+
+    return check
+
+
+_ANGLES = (
+    _coarse_angles,
+    "gets {dtype} angles so large that they are off by 0.06 radians or more. Keep the module that "
+    f"computes the angles {_KEEP}",
+)
+_IN_PLACE = (
+    "works in place on a {dtype} tensor, and many results round to 1 or nearly so, which spoils "
+    "their gradients and any log(1 - p). Call it without the underscore, or keep its module "
+    f"{_KEEP}"
+)
+_CHECKS = {
+    **dict.fromkeys(table.PERIODIC, _ANGLES),
+    **dict.fromkeys(("sin_", "cos_"), _ANGLES),
+    "sigmoid_": (_saturates(torch.sigmoid), _IN_PLACE),
+    "tanh_": (_saturates(torch.tanh), _IN_PLACE),
+    "binary_cross_entropy": (
+        lambda values, eps: bool((values == 1).any()),
+        "gets {dtype} probabilities that have been rounded to 1, where its loss and gradient are "
+        f"wrong. Use binary_cross_entropy_with_logits, or keep the module that makes them {_KEEP}",
+    ),
+}
+WATCHED = tuple(dict.fromkeys((*_CHECKS, *sorted(table.AMPLIFYING))))
+
+
+class RoundingWatch:
+    """Reads the input of a few calls of each watched function, and warns once for each.
+
+    Attributes:
+        weights: The names of the parameters that lose bits by being stored in 16.
+    """
+
+    def __init__(self) -> None:
+        self.weights: dict[int, str] = {}
+        self._calls: Counter[str] = Counter()
+        self._told: set[str] = set()
+
+    def around(self, name: str, rule: Rule) -> Rule:
+        """The rule of the function `name`, after a look at its input."""
+
+        def watched(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+            if args and getattr(args[0], "dtype", None) in HALF and not internals.is_transforming():
+                with internals.disable_dispatch_modes():  # no tape records it
+                    self._look(name, args[0])
+            return rule(func, args, kwargs, dtype, native)
+
+        return watched
+
+    def _look(self, name: str, input: Tensor) -> None:
+        base = internals.view_base(input)
+        weight = self.weights.get(id(base)) if isinstance(base, nn.Parameter) else None
+        if weight is not None and name in table.AMPLIFYING:
+            values = self._sample(weight, input)
+            if values is not None and values.abs().max() * torch.finfo(input.dtype).eps >= 1 / 64:
+                self._warn(
+                    weight,
+                    f"the parameter {weight!r} is stored in {dtype_name(input.dtype)} and goes "
+                    f"into {name}, which magnifies its rounding to about 1% or more. Use a "
+                    f"'-mixed' precision, or keep its module {_KEEP}",
+                )
+        elif name in _CHECKS:
+            is_harmed, message = _CHECKS[name]
+            values = None if message in self._told else self._sample(name, input)
+            if values is not None and is_harmed(values, torch.finfo(input.dtype).eps):
+                self._warn(message, f"{name} {message.format(dtype=dtype_name(input.dtype))}")
+
+    def _sample(self, subject: str, input: Tensor) -> Any:
+        if subject in self._told or internals.in_backward():
+            return None
+        calls = self._calls[subject] = self._calls[subject] + 1
+        if calls > _FIRST_CALLS and calls % _THEN_EVERY:
+            return None
+        count = input.numel() if internals.has_own_memory(input) else 0
+        if not count or torch.jit.is_tracing() or devices.is_capturing(input.device):
+            return None
+        # A prime step, since a round one could meet one channel only.
+        places = torch.arange(min(count, _SAMPLE), device=input.device) * 1_000_000_007 % count
+        return input.detach().take(places).float().cpu()
+
+    def _warn(self, subject: str, message: str) -> None:
+        self._told.add(subject)
+        errors.warn(f"{WARNING}: {message}")
