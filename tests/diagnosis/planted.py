@@ -14,7 +14,10 @@ def linear(gain=1.0):
 
 
 def chain(*middle):
-    return nn.Sequential(linear(), nn.Tanh(), *middle, linear(), nn.Tanh(), linear())
+    """`middle` gets values within 1, in the dtype of a product."""
+    return nn.Sequential(
+        linear(), Calls(lambda m, x: x.tanh().to(x.dtype)), *middle, linear(), nn.Tanh(), linear()
+    )
 
 
 def batch():

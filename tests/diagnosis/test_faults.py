@@ -282,7 +282,7 @@ def saturated(weight):
     ("term", "words"),
     [
         (lambda p: F.binary_cross_entropy(p, torch.zeros_like(p)), "the loss is"),
-        (lambda p: 1e3 * (p - p.detach()).mean(), "the gradients are"),
+        (lambda p: 1e5 * (p - p.detach()).mean(), "the gradients are"),
         (lambda p: p.mean(), "the gradient of a Linear's 'weight'"),
     ],
 )

@@ -26,8 +26,7 @@ class Products(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("precision", ["fp16-mixed", "fp16"])
-def test_flan_t5_trains_in_fp16_with_the_cure(precision, monkeypatch):
+def test_flan_t5_trains_in_fp16_with_the_cure(monkeypatch):
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(NAME, dtype=torch.float32)
     batch = transformers.AutoTokenizer.from_pretrained(NAME)(
         ["translate English to German: The bridge is closed.", "summarize: It rained all week."],
@@ -41,8 +40,7 @@ def test_flan_t5_trains_in_fp16_with_the_cure(precision, monkeypatch):
     def note(name):
         return lambda _, __, out: too_large.append(name) if out.abs().max() > 65504 else None
 
-    # With fp32 weights the residual stream is in fp32, and only products are in fp16.
-    kinds = ("Linear", "T5LayerFF") if precision == "fp16" else ("Linear",)
+    kinds = ("Linear", "T5LayerFF")  # with 16-bit weights the residual stream is in fp16 too
     layers = [(name, m) for name, m in model.named_modules() if type(m).__name__ in kinds]
     hooks = [layer.register_forward_hook(note(name)) for name, layer in layers]
     with torch.no_grad():
@@ -52,7 +50,15 @@ def test_flan_t5_trains_in_fp16_with_the_cure(precision, monkeypatch):
         with torch.autocast("cpu", torch.float16):
             assert model(**batch).loss.isnan()
 
-    diagnosis = halfstep.diagnose(model, lambda: model(**batch).loss, precision)
+    run = halfstep.prepare(model, precision="fp16-mixed")
+    with torch.no_grad():
+        assert model(**batch).loss.item() == pytest.approx(fp32, rel=0.02)  # `wo` is pinned
+    run.detach()
+
+    for module in model.modules():  # the search must find what the class would tell it
+        if hasattr(module, "_keep_in_fp32_modules"):
+            module._keep_in_fp32_modules = set()
+    diagnosis = halfstep.diagnose(model, lambda: model(**batch).loss, "fp16")
     assert diagnosis.first_overflow == too_large[0] and diagnosis.verified
 
     with monkeypatch.context() as patch:

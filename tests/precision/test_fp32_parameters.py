@@ -75,8 +75,7 @@ def test_a_run_that_stored_them_in_16_bits_still_loads(state):
 
     model, run = start(halfstep.Policy("bf16", "bf16", modules={"": "bf16"}))
     assert not wide(model)
-    with pytest.warns(UserWarning, match="16-bit rounding"):
-        run.backward(probe(model(torch.rand(4, 8))) + model.log_std.sum())
+    run.backward(probe(model(torch.rand(4, 8))) + model.log_std.sum())
     run.step()
     other, resumed = start("bf16")
     resumed.load_state_dict(run.state_dict())

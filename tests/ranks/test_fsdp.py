@@ -210,6 +210,27 @@ def two_run_no_code_from_a_folder(rank):
     assert not Path("sprung").exists()
 
 
+def two_store_a_unit_in_one_dtype_and_say_so(rank):
+    def build():
+        return Calls(
+            lambda m, x: m.layer(x).sum() * m.log_scale,
+            layer=nn.Linear(4, 4),
+            log_scale=torch.ones(2),
+        )
+
+    model = shard(build())
+    with pytest.warns(UserWarning, match="'log_scale'.*-mixed") as told:
+        run = prepare(model, sgd(model.parameters()), "bf16")
+    run.backward(model(torch.ones(4)).sum())
+    assert run.step().applied and len(told) == 1 and model.log_scale.dtype is torch.bfloat16
+
+    model = build()
+    shard(model.layer)
+    run = prepare(shard(model), sgd(model.parameters()), "bf16")
+    run.backward(model(torch.ones(4)).sum())
+    assert run.step().applied and model.log_scale.dtype is torch.float32
+
+
 def two_refuse_wrong_set_ups(rank):
     def refused(kind, words, model, make=sgd, **options):
         with pytest.raises(kind, match=words):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -55,17 +56,14 @@ def suspects(reference: Trial, trial: Trial) -> list[nn.Module]:
         (m, seen, trial.modules[m]) for m, seen in reference.modules.items() if m in trial.modules
     ]
     outputs = [m for m, a, b in both if _is_off(a.activations, b.activations, 1.0)]
-    # Backward spoils a gradient in the module that uses that output, or later.
-    spoilt = [
-        index
-        for index, (_, a, b) in enumerate(both)
-        if _is_off(a.gradients, b.gradients, trial.scale)
-    ]
     owners = [each.module for each in _spoilt(list(_gradients(reference, trial)))]
-    leaves = [i for i, (m, _, _) in enumerate(both) if next(m.children(), None) is None]
-    last = max((i for i in spoilt if i in leaves), default=None)
-    around = [] if last is None else [both[i][0] for i in leaves if i >= last][:2]
-    return [*outputs[:1], *reversed(around), *owners[-1:]]
+    # The gradient of an output is made by the module that uses it.
+    last: list[nn.Module] = []
+    leaves = [each for each in both if next(each[0].children(), None) is None]
+    for (module, a, b), after in zip_longest(leaves, leaves[1:]):
+        if _is_off(a.gradients, b.gradients, trial.scale):
+            last = [after[0], module] if after and after[1].follows else [module]
+    return [*outputs[:1], *last, *owners[-1:]]
 
 
 def _is_off(expected: Tally, found: Tally, scale: float) -> bool:

@@ -34,6 +34,7 @@ class ModuleStatistics:
     activations: Tally = field(default_factory=Tally)
     gradients: Tally = field(default_factory=Tally)  # of its output
     weight_gradients: Tally = field(default_factory=Tally)
+    follows: bool = False  # whether it was given what the module before it returned
 
 
 class Trial:
@@ -147,6 +148,8 @@ class Trial:
             self._note_inputs(module, tensors_in((args, kwargs)))
         if self.tracked:
             self.tracker.enter(module, tensors_in((args, kwargs)))
+        previous = self._latest and self._latest[0]()
+        follows = any(each is previous for each in args)
         self._depth += 1
         outputs: list[Tensor] = []
         try:
@@ -158,6 +161,7 @@ class Trial:
                 self.tracker.leave(outputs)
         if not internals.is_transforming():
             with storages.unobserved():
+                self._seen(module).follows |= follows
                 self._note_outputs(self._seen(module), outputs, replaying)
         return result
 

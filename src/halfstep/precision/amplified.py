@@ -83,6 +83,9 @@ def _uses(kind: type, parameters: frozenset[str]) -> set[tuple[str, bool]]:
 def _function(value: object) -> FunctionType | None:
     """The plain function behind a method, a property or a decorator, unless it is torch's."""
     value = value.fget if isinstance(value, property) else value
+    if isinstance(value, nn.Module):  # transformers turns functions that have kernels into these
+        cells = getattr(type(value).forward, "__closure__", None) or ()
+        value = next((c.cell_contents for c in cells if inspect.isfunction(c.cell_contents)), None)
     if not isinstance(value, (FunctionType, staticmethod)):
         return None
     value = inspect.unwrap(value)
