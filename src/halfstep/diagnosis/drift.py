@@ -14,7 +14,7 @@ from halfstep.diagnosis.samples import Tally, relative_error
 _LOSS = 0.05
 _ROUNDING = 2.0**-7  # of an output, in the coarser 16-bit dtype
 # ReLUs that change sides turn a healthy gradient by a good deal, but they leave its length.
-_DIRECTION, _LENGTH = 0.5, 0.1
+_DIRECTION, _LENGTH = 1 / 3, 0.1
 _ONE_WEIGHT = 0.5
 _MATTERS = 0.02  # of the whole gradient's norm
 _NOISE = 1e-5  # of a typical element: what fp32 leaves of a gradient that should be zero
