@@ -137,7 +137,9 @@ def test_published_architectures_keep_only_what_they_need(tmp_path):
     ):
         prepare(model)
         assert {name.rpartition(".")[2] for name in wide(model)} == expected
-    t5 = transformers.T5EncoderModel(transformers.T5Config(32, 16, 8, 16, 1, num_heads=2))
+    t5 = transformers.T5EncoderModel(
+        transformers.T5Config(d_kv=8, d_ff=16, d_model=16, num_layers=1, vocab_size=32)
+    )
     t5.save_pretrained(tmp_path)
     prepare(t5, None, "fp16")
     assert wide(t5) == wide(type(t5).from_pretrained(tmp_path, dtype=torch.float16)) != set()

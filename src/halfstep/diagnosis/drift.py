@@ -37,7 +37,9 @@ def symptom(reference: Trial, trial: Trial) -> str:
     if gap > _LOSS * abs(reference.loss) and gap > _ROUNDING * _terms_of_loss(reference):
         return of_loss(reference, trial)
     gradients = list(_gradients(reference, trial))
-    expected, found, error = (math.hypot(*(each[i] for each in gradients)) for i in (3, 4, 5))
+    expected = math.hypot(*(each.expected for each in gradients))
+    found = math.hypot(*(each.found for each in gradients))
+    error = math.hypot(*(each.error for each in gradients))
     if expected and (error > _DIRECTION * expected or abs(found - expected) > _LENGTH * expected):
         return f"the gradients are {error / expected:.0%} off"
     for each in _spoilt(gradients):

@@ -336,11 +336,6 @@ def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: value for name, value in module._parameters.items() if value is not None}
 
 
-def children(module: nn.Module) -> list[nn.Module | None]:
-    """Unlike `Module.children`, with every place of a child that is used twice."""
-    return list(module._modules.values())
-
-
 def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
     return {
         name: value

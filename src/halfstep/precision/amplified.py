@@ -38,7 +38,7 @@ _AMPLIFYING = {*table.AMPLIFYING, "polar", "pow"}
 def amplified(modules: Iterable[nn.Module]) -> set[Tensor]:
     """Among the parameters of these modules and of their children."""
     found: set[Tensor] = set()
-    uses = functools.cache(_uses)
+    uses: Any = functools.cache(_uses)
     for module in modules:
         own = internals.own_parameters(module)
         found.update(

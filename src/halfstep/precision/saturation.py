@@ -119,17 +119,27 @@ def hidden_activations(
     models: Iterable[nn.Module], dtype_of: Callable[[nn.Module], torch.dtype]
 ) -> set[nn.Module]:
     """The saturating modules whose every result the next layer rounds to 16 bits anyway."""
-    hidden, exposed = set(), set(models)
-    for parent in (module for model in models for module in model.modules()):
-        is_chain = type(parent).forward is nn.Sequential.forward
-        children: list[Any] = internals.children(parent)
-        for index, child in enumerate(children):
-            if type(child) in _ACTIVATIONS:
-                later: Iterator[nn.Module] = iter(children[index + 1 :] if is_chain else ())
-                user = next((each for each in later if type(each) not in _PASSING), None)
+    hidden: set[nn.Module] = set()
+    exposed: set[nn.Module] = set()
+    waiting = list(models)
+    while waiting:
+        layers = list(_in_order(waiting.pop()))
+        for index, layer in enumerate(layers):
+            waiting += layer.children()
+            if type(layer) in _ACTIVATIONS:
+                user = next((m for m in layers[index + 1 :] if type(m) not in _PASSING), None)
                 rounds = isinstance(user, _ROUNDING) and dtype_of(user) in HALF
-                (hidden if rounds else exposed).add(child)
+                (hidden if rounds else exposed).add(layer)
     return hidden - exposed
+
+
+def _in_order(module: nn.Module) -> Iterator[nn.Module]:
+    """The layers of nested `nn.Sequential`s; of any other module, itself."""
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+        for child in filter(lambda each: each is not None, module):
+            yield from _in_order(child)
+    else:
+        yield module
 
 
 class HiddenActivation(Layer):
