@@ -18,6 +18,7 @@ from halfstep.memory.regions import Cut, Region
 from halfstep.precision import PolicyAttachment
 from halfstep.tensors import HALF
 from halfstep.weights.attachment import states_of
+from halfstep.weights.quantised import quantised_in
 from halfstep.wrappers import Layer, layers_of, set_aside, wrap
 
 
@@ -27,7 +28,7 @@ def isolated(
 ) -> Iterator[dict[Tensor, Tensor]]:
     """Yields the copy of each parameter. Wrappers that are added inside come off at the end."""
     modules = list(dict.fromkeys(module for model in models for module in model.modules()))
-    weights = _copy_weights(modules, casts.weight_dtypes())
+    weights = _copy_weights(modules, casts.weight_dtypes(), quantised_in(models))
     layers = [layer for module in modules for layer in layers_of(module, Layer)]
     copies = dict(weights)
 
@@ -63,7 +64,7 @@ def _restore(module: nn.Module, attributes: dict[str, object]) -> None:
 
 
 def _copy_weights(
-    modules: Sequence[nn.Module], dtypes: dict[Tensor, torch.dtype]
+    modules: Sequence[nn.Module], dtypes: dict[Tensor, torch.dtype], codes: set[Tensor]
 ) -> dict[Tensor, Tensor]:
     copies: dict[Tensor, Tensor] = {}
     for module in modules:
@@ -71,7 +72,7 @@ def _copy_weights(
         for weight in internals.own_parameters(module).values():
             if weight in copies:
                 continue
-            if type(weight.data) is not Tensor or not weight.is_floating_point():
+            if weight in codes or type(weight.data) is not Tensor or not weight.is_floating_point():
                 copies[weight] = weight  # packed or quantised, so it cannot be cast
                 continue
             dtype = dtypes.get(weight, weight.dtype)

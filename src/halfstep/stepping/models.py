@@ -41,10 +41,10 @@ class ModelGroup:
         half_weights = asked or bool(self.compact)
         policy = resolve_precision(options.precision, self.devices, half_weights=half_weights)
         self.casts, self.shards = PolicyAttachment(models, policy), Shards(models)
-        dtypes = self.casts.weight_dtypes(set(self.shards.weights))
-        self.quantised = quantised_in(models)
-        dtypes = {weight: to for weight, to in dtypes.items() if weight not in self.quantised}
-        self.shards.check(dtypes)
+        split, self.quantised = set(self.shards.weights), quantised_in(models)
+        wanted = self.casts.weight_dtypes(split).items()
+        dtypes = {weight: dtype for weight, dtype in wanted if weight not in self.quantised}
+        dtypes = self.shards.settle(dtypes, self.casts.asked_dtypes(split))
         self.weights = WeightAttachment(models, dtypes)
         for each in optimizers:
             if self.shards.weights:
