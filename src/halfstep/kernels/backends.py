@@ -80,13 +80,14 @@ class Kernels:
         self, rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor
     ) -> None:
         """As `Backend.update`, for slots on any devices."""
+        bounds.check_storages([slot.grad for slot in slots], "a gradient")
         self.check(slots, lambda weight: "")
         self.launch(rule, slots, multiplier, applied)
 
     def launch(
         self, rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor
     ) -> None:
-        """`update`, for slots that have just passed `check`."""
+        """`update`, for slots that have just passed `check`, and their gradients `sum_squares`."""
         for device, indices in _by_device([slot.weight for slot in slots]).items():
             here = slots if len(indices) == len(slots) else [slots[i] for i in indices]
             near = [t if t.device == device else t.to(device) for t in (multiplier, applied)]

@@ -41,8 +41,9 @@ def check_incoming(grad: Tensor, role: str) -> None:
 class SlotCheck:
     """Checks what `weights` has not made sure of while it filled the slots.
 
-    A tensor is within its storage when it is made, and leaves it only if that shrinks. So slots
-    whose storages have the sizes that they passed with before need no second look.
+    A tensor is within its storage when it is made, and leaves it only if that is resized, which
+    moves it. So slots that lie where they lay when they passed need no second look. Gradients are
+    new at each step: `check_storages` is for them.
     """
 
     def __init__(self) -> None:
@@ -52,15 +53,13 @@ class SlotCheck:
         seen: list[Any] = []
         for weight, extra, grad, moments, step, _ in slots:
             seen += (
-                weight.untyped_storage().nbytes(), weight.storage_offset(),
-                grad.untyped_storage().nbytes(), grad.storage_offset(),
+                weight.data_ptr(),
                 weight.is_contiguous() or weight.stride(),
                 (weight.is_cpu and grad.is_cpu) or weight.device == grad.device,
-                extra is None or extra.untyped_storage().nbytes(),
-                step is None or step.untyped_storage().nbytes(),
-            )  # fmt: skip
-            for moment in moments:
-                seen += moment.untyped_storage().nbytes(), id(moment)
+                extra is None or extra.data_ptr(),
+                step is None or step.data_ptr(),
+                *map(Tensor.data_ptr, moments),
+            )
         if (facts := hash(tuple(seen))) not in self._passed:
             for slot in slots:
                 _check_slot(slot, name_of)

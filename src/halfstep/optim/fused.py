@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.kernels import Kernels, Slot
+from halfstep.kernels.bounds import check_storages
 from halfstep.kernels.rules import Rule, trace
 from halfstep.kernels.rules.adam import Adam
 from halfstep.kernels.rules.sgd import SGD
@@ -68,9 +69,9 @@ class FusedUpdate:
         self._earlier: list[tuple[Tensor, Any]] = []  # what new entries have replaced
         self.left_over: list[Tensor] = []
         for group in optimizer.param_groups:
-            rule, served = kind.from_group(group), []
+            rule, params, served = kind.from_group(group), group["params"], []
             trace(rule)  # refuses settings that are not finite
-            for weight in dict.fromkeys(group["params"]):
+            for weight in dict(zip(map(id, params), params, strict=True)).values():  # ties once
                 if (grad := weight.grad) is None:
                     continue
                 if _is_plain(weight, grad) and not (aliased and weight in aliased):
@@ -95,6 +96,10 @@ class FusedUpdate:
         self._ready = [launch for group in self._groups for launch in self._launches(*group)]
         slots = [slot for _, some in self._ready for slot in some]
         kernels.check(slots, lambda weight: self._states[weight].name)
+
+    def check_gradients(self) -> None:
+        """For a caller that has not taken their norm, which does this."""
+        check_storages([slot.grad for _, slots in self._ready for slot in slots], "a gradient")
 
     def is_tame(self, norm: float) -> bool:
         return all(rule.is_tame(norm) for rule, _ in self._groups)

@@ -78,6 +78,7 @@ class Fused(Optimizer):
             update, applied = FusedUpdate(self, self.rule, hooks.states, self._aliased[1]), None
             try:
                 update.allocate(self._kernels)
+                update.check_gradients()
                 if update.left_over:
                     with SwappedMasters(self, hooks.states) as swapped:
                         swapped.show(one, None, update.left_over)

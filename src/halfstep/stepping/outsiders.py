@@ -5,8 +5,9 @@ all lie outside the objects that `prepare` was handed.
 """
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ class Outsiders:
         self._gradients = gradients
         self._models: list[nn.Module] = []
         self._original: dict[Tensor, int] = {}  # the versions at set-up
-        self._tables: list[dict[str, Any]] = []
+        self._tables: list[Iterable[Any]] = []  # live views
+        self._ids: list[int] | None = None
         self._members: list[Any] = []
         self._unstepped: dict[Tensor, str] = {}  # those that have yet to get a gradient
         self._steps = 0
@@ -42,15 +44,15 @@ class Outsiders:
         changes.add(undo=partial(setattr, self, "_models", self._models))
         self._models = [*self._models, *models]
         self._original |= {w: internals.version(w) for w in parameter_names(models)}
-        self._members = [None]  # so that the next step looks
+        self._ids = None  # so that the next step looks
 
     def check_parameters(self, optimizers: Sequence[BoundOptimizer]) -> None:
         """Each one that has a gradient should have an optimizer, unless it never had."""
-        members = [value for table in self._tables for value in table.values()]
-        if list(map(id, members)) != list(map(id, self._members)):
+        if list(map(id, chain.from_iterable(self._tables))) != self._ids:
             modules = [module for model in self._models for module in model.modules()]
-            self._tables = [table for each in modules for table in internals.member_tables(each)]
-            self._members = [value for table in self._tables for value in table.values()]
+            self._tables = [t.values() for each in modules for t in internals.member_tables(each)]
+            self._members = list(chain.from_iterable(self._tables))  # held, so no id is reused
+            self._ids = list(map(id, self._members))
             stepped = {weight for bound in optimizers for weight in bound.weights}
             names = parameter_names(self._models).items()
             self._unstepped = {w: name for w, name in names if w not in stepped and w.is_leaf}

@@ -49,13 +49,16 @@ class ParameterState:
         if extra is None:
             return None
         form = FORMATS.get((weight.dtype, self.compact))
-        if form is None or extra.dtype is not form.dtype or extra.ndim != weight.ndim:
-            return None  # the user has cast or replaced the weight
+        if form is None or extra.dtype is not form.dtype:
+            return None  # the user has cast the weight
         if extra.shape != weight.shape:  # resized, as by new tokens: the old rows keep their bits
+            if extra.ndim != weight.ndim:
+                return None
             kept = tuple(map(slice, map(min, extra.shape, weight.shape)))
             old, extra = extra, formats.blank_extra(weight.detach(), compact=self.compact)
             extra[kept], self._extra = old[kept], extra
-        if extra.device != weight.device or extra.stride() != weight.stride():
+        usual = extra.is_cpu and weight.is_cpu and extra.is_contiguous() and weight.is_contiguous()
+        if not usual and (extra.device != weight.device or extra.stride() != weight.stride()):
             extra = self._extra = laid_out_like(weight, extra, extra.dtype)
         return extra
 
@@ -150,7 +153,8 @@ class ParameterState:
         weight = self.weight
         held = (moments.exact if seed is None else moments.packed)(entry, rule, weight)
         step = moments.step_count(entry, weight.device) if counted or seed is not None else None
-        extra = None if weight.dtype is torch.float32 else self.ensure_master()
+        if (extra := self.extra()) is None and weight.dtype is not torch.float32:
+            extra = self.ensure_master()
         return tuple.__new__(Slot, (weight, extra, grad, held, step, seed))  # `Slot()` is Python
 
     def bytes_to_come(self, entry: Any, moment_bytes: float, compact: bool) -> int:
@@ -212,7 +216,8 @@ class States(dict[Tensor, ParameterState]):
 
     def forget_loads(self) -> None:
         for state in self.values():
-            state.forget_loads()
+            if state._shown or state._offered:  # nothing is displaced unless it was shown
+                state.forget_loads()
 
 
 @contextmanager
