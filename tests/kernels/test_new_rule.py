@@ -152,3 +152,33 @@ def test_what_only_an_optimizers_own_code_could_step_is_refused():
     weight.grad = torch.ones_like(weight)
     with pytest.raises(ValueError, match="only the fused update"):
         Lion([weight]).step()
+
+
+def test_a_comparison_counts_as_one_or_zero(kernels):
+    @dataclass(frozen=True)
+    class Counts(Rule):
+        def update(self, weight, grad, moments, step):
+            return weight - ((grad > 0) + (grad > -9)) * (grad < 2), []
+
+    class Counting(Fused):
+        rule = Counts
+
+    weight = nn.Parameter(torch.zeros(3))
+    weight.grad = torch.tensor([-1.0, 1.0, 3.0])
+    Counting([weight], {}).step()
+    assert weight.tolist() == [-1, -2, 0]
+
+
+def test_a_mean_is_packed_only_beside_a_square_that_scales_with_it():
+    @dataclass(frozen=True)
+    class Pair(Rule):
+        normalises: bool
+        moments = (Moment("mean", Codec.MEAN), Moment("square", Codec.SQUARE))
+
+        def update(self, weight, grad, moments, step):
+            square = moments[1] * 0.99 + grad * grad * 0.01
+            mean = moments[0] * 0.9 + (grad / sqrt(square) if self.normalises else grad)
+            return weight - mean, [mean, square]
+
+    assert Pair(False).why_not_compact() is None
+    assert "does not scale" in Pair(True).why_not_compact()

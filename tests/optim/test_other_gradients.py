@@ -4,7 +4,17 @@ import copy
 
 import pytest
 import torch
-from support import dot, loss_of, mlp, prepare, relative_error, tolerance, train, unchanged
+from support import (
+    dot,
+    loss_of,
+    mlp,
+    prepare,
+    relative_error,
+    tolerance,
+    train,
+    train_plain,
+    unchanged,
+)
 from torch import nn
 
 import halfstep
@@ -43,7 +53,7 @@ def test_a_second_order_optimizer_gets_the_true_hessian(precision, unscales):
 def private(model):
     opacus = pytest.importorskip("opacus")
     wrapped = opacus.GradSampleModule(model)
-    plain = torch.optim.SGD(model.parameters(), 1.0)
+    plain = torch.optim.SGD(model.parameters(), 0.1)
     options = {"noise_multiplier": 0.0, "max_grad_norm": 2.0, "expected_batch_size": 12}
     return wrapped, opacus.optimizers.DPOptimizer(plain, **options)
 
@@ -54,9 +64,8 @@ def test_opacus_clips_each_sample_as_in_fp32(precision):
     start = copy.deepcopy(plain.state_dict())
     (wrapped, ours), (_, theirs) = private(model), private(plain)
     run = prepare(wrapped, ours, precision)
-    train(run, wrapped, [0])
-    loss_of(plain).backward()
-    theirs.step()
+    train(run, wrapped, [0, 1])
+    train_plain(plain, theirs, [0, 1])
     moves = [
         [new - old for new, old in zip(state.values(), start.values(), strict=True)]
         for state in (run.export(), plain.state_dict())
@@ -87,13 +96,20 @@ def test_gradients_that_hooks_keep_elsewhere_get_one_warning():
     assert len([each for each in told if "loss scale" in str(each.message)]) == 1
 
 
-@pytest.mark.parametrize("hook", [lambda g: g.clamp(-0.1, 0.1), lambda g: g / g.norm()])
+@pytest.mark.parametrize(
+    "hook", [lambda g: g.clamp(-0.1, 0.1), lambda g: g / g.norm(), lambda g: g + 1e-3, None]
+)
 def test_a_hook_that_clips_a_scaled_gradient_gets_one_warning(hook):
     model = mlp()
     run = prepare(model, torch.optim.SGD(model.parameters(), 0.01), "fp16")
     model[0].weight.register_hook(lambda grad: grad * (torch.arange(8) > 3))  # a mask is linear
     train(run, model, [0])
-    model[4].weight.register_hook(hook)
+    if hook is None:
+        model[4].weight.register_post_accumulate_grad_hook(
+            lambda w: nn.utils.clip_grad_value_(w, 0.1)
+        )
+    else:
+        model[4].weight.register_hook(hook)
     with pytest.warns(UserWarning, match=r"'4\.weight'.*run\.unscale") as told:
         train(run, model, range(4))
     assert len(told) == 1

@@ -184,3 +184,16 @@ def test_what_no_cast_cures_is_warned_of_once(name):
     run.detach()
     prepare(model, None, halfstep.Policy("bf16", modules={"layer": "fp32"}))
     model(x * 10)
+
+
+@pytest.mark.parametrize("factor", ["mask", "parameter"])
+def test_a_masked_or_scaled_probability_keeps_its_loss_and_gradient(factor, narrow):
+    def forward(model, x):
+        z = model.layer(x)
+        return z.sigmoid() * (torch.ones(4).type_as(z) if factor == "mask" else model.scale)
+
+    model = Calls(forward, layer=nn.Linear(4, 4), scale=torch.ones(4))
+    model.scale.requires_grad_(False)
+    nn.init.constant_(model.layer.bias, 9.0)
+    x = torch.rand(8, 4) / 10
+    assert_learns_like_fp32(model, lambda m: -(1 - m(x)).log().mean(), narrow)

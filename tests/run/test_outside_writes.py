@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import Calls, assert_same, loss_of, mlp, prepare, relative_error, train, train_plain
 from torch import nn
+from torch.nn.utils import prune as prune_weights
 
 import halfstep
 
@@ -148,25 +149,70 @@ def test_edits_that_lose_nothing_are_silent_and_keep_16_bits(edit, stored):
         lambda weight: weight.data.add_(torch.randn_like(weight), alpha=1e-5),
     ],
 )
-def test_a_trained_weight_that_is_edited_at_every_step_gets_one_warning(edit):
+@pytest.mark.parametrize(("when", "every"), [("before", 1), ("after", 1), ("after", 5)])
+def test_a_trained_weight_that_is_edited_again_and_again_gets_one_warning(edit, when, every):
     model = mlp()
     run = prepare(model, torch.optim.SGD(model.parameters(), 0.01))
-    with pytest.warns(UserWarning, match=r"edits '0\.weight'.*-mixed") as told:
-        for seed in range(20):
-            train(run, model, [seed])
-            edit(model[0].weight), edit(model[4].weight)
+    with pytest.warns(UserWarning, match=r"edits .*weight.*-mixed") as told:
+        for count in range(1, 25):
+            run.backward(loss_of(model, count))
+            for moment in ("before", "step", "after"):
+                if moment == "step":
+                    run.step()
+                elif moment == when and count % every == 0:
+                    edit(model[0].weight), edit(model[4].weight)
     assert len(told) == 1
 
 
+def test_pruning_snapshots_and_swaps_for_evaluation_are_silent():
+    model, other = mlp(), mlp(1).bfloat16()
+    prune_weights.l1_unstructured(model[0], "weight", 0.3)
+    run = prepare(model, torch.optim.Adam(model.parameters(), 1e-3))
+    for count in range(50):
+        assert train(run, model, [count])[0].applied
+        if count % 2:
+            best = [weight.detach().clone() for weight in model.parameters()]
+            for weight in model.parameters():
+                weight.data.copy_(other[4].weight if weight is model[4].weight else weight * 0.9)
+            with torch.no_grad():
+                loss_of(model)
+            for weight, value in zip(model.parameters(), best, strict=True):
+                weight.data.copy_(value)
+
+
+@pytest.mark.parametrize("change", ["parametrize", "replace"])
+def test_what_joins_in_16_bits_keeps_its_masters_through_loads_copies_and_detach(change):
+    def build():
+        model = mlp()
+        run = prepare(model, optimizer := torch.optim.AdamW(model.parameters(), 1e-4))
+        if change == "parametrize":
+            nn.utils.parametrizations.spectral_norm(model[0])
+        else:
+            model[4] = nn.Linear(16, 4).bfloat16()
+            optimizer.add_param_group({"params": model[4].parameters()})
+        return run, model
+
+    (run, model), (resumed, _) = build(), build()
+    train(run, model, range(3))
+    resumed.load_state_dict(run.state_dict())
+    expected = {name: run.export()[name] for name, _ in model.named_parameters()}
+    assert_same({name: resumed.export()[name] for name in expected}, expected)
+    assert_same(dict(copy.deepcopy(model).named_parameters()), expected)
+    run.detach()
+    assert_same(dict(model.named_parameters()), expected)
+    assert model(torch.ones(8)).dtype is torch.float32
+
+
+@pytest.mark.parametrize("every", [1, 10])
 @pytest.mark.parametrize("in_place", [True, False])
-def test_an_average_of_16_bit_clones_is_found(in_place):
-    model = mlp(seed=123 + in_place)  # not a copy of another test's
+def test_an_average_of_16_bit_clones_is_found(in_place, every):
+    model = mlp(seed=123 + 2 * every + in_place)  # not a copy of another test's
     run = prepare(model, torch.optim.Adam(model.parameters(), 1e-3))
     average = [weight.detach().clone() for weight in model.parameters()]
     blend = torch.Tensor.lerp_ if in_place else torch.lerp
     with pytest.warns(UserWarning, match=r"clone of '0\.weight'"):
-        for seed in range(20):
-            train(run, model, [seed])
+        for seed in range(0, 50, every):
+            train(run, model, range(seed, seed + every))
             average = [
                 blend(ours, theirs.detach(), 1e-3)
                 for ours, theirs in zip(average, model.parameters(), strict=True)

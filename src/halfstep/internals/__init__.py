@@ -386,6 +386,10 @@ def gradient_hook_table(tensor: Tensor) -> dict[int, Any]:
     return tensor._backward_hooks or {}
 
 
+def accumulation_hook_table(tensor: Tensor) -> dict[int, Any]:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
 def needs_stock_operations() -> bool:
     """Whether something is tracing, or forward-mode derivatives are being taken."""
     return is_transforming() or torch.autograd.forward_ad._current_level >= 0 or _C._is_tracing()

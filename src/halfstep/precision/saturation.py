@@ -83,13 +83,21 @@ class Saturation:
         return result
 
     def gate(self, func: Func, args: Args, kwargs: Kwargs) -> Any:
-        """A product or a sum of such a result and a 16-bit tensor has 16 bits."""
+        """A product or a sum of such a result and a 16-bit activation has 16 bits."""
         if len(args) != 2 or kwargs or not any(found := [self._find(each) for each in args]):
             return func(*args, **kwargs)
         other = args[1] if found[0] else args[0]
         if not isinstance(other, Tensor) or not torch.is_autocast_enabled(other.device.type):
             return func(*args)
-        if other.dtype not in HALF or not other.ndim or (func is Tensor.mul_ and found[0]):
+        # Times a mask or a scale, it is still a probability or an action, and no gate.
+        result = args[0] if found[0] else args[1]
+        scales = isinstance(other, nn.Parameter) or result.requires_grad > other.requires_grad
+        if (
+            other.dtype not in HALF
+            or not other.ndim
+            or scales
+            or (func is Tensor.mul_ and found[0])
+        ):
             return self.consume(func, args, None)
         if func in _SUMS:  # rounded afterwards, since the terms may cancel
             return func(*args).to(other.dtype)

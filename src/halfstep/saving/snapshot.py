@@ -132,6 +132,7 @@ def _load_scaler(engine: Engine, saved: Mapping[str, Any]) -> None:
 def _load_tensors(engine: Engine, state: Mapping[str, Any]) -> None:
     states = engine.states
     by_name = {name: weight for weight, name in _names(engine)[0].items()}
+    engine.adopt_new_weights()
     for name in state.get("widened", ()):
         states[by_name[name]].widen()
     for name in state["masters"] if engine.optimizers else ():

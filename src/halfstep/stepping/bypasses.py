@@ -36,30 +36,51 @@ class Bypasses:
         if self._passes & (self._passes - 1):
             return
         for weight, state in self._gradients.watched.items():
-            table = internals.gradient_hook_table(weight)
-            for key, hook in table.items():
-                if not type(hook).__module__.startswith("halfstep."):
-                    table[key] = partial(self._try_hook, hook, state.name, scale)
-                    stack.callback(_put_back, table, key, hook)
+            for table, wrapper in (
+                (internals.gradient_hook_table(weight), self._try_hook),
+                (internals.accumulation_hook_table(weight), self._try_late_hook),
+            ):
+                for key, hook in table.items():
+                    if not str(getattr(hook, "__module__", "")).startswith("halfstep."):
+                        table[key] = partial(wrapper, hook, state.name, scale)
+                        stack.callback(_put_back, table, key, hook)
         for node in graph_of(loss):
             if isinstance(node, BackwardCFunction):
                 stack.enter_context(node.register_hook(partial(self._look_at, node.name(), scale)))
 
     def _try_hook(self, hook: Callable[[Tensor], Any], name: str, scale: Tensor, grad: Any) -> Any:
-        """One that returns a gradient is called a second time, on one that is 16 times smaller."""
+        """One that returns a gradient is called again, on a smaller one and on zeros."""
         smaller = None if grad is None or "hook" in self._settled else grad.detach() / 16
         result = hook(grad)
         if smaller is not None and result is not None and smaller.layout is torch.strided:
-            found, again = result.detach().float(), hook(smaller)
+            found, again, of_zeros = (
+                result.detach().float(),
+                hook(smaller),
+                hook(torch.zeros_like(grad)),
+            )
             gap = 0 if again is None else (again.float() * 16 - found).norm()
-            if scale > 1 and gap > found.norm() / 4:
-                self._settled.add("hook")
-                errors.warn(
-                    f"A hook on {name!r} changes its gradient in a way that depends on its size, "
-                    "as clipping does, and that gradient carries the loss scale. Edit `.grad` "
-                    "after run.unscale() instead."
-                )
+            if gap > found.norm() / 4 or (of_zeros is not None and of_zeros.any()):
+                self._warn_of_hook(name, scale)
         return result
+
+    def _try_late_hook(
+        self, hook: Callable[..., Any], name: str, scale: Tensor, weight: Any
+    ) -> None:
+        """One that runs after accumulation cannot be called again. It may only mask."""
+        before = None if weight.grad is None else real_values(weight.grad).detach().clone()
+        hook(weight)
+        after = None if weight.grad is None else real_values(weight.grad)
+        both = before is not None and after is not None and before.shape == after.shape
+        if both and ((after != before) & (after != 0) & before.isfinite()).any():  # type: ignore[union-attr,operator]
+            self._warn_of_hook(name, scale)
+
+    def _warn_of_hook(self, name: str, scale: Tensor) -> None:
+        if "hook" not in self._settled and scale > 1:
+            self._settled.add("hook")
+            errors.warn(
+                f"A hook on {name!r} clips its gradient, adds to it or the like, and that gradient "
+                "carries the loss scale. Edit `.grad` after run.unscale() instead."
+            )
 
     def _look_at(self, name: str, scale: Tensor, grads: Any, given: Any) -> None:
         """An auxiliary loss is often fed in as a constant gradient of 1."""

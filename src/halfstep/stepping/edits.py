@@ -26,7 +26,9 @@ _SAMPLE = 256  # values of a weight; the smallest of them move under the slowest
 _AT_ONCE = 8  # resting weights that one check samples, in turn
 _FAR = 0.3  # a change of this relative size is a new value, and no edit of the old one
 _STRIKES = 3  # checks in close succession that must find a write, where one alone proves nothing
-_PROBE_EVERY = 256  # steps; before that, at each power of two
+_PROBE_EVERY = 256  # steps; before that, at each power of two and at the steps below
+_ALSO_PROBED = (10, 60)  # to meet edits that come every 3, 5 or 10 steps
+_PATIENCE = 12  # steps for which probing goes on after a strike
 
 
 def sample_of(tensor: Tensor) -> Tensor:
@@ -59,10 +61,10 @@ class EditWatch:
         self._resting: dict[ParameterState, _Seen] = {}
         self._trained: dict[ParameterState, _Seen] = {}  # from a step's end to the next update
         self._undecided: list[ParameterState] = []  # they rest if their first step passes them by
-        self._marked: list[Tensor] = []  # from a step's end to the next forward pass
-        self._were_written = False
+        self._marked: list[Tensor] = []  # copy-on-write, while only the user's code runs
+        self._were_written = self._evaluated = False
         self._readings: dict[str, Reading] = {}
-        self._steps = self._checks = self._strikes = 0
+        self._steps = self._checks = self._strikes = self._struck_at = 0
         self._has_warned_of_resting = False
 
     def attach(self, group: ModelGroup, changes: Changes, *, training: bool) -> None:
@@ -87,7 +89,10 @@ class EditWatch:
         before, self._trained = self._trained, {}
         if before and self._strikes < _STRIKES:
             edited = self._edited_among_trained(before)
-            self._strikes = self._strikes + 1 if edited else 0
+            if edited:
+                self._strikes, self._struck_at = self._strikes + 1, self._steps
+            elif self._steps - self._struck_at >= _PATIENCE:
+                self._strikes = 0
             if self._strikes == _STRIKES:
                 errors.warn(
                     f"Something edits {errors.listing(edited, 3)} between steps, outside the "
@@ -104,12 +109,21 @@ class EditWatch:
         for weight in updated if self._resting else ():
             self._resting.pop(self._states[weight], None)
         due = self._strikes or steps & (steps - 1) == 0 or steps % _PROBE_EVERY == 0
-        if due and self._strikes < _STRIKES:
+        if (due or steps in _ALSO_PROBED) and self._strikes < _STRIKES:
             watched = (s for s in self._states.values() if s.name and s.extra() is not None)
             self._trained = _look(s for s in watched if s not in self._resting)
-            matrices = [state.weight for state in self._trained if state.weight.ndim == 2]
-            self._marked = list(filter(internals.mark_unwritten, {*matrices[:1], *matrices[-1:]}))
-            self._were_written = False
+            self._were_written = self._evaluated = False
+            self.set_marks()
+
+    def set_marks(self) -> None:
+        """During a probe, where the user's code is about to run: after a step or a backward."""
+        if matrices := [state.weight for state in self._trained if state.weight.ndim == 2]:
+            self._marked = list(filter(internals.mark_unwritten, {matrices[0], matrices[-1]}))
+
+    def note_forward(self) -> None:
+        """Other weights may be swapped in for an evaluation, and the old ones put back."""
+        self.read_marks(trust=True)
+        self._evaluated |= not torch.is_grad_enabled()
 
     def read_marks(self, *, trust: bool) -> None:
         """They show a write that changed no value. But kernels and saving also end them."""
@@ -117,7 +131,8 @@ class EditWatch:
             with internals.disable_function_modes():
                 written = [internals.was_written(weight) for weight in self._marked]
             saved = any(self._states[weight].was_shown() for weight in self._marked)
-            self._marked, self._were_written = [], trust and all(written) and not saved
+            self._marked = []
+            self._were_written |= trust and all(written) and not saved
 
     def check(self, *, everything: bool = False) -> None:
         """Look for writes to the weights that rest: to all, or to those whose turn it is."""
@@ -194,7 +209,7 @@ class EditWatch:
                 "no optimizer updates and which were stored in 16 bits, so that write was rounded. "
                 "Their module is kept in fp32 from now on. To have it so from the start, name it "
                 "in Policy(modules=...) or use a '-mixed' precision; for one last edit, call "
-                "run.detach() first."
+                "run.detach() first. Give `lerp_` an fp32 end, such as `weight.float()`."
             )
 
     def widen(self, weights: Iterable[Tensor]) -> None:
@@ -225,7 +240,7 @@ class EditWatch:
                 explained = True
             elif is_near(now.values, old.values):
                 edited.append(state.name)
-        return edited or ([] if explained else unmoved)
+        return edited or ([] if explained or self._evaluated else unmoved)
 
 
 def _is_narrow(weight: Tensor) -> bool:
@@ -268,7 +283,8 @@ class _Check(Layer):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not internals.is_transforming():
-            self.watch.read_marks(trust=self.wrapper.name == "forward")
+            if self.wrapper.name == "forward":
+                self.watch.note_forward()
             if self.always or not torch.is_grad_enabled():
                 with internals.disable_dispatch_modes():
                     self.watch.check()

@@ -157,6 +157,8 @@ class Engine:
             )
         with uninterrupted(), plain_arithmetic():
             self.edits.check(everything=True)
+            if current.failed_call != "detach":
+                self.adopt_new_weights(frozen_too=True)
             if current.phase in (Phase.SPOILED, Phase.TORN):
                 self.clear()
             self._unscale()
@@ -184,6 +186,11 @@ class Engine:
         """Take in parameters that have joined an optimizer."""
         for bound in self.optimizers:
             bound.refresh(partial(self._take_in, bound))
+
+    def adopt_new_weights(self, *, frozen_too: bool = False) -> None:
+        """Keep loading, copying and detaching true to the masters in what has joined a model."""
+        for group in self.groups if self.shards is None else ():  # FSDP swaps weights in and out
+            group.weights.adopt_new(self.states, self._changes, frozen_too=frozen_too)
 
     def _take_in(self, bound: BoundOptimizer, weights: list[Tensor]) -> None:
         prefix, watched = f"optimizer[{self.optimizers.index(bound)}]", self.gradients.watched
@@ -272,6 +279,7 @@ class Engine:
                 relays if first.casts.casts or current.scale is not None else None,
                 arguments,
             )
+        self.edits.set_marks()
         if current.scale is not None:
             current.stamps = {weight: stamp(weight.grad) for weight in self.gradients.present()}
 

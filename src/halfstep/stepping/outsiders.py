@@ -22,7 +22,8 @@ from halfstep.tensors import HALF
 from halfstep.weights.attachment import parameter_names
 from halfstep.weights.gradients import Gradients
 
-_SCANS = (16, 1024)  # the steps at which all of Python's objects are searched for an average
+_SCANS = (16, 128, 1024)  # the steps at which all of Python's objects are searched for clones
+_INTERVAL = 16  # steps after which any that were found are looked at again
 
 
 class Outsiders:
@@ -36,7 +37,8 @@ class Outsiders:
         self._ids: list[int] | None = None
         self._members: list[Any] = []
         self._unstepped: dict[Tensor, str] = {}  # those that have yet to get a gradient
-        self._steps = 0
+        self._judged: set[Tensor] = set()
+        self._steps = self._strikes = 0
         self._clones: tuple[Tensor, Tensor, dict[tuple[int, int], Tensor]] | None = None
         self.knows_all_optimizers = True
 
@@ -46,21 +48,26 @@ class Outsiders:
         self._original |= {w: internals.version(w) for w in parameter_names(models)}
         self._ids = None  # so that the next step looks
 
+    def model_has_changed(self) -> bool:
+        """Whether a module or a parameter has come or gone since the last call."""
+        if list(map(id, chain.from_iterable(self._tables))) == self._ids:
+            return False
+        modules = [module for model in self._models for module in model.modules()]
+        self._tables = [t.values() for each in modules for t in internals.member_tables(each)]
+        self._members = list(chain.from_iterable(self._tables))  # held, so no id is reused
+        self._ids = list(map(id, self._members))
+        names = parameter_names(self._models).items()
+        self._unstepped = {w: name for w, name in names if w.is_leaf and w not in self._judged}
+        return True
+
     def check_parameters(self, optimizers: Sequence[BoundOptimizer]) -> None:
-        """Each one that has a gradient should have an optimizer, unless it never had."""
-        if list(map(id, chain.from_iterable(self._tables))) != self._ids:
-            modules = [module for model in self._models for module in model.modules()]
-            self._tables = [t.values() for each in modules for t in internals.member_tables(each)]
-            self._members = list(chain.from_iterable(self._tables))  # held, so no id is reused
-            self._ids = list(map(id, self._members))
-            stepped = {weight for bound in optimizers for weight in bound.weights}
-            names = parameter_names(self._models).items()
-            self._unstepped = {w: name for w, name in names if w not in stepped and w.is_leaf}
+        """Each one that gets a gradient should have an optimizer, unless it never had."""
         if due := [weight for weight in self._unstepped if weight.grad is not None]:
             stepped = {weight for bound in optimizers for weight in bound.weights}
             self._judge([weight for weight in due if weight not in stepped], stepped)
             for weight in due:
                 del self._unstepped[weight]
+            self._judged.update(due)
 
     def _judge(self, weights: list[Tensor], stepped: set[Tensor]) -> None:
         if not weights:
@@ -103,24 +110,35 @@ class Outsiders:
         return moved and weight.dtype not in HALF and not self._gradients.were_scaled
 
     def check_averages(self, weights: Sequence[Tensor]) -> None:
-        """Look, in two steps running, for a 16-bit clone of the largest weight that follows it."""
+        """Look for a 16-bit clone of the largest weight that is written to, yet lags far behind."""
         self._steps += 1
-        if self._steps + 1 in _SCANS:
-            weight = max(weights, key=Tensor.numel)
+        if self._steps in _SCANS and self._strikes < 2:
+            weight, self._strikes = max(weights, key=Tensor.numel), 0
             if weight.dtype in HALF and internals.has_own_memory(weight):
-                self._clones = weight, sample_of(weight).clone(), _clones_of(weight)
-        elif self._clones is not None:
+                self._clones = weight, _values(weight), _clones_of(weight)
+        elif self._clones is not None and self._steps % _INTERVAL == 0:
             (weight, previous, earlier), self._clones = self._clones, None
-            for mark, values in _clones_of(weight).items() if earlier else ():
-                known = (earlier.get(mark), previous)
-                if not any(each is not None and torch.equal(values, each.cpu()) for each in known):
-                    self._steps = _SCANS[-1]
-                    errors.warn(
-                        f"A 16-bit clone of {self._gradients.watched[weight].name!r} changes at "
-                        "every step, as a moving average does. Its small updates are rounded or "
-                        "lost. Start it from run.export() or copy.deepcopy(model), which are fp32."
-                    )
-                    return
+            if not earlier or _values(weight).shape != previous.shape:
+                return
+            found, moved = _clones_of(weight), (_values(weight) - previous).norm()
+            if any(
+                (values - old).norm() < moved / 4
+                for mark, values in found.items()
+                if mark not in earlier or not values.equal(earlier[mark])
+                for old in earlier.values()
+            ):
+                self._strikes += 1  # once could be a copy of the best model so far
+                self._clones = (weight, _values(weight), found) if self._strikes < 2 else None
+            if self._strikes == 2:
+                errors.warn(
+                    f"A 16-bit clone of {self._gradients.watched[weight].name!r} follows it "
+                    "slowly, as a moving average does. Its small updates are rounded or lost. "
+                    "Start it from run.export() or copy.deepcopy(model), which are fp32."
+                )
+
+
+def _values(tensor: Tensor) -> Tensor:
+    return sample_of(tensor).to("cpu", torch.float32)
 
 
 def _clones_of(weight: Tensor) -> dict[tuple[int, int], Tensor]:
@@ -131,10 +149,10 @@ def _clones_of(weight: Tensor) -> dict[tuple[int, int], Tensor]:
         if type(each) in (Tensor, nn.Parameter) and each.dtype is weight.dtype
         if internals.has_own_memory(each) and each.shape == weight.shape and each is not weight.grad
     ]
-    weights = {each.data_ptr(): sample_of(each).cpu() for each in alike if type(each) is not Tensor}
+    weights = {each.data_ptr(): _values(each) for each in alike if type(each) is not Tensor}
     found = {}
     for each in alike:
-        values, version = sample_of(each).to("cpu", copy=True), internals.version(each)
+        values, version = _values(each), internals.version(each)
         is_copy = each.data_ptr() in weights or (
             not version and any(map(values.equal, weights.values()))
         )

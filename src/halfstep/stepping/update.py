@@ -43,6 +43,7 @@ def take_step(
             if refusal is not None and (closure is None or engine.ranks.groups):
                 raise refusal
             current.check_not_torn()
+            engine.edits.read_marks(trust=True)
             engine.groups[0].memory.before_update()
             engine.refresh()
             chosen = _choose(engine, optimizer, closure is not None)
@@ -102,6 +103,8 @@ def _measure(engine: Engine, chosen: list[BoundOptimizer]) -> Verdict:
     """This rank's own verdict, and all the checks that could refuse the step."""
     engine.check_whole()
     engine.check_origin()
+    if engine.outsiders.model_has_changed():
+        engine.adopt_new_weights()
     engine.outsiders.check_parameters(engine.optimizers)
     weights = [w for bound in chosen for w in bound.weights if w.grad is not None]
     if len(chosen) > 1:
@@ -236,6 +239,9 @@ def _finish(
         engine.unscale()  # the scale is about to move
     else:
         engine.clear()
+        for bound in () if keep_others else chosen:
+            if type(bound.optimizer).zero_grad is not Optimizer.zero_grad:
+                bound.optimizer.zero_grad()  # it has more to clear, as Opacus's has
     engine.history.note(finite, scale)
     try:
         scale_of(engine.scaler).record(

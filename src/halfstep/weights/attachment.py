@@ -12,6 +12,7 @@ from halfstep.changes import Changes
 from halfstep.internals import fsdp
 from halfstep.kernels.formats import FP16_MAX
 from halfstep.tensors import HALF, overlapping
+from halfstep.weights.quantised import quantised_in
 from halfstep.weights.state import ParameterState, States, sum_in
 from halfstep.wrappers import Layer, layers_of
 
@@ -43,7 +44,7 @@ class WeightAttachment:
     """The dtypes of some models' weights. Making one checks them; only `attach` changes them."""
 
     def __init__(self, models: Sequence[nn.Module], dtypes: Mapping[Tensor, torch.dtype]) -> None:
-        self._models, self._dtypes = models, dtypes
+        self._models, self._dtypes = models, dict(dtypes)
         names = parameter_names(models)
         changing = self.changing = [
             w for w, to in dtypes.items() if w.dtype is not to and not fsdp.is_dtensor(w)
@@ -68,22 +69,42 @@ class WeightAttachment:
                 changes.add(module.flatten_parameters)
             if isinstance(module, internals.NormBase):
                 _widen_statistics(module, changes)
+        known = {(m, name) for m in modules for name, _ in m.named_buffers(recurse=False)}
+        changes.add(partial(self._widen_new_buffers, known), undo=lambda: None)
+        self._wrap(modules, states, changes)
+        for weight, dtype in self._dtypes.items():
+            _hold(states[weight], dtype, changes, trained=training and weight.requires_grad)
+        for module in modules:
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()
+
+    def adopt_new(self, states: States, changes: Changes, *, frozen_too: bool) -> None:
+        """Do the same for modules that have joined since, and for weights that came in 16 bits."""
+        self._wrap([m for m in module_names(self._models) if states_of(m) is None], states, changes)
+        new = [
+            weight
+            for weight in parameter_names(self._models)
+            if weight.dtype in HALF and type(weight) is nn.Parameter and weight not in self._dtypes
+            if frozen_too or (weight in states and states[weight].name)
+        ]
+        for weight in set(new) - quantised_in(self._models) if new else ():
+            self._dtypes[weight] = weight.dtype
+            _hold(states[weight], weight.dtype, changes, trained=False)
+
+    def _wrap(self, modules: Sequence[nn.Module], states: States, changes: Changes) -> None:
+        for module in modules:
             owns_weights = bool(internals.own_parameters(module)) or module in self._models
             if owns_weights and not isinstance(module, torch.jit.ScriptModule):
                 changes.wrap(module, _Loader(states), internals.LOAD_METHOD)
                 changes.wrap(module, _Saver(states), internals.SAVE_METHOD)
                 changes.wrap(module, _Converter(states), internals.CONVERT_METHOD)
-        for weight, dtype in self._dtypes.items():
-            state, trained = states[weight], training and weight.requires_grad
-            changes.add(partial(_leave_in_fp32, state, dtype), undo=partial(_copy_plainly, weight))
-            state.store_as(dtype, with_master=trained, note_undo=changes.add)
-            if dtype in HALF and state.weight is weight:
-                copier = _MasterCopier(state)
-                vars(weight).update(__deepcopy__=copier.deepcopy, __reduce_ex__=copier.reduce)
-                vars(weight)[internals.ASKED_BY_ORTHOGONAL] = partial(_answer_orthogonal, state)
-        for module in modules:
-            if isinstance(module, nn.RNNBase):
-                module.flatten_parameters()
+
+    def _widen_new_buffers(self, known: set[tuple[nn.Module, str]]) -> None:
+        """They took their dtype from a 16-bit weight, as those of `spectral_norm` do."""
+        for module in module_names(self._models):
+            for name, buffer in module.named_buffers(recurse=False):
+                if buffer.dtype in HALF and (module, name) not in known:
+                    buffer.data = buffer.float()
 
     def follow_replacements(self) -> set[Tensor]:
         """The trained weights that have left their dtype, as `weight.data = other` makes them.
@@ -95,6 +116,16 @@ class WeightAttachment:
             if weight.dtype not in HALF and weight.grad_dtype in HALF:
                 sum_in(weight, weight.dtype)
         return replaced
+
+
+def _hold(state: ParameterState, dtype: torch.dtype, changes: Changes, *, trained: bool) -> None:
+    weight = state.parameter
+    changes.add(partial(_leave_in_fp32, state, dtype), undo=partial(_copy_plainly, weight))
+    state.store_as(dtype, with_master=trained, note_undo=changes.add)
+    if dtype in HALF and state.weight is weight:
+        copier = _MasterCopier(state)
+        vars(weight).update(__deepcopy__=copier.deepcopy, __reduce_ex__=copier.reduce)
+        vars(weight)[internals.ASKED_BY_ORTHOGONAL] = partial(_answer_orthogonal, state)
 
 
 def _leave_in_fp32(state: ParameterState, stored: torch.dtype) -> None:

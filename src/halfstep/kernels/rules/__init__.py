@@ -58,9 +58,15 @@ class Rule:
 
     def why_not_compact(self) -> str | None:
         """The setting that rules out compact state, if there is one."""
-        codecs = [moment.codec for moment in self.kept()]
-        fits = codecs == list(Codec)[: len(codecs)]
-        return None if fits else f"the moments {', '.join(key for key, _ in self.kept())}"
+        """What rules compact state out, if anything does."""
+        codecs, keys = [m.codec for m in self.kept()], ", ".join(m.key for m in self.kept())
+        if codecs != list(Codec)[: len(codecs)]:
+            return f"the moments {keys}, which are not a MEAN, or a MEAN and then a SQUARE"
+        if len(codecs) == 2:
+            (mean, square), (larger, its_square) = (_first_moments(self, g) for g in (1e4, 1e6))
+            if not math.isclose(larger**2 * square, mean**2 * its_square, rel_tol=0.01):
+                return f"the moments {keys}, of which the first does not scale as the second's root"
+        return None
 
     def is_tame(self, norm: float) -> bool:
         """Whether, on gradients of this norm, it is sure to leave finite weights finite.
@@ -73,7 +79,7 @@ class Rule:
         """The new weight and the new moments. `step` counts from 1.
 
         Use `+ - * / < >`, `where`, `sqrt`, and a setting to the power of `step`. Any Python may
-        act on the settings.
+        act on the settings. In arithmetic a comparison counts as 1 or 0.
         """
         raise NotImplementedError
 
@@ -102,7 +108,7 @@ def trace(rule: Rule) -> tuple[Formula, tuple[float, ...]]:
     weight, new = rule.update(weight, grad, old, step)
     if len(new) != len(kept):
         raise TypeError(f"{rule} must return its {len(kept)} moments, and gave {len(new)}.")
-    result, *terms = (notes.term(each, True) for each in (weight, *new))
+    result, *terms = (notes.term(_as_number(each), True) for each in (weight, *new))
     if not math.isfinite(sum(notes.numbers)):
         raise ValueError(
             f"A setting of the optimizer is not finite: {rule}. No weight was changed. Check the "
@@ -110,6 +116,21 @@ def trace(rule: Rule) -> tuple[Formula, tuple[float, ...]]:
         )
     codecs, counts = tuple(m.codec for m in kept), any(s[0] != "number" for s in notes.scalars)
     return Formula(tuple(notes.scalars), result, tuple(terms), codecs, counts), tuple(notes.numbers)
+
+
+def _first_moments(rule: Rule, grad: float) -> list[float]:
+    formula, numbers = trace(rule)
+    functions: dict[str, Callable[..., Any]] = {
+        **OPERATORS,
+        "sqrt": math.sqrt,
+        "power": operator.pow,
+        "where": lambda condition, a, b: a if condition else b,
+        "number": numbers.__getitem__,
+        "scalar": lambda index: evaluate(formula.scalars[index], functions, given),
+        "moment": lambda _: 0.0,
+    }
+    given = {("weight",): 0.0, ("grad",): grad, ("step",): 1.0}
+    return [evaluate(term, functions, given) for term in formula.moments]
 
 
 def evaluate(
@@ -145,11 +166,28 @@ class _Notes(NamedTuple):
 def _operation(name: str, swapped: bool = False) -> Callable[..., "Symbol"]:
     def call(*operands: Any) -> "Symbol":
         symbols = [each for each in operands if isinstance(each, Symbol)]
+        if not symbols:
+            raise TypeError(f"{name}() is for elements and the step. Use Python's own on settings.")
+        if name == "where" and not _is_comparison(operands[0]):
+            raise TypeError("The condition of where() must be one comparison, with < or >.")
+        # The back ends would each do something else with arithmetic on a truth value.
+        operands = tuple(
+            each if name == "where" and not index else _as_number(each)
+            for index, each in enumerate(operands)
+        )
         notes, elements = symbols[0].notes, any([each.is_element for each in symbols])  # noqa: C419
         terms = [notes.term(each, elements) for each in operands[:: -1 if swapped else 1]]
         return Symbol(notes, (name, *terms), elements)
 
     return call
+
+
+def _is_comparison(value: Any) -> bool:
+    return isinstance(value, Symbol) and value.term[0] in ("lt", "gt")
+
+
+def _as_number(value: Any) -> Any:
+    return where(value, 1, 0) if _is_comparison(value) else value
 
 
 where, sqrt = _operation("where"), _operation("sqrt")
