@@ -11,6 +11,8 @@ from torch import nn
 
 ROOT = Path(__file__).parents[1]
 
+pytestmark = pytest.mark.slow
+
 
 def command(script, *arguments):
     return [sys.executable, ROOT / script, *map(str, arguments)]

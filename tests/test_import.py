@@ -1,6 +1,8 @@
+import pytest
 from support import python
 
 
+@pytest.mark.slow
 def test_importing_loads_no_compiler_and_changes_nothing_in_torch():
     python("""
         import sys

@@ -44,6 +44,7 @@ def broken_links(page):
     return broken
 
 
+@pytest.mark.slow
 def test_the_readmes_program_runs_as_pasted_and_learns(tmp_path):
     program = next(t.content for t in tokens(README) if t.type == "fence" and t.info == "python")
     script = tmp_path / "train.py"

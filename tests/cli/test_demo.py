@@ -18,6 +18,8 @@ from halfstep.cli.text import default_text
 DEMO = [sys.executable, "-m", "halfstep", "demo"]
 ROW = re.compile(r"^ *(\S.*?) +(\S+) +\d+ ms +\S+x +(\S+) MiB +\S+x", re.MULTILINE)
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_learns_what_fp32_does_in_less_memory(tmp_path):
     file = tmp_path / "[bold]caf\u00e9\x1b[31m.txt"

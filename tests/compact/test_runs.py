@@ -136,6 +136,7 @@ def test_a_resumed_run_is_bit_identical(precision, kind, tmp_path):
     assert_same(resumed.state_dict(), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["reference", "triton"])
 def test_a_run_goes_on_under_another_back_end(name, monkeypatch):
     if name == "triton" and (torch.cuda.is_available() or not importlib.util.find_spec(name)):
@@ -359,6 +360,7 @@ def test_state_that_torch_has_cast_is_refused():
         halfstep.prepare(twin, other, state="compact")
 
 
+@pytest.mark.slow
 def test_forcing_triton_onto_a_cpu_fails_in_prepare():
     code = """
         import torch, halfstep

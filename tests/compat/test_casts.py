@@ -350,6 +350,7 @@ def test_torchscript_escapes_the_casts():
     assert torch.jit.script(nn.Sequential(nn.GELU(), nn.LSTM(2, 2)))(ones())[0].dtype is FLOAT
 
 
+@pytest.mark.slow
 def test_torchs_lazy_imports_and_its_compiler_work_under_the_patches():
     python("""
         import torch

@@ -15,6 +15,8 @@ import halfstep
 
 SOURCE = str(Path(halfstep.__file__).parents[1])
 
+pytestmark = pytest.mark.slow
+
 
 def write(folder, files):
     for name, text in files.items():

@@ -10,6 +10,8 @@ ROOT = Path(__file__).parents[2]
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 RUN = "-m halfstep run"
 
+pytestmark = pytest.mark.slow
+
 
 def python(*arguments):
     command = [sys.executable, *map(str, arguments)]

@@ -10,6 +10,8 @@ from launching import torchrun
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
+pytestmark = pytest.mark.slow
+
 
 def assert_learns(output):
     losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step ")]

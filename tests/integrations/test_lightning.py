@@ -60,6 +60,7 @@ def fp32_loss():
     return final_loss(fit())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "options", "arithmetic"),
     [("bf16", {"state": "compact", "memory": "min"}, "native"), ("fp16", {}, "wide")],
@@ -96,6 +97,7 @@ def fabric_loop(precision, steps, model, load=None, save=None, calls=2):
     return model.state_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_fabric_learns_as_in_fp32_and_resumes(precision, tmp_path, record_property):
     whole = fabric_loop(precision, range(STEPS), gpt(), save=tmp_path / "half.ckpt")
@@ -106,6 +108,7 @@ def test_fabric_learns_as_in_fp32_and_resumes(precision, tmp_path, record_proper
     assert_same(fabric_loop(precision, rest, gpt(1), load=tmp_path / "half.ckpt"), whole)
 
 
+@pytest.mark.slow
 def test_the_peaks_are_the_bare_loops(record_property):
     bare, module, model = bare_peak(precision="bf16"), Language(width=256), gpt(width=256)
     loop = trainer("bf16", max_steps=2, gradient_clip_val=1.0)
@@ -400,6 +403,7 @@ def case_the_hugging_face_trainer_under_ddp(rank):  # here, to share the launch
     assert relative_error(moved, train(gpt(rank), None)) < tolerance("bf16")
 
 
+@pytest.mark.slow
 def test_on_two_ranks(tmp_path):
     launch = Launch(__file__, 2, tmp_path)
     for case in cases_in(globals()):

@@ -17,7 +17,10 @@ from transformers import BertConfig, BertModel
 import halfstep
 from halfstep.integrations.transformers import prepare_trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:::trl", "ignore:::bitsandbytes")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:::peft", "ignore:::trl", "ignore:::bitsandbytes"),
+]
 PLAIN = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "logging_steps": 1, "report_to": []}
 PLAIN |= {"max_steps": 2, "save_strategy": "no", "optim": "sgd", "learning_rate": 0.01}
 PROMPTS = ["two and two", "the sky is", "cats like", "water is"]

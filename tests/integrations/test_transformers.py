@@ -48,6 +48,7 @@ def stock(tmp_path_factory):
     return trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "options", "checkpoints", "arithmetic"),
     [("bf16", {"state": "compact", "memory": "min"}, True, "native"), ("fp16", {}, False, "wide")],
@@ -73,12 +74,14 @@ def test_it_learns_as_in_fp32_resumes_and_saves_masters(
     assert_same(GPT2LMHeadModel.from_pretrained(tmp_path / "final").state_dict(), run.export())
 
 
+@pytest.mark.slow
 def test_a_run_in_fp16_is_resumed_in_bf16(stock, tmp_path):
     train(gpt(0), tmp_path, "fp16")
     _, run = train(gpt(1), tmp_path / "again", "bf16", tmp_path)
     assert final_loss(run.export()) == pytest.approx(final_loss(stock.model.state_dict()), rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_peak_is_the_bare_loops(tmp_path, record_property):
     settings = {"max_steps": 2, "gradient_accumulation_steps": 1, "save_strategy": "no"}
     model = gpt(width=256)
@@ -137,6 +140,7 @@ def lora():
     return get_peft_model(gpt(dropout=0.1), LoraConfig(target_modules=["c_attn"]))
 
 
+@pytest.mark.slow
 def test_lora_keeps_no_masters_for_the_base_and_resumes(tmp_path, record_property):
     plain = trainer_for(lora(), tmp_path / "stock")
     expected = plain.train().training_loss

@@ -20,6 +20,8 @@ STEP = """
     assert Kernels().sum_squares([torch.ones(9)]) == 9
 """
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_second_process_compiles_nothing(tmp_path):
     settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}

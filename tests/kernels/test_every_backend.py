@@ -40,6 +40,8 @@ RULES = {
 }
 CASES = [(r, s) for r in RULES for s in ("exact", "compact") if (r, s) != ("amsgrad", "compact")]
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["numba", pytest.param("triton", marks=needs_triton)])
 def device(request, monkeypatch):

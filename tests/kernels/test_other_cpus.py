@@ -35,6 +35,8 @@ CHECK = """
                 assert_same(found, expected)
 """
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("cpu", ["other width", "generic"])
 def test_they_give_the_same_results(cpu, tmp_path):

@@ -14,7 +14,7 @@ import halfstep
 from halfstep.integrations.lightning import TrainerPrecision
 from halfstep.integrations.transformers import prepare_trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 BUDGET = {"precision": "fp32", "memory": "1MB"}  # room for a batch of 32, but not of 128
 ROWS = torch.linspace(-1, 1, 256 * 16 * 16).view(256, 16, 16)
 

@@ -77,6 +77,7 @@ def second_forward_appears(model, run, index):
     run.backward(sum(loss_of(model, 128) for _ in range(1 + (index == 2))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step",
     [plain, accumulating, two_forwards, two_backwards, growing, second_forward_appears],
@@ -121,6 +122,7 @@ def test_a_loss_that_has_grown_is_planned_for():
     assert run._engine.groups[0].memory.budget.measurements == 1
 
 
+@pytest.mark.slow
 def test_varying_lengths_are_measured_only_a_few_times():
     model, run = start(memory=8 * MIB)
     lengths = random.Random(0)

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -144,6 +145,7 @@ def outcome(steps, calls, backwards, wrap):
     return [loss.detach(), *grads, *model.buffers(), *states]
 
 
+@pytest.mark.slow
 @settings(max_examples=500, deadline=None, derandomize=True)
 @given(
     steps=st.lists(

@@ -17,6 +17,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import halfstep
 from halfstep.ranks.agreement import Ranks
 
+pytestmark = pytest.mark.slow
+
 
 def replicated(precision, seed, make=sgd, wrapping=None, **options):
     model = Net(seed)

@@ -21,6 +21,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import halfstep
 
+pytestmark = pytest.mark.slow
+
 
 def shard(model, mesh=None, **options):
     mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))

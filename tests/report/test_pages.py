@@ -74,6 +74,7 @@ def test_the_data_is_strict_json(results):
     assert diagnosis["policy"] == repr(results[1].policy)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_the_rows_that_matter_and_a_page_gets_all():
     layers = [nn.Sequential(planted.linear(), nn.LayerNorm(16)) for _ in range(100)]
     layers[77] = nn.Sequential(planted.linear(1e3), planted.linear(2e3), nn.LayerNorm(16))
@@ -91,6 +92,7 @@ def test_bad_input_leaves_the_old_page(results, tmp_path):
     assert path.read_text() == "old"
 
 
+@pytest.mark.slow
 def test_the_demo_writes_one_page_with_every_plot(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("halfstep.cli.demo._WIDTH", 64)
     monkeypatch.setattr("halfstep.cli.demo._SAMPLE_BYTES", 2)

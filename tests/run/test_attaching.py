@@ -38,6 +38,7 @@ def half_trained(kind):
     return model, optimizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [

@@ -23,7 +23,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import halfstep
 
 # The compiler provokes this itself, and hides it from everything but an "error" filter.
-pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor"),
+]
 
 
 @pytest.fixture

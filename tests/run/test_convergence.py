@@ -13,6 +13,8 @@ import halfstep
 TEXT = torch.tensor(list("".join(topics.values()).encode("ascii", "ignore")))
 WINDOW, WIDTH, STEPS = 16, 32, 300
 
+pytestmark = pytest.mark.slow
+
 
 class LanguageModel(nn.Module):
     def __init__(self):

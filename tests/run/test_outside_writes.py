@@ -161,6 +161,7 @@ def test_a_trained_weight_that_is_edited_again_and_again_gets_one_warning(edit, 
                     run.step()
                 elif moment == when and count % every == 0:
                     edit(model[0].weight), edit(model[4].weight)
+    assert model[0].weight.data.dtype is torch.bfloat16
     assert len(told) == 1
 
 

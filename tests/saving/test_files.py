@@ -28,6 +28,7 @@ def run():
     return run
 
 
+@pytest.mark.slow
 @posix
 def test_a_process_killed_while_writing_leaves_the_old_file(path, run):
     code = """

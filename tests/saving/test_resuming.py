@@ -65,6 +65,7 @@ def test_resuming_halfway_through_a_step(calls, then, precision):
     assert_same(finish(resumed, twin), expected)
 
 
+@pytest.mark.slow
 def test_resuming_in_a_new_process(tmp_path):
     expected = {}
     for precision in PRECISIONS:

@@ -128,7 +128,9 @@ def _as_code(policy: Policy) -> list[str]:
         return [line]
     lines = [f"{field}={dtype_name(getattr(policy, field))!r}," for field in ("compute", "weights")]
     for field, entries in overrides_as_code(policy).items():
-        lines += [f"{field}={{", *(f"    {entry}," for entry in entries), "},"]
+        each = 1 if len(entries) < 12 else max(1, 88 // (2 + max(map(len, entries))))  # to a line
+        rows = (", ".join(entries[start : start + each]) for start in range(0, len(entries), each))
+        lines += [f"{field}={{", *(f"    {row}," for row in rows), "},"]
     return ["policy = halfstep.Policy(", *(f"    {each}" for each in lines), ")"]
 
 

@@ -141,7 +141,8 @@ def version(tensor: Tensor) -> int:
 def mark_unwritten(tensor: Tensor) -> bool:
     """Make its storage copy-on-write, which any write ends. Nothing is ever copied."""
     try:
-        torch._lazy_clone(tensor.detach())
+        with disable_dispatch_modes():
+            torch._lazy_clone(tensor.detach())
     except RuntimeError:  # a mapped file, or shared memory
         return False
     return True

@@ -46,7 +46,9 @@ class Bypasses:
                         stack.callback(_put_back, table, key, hook)
         for node in graph_of(loss):
             if isinstance(node, BackwardCFunction):
-                stack.enter_context(node.register_hook(partial(self._look_at, node.name(), scale)))
+                stack.enter_context(
+                    node.register_hook(partial(self._look_at, type(node).__name__, scale))
+                )
 
     def _try_hook(self, hook: Callable[[Tensor], Any], name: str, scale: Tensor, grad: Any) -> Any:
         """One that returns a gradient is called again, on a smaller one and on zeros."""

@@ -5,9 +5,12 @@ are sampled and compared. A weight that no step updates is moved to fp32, where 
 exact. One that is trained must keep its dtype, and gets a warning.
 """
 
+import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import islice
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +32,8 @@ _STRIKES = 3  # checks in close succession that must find a write, where one alo
 _PROBE_EVERY = 256  # steps; before that, at each power of two and at the steps below
 _ALSO_PROBED = (10, 60)  # to meet edits that come every 3, 5 or 10 steps
 _PATIENCE = 12  # steps for which probing goes on after a strike
+# A clamp that finds nothing to do leaves the same traces as an edit that is lost.
+_CLAMPS = frozenset(("clamp_", "clip_", "clamp_min_", "clamp_max_"))
 
 
 def sample_of(tensor: Tensor) -> Tensor:
@@ -62,7 +67,7 @@ class EditWatch:
         self._trained: dict[ParameterState, _Seen] = {}  # from a step's end to the next update
         self._undecided: list[ParameterState] = []  # they rest if their first step passes them by
         self._marked: list[Tensor] = []  # copy-on-write, while only the user's code runs
-        self._were_written = self._evaluated = False
+        self._needs_marks = self._were_written = self._evaluated = False
         self._readings: dict[str, Reading] = {}
         self._steps = self._checks = self._strikes = self._struck_at = 0
         self._has_warned_of_resting = False
@@ -113,11 +118,15 @@ class EditWatch:
             watched = (s for s in self._states.values() if s.name and s.extra() is not None)
             self._trained = _look(s for s in watched if s not in self._resting)
             self._were_written = self._evaluated = False
+            # Torch cannot resize a marked storage, so only a loop that needs marks gets them.
+            names = _names_in_callers() if self._trained else set()
+            self._needs_marks = "data" in names and "resize_" not in names
             self.set_marks()
 
     def set_marks(self) -> None:
         """During a probe, where the user's code is about to run: after a step or a backward."""
-        if matrices := [state.weight for state in self._trained if state.weight.ndim == 2]:
+        probed = self._trained if self._needs_marks else ()
+        if matrices := [state.weight for state in probed if state.weight.ndim == 2]:
             self._marked = list(filter(internals.mark_unwritten, {matrices[0], matrices[-1]}))
 
     def note_forward(self) -> None:
@@ -240,11 +249,27 @@ class EditWatch:
                 explained = True
             elif is_near(now.values, old.values):
                 edited.append(state.name)
-        return edited or ([] if explained or self._evaluated else unmoved)
+        if edited or explained or self._evaluated or not unmoved:
+            return edited
+        return [] if _CLAMPS & _names_in_callers() else unmoved
+
+
+def _names_in_callers() -> set[str]:
+    """What the user's loop mentions, with the functions of its module that it calls."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    outside = (f for f in frames if not f.f_globals.get("__name__", "").startswith("halfstep."))
+    names: set[str] = set()
+    for frame in islice(outside, 3):
+        called = map(frame.f_globals.get, frame.f_code.co_names)
+        codes = [frame.f_code, *(each.__code__ for each in called if type(each) is FunctionType)]
+        names.update(*(code.co_names for code in codes))
+    return names
 
 
 def _is_narrow(weight: Tensor) -> bool:
-    return weight.dtype in HALF and type(weight) is nn.Parameter and weight.numel() > 0
+    """And readable: offloading frees a storage between uses."""
+    plain = weight.dtype in HALF and type(weight) is nn.Parameter and weight.layout is torch.strided
+    return plain and 0 < weight.nbytes <= weight.untyped_storage().nbytes()
 
 
 def _look(states: Iterable[ParameterState]) -> dict[ParameterState, _Seen]:
