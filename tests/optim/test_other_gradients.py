@@ -132,6 +132,16 @@ def test_an_auxiliary_loss_that_lacks_the_scale_gets_a_warning():
         run.backward(AddsLoss.apply(output, output.var()).sum())
 
 
+def test_a_grad_scaler_that_is_left_in_the_loop_gets_a_warning():
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))  # one that serves another model is no fault
+    model, other = mlp(), mlp()
+    prepare(other, torch.optim.SGD(other.parameters())).backward(loss_of(other) * torch.tensor(8.0))
+    run = prepare(model, torch.optim.SGD(model.parameters()))
+    with pytest.warns(UserWarning, match="GradScaler"):
+        run.backward(scaler.scale(loss_of(model)) / 4)
+
+
 class Divides(torch.optim.Optimizer):
     def __init__(self, params):
         super().__init__(params, {})

@@ -277,3 +277,8 @@ def fit(plugin, steps, save_to=None, resume_from=None):
         warnings.filterwarnings("ignore", module="lightning")  # its advice depends on the machine
         trainer.fit(task, torch.utils.data.DataLoader([0]), ckpt_path=resume_from)
     return task
+
+
+def with_teacher():
+    pair = nn.ModuleDict({"student": linear(), "teacher": linear().requires_grad_(False)})
+    return halfstep.prepare(pair, sgd(pair["student"]), precision="bf16"), pair

@@ -5,6 +5,7 @@ import json
 from contextlib import nullcontext
 
 import lightning
+import numpy as np
 import pytest
 import torch
 from memory.watching import Alive
@@ -388,6 +389,13 @@ def test_a_trainer_plugin_keeps_its_options(name, scale):
     task = p.fit(plugin, len(p.BEFORE))
     assert task.dtypes == {torch.float16} and plugin.scaler.get_scale() == scale
     assert_close(p.flat(task.parameters()), in_stock_fp32(p.adamw, p.BEFORE, clip_norm=0.5))
+
+
+def test_a_later_run_file_restores_a_widened_weight_and_numpys_random_state():
+    (run, pair), generator = p.with_teacher(), np.random.RandomState()
+    generator.set_state(run.load(p.DATA / "later_run.pt")["random"])
+    assert generator.rand() == np.random.RandomState(3).rand()
+    assert_same(pair["teacher"].weight.detach(), p.wave(4, 8, phase=9))
 
 
 def test_a_later_pickle_of_an_optimizer_goes_on_like_stock_fp32():

@@ -1,10 +1,11 @@
-"""Write the pickles that name other classes than those of `write_samples.py` did.
+"""Write what names other classes, or has other keys, than the samples of `write_samples.py`.
 
     PYTHONPATH=tests python tests/released/write_later_samples.py
 
 A sample that exists is never written again.
 """
 
+import numpy as np
 import torch
 from released import programs as p
 
@@ -28,3 +29,9 @@ if __name__ == "__main__":
     save("later_adamw", (model, optimizer))
     options = {"memory": "min", "clip_norm": 0.5}
     save("later_trainer_precision", TrainerPrecision("fp16", scaler=p.scaler(), **options))
+    if not (path := p.DATA / "later_run.pt").exists():
+        run, pair = p.with_teacher()
+        pair["teacher"].weight.data.mul_(1.01)
+        run.export()  # notices that, and moves the teacher to fp32
+        pair["teacher"].weight.data.copy_(p.wave(4, 8, phase=9))
+        run.save(path, extra={"random": np.random.RandomState(3).get_state()})

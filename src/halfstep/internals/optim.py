@@ -1,7 +1,10 @@
 """The private calls into optimizers and schedulers."""
 
+import gc
 from typing import Any
 
+from torch import Tensor
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 
@@ -35,6 +38,12 @@ def takes_hooks(optimizer: Optimizer) -> bool:
 def mark_stepped(optimizer: Optimizer) -> None:
     """Tell torch's schedulers that the update came first, or they warn about the order."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def grad_scalers_scales() -> list[Tensor]:
+    """Those of all `GradScaler`s in the process that have scaled a loss."""
+    scalers = (each for each in gc.get_objects() if issubclass(type(each), GradScaler))
+    return [scale for each in scalers if (scale := vars(each).get("_scale")) is not None]
 
 
 def wrapped_by(optimizer: Any) -> list[Optimizer]:

@@ -14,6 +14,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 
 from halfstep import errors, internals
+from halfstep.internals.optim import grad_scalers_scales
 from halfstep.stepping.state import Verdict
 from halfstep.tensors import tensors_in
 from halfstep.weights.fp32_sums import graph_of
@@ -23,12 +24,29 @@ _NO_SCALING = "Use precision='bf16', or pass scaler=halfstep.LossScaler(enabled=
 
 
 class Bypasses:
-    """The checks of one run that scales its losses. Each warns only once."""
+    """The checks of one run. Each warns only once."""
 
     def __init__(self, gradients: Gradients) -> None:
         self._gradients = gradients
         self._passes = 0
         self._settled: set[str] = set()
+
+    def check_loss(self, loss: Tensor) -> None:
+        """Of the first pass: whether a `GradScaler` that was left in the loop has multiplied it."""
+        if "loss" in self._settled:
+            return
+        self._settled.add("loss")
+        factors, node = list[Tensor](), loss.grad_fn
+        for _ in range(3):  # it may have been divided for accumulation since
+            if node is not None and node.name() == "MulBackward0":
+                factors += [t for t in tensors_in(list(internals.saved_by(node))) if not t.ndim]
+            node = next(iter(node.next_functions), (None,))[0] if node is not None else None
+        scales = grad_scalers_scales() if factors else []
+        if any(factor.data_ptr() == scale.data_ptr() for factor in factors for scale in scales):
+            errors.warn(
+                "This loss was multiplied by a torch GradScaler, and run.step() will not undo "
+                "that. Take the GradScaler out, and pass the loss itself to run.backward()."
+            )
 
     def watch_backward(self, loss: Tensor, scale: Tensor, stack: ExitStack) -> None:
         """Follow passes 1, 2, 4 and so on, until `stack` closes."""

@@ -218,6 +218,7 @@ class Engine:
     ) -> None:
         """If it raises, the gradients are as they were, or complete, or the phase is SPOILED."""
         self._check_loss(loss)
+        self.bypasses.check_loss(loss)
         current, gradients, earlier, complete = self.current, self.gradients, None, False
         try:
             with uninterrupted():
