@@ -2,6 +2,7 @@
 
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=$root/.venv
+unset PYTHONDONTWRITEBYTECODE  # or every process would compile torch again
 
 fail() {
     echo "halfstep: $*" >&2
@@ -25,8 +26,9 @@ fingerprint() {
     echo "$1 $root $(cat "$root/pyproject.toml" "$root/scripts/_setup.sh" | cksum)"
 }
 
+# Python compiles the modules that are used as it imports them, which takes minutes less.
 install() {
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2 ||
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@" >&2 ||
         fail "pip could not install ${*: -1}. Mend what it reports above, and run $0 again."
 }
 

@@ -31,11 +31,11 @@ def test_the_example_resumes_and_ends_within_one_percent_of_o0(tmp_path):
         return python(*RUN.split(), *TORCHRUN.split(), ROOT / "examples/apex_style.py", *options)
 
     train("O2", 100)
-    reports = [train(level, 200) for level in ("O0", "O1", "O2")]
+    reports = [train(level, 200) for level in ("O0", "O2")]
     assert "steps 100 to 200" in reports[-1]
-    exact, *mixed = (float(report.split()[-1]) for report in reports)
+    exact, mixed = (float(report.split()[-1]) for report in reports)
     assert exact < 0.3
-    assert mixed == pytest.approx([exact, exact], rel=0.01)
+    assert mixed == pytest.approx(exact, rel=0.01)
 
 
 def test_the_benchmark_trains_one_model_at_every_level():

@@ -48,7 +48,7 @@ def test_an_optimizer_that_steps_alone_counts_a_views_offset():
     weight.grad = torch.ones(16)[8:]
     optimizer.step()
     weight.grad.untyped_storage().resize_(weight.nbytes)
-    with pytest.raises(RuntimeError, match=r"gradient of a parameter of shape \[8\].*shrunk"):
+    with pytest.raises(RuntimeError, match=r"gradient.*shrunk.*shape \[8\]"):
         optimizer.step()
     assert weight.tolist() == [0.5] * 8
 
