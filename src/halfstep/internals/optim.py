@@ -1,12 +1,14 @@
 """The private calls into optimizers and schedulers."""
 
 import gc
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
+
+T = TypeVar("T")
 
 
 def is_step_watched(optimizer: Optimizer, ours: int) -> bool:
@@ -40,10 +42,14 @@ def mark_stepped(optimizer: Optimizer) -> None:
     optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
+def alive(kind: type[T]) -> list[T]:
+    """Every object of that class in the process. `isinstance` would wake lazy proxies."""
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
 def grad_scalers_scales() -> list[Tensor]:
     """Those of all `GradScaler`s in the process that have scaled a loss."""
-    scalers = (each for each in gc.get_objects() if issubclass(type(each), GradScaler))
-    return [scale for each in scalers if (scale := vars(each).get("_scale")) is not None]
+    return [scale for each in alive(GradScaler) if (scale := vars(each).get("_scale")) is not None]
 
 
 def wrapped_by(optimizer: Any) -> list[Optimizer]:

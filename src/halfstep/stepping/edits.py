@@ -92,7 +92,7 @@ class EditWatch:
     def before_update(self) -> None:
         self.check()
         before, self._trained = self._trained, {}
-        if before and self._strikes < _STRIKES:
+        if before:  # nothing is probed once the warning has been given
             edited = self._edited_among_trained(before)
             if edited:
                 self._strikes, self._struck_at = self._strikes + 1, self._steps

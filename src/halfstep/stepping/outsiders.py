@@ -4,7 +4,6 @@ Parameters that nothing steps, optimizers that the run was not given and average
 all lie outside the objects that `prepare` was handed.
 """
 
-import gc
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain
@@ -16,6 +15,7 @@ from torch.optim import Optimizer
 
 from halfstep import errors, internals
 from halfstep.changes import Changes
+from halfstep.internals.optim import alive
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.stepping.edits import is_near, sample_of
 from halfstep.tensors import HALF
@@ -74,8 +74,7 @@ class Outsiders:
             return
         held = {
             id(weight): type(each).__name__
-            for each in gc.get_objects()
-            if issubclass(type(each), Optimizer)
+            for each in alive(Optimizer)
             for group in vars(each).get("param_groups", ())
             for weight in group["params"]
         }
@@ -118,9 +117,9 @@ class Outsiders:
                 self._clones = weight, _values(weight), _clones_of(weight)
         elif self._clones is not None and self._steps % _INTERVAL == 0:
             (weight, previous, earlier), self._clones = self._clones, None
-            if not earlier or _values(weight).shape != previous.shape:
+            if not earlier or (now := _values(weight)).shape != previous.shape:
                 return
-            found, moved = _clones_of(weight), (_values(weight) - previous).norm()
+            found, moved = _clones_of(weight), (now - previous).norm()
             if any(
                 (values - old).norm() < moved / 4
                 for mark, values in found.items()
@@ -128,7 +127,7 @@ class Outsiders:
                 for old in earlier.values()
             ):
                 self._strikes += 1  # once could be a copy of the best model so far
-                self._clones = (weight, _values(weight), found) if self._strikes < 2 else None
+                self._clones = (weight, now, found) if self._strikes < 2 else None
             if self._strikes == 2:
                 errors.warn(
                     f"A 16-bit clone of {self._gradients.watched[weight].name!r} follows it "
@@ -145,7 +144,7 @@ def _clones_of(weight: Tensor) -> dict[tuple[int, int], Tensor]:
     """A sample of each plain tensor that is close to it and is no copy, by address and version."""
     alike = [
         each
-        for each in gc.get_objects()
+        for each in alive(Tensor)
         if type(each) in (Tensor, nn.Parameter) and each.dtype is weight.dtype
         if internals.has_own_memory(each) and each.shape == weight.shape and each is not weight.grad
     ]
