@@ -44,7 +44,7 @@ def test_cuda_is_named_only_by_the_device_module_and_the_triton_back_end():
     words = [(file, node.value) for file, node in nodes(CORE, ast.Constant)]
     words += [(file, node.attr) for file, node in nodes(CORE, ast.Attribute)]
     files = {file for file, word in words if word in ("cuda", "is_cuda")}
-    assert {file for file in files if not file.startswith("kernels/gpu/")} == {"devices.py"}
+    assert {file.rpartition("/")[0] for file in files} - {"kernels/gpu"} == {"devices"}
 
 
 def test_no_module_of_the_core_imports_itself_in_a_circle():

@@ -6,7 +6,7 @@ from memory.watching import Alive, assert_same, gradients
 from torch import nn
 
 import halfstep
-from halfstep.memory.regions import find_regions
+from halfstep.memory.search import find_regions
 
 transformers = pytest.importorskip("transformers")
 

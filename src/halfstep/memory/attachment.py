@@ -13,7 +13,8 @@ from halfstep.changes import Changes
 from halfstep.internals import fsdp
 from halfstep.memory.budget import Budget, Entry, Footprint
 from halfstep.memory.meter import Survey
-from halfstep.memory.regions import Cut, Region, check_within_unit, find_regions, region_of
+from halfstep.memory.regions import Cut, Region, check_within_unit, region_of
+from halfstep.memory.search import find_regions
 from halfstep.memory.sizes import parse_size
 from halfstep.wrappers import has_forward
 

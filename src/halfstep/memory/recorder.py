@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from halfstep import devices, internals
+from halfstep.devices import streams
 from halfstep.memory import program, storages
 from halfstep.memory.program import SOURCE, Operation, Program, Ref, Shape, Traits, flatten
 from halfstep.memory.replay import Replayer, Saved, Verifier
@@ -323,5 +324,5 @@ def _generator(device: torch.device, args: Any, kwargs: dict[str, Any]) -> torch
 
 
 def _now() -> float:
-    devices.synchronize()
+    streams.synchronize()
     return time.perf_counter()

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from halfstep import errors, internals
-from halfstep.devices import Link, link_to
+from halfstep.devices.streams import Link, link_to
 
 Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]  # offset, sizes, strides
 

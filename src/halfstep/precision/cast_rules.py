@@ -150,42 +150,12 @@ def write(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native)
     return func(*args, **kwargs)
 
 
-def accumulate(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
-    target = args[0]
-    if target.dtype not in HALF:
-        return write(func, args, kwargs, dtype, native)
-    args, kwargs = cast_call(args, kwargs, torch.float32)  # edited, so backward must keep the copy
-    return target.copy_(func(*args, **kwargs))
-
-
-def gather(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
-    source: Any = args[0] if args else kwargs.get("input")
-    if not (_learns_in_half(source) and _may_repeat(func, args)):
-        return func(*args, **kwargs)
-    index = args[1] if func is Tensor.__getitem__ else None
-    if isinstance(index, Tensor) and source.ndim == 2 and index.dtype is torch.long:
-        # A table look-up, which need not widen the whole table.
-        return lookups.embedding(torch.where(index < 0, index + len(source), index), source)
-    return plain(func, args, kwargs, torch.float32, native).to(source.dtype)
-
-
-def _learns_in_half(source: Any) -> bool:
+def learns_in_half(source: Any) -> bool:
     return source.dtype in HALF and source.requires_grad and torch.is_grad_enabled()
 
 
-def _may_repeat(func: Func, args: Args) -> bool:
-    if func is not Tensor.__getitem__:
-        return True
-    indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-    return any(
-        isinstance(index, (list, tuple))
-        or (getattr(index, "ndim", 0) > 0 and "bool" not in str(index.dtype))
-        for index in indices
-    )
-
-
 def windows(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
-    if not args or not _learns_in_half(args[0]) or not _overlaps_much(func, args, kwargs):
+    if not args or not learns_in_half(args[0]) or not _overlaps_much(func, args, kwargs):
         return func(*args, **kwargs)
     return cast(plain(func, args, kwargs, torch.float32, native), args[0].dtype)
 
@@ -208,7 +178,7 @@ def lookup(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
             return lookups.embedding_bag(*args, **kwargs)
         return plain(func, args, kwargs, torch.float32, native)
     # Other devices' kernels already sum in fp32, unless the gradient is sparse.
-    if func is F.embedding and _learns_in_half(args[1]) and args[1].is_cpu:
+    if func is F.embedding and learns_in_half(args[1]) and args[1].is_cpu:
         return cast(lookups.embedding(*args, **kwargs), dtype or args[1].dtype)
     result = func(*args, **kwargs)
     return cast(result, dtype) if dtype else result

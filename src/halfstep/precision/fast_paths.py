@@ -1,4 +1,4 @@
-"""Send wide products, attention and large losses to our own operations, where those cover them."""
+"""Send wide products and attention to our own operations, where those cover them."""
 
 import importlib
 from typing import Any, NamedTuple
@@ -11,13 +11,12 @@ from halfstep import devices, internals
 from halfstep.kernels import Kernels
 from halfstep.ops.attention import attention
 from halfstep.ops.casts import cast
-from halfstep.ops.cross_entropy import CHUNK, cross_entropy
 from halfstep.ops.linear import linear
 from halfstep.precision import cast_rules
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
 from halfstep.tensors import CASTABLE, HALF
 
-_ANY_REAL = (*CASTABLE, torch.float64, torch.bool, torch.long, torch.uint8)
+ANY_REAL = (*CASTABLE, torch.float64, torch.bool, torch.long, torch.uint8)
 _OPERANDS = ("query", "key", "value")
 # Below these lengths torch's lower cost for each call wins: in native arithmetic, and in wide.
 _SHORTEST, _SHORTEST_IF_WIDE = 128, 16
@@ -62,7 +61,7 @@ class FastPaths:
         if not getattr(args[0] if args else kwargs.get("input"), "is_cpu", False):
             return None
         operands = _linear_operands(func, args, kwargs)
-        if not self._takes("wide product", self._linear_obstacle(*operands)):
+        if not self.takes("wide product", self._linear_obstacle(*operands)):
             return None
         narrow = [t if t is None or t.dtype is dtype else t.to(dtype=dtype) for t in operands]
         return linear(*narrow, self._kernels.operation("linear"))
@@ -71,7 +70,7 @@ class FastPaths:
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     ) -> Any:
         named = cast_rules.attention_arguments(args, kwargs)
-        if internals.needs_stock_operations() or not self._takes(
+        if internals.needs_stock_operations() or not self.takes(
             "attention", self._attention_obstacle(named, dtype, native)
         ):
             return cast_rules.attention(func, args, kwargs, dtype, native)
@@ -83,25 +82,14 @@ class FastPaths:
             self._kernels.operation("attention"), query, key, value, mask, causal, scale
         )
 
-    def cross_entropy(
-        self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
-    ) -> Any:
-        if (
-            func is not F.cross_entropy
-            or internals.needs_stock_operations()
-            or not self._takes("cross_entropy", _loss_obstacle(args, kwargs, dtype))
-        ):
-            return cast_rules.plain(func, args, kwargs, dtype, native)
-        options = {key: kwargs[key] for key in ("ignore_index", "label_smoothing")}
-        return cross_entropy(args[0], args[1], kwargs["weight"], kwargs["reduction"], **options)
-
     def taken(self) -> list[str]:
         return sorted(
             f"{name}: halfstep's" if obstacle is None else f"{name}: torch's ({obstacle})"
             for name, obstacle in self._taken
         )
 
-    def _takes(self, name: str, obstacle: str | None) -> bool:
+    def takes(self, name: str, obstacle: str | None) -> bool:
+        """Note a call, and say whether our code serves it."""
         self._taken.add((name, obstacle))
         return obstacle is None
 
@@ -128,7 +116,7 @@ class FastPaths:
         shortest = _SHORTEST if dtype in native else _SHORTEST_IF_WIDE
         if min(query.shape[2], key.shape[2]) < shortest or not (query.numel() and key.numel()):
             return f"fewer than {shortest} positions"
-        if not internals.are_plain_on_cpu((*operands, mask), _ANY_REAL):
+        if not internals.are_plain_on_cpu((*operands, mask), ANY_REAL):
             return "not dense tensors on the CPU"
         if dtype not in HALF or any(tensor.dtype not in CASTABLE for tensor in operands):
             return "not in 16 bits"
@@ -154,7 +142,7 @@ def _linear_operands(func: Func, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
     form = _PRODUCTS.get(func)
     if form is not None and len(args) == form.operands and not kwargs:
         *bias, input, matrix = args
-        dense = internals.are_plain_on_cpu([matrix], _ANY_REAL) and matrix.ndim == 2
+        dense = internals.are_plain_on_cpu([matrix], ANY_REAL) and matrix.ndim == 2
         if dense and (form.takes_batches or input.ndim == 2):
             return input, matrix.t(), bias[0] if bias else None
     return None, None, None
@@ -168,24 +156,3 @@ def _is_usable_mask(mask: Tensor, query: Tensor, key: Tensor, causal: object) ->
         size in (1, wanted) for size, wanted in zip(mask.shape[::-1], full[::-1], strict=False)
     )
     return fits and mask.ndim in (2, 4)
-
-
-def _loss_obstacle(args: Args, kwargs: Kwargs, dtype: Target) -> str | None:
-    logits, target = args
-    others = [target] if kwargs["weight"] is None else [target, kwargs["weight"]]
-    if not internals.are_plain_on_cpu((logits, *others), _ANY_REAL):
-        return "not dense tensors on the CPU"
-    if logits.numel() < 8 * CHUNK:
-        return "small"
-    if dtype is not torch.float32 or logits.dtype not in CASTABLE:
-        return "not in fp32"
-    if logits.ndim != 2:
-        return "not 2 dimensions"
-    if target.dtype in CASTABLE:
-        usual = target.shape == logits.shape
-    else:
-        usual = target.dtype is torch.long and target.shape == logits.shape[:1]
-    legacy = kwargs["size_average"] is not None or kwargs["reduce"] is not None
-    if legacy or not usual or kwargs["reduction"] not in ("mean", "sum", "none"):
-        return "unusual arguments"
-    return "a learned target or weight" if any(each.requires_grad for each in others) else None

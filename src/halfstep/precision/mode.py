@@ -20,8 +20,9 @@ from torch.overrides import TorchFunctionMode
 
 from halfstep import devices, errors, internals
 from halfstep.ops.casts import operands
-from halfstep.precision import cast_rules, table
+from halfstep.precision import cast_rules, index_rules, table
 from halfstep.precision.fast_paths import FastPaths
+from halfstep.precision.loss_rules import LossRules
 from halfstep.precision.policy import Policy
 from halfstep.precision.rounding import WATCHED, RoundingWatch
 from halfstep.precision.saturation import GATES, Saturation
@@ -35,14 +36,14 @@ _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
     (table.FLOAT, (cast_rules.plain, torch.float32)),
     (table.PROMOTE, (cast_rules.plain, None)),
     (table.WRITE, (cast_rules.write, None)),
-    (table.ACCUMULATE, (cast_rules.accumulate, None)),
-    (table.GATHER, (cast_rules.gather, None)),
+    (table.ACCUMULATE, (index_rules.accumulate, None)),
+    (table.GATHER, (index_rules.gather, None)),
     (table.WINDOWS, (cast_rules.windows, None)),
     (table.LOOKUP, (cast_rules.lookup, None)),
     (table.STATISTICS, (cast_rules.statistics, None)),
     (table.FILL, (cast_rules.fill, None)),
 )
-_IGNORE_DTYPE = (cast_rules.gather, cast_rules.windows, cast_rules.fill)
+_IGNORE_DTYPE = (index_rules.gather, cast_rules.windows, cast_rules.fill)
 # These pass their later arguments to a mode by keyword, and the rules rely on that. The compiler
 # passes them as they were written.
 _BY_KEYWORD = {
@@ -63,7 +64,7 @@ class CastMode(TorchFunctionMode):
         by_name.update(dict.fromkeys(table.ATTENTION, (self.fast_paths.attention, "compute")))
         by_name.update(dict.fromkeys(("linear", "addmm"), (self.fast_paths.matrix, "compute")))
         by_name.update(dict.fromkeys(("mm", "matmul"), (self.fast_paths.product, "compute")))
-        by_name["cross_entropy"] = (self.fast_paths.cross_entropy, torch.float32)
+        by_name["cross_entropy"] = (LossRules(self.fast_paths).cross_entropy, torch.float32)
         for name, dtype in policy.operations:
             rule = by_name.get(name, (cast_rules.plain, None))[0]
             by_name[name] = (cast_rules.plain if rule in _IGNORE_DTYPE else rule, dtype)

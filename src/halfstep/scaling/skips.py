@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from halfstep.devices import Reading
+from halfstep.devices.streams import Reading
 
 
 class SkipWatch:

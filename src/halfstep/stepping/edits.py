@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from halfstep import errors, internals
 from halfstep.changes import Changes
-from halfstep.devices import Reading
+from halfstep.devices.streams import Reading
 from halfstep.kernels.layout import is_dense
 from halfstep.stepping.models import ModelGroup
 from halfstep.tensors import HALF
