@@ -1,0 +1,101 @@
+"""The private calls into tensors and their storages."""
+
+from collections.abc import Callable, Container, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.internals.modes import disable_dispatch_modes
+
+_C: Any = torch._C
+_PLAIN = (Tensor, nn.Parameter)
+assert_later: Callable[[Tensor, str], None] = torch._assert_async
+
+
+def version(tensor: Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor counts nothing
+        return 0
+
+
+def mark_unwritten(tensor: Tensor) -> bool:
+    """Make its storage copy-on-write, which any write ends. Nothing is ever copied."""
+    try:
+        with disable_dispatch_modes():
+            torch._lazy_clone(tensor.detach())
+    except RuntimeError:  # a mapped file, or shared memory
+        return False
+    return True
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Since `mark_unwritten`, or whether its address was taken. It removes the mark."""
+    marked = _C._is_cow_tensor(tensor)
+    tensor.data_ptr()
+    return not marked
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """The stored values of a sparse tensor, coalesced or not."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """What a wrapper subclass, such as DTensor, stores. A plain tensor has none."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return [getattr(tensor, name) for name in names]
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Exchange all but the Python identity of two tensors.
+
+    Assigning `.data` of another dtype would drop the gradient accumulator, and DDP's hooks with
+    it. `torch.utils.swap_tensors` refuses tensors that a graph still refers to.
+    """
+    _C._swap_tensor_impl(first, second)
+
+
+def unset_grad_dtype(leaf: Tensor) -> None:
+    """Have `grad_dtype` follow the dtype again, which only that of a new tensor does."""
+    fresh = leaf.detach().requires_grad_(leaf.requires_grad)
+    fresh.grad = leaf.grad
+    swap_contents(leaf, fresh)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(leaf, name)) is not None:
+            setattr(leaf, name, hooks)  # registers them with the new contents
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether an address and strides reach its values: not so for subclasses or under `vmap`."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.layout is torch.strided
+        and _C._has_storage(tensor)
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+    )
+
+
+def are_plain_on_cpu(values: Iterable[Any], dtypes: Container[torch.dtype]) -> bool:
+    """Whether all but None have their own memory there, and one of these real dtypes."""
+    for value in values:
+        if value is not None and not (
+            type(value) in _PLAIN
+            and value.is_cpu
+            and value.dtype in dtypes
+            and _C._has_storage(value)  # unlike sparse and batched ones
+            and not (value.is_nested or value.is_neg() or value._is_zerotensor())
+        ):
+            return False
+    return True

@@ -1,0 +1,62 @@
+"""The private calls into torch.compile, torch.func and torch.jit."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+_C: Any = torch._C
+_LEGACY_VMAP = _C.DispatchKeySet(_C._dispatch_key_parse("VmapMode"))
+
+
+def never_compiled(method: Any) -> Any:
+    """Keeps torch.compile out of a function, and all it calls, where a graph has broken around it.
+
+    Unlike `torch.compiler.disable` this costs nothing for each call.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(method.__code__, frames._FrameExecStrategy(skip, skip))
+    return method
+
+
+def uncompiled() -> AbstractContextManager[object]:
+    """Has compiled code run eagerly, without importing the compiler if nobody has."""
+    loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if loaded else nullcontext()
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has traced anything in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and bool(utilities.counters["stats"]["unique_graphs"])
+
+
+def inside_compiled(module: nn.Module) -> nn.Module:
+    """What `torch.compile(module)` has wrapped, or else the module itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
+def is_transforming() -> bool:
+    """Whether torch.compile or torch.func is tracing, where shapes cannot depend on data."""
+    return torch.compiler.is_compiling() or _C._are_functorch_transforms_active()
+
+
+def needs_stock_operations() -> bool:
+    """Whether something is tracing, or forward-mode derivatives are being taken."""
+    return is_transforming() or torch.autograd.forward_ad._current_level >= 0 or _C._is_tracing()
+
+
+@contextmanager
+def outside_vmap() -> Iterator[None]:
+    """For work that is the same for a whole batch of gradients, random operations included."""
+    with _C._DisableFuncTorch(), _C._ExcludeDispatchKeyGuard(_LEGACY_VMAP):
+        yield
