@@ -1,14 +1,21 @@
 """Work that runs beside the host: waiting for it, reading its results late, and side streams."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+_MOST_PINNED_PIECES = 4
+_SMALLEST_PINNED_PIECE = 1 << 16  # bytes
 
-def synchronize() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+
+def synchronize(device: torch.device) -> None:
+    """Wait until this device has done its work, whichever is the current one."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    elif device.type not in ("cpu", "meta"):
+        torch.accelerator.synchronize(device)
 
 
 class Reading:
@@ -24,14 +31,22 @@ class Reading:
     def result(self) -> int | None:
         return int(self._value) if self._copied is None or self._copied.query() else None
 
+    def wait(self) -> int:
+        if self._copied is not None and not self._copied.query():
+            self._copied.synchronize()
+        return int(self._value)
+
 
 class Link(Protocol):
     """Copies between one device and the host, beside the device's other work."""
 
-    def to_host(self, data: Tensor) -> tuple[Tensor, Any]:
-        """Start once the work queued so far is done. Returns the copy, and a ticket for `wait`."""
+    def to_host(self, data: Tensor) -> tuple[Any, Any]:
+        """Copy flat bytes once the work queued so far is done.
 
-    def to_device(self, data: Tensor) -> tuple[Tensor, Any]: ...
+        Returns the copy, as one tensor or several, and a ticket for `wait`.
+        """
+
+    def to_device(self, copy: Any) -> tuple[Tensor, Any]: ...
 
     def wait(self, ticket: Any) -> None:
         """Hold back the device's later work, not the host, until that copy is complete."""
@@ -43,22 +58,36 @@ class _CudaLink:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
 
-    def to_host(self, data: Tensor) -> tuple[Tensor, Any]:
-        return self._copy(torch.empty(data.shape, dtype=data.dtype, pin_memory=True), data)
+    def to_host(self, data: Tensor) -> tuple[Any, Any]:
+        sizes = _pinned_pieces(len(data))
+        copy = [torch.empty(n, dtype=data.dtype, device="cpu", pin_memory=True) for n in sizes]
+        return copy, self._copy(copy, data.split(sizes), data)
 
-    def to_device(self, data: Tensor) -> tuple[Tensor, Any]:
-        return self._copy(torch.empty_like(data, device=self._device), data)
+    def to_device(self, copy: Any) -> tuple[Tensor, Any]:
+        sizes = [len(piece) for piece in copy]
+        data = torch.empty(sum(sizes), dtype=copy[0].dtype, device=self._device)
+        return data, self._copy(data.split(sizes), copy, data)
 
     def wait(self, ticket: Any) -> None:
         torch.cuda.current_stream(self._device).wait_event(ticket)
 
-    def _copy(self, target: Tensor, source: Tensor) -> tuple[Tensor, Any]:
+    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor], whole: Tensor) -> Any:
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
-            target.copy_(source, non_blocking=True)
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
         # In case the copy is abandoned, and its memory freed, before anybody waits.
-        (target if target.is_cuda else source).record_stream(self._stream)
-        return target, self._stream.record_event()
+        whole.record_stream(self._stream)
+        return self._stream.record_event()
+
+
+def _pinned_pieces(size: int) -> list[int]:
+    """Torch rounds a pinned block up to a power of two, so all but the last of these are one."""
+    pieces: list[int] = []
+    while size > _SMALLEST_PINNED_PIECE and len(pieces) < _MOST_PINNED_PIECES - 1:
+        pieces.append(1 << (size.bit_length() - 1))
+        size -= pieces[-1]
+    return [*pieces, size] if size else pieces
 
 
 def link_to(device: torch.device) -> Link | None:

@@ -12,6 +12,7 @@ from halfstep import errors, internals
 from halfstep.changes import Changes
 from halfstep.internals import fsdp
 from halfstep.memory.budget import Budget, Entry, Footprint
+from halfstep.memory.checks import Checks, WarnsBeforeSaving
 from halfstep.memory.meter import Survey
 from halfstep.memory.regions import Cut, Region, check_within_unit, region_of
 from halfstep.memory.search import find_regions
@@ -23,12 +24,10 @@ class MemoryAttachment:
     """The regions, budget and survey of some models. Only `attach` changes the models."""
 
     def __init__(self, models: Sequence[nn.Module], memory: object) -> None:
-        self._models = models
-        sizes: Counter[torch.device] = Counter()
-        for model in models:
-            for weight in model.parameters():
-                sizes[weight.device] += weight.numel()
-        self.device = max(sizes, key=sizes.__getitem__, default=torch.device("cpu"))
+        self._models, self._memory = models, memory
+        self.device, self._first_device = _home(models), _first_device(models)
+        self._weight_bytes: int | None = None
+        self.checks = Checks()
         word = memory.strip().lower() if isinstance(memory, str) else None
         self._on = memory is not None and word != "none"
         minimal = word in ("min", "minimum", "minimal")
@@ -53,8 +52,9 @@ class MemoryAttachment:
                     for layer in layers:
                         changes.wrap(layer, Cut(region, len(layers)))
                 regions.append(region)
+        self._take_over_checks(changes)
         if self._limit is not None:
-            self.budget = Budget(self._limit, self.device, lambda: footprint(self.device))
+            self.budget = Budget(self._limit, self.device, partial(self._footprint, footprint))
             for region in regions:
                 changes.add(partial(setattr, region, "chooser", None))
                 region.chooser = self.budget
@@ -62,9 +62,40 @@ class MemoryAttachment:
             for module in filter(has_forward, modules):
                 changes.wrap(module, Entry(self.budget))
 
+    def _take_over_checks(self, changes: Changes) -> None:
+        changes.add(self.checks.close)
+        for model in self._models:
+            for region in filter(None, map(region_of, model.modules())):
+                changes.add(partial(region.report_to, None))
+                region.report_to(self.checks)
+            if not isinstance(model, torch.jit.ScriptModule):
+                changes.wrap(model, WarnsBeforeSaving(self.checks), internals.SAVE_METHOD)
+
+    def _footprint(self, count: Callable[[torch.device], Footprint]) -> Footprint:
+        """For a pass that begins. Weights that have come or gone show that a model has moved."""
+        footprint = count(self.device)
+        if footprint.parameters != self._weight_bytes and self._follow_weights():
+            footprint = count(self.device)
+        self._weight_bytes = footprint.parameters
+        return footprint
+
+    def _follow_weights(self) -> bool:
+        """Start afresh if most of them are now on another device. Returns whether they are."""
+        device, self._first_device = _home(self._models), _first_device(self._models)
+        if device == self.device:
+            return False
+        if self.budget is not None:
+            self.setting = parse_size(self._memory, device)
+            self.budget.move(self.setting, device)
+        self.device, self.survey = device, Survey(self._models, device)
+        return True
+
     def watch_backward(self, loss: Tensor, retained: bool, stack: ExitStack) -> None:
         """Have the budget and the survey follow a backward, until `stack` closes."""
         budget = self.budget
+        if budget is None and _first_device(self._models) != self._first_device:
+            self._follow_weights()
+        stack.enter_context(self.checks.collecting())
         if budget is not None and not budget.has_met_a_pass and internals.has_compiled():
             budget.has_met_a_pass = True
             errors.warn(
@@ -76,10 +107,23 @@ class MemoryAttachment:
         stack.enter_context(self.survey.around(context, loss, plan))
 
     def refusal(self) -> Exception | None:
-        """The error for the latest pass, if it could not fit the budget."""
-        return None if self.budget is None else self.budget.refusal()
+        """The error for a replay that has proved wrong, or for a pass that could not fit."""
+        return self.checks.error() or (None if self.budget is None else self.budget.refusal())
 
     def before_update(self) -> None:
         """Tell the budget that the optimizer is about to step."""
         if self.budget is not None:
             self.budget.before_update()
+
+
+def _home(models: Sequence[nn.Module]) -> torch.device:
+    """The device that holds most of the weights."""
+    sizes: Counter[torch.device] = Counter()
+    for model in models:
+        for weight in model.parameters():
+            sizes[weight.device] += weight.numel()
+    return max(sizes, key=sizes.__getitem__, default=torch.device("cpu"))
+
+
+def _first_device(models: Sequence[nn.Module]) -> torch.device | None:
+    return next((weight.device for model in models for weight in model.parameters()), None)

@@ -172,6 +172,10 @@ class Budget:
         self._is_inside = False  # a call of a model or a region
         self._followed: tuple[_Profile, planner.Plan, Footprint] | None = None
 
+    def move(self, limit: int, device: torch.device) -> None:
+        """The weights are now on another device, for which no measurement holds."""
+        self.limit, self._device, self._profiles = limit, device, []
+
     def call(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a model or a region as a part of the current pass."""
         if not can_record() or self._is_inside or internals.in_backward():

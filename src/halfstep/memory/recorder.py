@@ -167,7 +167,8 @@ class Tape:
             kept += [saved.keep(reason) for saved in users.pop(value)]
         _, starts = self._program.needed(users, held.keys() - users.keys())
         holders = {value: self._sealed(region, value, held[value]) for value in (*starts, *users)}
-        return Replayer(region, self._program, structure, holders, users, self._reasons), kept
+        program, reasons = self._program, self._reasons
+        return Replayer(region, program, structure, holders, users, reasons, verifier), kept
 
     def _sealed(self, region: str, value: int, holder: Resident) -> Resident:
         if value in self._sources and (tensor := holder.tensor) is not None:
@@ -201,7 +202,7 @@ class Tape:
         random = None
         draws = traits.random and traits.draws(args, kwargs)
         if recorded and (draws or traits.only_on_cpu):
-            device = _device(args, kwargs)
+            device = kwargs.get("device") or _device(args, kwargs)
             generator = _generator(device, args, kwargs) if draws else None
             random = None if generator is None else (generator, generator.get_state())
             recorded = random is not None if draws else device.type == "cpu"
@@ -210,10 +211,10 @@ class Tape:
         for cell in written:
             self._before_write(cell)
 
-        start = _now() if recorded and self._timed else None
+        start = _now(_device(args, kwargs)) if recorded and self._timed else None
         result = traits.call(*args, **kwargs)
         if start is not None:
-            self._program.seconds.append(_now() - start)
+            self._program.seconds.append(_now(_device(args, kwargs)) - start)
 
         index = len(self._program.operations) if recorded else SOURCE
         writes = [self._after_write(cell, tensor, index) for cell, tensor in written.items()]
@@ -311,8 +312,9 @@ class Tape:
 
 
 def _device(args: Any, kwargs: dict[str, Any]) -> torch.device:
-    first = next((item.device for item in args if isinstance(item, Tensor)), None)
-    return kwargs.get("device") or first or torch.device("cpu")
+    """Where an operation works. Scalars and indices may be on the CPU while it is elsewhere."""
+    places = [kwargs.get("device"), *(t.device for t in flatten(args) if isinstance(t, Tensor))]
+    return next((each for each in places if each and each.type != "cpu"), torch.device("cpu"))
 
 
 def _generator(device: torch.device, args: Any, kwargs: dict[str, Any]) -> torch.Generator | None:
@@ -323,6 +325,6 @@ def _generator(device: torch.device, args: Any, kwargs: dict[str, Any]) -> torch
     return devices.default_generator(device)
 
 
-def _now() -> float:
-    streams.synchronize()
+def _now(device: torch.device) -> float:
+    streams.synchronize(device)
     return time.perf_counter()

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.hooks import RemovableHandle
 
 from halfstep import internals, wrappers
 from halfstep.internals import fsdp
 from halfstep.memory import storages
+from halfstep.memory.checks import Checks, RefusesToSave
 from halfstep.memory.recorder import Chooser, Recorder
 from halfstep.memory.replay import Verifier
 from halfstep.tensors import tensors_in
@@ -107,7 +109,20 @@ class Region(Layer):
         self.verifier = Verifier()
         self.links = storages.Links() if offload else None
         self.chooser: Chooser | None = None
+        self._own_checks = self.verifier.checks
+        self._save_hook: RemovableHandle | None = None
         self._looked_inside = False
+
+    def report_to(self, checks: Checks | None) -> None:
+        """Leave the late results of its replays to a run, or with None take them back."""
+        self.verifier.checks = checks or self._own_checks
+
+    def remove(self) -> None:
+        """Also give up waiting for the results of its replays."""
+        if self._save_hook is not None:
+            self._save_hook.remove()
+        super().remove()
+        self._own_checks.close()
 
     def attached(self) -> None:
         """Take the module's name, unless one was given."""
@@ -117,10 +132,12 @@ class Region(Layer):
         self._is_chain = getattr(self.wrapper.method, "__func__", None) is nn.Sequential.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return self.inner(*args, **kwargs)
         if torch.compiler.is_compiling():  # the compiler has its own way to recompute
-            return self._checkpoint(args, kwargs)
+            if torch.is_grad_enabled():
+                return self._checkpoint(args, kwargs)
+            return self.inner(*args, **kwargs)
+        if self._own_checks.unread:
+            self._own_checks.check()
         if not can_record():
             return self.inner(*args, **kwargs)
         if not self._looked_inside:
@@ -132,7 +149,12 @@ class Region(Layer):
                 weights = {id(t.untyped_storage()) for t in own if storages.has_storage(t)}
                 offload = storages.Offload(self.links, weights, tensors_in((args, kwargs)))
         recorder = Recorder(self.label, self.verifier, self.chooser, offload)
-        return recorder.run(self.inner, args, kwargs)
+        result = recorder.run(self.inner, args, kwargs)
+        is_alone = self.verifier.checks is self._own_checks
+        if is_alone and self._save_hook is None and self.verifier.has_met_a_device:
+            hook = RefusesToSave(self._own_checks)
+            self._save_hook = self.wrapper.module.register_state_dict_pre_hook(hook)
+        return result
 
     def _checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_chain = self._is_chain and args and not isinstance(self.inner, Layer)

@@ -1,9 +1,10 @@
 """What autograd holds in place of a saved tensor, and the replay that gets the tensor back."""
 
+import functools
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from typing import Protocol
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from halfstep import errors, internals
 from halfstep.kernels import Kernels
 from halfstep.memory import storages
+from halfstep.memory.checks import Checks, Pair, checksum_on_device, mismatch
 from halfstep.memory.program import Program
 from halfstep.memory.storages import Holder, Resident
 
@@ -107,18 +109,18 @@ class Replayer:
         holders: dict[int, Resident],
         users: dict[int, list[Saved]],
         reasons: dict[int, str],
+        verifier: "Verifier",
     ) -> None:
         self.region, self.program, self.structure = region, program, structure
         self.holders: dict[int, Holder] = {**holders}
-        self.reasons = reasons
+        self.reasons, self._verifier = reasons, verifier
         self.sizes = {value: holders[value].storage.nbytes() for value in users}
         self.dropped: set[int] = set()
         self.observers: list[weakref.ref[Observer]] = []
         self.finished = self._started = False
         self._users = {value: list(map(weakref.ref, group)) for value, group in users.items()}
-        self._checksums: dict[int, int] = {}
+        self._checksums: dict[int, int | Tensor] = {}
         self._schedule: tuple[list[int], set[int]] | None = None
-        self._checksum = Kernels().checksum()
         self._lock = threading.RLock()  # each device runs backward on a thread of its own
         for saved in self.users(users):
             saved.replayer = self
@@ -138,9 +140,7 @@ class Replayer:
         self.dropped |= values
         self._schedule = self.program.needed(self.dropped, self.holders)
         for value in self.program.last_results(self._schedule[0], values):
-            storage = originals[value]
-            if storage.device.type == "cpu":  # elsewhere the comparison would stall the device
-                self._checksums[value] = self._checksum(storage)
+            self._checksums[value] = self._verifier.checksum(originals[value])
         for saved in self.users(values):
             saved.give_up()
 
@@ -173,24 +173,14 @@ class Replayer:
             for observer in observers:
                 observer.during_replay(self, alive)
 
-        targets = {value: group for value in self.dropped if (group := self.users([value]))}
-        if self._schedule is not None and len(targets) == len(self.dropped):
-            order, starts = self._schedule
-        else:
-            order, starts = self.program.needed(targets, self.holders)
+        # Even those that autograd has let go: their checksums speak for the others.
+        targets = {value: self.users([value]) for value in self.dropped}
+        order, starts = self._schedule or ([], set())
         held = {value: self.holders[value].load() for value in starts}
         # Some kernels make what backward needs only in grad mode.
         with torch.enable_grad(), internals.outside_vmap():
             made = self.program.replay(order, held, targets, inspect if observers else None)
-        for value, expected in self._checksums.items():
-            if value in made and self._checksum(made[value]) != expected:
-                raise RuntimeError(
-                    f"Replaying {self.region} gave other values than its forward pass, so its "
-                    "gradients would be wrong. Since then an input or a weight was modified in "
-                    "place through `.data`, NumPy or a custom kernel, or a setting such as the "
-                    "thread count has changed: make such changes after backward. Or another thread "
-                    "drew from torch's global generator: give it a torch.Generator of its own."
-                )
+        self._verifier.compare(self.region, self._checksums, made)
         for value, group in targets.items():
             for saved in group:
                 saved.replayed = made[value]
@@ -207,10 +197,38 @@ class Replayer:
 
 
 class Verifier:
-    """Checks by a replay, once for each sequence of operations that a region runs, what repeats."""
+    """Checks a region's replays: fully for each new sequence of operations, then by checksums."""
 
     def __init__(self) -> None:
+        self.checks, self.has_met_a_device = Checks(), False
         self._verdicts: dict[int, set[int]] = {}
+
+    @functools.cached_property
+    def _checksum_on_cpu(self) -> Callable[[UntypedStorage], int]:
+        return Kernels().checksum()
+
+    def checksum(self, storage: UntypedStorage) -> int | Tensor:
+        """A number on the CPU. On a device it is a tensor, and stays there."""
+        if storage.device.type == "cpu":
+            return self._checksum_on_cpu(storage)
+        self.has_met_a_device = True
+        return checksum_on_device(storage)
+
+    def compare(
+        self, region: str, checksums: dict[int, int | Tensor], made: dict[int, UntypedStorage]
+    ) -> None:
+        """Raise if a value on the CPU differs. `checks` will tell of those on devices."""
+        pairs = []
+        for value, original in checksums.items():
+            replayed = self.checksum(made[value])
+            if isinstance(original, Tensor) and isinstance(replayed, Tensor):
+                if original.shape != replayed.shape:  # the size depended on the data
+                    raise mismatch(region)
+                pairs.append(Pair(region, original, replayed))
+            elif replayed != original:
+                raise mismatch(region)
+        if pairs:
+            self.checks.add(pairs)
 
     def differing(
         self, region: str, structure: int, program: Program, held: dict[int, Resident], of: set[int]

@@ -15,6 +15,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from halfstep import errors, internals
 from halfstep.devices.streams import Link, link_to
+from halfstep.tensors import tensors_in
 
 Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]  # offset, sizes, strides
 
@@ -151,6 +152,10 @@ class _HostCopy:
             self._coming, self._back = None, weakref.ref(storage)
         return storage
 
+    def usage(self, reason: str) -> Iterable[tuple[UntypedStorage, str]]:
+        """Its pieces on the host."""
+        return [(piece.untyped_storage(), OFFLOADED) for piece in tensors_in(self.host)]
+
 
 class Offload:
     """The copies of one call of one region."""
@@ -214,7 +219,7 @@ class _Offloaded(NamedTuple):
         return self.copy.load()
 
     def usage(self, reason: str) -> Iterable[tuple[UntypedStorage, str]]:
-        return [(self.copy.host.untyped_storage(), OFFLOADED)]
+        return self.copy.usage(reason)
 
 
 class Links(dict[torch.device, Link | None]):
