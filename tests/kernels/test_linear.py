@@ -101,3 +101,20 @@ def test_the_thread_count_changes_no_bit(threads):
         assert_same(by(kernel, *tensors), alone)
     finally:
         torch.set_num_threads(before)
+
+
+@settings(max_examples=60)
+@given(
+    dtype=st.sampled_from(HALVES),
+    sizes=st.tuples(SIZES, SIZES, SIZES),
+    layouts=st.tuples(*[st.sampled_from(list(LAYOUTS))] * 2),
+)
+def test_a_weights_gradient_is_added_unrounded_and_only_to_its_sum(dtype, sizes, layouts):
+    torch.manual_seed(0)
+    input, weight, _, d_out = problem(dtype, *sizes, lambda size: torch.randint(-40, 41, size) / 8)
+    input, d_out = LAYOUTS[layouts[0]](input), LAYOUTS[layouts[1]](d_out)
+    expected = (weight.double() + d_out.double().t() @ input.double()).float()
+    for module in (kernel, definition):
+        around = F.pad(weight.float(), (1, 2, 3, 4), value=7)
+        module.add(around[3:-4, 1:-2], d_out, input)
+        assert torch.equal(around, F.pad(expected, (1, 2, 3, 4), value=7))

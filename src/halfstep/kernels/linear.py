@@ -37,3 +37,11 @@ def backward(
     if biased:
         grads.append(linear(slopes.new_ones(slopes.shape[1]), slopes))
     return grads
+
+
+def add(total: Tensor, d_out: Tensor, input: Tensor) -> None:
+    """Add the weight's gradient to `total`, which is in fp32, without rounding it first."""
+    slopes, features = d_out.reshape(-1, len(total)), input.reshape(-1, total.shape[1])
+    pieces = ([slice(i, i + _PIECE) for i in range(0, len(t), _PIECE)] for t in (total, slopes))
+    for down, deep in itertools.product(*pieces):
+        total[down].addmm_(slopes[deep, down].float().t(), features[deep].float())

@@ -20,7 +20,7 @@ from halfstep.memory import storages
 from halfstep.memory.program import flatten
 from halfstep.memory.replay import Replayer, Saved
 from halfstep.memory.storages import OFFLOADED, RECOMPUTED, Holder
-from halfstep.ops import wide
+from halfstep.ops import sums, wide
 from halfstep.tensors import HALF, size_of, total_bytes
 from halfstep.weights import fp32_sums
 
@@ -45,6 +45,7 @@ class Meter(internals.TorchDispatchMode):
         self.live = self.gradients = 0
         self.device = device
         self._resident = {id(tensor.untyped_storage()) for tensor in _with_storage(resident)}
+        self._summed: dict[Tensor, int] = {}  # the bytes of `.grad` that operations have added to
         self._tracked: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -98,7 +99,9 @@ class Meter(internals.TorchDispatchMode):
     def _after_node(self, kind: str, made: tuple[Any, ...], given: tuple[Any, ...]) -> None:
         with internals.disable_function_modes():
             self.track_all((*made, *given))
-            if kind in _LEAN_NODES:
+            if summed := sums.summed_by(internals.running_node()):
+                self.sample(self._count_sums(summed) + max(_bytes(made), _bytes(given)))
+            elif kind in _LEAN_NODES:
                 self.sample()
             elif kind in _PRODUCT_NODES:  # operands that were widened or made contiguous
                 self.sample(_bytes(made))
@@ -107,11 +110,21 @@ class Meter(internals.TorchDispatchMode):
             else:
                 self.sample(max(_bytes(made), _bytes(given)))
 
+    def _count_sums(self, weights: Iterable[Tensor]) -> int:
+        """Returns the bytes of the tiles in which torch's own product would add to them."""
+        for weight in weights:
+            size = total_bytes([weight.grad], self.device)
+            self.gradients += size - self._summed.get(weight, 0)
+            self._summed[weight] = size
+        return max(map(sums.scratch, weights))
+
     def _accumulate(self, grads: tuple[Any, ...]) -> None:
         with internals.disable_function_modes():
             if grads[0] is not None and storages.has_storage(grads[0]):
                 self.track_all(grads)
                 self.sample()
+                if internals.running_node().variable in self._summed:
+                    return  # counted already, and this term is freed once it is added
                 # A part or a broadcast of another tensor lives on as that tensor.
                 if _bytes(grads) == (storage := grads[0].untyped_storage()).nbytes():
                     self._untrack(id(storage))

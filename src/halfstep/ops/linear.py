@@ -1,4 +1,7 @@
-"""A linear layer in wide arithmetic on our CPU kernel, which also makes both its gradients."""
+"""A linear layer whose backward can add the weight's gradient straight into its sum.
+
+In wide arithmetic our CPU kernel computes it, and in native arithmetic torch's own products do.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +12,7 @@ from torch import Tensor
 
 from halfstep import internals
 from halfstep.kernels import linear as definition
-from halfstep.ops import operators, wide
+from halfstep.ops import operators, sums, wide
 
 
 class _Linear(torch.autograd.Function):
@@ -18,42 +21,59 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @internals.never_compiled
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, kernel: Any
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, how: tuple[Any, Any]
     ) -> Tensor:
         for_input, for_weight, for_bias, _ = ctx.needs_input_grad
         ctx.save_for_backward(input if for_weight else None, weight if for_input else None)
         by_output, by_feature = weight.stride()
+        kernel, ctx.source = how
         ctx.kept = kernel, by_output < by_feature, for_bias
+        if kernel is None:  # autograd forbids edits to a view that a function returns
+            return F.linear(input, weight, bias).detach()
         return operators.call("linear", kernel.forward, input, weight, bias)
 
     @staticmethod
     @internals.never_compiled
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        grads = _gradients((d_out, *ctx.saved_tensors), *ctx.kept)
-        return tuple([grads.pop(0) if wanted else None for wanted in ctx.needs_input_grad])
+        input, weight = ctx.saved_tensors
+        for_input, for_weight, for_bias, _ = ctx.needs_input_grad
+        into = total = None
+        with internals.disable_autocast(), internals.disable_function_modes():
+            if for_weight and ctx.source is not None and internals.has_own_memory(d_out):
+                into = sums.find(ctx, 1, ctx.source)
+                if (total := into.in_fp32()) is not None:
+                    sums.add_product(total, d_out, input, ctx.kept[0])
+                    input = None
+            grads = _gradients((d_out, input, weight), *ctx.kept)
+            d_input = grads.pop(0) if for_input else None
+            d_weight = None if input is None else grads.pop(0)
+            if into is not None and d_weight is not None:
+                d_weight = into.hand_over(d_weight)
+        return d_input, d_weight, grads.pop() if for_bias else None, None
 
 
 def _gradients(
     tensors: tuple[Any, ...], kernel: Any, by_column: bool, biased: bool
 ) -> list[Tensor]:
-    with internals.disable_autocast():
-        with internals.disable_function_modes():
-            dtype = tensors[0].dtype
-            if not torch.is_grad_enabled() and internals.are_plain_on_cpu(tensors, (dtype,)):
-                return operators.call(
-                    "linear_backward", kernel.backward, *tensors, by_column, biased
-                )
-        # For second derivatives and batched gradients.
-        d_out, input, weight = tensors
-        return definition.backward(
-            d_out,
-            input,
-            weight,
-            by_column,
-            biased,
-            lambda *two: wide.call(F.linear, two, {}, dtype),
-        )
+    d_out, input, weight = tensors
+    if kernel is None:
+        grads = definition.backward(d_out, input, weight, by_column, False, F.linear)
+        return [*grads, d_out.reshape(-1, d_out.shape[-1]).sum(0)] if biased else grads
+    if input is None and weight is None and not biased:
+        return []
+    if not torch.is_grad_enabled() and internals.are_plain_on_cpu(tensors, (d_out.dtype,)):
+        return operators.call("linear_backward", kernel.backward, *tensors, by_column, biased)
+    # For second derivatives and batched gradients.
+    return definition.backward(
+        d_out,
+        input,
+        weight,
+        by_column,
+        biased,
+        lambda *two: wide.call(F.linear, two, {}, d_out.dtype),
+    )
 
 
-# Of the input, the weight, the bias or None, and the module of `Kernels.operation`.
+# Of the input, the weight, the bias or None, and a pair: the module of `Kernels.operation`, or None
+# for native arithmetic, and the weight's `sums.source_of`.
 linear: Callable[..., Tensor] = internals.untransformed_apply(_Linear)

@@ -1,7 +1,7 @@
 """Table look-ups whose gradients add up in fp32.
 
 Torch's CPU kernels sum the gradient of a repeated row in the table's dtype, and a bf16 sum of ones
-stops at 256. Here each row that is used is read once and widened, and the repeats happen in fp32.
+stops at 256. Here the repeats of each row are summed in fp32, and only then added to the gradient.
 The arguments are those of `torch.nn.functional`.
 """
 
@@ -13,17 +13,20 @@ from torch import Tensor
 
 from halfstep import internals
 from halfstep.kernels.pages import in_huge_pages
-from halfstep.tensors import HALF
+from halfstep.ops import sums
+from halfstep.tensors import CASTABLE
 
-_SMALL_TABLE = 1 << 20  # elements; cheaper to widen whole than to find the rows in use
+_SMALL_ON_DEVICE = 1 << 20  # elements; cheaper to widen whole than to find the rows in use
 _FOR_THE_TABLE = ("padding_idx", "max_norm", "norm_type", "sparse")
 
 
 def embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
     if _widens_whole(input, weight, options):
         return F.embedding(input, weight.float(), **options).to(weight.dtype)
+    by_frequency = bool(options.get("scale_grad_by_freq"))
+    if _is_plain(options) and _suit_rows(input, weight):
+        return _Rows.apply(weight, input, options.get("padding_idx"), by_frequency)
     index, rows = _rows_in_use(input, weight, options)
-    by_frequency = options.get("scale_grad_by_freq", False)
     return F.embedding(index, rows, scale_grad_by_freq=by_frequency).to(weight.dtype)
 
 
@@ -31,7 +34,9 @@ def embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
     """Returns fp32, as every sum does."""
     if options.get("per_sample_weights") is not None:
         options["per_sample_weights"] = options["per_sample_weights"].float()
-    if _widens_whole(input, weight, options):
+    # On a device the rows in use keep their repeats, and may outgrow the table.
+    crowded = not input.is_cpu and _is_plain(options) and input.numel() >= len(weight)
+    if crowded or _widens_whole(input, weight, options):
         return F.embedding_bag(input, weight.float(), **options)
     index, rows = _rows_in_use(input, weight, options)
     rest = {key: value for key, value in options.items() if key not in _FOR_THE_TABLE}
@@ -42,43 +47,77 @@ def embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
     return F.embedding_bag(index, rows, **rest)
 
 
+def adds_rows(input: Tensor, weight: Tensor, **options: Any) -> bool:
+    """Whether `embedding` spares a dense gradient that is worth more than its own cost."""
+    if not weight.requires_grad or torch.compiler.is_compiling():
+        return False
+    large = weight.numel() >= sums.LEAST if weight.is_cpu else weight.numel() > sums.tile(weight)
+    return large and _is_plain(options) and _suit_rows(input, weight) and weight.is_leaf
+
+
 def _is_plain(options: dict[str, Any]) -> bool:
     return options.get("max_norm") is None and not options.get("sparse")
 
 
 def _widens_whole(index: Tensor, weight: Tensor, options: dict[str, Any]) -> bool:
-    return _is_plain(options) and (
-        weight.numel() <= _SMALL_TABLE or index.is_nested or internals.is_transforming()
-    )
+    small = weight.numel() < sums.LEAST if weight.is_cpu else weight.numel() <= _SMALL_ON_DEVICE
+    return _is_plain(options) and (small or index.is_nested or internals.is_transforming())
+
+
+def _suit_rows(index: Tensor, weight: Tensor) -> bool:
+    if internals.needs_stock_operations() or weight.dtype not in CASTABLE or weight.ndim != 2:
+        return False
+    plain = internals.has_own_memory(index) and internals.has_own_memory(weight)
+    return plain and index.device == weight.device
+
+
+def _distinct(index: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows in use, and an index into those that names only one copy of each."""
+    if index.is_cpu:
+        return index.unique(return_inverse=True)
+    used = index.flatten().sort().values  # with repeats: to count them would wait for the device
+    return used, torch.searchsorted(used, index.contiguous())
 
 
 def _rows_in_use(index: Tensor, weight: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """An fp32 table of them, and the index into it."""
-    used, index = index.unique(return_inverse=True)
-    ours = _is_plain(options) and not internals.needs_stock_operations()
-    if ours and internals.are_plain_on_cpu([weight], HALF):
-        return index, _DistinctRows.apply(weight, used, options.get("padding_idx")).float()
+    """The index into an fp32 table of them, and that table."""
+    used, index = _distinct(index)
+    if _is_plain(options) and _suit_rows(used, weight):
+        return index, _Rows.apply(weight, used, options.get("padding_idx"), False).float()
     for_table = {key: options[key] for key in _FOR_THE_TABLE if key in options}
     return index, F.embedding(used, weight, **for_table).float()
 
 
-class _DistinctRows(torch.autograd.Function):
-    """`F.embedding` without repeats, whose gradient is mostly zeros in fresh memory."""
+class _Rows(torch.autograd.Function):
+    """`F.embedding`, whose backward touches only the rows in use if it may add into `.grad`."""
 
     @staticmethod
     @internals.never_compiled
-    def forward(ctx: Any, weight: Tensor, used: Tensor, padding: int | None) -> Tensor:
-        ctx.save_for_backward(used)
-        ctx.shape, ctx.padding = weight.shape, padding
-        return F.embedding(used, weight, padding)
+    def forward(
+        ctx: Any, weight: Tensor, index: Tensor, padding: int | None, by_frequency: bool
+    ) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.kept = weight.shape, padding, by_frequency
+        ctx.source = sums.source_of(weight)
+        # Autograd forbids edits to a view that a function returns.
+        return F.embedding(index, weight, padding).detach()
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, d_rows: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        (used,) = ctx.saved_tensors
-        with internals.disable_function_modes():
-            grad = in_huge_pages(d_rows.new_empty(ctx.shape)).zero_()
-            grad.index_copy_(0, used.long(), d_rows)
-            if ctx.padding is not None:
-                grad[ctx.padding] = 0
-        return grad, None, None
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (index,), (shape, padding, by_frequency) = ctx.saved_tensors, ctx.kept
+        with internals.disable_autocast(), internals.disable_function_modes():
+            used, index = _distinct(index.flatten().long())
+            d_rows = torch.ops.aten.embedding_dense_backward(
+                d_out.reshape(-1, shape[1]).float(), index, len(used), -1, by_frequency
+            )
+            if padding is not None:
+                d_rows = d_rows.masked_fill((used == padding % shape[0])[:, None], 0)
+            source = ctx.source if internals.has_own_memory(d_out) else None
+            total, grad = sums.find(ctx, 0, source).in_any_dtype(), None
+            if total is None:
+                blank = d_out.new_empty(shape)
+                total = grad = (in_huge_pages(blank) if blank.is_cpu else blank).zero_()
+            # A repeat in `used` adds zeros, so the order of a device's atomic sums changes no bit.
+            total.index_add_(0, used, d_rows.to(total.dtype))
+        return grad, None, None, None

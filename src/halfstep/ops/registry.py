@@ -47,6 +47,7 @@ _define(
     "(Tensor d_out, Tensor? input, Tensor? weight, bool by_column, bool biased) -> Tensor[]",
     linear.backward,
 )
+_define("linear", "add", "(Tensor(a!) total, Tensor d_out, Tensor input) -> ()", lambda *_: None)
 
 
 @register_flop_formula(torch.ops.halfstep.linear)
@@ -57,3 +58,8 @@ def _linear_flops(input: torch.Size, weight: torch.Size, *_: Any, **__: Any) -> 
 @register_flop_formula(torch.ops.halfstep.linear_backward)
 def _linear_backward_flops(d_out: torch.Size, input: Any, weight: Any, *_: Any, **__: Any) -> int:
     return sum(2 * math.prod(d_out) * each[-1] for each in (input, weight) if each is not None)
+
+
+@register_flop_formula(torch.ops.halfstep.linear_add)
+def _linear_add_flops(_: Any, d_out: torch.Size, input: torch.Size, **__: Any) -> int:
+    return 2 * math.prod(d_out) * input[-1]

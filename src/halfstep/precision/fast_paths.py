@@ -1,4 +1,4 @@
-"""Send wide products and attention to our own operations, where those cover them."""
+"""Send products and attention to our own operations, where those cover them."""
 
 import importlib
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from halfstep import devices, internals
 from halfstep.kernels import Kernels
+from halfstep.ops import sums
 from halfstep.ops.attention import attention
 from halfstep.ops.casts import cast
 from halfstep.ops.linear import linear
@@ -47,24 +48,33 @@ class FastPaths:
 
     def matrix(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
         """For `linear` and `addmm`."""
-        result = None if dtype in native else self._wide_product(func, args, kwargs, dtype)
+        result = self._own_product(func, args, kwargs, dtype, native)
         return cast_rules.matrix(func, args, kwargs, dtype, native) if result is None else result
 
     def product(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
         """For `mm` and `matmul`."""
-        result = None if dtype in native else self._wide_product(func, args, kwargs, dtype)
+        result = self._own_product(func, args, kwargs, dtype, native)
         return cast_rules.product(func, args, kwargs, dtype, native) if result is None else result
 
-    def _wide_product(self, func: Func, args: Args, kwargs: Kwargs, dtype: Any) -> Tensor | None:
-        if dtype not in HALF or internals.needs_stock_operations():
+    def _own_product(
+        self, func: Func, args: Args, kwargs: Kwargs, dtype: Any, native: Native
+    ) -> Tensor | None:
+        if dtype not in HALF:
             return None
-        if not getattr(args[0] if args else kwargs.get("input"), "is_cpu", False):
+        given = _matrix_in(func, args, kwargs)
+        first = args[0] if args else kwargs.get("input")
+        is_wide = dtype not in native and getattr(first, "is_cpu", False)
+        if not (is_wide or _is_large_weight(given)) or internals.needs_stock_operations():
             return None
-        operands = _linear_operands(func, args, kwargs)
-        if not self.takes("wide product", self._linear_obstacle(*operands)):
+        operands, kernel = _linear_operands(func, args, kwargs), None
+        if is_wide:
+            if not self.takes("wide product", self._linear_obstacle(*operands)):
+                return None
+            kernel = self._kernels.operation("linear")
+        elif not _suit_native_product(*operands):
             return None
         narrow = [t if t is None or t.dtype is dtype else t.to(dtype=dtype) for t in operands]
-        return linear(*narrow, self._kernels.operation("linear"))
+        return linear(*narrow, (kernel, sums.source_of(given)))
 
     def attention(
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
@@ -100,11 +110,7 @@ class FastPaths:
             return "not dense tensors on the CPU, in 16 or 32 bits"
         if not self._suits_cpu:
             return "another kind of CPU"
-        shape = weight.shape
-        fits = len(shape) == 2 and input.shape[-1:] == shape[1:]
-        if not (fits and (bias is None or bias.shape == shape[:1])):
-            return "unusual shapes"
-        return None if shape[0] and shape[1] > 1 and input.numel() else "nothing to sum"
+        return _shape_obstacle(input, weight, bias)
 
     def _attention_obstacle(self, named: Kwargs, dtype: Target, native: Native) -> str | None:
         query, key, value = operands = [named[name] for name in _OPERANDS]
@@ -135,6 +141,37 @@ class FastPaths:
         return None
 
 
+def _shape_obstacle(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
+    shape = weight.shape
+    fits = len(shape) == 2 and input.shape[-1:] == shape[1:]
+    if not (fits and (bias is None or bias.shape == shape[:1])):
+        return "unusual shapes"
+    return None if shape[0] and shape[1] > 1 and input.numel() else "nothing to sum"
+
+
+def _matrix_in(func: Func, args: Args, kwargs: Kwargs) -> Any:
+    """The operand that may be a weight, as the model has passed it."""
+    if func is F.linear:
+        return args[1] if len(args) > 1 else kwargs.get("weight")
+    return args[-1] if args else None
+
+
+def _is_large_weight(given: Any) -> bool:
+    """Not whether it has a gradient yet: a checkpoint's replay must decide as its forward did."""
+    if not isinstance(given, Tensor) or not given.requires_grad or torch.compiler.is_compiling():
+        return False
+    return given.numel() > sums.tile(given) and sums.source_of(given) is not None
+
+
+def _suit_native_product(input: Any, weight: Any, bias: Any) -> bool:
+    tensors = (input, weight) if bias is None else (input, weight, bias)
+    return (
+        all(internals.has_own_memory(t) and t.dtype in CASTABLE for t in tensors)
+        and all(t.device == weight.device for t in tensors)
+        and _shape_obstacle(input, weight, bias) is None
+    )
+
+
 def _linear_operands(func: Func, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
     """The input, weight and bias of the `F.linear` that does the same; else three Nones."""
     if func is F.linear and "out" not in kwargs:
@@ -142,7 +179,7 @@ def _linear_operands(func: Func, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
     form = _PRODUCTS.get(func)
     if form is not None and len(args) == form.operands and not kwargs:
         *bias, input, matrix = args
-        dense = internals.are_plain_on_cpu([matrix], ANY_REAL) and matrix.ndim == 2
+        dense = internals.has_own_memory(matrix) and matrix.ndim == 2
         if dense and (form.takes_batches or input.ndim == 2):
             return input, matrix.t(), bias[0] if bias else None
     return None, None, None

@@ -11,12 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import internals
+from halfstep import devices, internals
 from halfstep.changes import Changes
 from halfstep.internals import fsdp
-from halfstep.tensors import HALF, at_least_fp32
+from halfstep.kernels.pages import in_huge_pages
+from halfstep.tensors import CASTABLE, HALF, at_least_fp32
 from halfstep.weights import fp32_sums
 from halfstep.weights.state import ParameterState
+
+# A 16-bit gradient is widened before backward if it has this many elements, and this share of all.
+_LEAST_EARLY, _SHARE_EARLY = 1 << 18, 1 / 16
 
 
 def is_watched(tensor: Tensor) -> bool:
@@ -25,7 +29,7 @@ def is_watched(tensor: Tensor) -> bool:
 
 
 def inverse_of(scale: Tensor) -> Tensor:
-    return scale.double().reciprocal().to(torch.promote_types(scale.dtype, torch.float32))
+    return scale.to(torch.promote_types(scale.dtype, torch.float32)).reciprocal()
 
 
 def times(tensor: Tensor, factor: Tensor, *, reuse: bool = False) -> Tensor:
@@ -64,6 +68,8 @@ class Gradients:
         stray: Those that a backward outside any run has reached.
         expected: During our own backward, the ids of those whose next gradient is their first and
             so needs no decision. This spares nearly every call of a hook its work.
+        direct: During our own backward, the ids of those that an operation has added to by itself,
+            and whether that sum is still a single term.
         added: Whether the latest backward may have added to a gradient that was there.
         were_scaled: Whether its loss was scaled.
     """
@@ -72,7 +78,9 @@ class Gradients:
         self.watched: dict[Tensor, ParameterState] = {}
         self.stray: set[Tensor] = set()
         self.expected: set[int] = set()
+        self.direct: dict[int, bool] = {}
         self.added = self.were_scaled = False
+        self._streams: dict[torch.device, Any] = {}  # on which our own backward was called
         self._pinned: Container[Tensor] = ()
 
     def watch(self, state: ParameterState, name: str, changes: Changes) -> None:
@@ -100,23 +108,32 @@ class Gradients:
         """`relays`: leaves that only pass gradients on. None: the graph has no 16-bit tensors."""
         with ExitStack() as stack:
             self.expected, self.were_scaled = set(), scale is not None
+            narrow, self._streams = [], {}
             for tensor, state in self.watched.items():
-                if tensor.grad is None:
+                if (grad := tensor.grad) is None:
                     self.expected.add(id(tensor))
                     if state.widened:
                         state.narrow_gradient()
+                elif grad.dtype in HALF:
+                    narrow.append(tensor)
+                if not tensor.is_cpu and tensor.device not in self._streams:
+                    self._streams[tensor.device] = _stream_on(tensor.device)
+            grad = None
             stack.callback(self.expected.clear)
+            stack.callback(self.direct.clear)
             loss = loss if scale is None else times(loss, scale)
             if relays is not None or scale is not None:
-                self._hook_graph(loss, scale, stack, set(), relays or frozenset())
+                nodes = self._hook_graph(loss, scale, stack, set(), relays or frozenset())
+                self._widen_largest(narrow, nodes)
+                del nodes
             stack.enter_context(internals.owning_backward(self))
             stack.enter_context(policy)
             loss.backward(*arguments)
 
     def _hook_graph(
         self, outputs: Any, scale: Any, hooks: ExitStack, done: set[Any], relays: frozenset[Tensor]
-    ) -> None:
-        """`done`: the nodes that already unscale."""
+    ) -> list[Any]:
+        """Returns its nodes. `done`: those that already unscale."""
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         roots = [t.grad_fn for t in outputs if isinstance(t, Tensor) and t.grad_fn is not None]
         nodes, edges = fp32_sums.reachable(dict.fromkeys(roots))
@@ -138,11 +155,86 @@ class Gradients:
                 if leaf not in self.watched and leaf not in relays and node not in done:
                     done.add(node)
                     hooks.enter_context(node.register_prehook(partial(_unscaled, scale)))
+        return nodes
+
+    def _widen_largest(self, narrow: list[Tensor], nodes: list[Any]) -> None:
+        """Widening needs both forms at once, which is no new peak while most sums are narrow."""
+        least = max(_LEAST_EARLY, _SHARE_EARLY * sum(map(Tensor.numel, narrow)))
+        if large := {tensor for tensor in narrow if tensor.numel() >= least}:
+            reached = [node.variable for node in nodes if type(node) is internals.AccumulateGrad]
+            for tensor in sorted(large.intersection(reached), key=Tensor.numel, reverse=True):
+                self.widen(tensor)
 
     def widen(self, tensor: Tensor) -> bool:
         """Returns whether its gradient now adds up in fp32."""
         state = self.watched.get(tensor)
-        return state is not None and tensor not in self._pinned and state.widen_gradient()
+        if state is None or tensor in self._pinned or tensor.dtype not in HALF:
+            return False
+        grad = tensor.grad
+        if grad is not None and grad.dtype in HALF:  # first, so that a failure here loses nothing
+            plain = internals.has_own_memory(grad) and not grad.requires_grad
+            grad = _blank_like(grad, torch.float32).copy_(grad) if plain else grad.float()
+            tensor.grad = None
+            state.widen_gradient()
+            tensor.grad = grad
+        return state.widen_gradient()
+
+    def is_open(self, tensor: Tensor) -> bool:
+        """Whether an operation may now add to `.grad` by itself, as `ops.sums` describes."""
+        if tensor not in self.watched or not (tensor.requires_grad and _is_dense_matrix(tensor)):
+            return False
+        hooks = internals.gradient_hook_table(tensor).values()
+        if internals.accumulation_hook_table(tensor) or any(type(h) is not _Watch for h in hooks):
+            return False
+        if not tensor.is_cpu and _stream_on(tensor.device) != self._streams.get(tensor.device):
+            return False  # autograd orders the terms of several streams, and we would not
+        grad = tensor.grad
+        if grad is None:
+            return tensor.dtype in CASTABLE and tensor.grad_dtype in (tensor.dtype, torch.float32)
+        fits = (grad.shape, grad.device) == (tensor.shape, tensor.device)
+        usable = grad.dtype in (tensor.dtype, torch.float32) and not grad.requires_grad
+        return fits and usable and _is_dense_matrix(grad)
+
+    def sum_in_fp32(self, tensor: Tensor, start: bool) -> Tensor | None:
+        """Unless `start`, None while this term may add up in 16 bits."""
+        dtype = tensor.grad_dtype if tensor.grad is None else tensor.grad.dtype
+        if dtype in HALF and not ((start or not self._may_round(tensor)) and self.widen(tensor)):
+            return None
+        return self._open(tensor)
+
+    def sum_in_16_bits(self, tensor: Tensor) -> Tensor | None:
+        return self._open(tensor) if self._may_round(tensor) else None
+
+    def begin_sum(self, tensor: Tensor, term: Tensor) -> bool:
+        """Returns whether `term` has become the gradient."""
+        fits = (term.shape, term.stride()) == (tensor.shape, tensor.stride())
+        if tensor.grad is not None or not fits or term.dtype is not tensor.grad_dtype:
+            return False
+        self._note_term(tensor)
+        tensor.grad = term.detach()
+        return True
+
+    def _may_round(self, tensor: Tensor) -> bool:
+        """Two terms of one pass add up in 16 bits, as in `fp32_sums`."""
+        return tensor.grad is None or self.direct.get(id(tensor), False)
+
+    def _open(self, tensor: Tensor) -> Tensor | None:
+        self._note_term(tensor)
+        if tensor.grad is None:
+            tensor.grad = _blank_like(tensor, tensor.grad_dtype).zero_()
+        return tensor.grad
+
+    def _note_term(self, tensor: Tensor) -> None:
+        self.added |= not self._may_round(tensor)
+        self.expected.discard(id(tensor))
+        self.direct[id(tensor)] = tensor.grad is None
+
+    def close_direct(self, tensor: Tensor) -> bool:
+        """As autograd reaches a sum that operations added to. Returns whether it is one term."""
+        stream = self._streams.get(tensor.device)
+        if stream is not None and (current := _stream_on(tensor.device)) != stream:
+            current.wait_stream(stream)  # no gradient has come this way, so autograd did not wait
+        return self.direct.pop(id(tensor))
 
     @contextmanager
     def kept_narrow(self, tensors: set[Tensor]) -> Iterator[None]:
@@ -199,10 +291,13 @@ class _Watch:
     def __init__(self, gradients: Gradients, tensor: Tensor) -> None:
         self._gradients, self._tensor = gradients, tensor
 
-    def __call__(self, grad: Tensor) -> None:
+    def __call__(self, grad: Tensor | None) -> None:
         gradients, tensor = self._gradients, self._tensor
         if id(tensor) in gradients.expected:
             gradients.expected.remove(id(tensor))
+            return
+        is_direct = id(tensor) in gradients.direct and internals.backward_owner() is gradients
+        if is_direct and (gradients.close_direct(tensor) or grad is None):
             return
         gradients.added = True
         with internals.disable_function_modes():
@@ -214,6 +309,22 @@ class _Watch:
                     node.metadata[gradients] = node.register_prehook(admit)  # type: ignore[index]
             if tensor.grad is not None and tensor.grad.dtype in HALF:
                 gradients.widen(tensor)
+
+
+def _is_dense_matrix(tensor: Tensor) -> bool:
+    if not (internals.has_own_memory(tensor) and tensor.ndim == 2):
+        return False
+    return tensor.stride() in ((tensor.shape[1], 1), (1, tensor.shape[0]))
+
+
+def _blank_like(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    blank = torch.empty_like(tensor, dtype=dtype)
+    return in_huge_pages(blank) if blank.is_cpu else blank
+
+
+def _stream_on(device: torch.device) -> Any:
+    has_streams = device.type == devices.kinds()[-1]
+    return torch.accelerator.current_stream(device) if has_streams else None
 
 
 def _unscaled(scale: Tensor, grads: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -27,7 +27,7 @@ from halfstep.kernels.pages import in_huge_pages
 _ROWS = 3 * LANES // 4  # of a tile: its sums then fill three quarters of the registers
 _DEPTH, _MOST_ROWS, _MOST_COLUMNS = 256, 384, 512  # of a block
 _WORK_FOR_A_THREAD = 1 << 19  # multiplications; fewer do not repay waking it
-_FIELDS = 15  # the arguments of one product
+_FIELDS = 16  # the arguments of one product
 _ROLE = "an operand of a linear layer"
 
 _Layout = tuple[torch.Size, tuple[int, ...]]
@@ -43,6 +43,7 @@ class _Product(NamedTuple):
     bias: int  # contiguous, or None there
     left: tuple[int, int, int]  # with its strides; None there stands for the number 1
     right: tuple[int, int, int]
+    pitch: int = 0  # if not 0, `out` is an fp32 sum to add to, whose rows are this far apart
 
 
 class _Operand(NamedTuple):
@@ -97,7 +98,7 @@ def _products(kind: int, *given: Value) -> None:
     for number in worker.jobs():
         for _ in repeat(number + 1, lambda: worker.arguments[passed.value + 1]):
             passed.value += _FIELDS  # all that product's jobs are taken
-        first, _, block_rows, block_columns, rows, columns, depth, out, bias, *rest = (
+        first, _, block_rows, block_columns, rows, columns, depth, out, bias, *rest, pitch = (
             worker.arguments[passed.value + i] for i in range(_FIELDS)
         )
         start = where(addresses[rest[0]] == 0, one.raw.address, addresses[rest[0]])
@@ -119,12 +120,16 @@ def _products(kind: int, *given: Value) -> None:
                         rows=_ROWS, depth=deep, add=k > 0,
                     )  # fmt: skip
         for i in loop(0, height):
+            earlier = Array(addresses[out], F32) + ((row + i) * pitch + column)
             for j, lanes in sweep(0, width, COLUMNS):
                 place = (j - j % COLUMNS) * block_rows + i * COLUMNS + j % COLUMNS
                 total = Variable(sums[place, lanes])
                 with when(biases.raw.address != 0):
                     total.value += biases[column + j, lanes]
-                results[(row + i) * columns + column + j] = total.value
+                with when(pitch == 0):
+                    results[(row + i) * columns + column + j] = total.value
+                with when(pitch != 0):
+                    earlier[j] = earlier[j, lanes] + total.value
 
 
 def _blocks(rows: int, columns: int, threads: int) -> tuple[int, int, int]:
@@ -151,6 +156,7 @@ def _plan(dtype: torch.dtype, products: list[_Product], threads: int) -> Plan:
     for product in products:
         height, width, count = _blocks(product.rows, product.columns, threads)
         arguments += jobs, jobs + count, height, width, *product[:5], *product.left, *product.right
+        arguments.append(product.pitch)
         most_rows, most_columns = max(most_rows, height), max(most_columns, width)
         jobs += count
     scratch = (most_rows + most_columns) * _DEPTH + most_rows * most_columns
@@ -228,6 +234,34 @@ def _plan_backward(
     if biased:
         add((columns,), (1, columns, rows), (none, 0, 0), slopes)
     return results, _plan(dtype, products, threads)
+
+
+def add(total: Tensor, d_out: Tensor, input: Tensor) -> None:
+    """As `kernels.linear.add`. Each row of `total` is contiguous."""
+    bounds.check_incoming(d_out, _ROLE)
+    bounds.check_storages((input,), _ROLE)
+    bounds.check_incoming(total, "a gradient")
+    if total.dtype is not torch.float32 or input.dtype is not d_out.dtype:
+        raise TypeError(
+            f"Cannot add a product of {d_out.dtype} and {input.dtype} to {total.dtype}."
+        )
+    d_out, input = _flattenable(d_out), _flattenable(input)
+    layouts = map(_layout, (total, d_out, input))
+    _plan_add(d_out.dtype, *layouts, torch.get_num_threads()).run(None, total, d_out, input)
+    torch.autograd.graph.increment_version(total)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_add(
+    dtype: torch.dtype, total: _Layout, d_out: _Layout, input: _Layout, threads: int
+) -> Plan:
+    (columns, depth), (pitch, step) = total
+    if (step != 1 and depth > 1) or (pitch < depth and columns > 1):
+        raise ValueError(f"The rows of a gradient sum must be contiguous, not strided by {step}.")
+    rows = math.prod(d_out[0][:-1])
+    slopes, features = _strides(d_out, rows, columns)[::-1], _strides(input, rows, depth)[::-1]
+    product = _Product(columns, depth, rows, 1, 0, (2, *slopes), (3, *features), max(pitch, 1))
+    return _plan(dtype, [product], threads)
 
 
 def _flattenable(tensor: Tensor) -> Tensor:

@@ -1,0 +1,37 @@
+"""What adding straight into `.grad` assumes of autograd."""
+
+import torch
+
+from halfstep.internals import nodes
+
+
+def test_a_leafs_node_will_run_only_in_a_backward_that_adds_to_its_grad():
+    weight, other = (torch.ones((), requires_grad=True) for _ in range(2))
+    node, answers = torch.autograd.graph.get_gradient_edge(weight).node, []
+    loss = weight * other
+    loss.register_hook(lambda _: answers.append(nodes.will_accumulate(node)))
+    for inputs in (None, [weight], [other]):
+        loss.backward(inputs=inputs, retain_graph=True)
+    for inputs in ([weight], [other]):
+        torch.autograd.grad(loss, inputs, retain_graph=True)
+    assert answers == [True, True, False, False, False]
+
+
+class _Silent(torch.autograd.Function):
+    """Returns no gradient."""
+
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: None)
+
+
+def test_a_nodes_hooks_share_one_table_and_run_without_a_gradient():
+    weight, calls = torch.ones((), requires_grad=True), []
+    loss = _Silent.apply(weight)
+    for node in (loss.grad_fn, loss.grad_fn.next_functions[0][0]):
+        for register in (node.register_prehook, node.register_hook):
+            assert nodes.hooks_of(register) == []
+            register(hook := lambda *_: calls.append("node"))
+            assert nodes.hooks_of(register) == [hook]
+    weight.register_hook(calls.append)
+    loss.backward()
+    assert calls == ["node", "node", None, "node", "node"] and weight.grad is None
