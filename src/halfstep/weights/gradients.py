@@ -37,7 +37,9 @@ def times(tensor: Tensor, factor: Tensor, *, reuse: bool = False) -> Tensor:
 
     With `reuse` the result may be written over the tensor.
     """
-    wide, factor = at_least_fp32(tensor), factor.to(tensor.device)
+    wide = at_least_fp32(tensor)
+    if factor.ndim or not factor.is_cpu:  # torch takes a CPU scalar as it is; a copy would wait
+        factor = factor.to(tensor.device)
     recorded = wide.requires_grad and torch.is_grad_enabled()
     if (reuse or wide is not tensor) and wide.layout is torch.strided and not recorded:
         return wide.mul_(factor)
