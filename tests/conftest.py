@@ -1,12 +1,16 @@
 import os
 import random
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
+import simulated
 import torch
 from hypothesis import HealthCheck, settings
 from support import NARROW, PRECISIONS
+
+TESTS = Path(__file__).parent
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported
@@ -36,6 +40,13 @@ def pytest_collection_modifyitems(config, items):
         chosen = list(map(random.Random(config.getoption("seed")).choice, cases.values()))
         config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
         items[:] = chosen
+    children = [item for item in items if item.path == TESTS / "simulated/test_suites.py"]
+    if children and not (torch.cuda.is_available() or simulated.obstacle()):
+        theirs = [item for item in items if item.path.is_relative_to(TESTS / "gpu")]
+        config.hook.pytest_deselected(items=theirs)
+        # They take longest, so they start first.
+        moved = {*children, *theirs}
+        items[:] = children + [item for item in items if item not in moved]
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,6 @@
 """The same promises on a GPU."""
 
-import pytest
+import simulated
 import torch
 from support import (
     assert_learns_like_fp32,
@@ -12,8 +12,6 @@ from support import (
     train,
 )
 from torch import nn
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def start(precision, **options):
@@ -41,11 +39,8 @@ def test_a_fused_step_does_not_wait_for_the_device(precision):
     run, model = start(precision)
     train(run, model, range(2))
     run.backward(loss_of(model))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with simulated.never_waiting():
         step = run.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert step.applied
 
 
