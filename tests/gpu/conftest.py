@@ -24,3 +24,7 @@ def _idle_devices():
     for device in range(torch.cuda.device_count()):
         torch.cuda.synchronize(device)
     torch.cuda.set_device(0)
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()

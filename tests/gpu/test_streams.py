@@ -1,11 +1,13 @@
 """On the simulated device, each missing piece of synchronization gives a wrong value."""
 
 import copy
+import gc
+import warnings
 
 import pytest
 import simulated
 import torch
-from support import assert_same, gradients
+from support import gradients
 from torch import nn
 
 import halfstep
@@ -126,24 +128,24 @@ def test_the_link_needs_all_its_synchronization_and_no_more(omitted, monkeypatch
 @pytest.mark.parametrize("device", ["cuda:0", pytest.param("cuda:1", marks=pytest.mark.two_gpus)])
 @omitting("wait_stream", "wait_event")
 def test_offloading_changes_no_gradient(omitted, device, monkeypatch):
-    blocks = [nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 64)) for _ in range(4)]
-    model, x = nn.Sequential(*blocks).to(device), torch.randn(256, 64, device=device)
-    plain = copy.deepcopy(model)
-    for block in blocks:
-        halfstep.recompute(block, offload=True)
-    leave_out(omitted, monkeypatch)
-
-    def train():
+    def is_exact():
+        blocks = [nn.Sequential(nn.Linear(64, 96), nn.GELU(), nn.Linear(96, 64)) for _ in range(4)]
+        model, x = nn.Sequential(*blocks).to(device), torch.randn(256, 64, device=device)
+        plain = copy.deepcopy(model)
+        for block in blocks:
+            halfstep.recompute(block, offload=True)
         for each in (model, plain):
-            for _ in range(3):
+            for _ in range(1 if omitted else 3):
                 each(x).square().sum().backward()
-        assert_same(gradients(model), gradients(plain))
+        return all(map(torch.equal, gradients(model).values(), gradients(plain).values()))
 
-    if omitted is None:
-        train()
-    else:
-        with pytest.raises((AssertionError, RuntimeError), match=r"not equal|other values"):
-            train()
+    leave_out(omitted, monkeypatch)
+    with warnings.catch_warnings(action="ignore" if omitted else "error"):
+        try:
+            assert is_exact() == (omitted is None)
+        except RuntimeError as error:  # halfstep's own check of a replay may notice first
+            assert omitted and "other values" in str(error)
+        gc.collect()  # or it warns of that, when the model is freed
 
 
 @pytest.mark.parametrize("device", ["cuda:0", pytest.param("cuda:1", marks=pytest.mark.two_gpus)])
