@@ -19,22 +19,27 @@ def synchronize(device: torch.device) -> None:
 
 
 class Reading:
-    """The value of a scalar tensor as it is now. From CUDA it arrives later."""
+    """The value of a tensor as it is now. From CUDA it arrives later."""
 
     def __init__(self, value: Tensor) -> None:
         self._value, self._copied = value, None
         if value.is_cuda:
-            self._value = torch.empty((), dtype=value.dtype, device="cpu", pin_memory=True)
+            self._value = torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True)
             self._value.copy_(value, non_blocking=True)
             self._copied = torch.cuda.current_stream(value.device).record_event()
 
-    def result(self) -> int | None:
-        return int(self._value) if self._copied is None or self._copied.query() else None
+    def has_arrived(self) -> bool:
+        return self._copied is None or self._copied.query()
 
-    def wait(self) -> int:
+    def result(self) -> int | None:
+        """That of a scalar, if it has arrived."""
+        return int(self._value) if self.has_arrived() else None
+
+    def tensor(self) -> Tensor:
+        """On the host. If it has not arrived, this waits for it, but not for later work."""
         if self._copied is not None and not self._copied.query():
             self._copied.synchronize()
-        return int(self._value)
+        return self._value.cpu()
 
 
 class Link(Protocol):

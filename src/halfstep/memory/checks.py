@@ -168,7 +168,7 @@ def _first_error(unread: list[_Comparison], wait: bool) -> RuntimeError | None:
         if devices.is_capturing(unread[0].matched.device):
             break
         with storages.unobserved():
-            matched = unread[0].reading.wait() if wait else unread[0].reading.result()
+            matched = int(unread[0].reading.tensor()) if wait else unread[0].reading.result()
         if not matched:
             return None if matched is None else unread[0].error()
         del unread[0]
