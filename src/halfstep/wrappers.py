@@ -70,6 +70,7 @@ class Wrapper:
     """Takes the place of one method of one module, and calls it through its layers."""
 
     def __init__(self, module: nn.Module, name: str, *layers: Layer) -> None:
+        internals.check_module_methods()
         self.module, self.name = module, name
         self.method: Callable[..., Any] = getattr(module, name)
         self.shadowed = vars(module).get(name)  # somebody's own instance attribute

@@ -339,6 +339,7 @@ def test_deactivating_leaves_torch_exactly_as_it_was(arithmetic):
     assert captured(ones(), ones()).dtype is FLOAT
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript_escapes_the_casts():
     amp.init()

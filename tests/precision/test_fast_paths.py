@@ -247,6 +247,8 @@ def test_a_large_tables_padding_does_not_depend_on_the_first_batch(look_up, way)
     with_sgd(model, "bf16")
     call, first = model, torch.tensor([[5, 7, 9]])
     if way == "traced":
+        if not hasattr(torch.jit, "trace"):
+            pytest.skip("this torch has no TorchScript")
         call = torch.jit.trace(lambda ids, _: model(ids), (first, model.table), check_trace=False)
         call = functools.partial(lambda traced, ids: traced(ids, model.table), call)
     elif way == "compiled":

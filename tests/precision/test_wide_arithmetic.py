@@ -279,7 +279,9 @@ def test_transforms_and_traces_of_a_linear_layer(stored, by_kernel):
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(run(forward_ad.make_dual(x, torch.eye(6)[2]))).tangent
     assert torch.equal(tangent, weight[:, 2])
-    assert torch.equal(torch.jit.trace(run, x, check_trace=False)(torch.eye(6)[1]), weight[:, 1])
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has dropped it
+        traced = torch.jit.trace(run, x, check_trace=False)
+        assert torch.equal(traced(torch.eye(6)[1]), weight[:, 1])
 
 
 def test_torch_counts_the_same_flops_on_our_kernel(stored, by_kernel):

@@ -7,7 +7,9 @@ Each name has a test in tests/internals/ that states what it assumes.
 from halfstep.internals.checkpoints import (
     COMPILED_CHECKPOINT,
     ReentrantCheckpoint,
+    check_checkpoints_show,
     checkpoint_replays,
+    hooking_saved_tensors,
     may_be_in_checkpoint,
 )
 from halfstep.internals.graphs import (
@@ -44,9 +46,13 @@ from halfstep.internals.modules import (
     CALL_METHOD,
     CONVERT_METHOD,
     LOAD_METHOD,
+    RECURRENT_FUNCTIONS,
     REPLICATE_METHOD,
     SAVE_METHOD,
+    BatchNorm,
     NormBase,
+    SyncableBatchNorm,
+    check_module_methods,
     has_backward_hooks,
     has_forward_hooks,
     is_called_by_parametrization,
@@ -62,6 +68,7 @@ from halfstep.internals.storages import (
     assert_later,
     has_own_memory,
     inner_tensors,
+    is_view,
     mark_unwritten,
     sparse_values,
     storage_id,
@@ -79,5 +86,6 @@ from halfstep.internals.tracing import (
     needs_stock_operations,
     never_compiled,
     outside_vmap,
+    script_builtins,
     uncompiled,
 )

@@ -1,22 +1,30 @@
-"""Finding the stock checkpoints around a call."""
+"""The private calls into `torch.utils.checkpoint`."""
 
+import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils import checkpoint
+
+from halfstep.internals.assumptions import assumption, trial_leaf
 
 _C: Any = torch._C
 COMPILED_CHECKPOINT = "tag_activation_checkpoint"  # the name under which it meets a function mode
 # The node of a reentrant checkpoint, which calls its `run_function` and starts a backward of that.
 ReentrantCheckpoint: Any = checkpoint.CheckpointFunction._backward_cls
+
+_GLOBALS = vars(checkpoint)
 _REENTRANT_CODE = checkpoint.CheckpointFunction.forward.__code__
 # From torch 2.14 on, `checkpoint` and its form as a decorator share one body.
-_BODY = inspect.unwrap(getattr(checkpoint, "_checkpoint_impl", checkpoint.checkpoint))
+_BODY = inspect.unwrap(_GLOBALS.get("_checkpoint_impl", checkpoint.checkpoint))
 _NON_REENTRANT_CODE = _BODY.__code__
+_Hooks = _GLOBALS.get("_checkpoint_internal_hook", torch.autograd.graph.saved_tensors_hooks)
 
 
 def may_be_in_checkpoint() -> bool:
@@ -27,6 +35,16 @@ def may_be_in_checkpoint() -> bool:
     )
 
 
+@assumption("a function mode can tell that it runs in a checkpoint, eager or compiled")
+def check_checkpoints_show() -> bool:
+    """For a mode to call when it is made. It leaves out `checkpoint`, which loads the compiler."""
+    signs = []
+    checkpoint.CheckpointFunction.apply(
+        lambda x: signs.append(may_be_in_checkpoint()) or x.exp(), False, trial_leaf()
+    )
+    return signs == [True] and hasattr(torch.ops.higher_order, COMPILED_CHECKPOINT)
+
+
 def checkpoint_replays() -> Iterator[tuple[Any, str]]:
     """Where each stock checkpoint around the caller keeps what it will replay, innermost first.
 
@@ -34,10 +52,43 @@ def checkpoint_replays() -> Iterator[tuple[Any, str]]:
     """
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code is _REENTRANT_CODE:
-            yield frame.f_locals["ctx"], "run_function"
-        elif frame.f_code is _NON_REENTRANT_CODE:
-            steps = getattr(frame.f_locals.get("gen"), "gi_frame", None)
-            if steps is not None and "new_frame" in steps.f_locals:
-                yield steps.f_locals["new_frame"], "recompute_fn"
+        if frame.f_globals is _GLOBALS:
+            _check_replays()
+            if frame.f_code is _REENTRANT_CODE:
+                yield frame.f_locals["ctx"], "run_function"
+            elif frame.f_code is _NON_REENTRANT_CODE:
+                steps = getattr(frame.f_locals.get("gen"), "gi_frame", None)
+                if steps is not None and "new_frame" in steps.f_locals:
+                    yield steps.f_locals["new_frame"], "recompute_fn"
         frame = frame.f_back
+
+
+@assumption("the frames of a checkpoint lead to the function that it will replay")
+def _check_replays() -> bool:
+    replayed = []
+
+    def replay(original: Callable[..., Any], *args: Any) -> Any:
+        replayed.append(original)
+        return original(*args)
+
+    def body(x: Tensor) -> Tensor:
+        for holder, name in checkpoint_replays():
+            setattr(holder, name, functools.partial(replay, getattr(holder, name)))
+        return x.exp()
+
+    for reentrant in (True, False):
+        options: Any = {"use_reentrant": reentrant, "preserve_rng_state": False}
+        checkpoint.checkpoint(body, trial_leaf(), **options).sum().backward()
+    return len(replayed) == 2
+
+
+def hooking_saved_tensors(
+    pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]
+) -> AbstractContextManager[None]:
+    """`saved_tensors_hooks` that a selective checkpoint does not take for the user's.
+
+    Under those, torch 2.14 warns and 2.16 raises, unless told whether to pack its cache with them.
+    """
+    ours: Any = functools.partial(pack)
+    ours._checkpoint_internal = True
+    return _Hooks(ours, unpack)

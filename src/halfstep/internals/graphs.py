@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.internals.assumptions import assumption, trial_leaf
+
 _C: Any = torch._C
 AccumulateGrad: Any = _C._functions.AccumulateGrad
 
@@ -39,6 +41,7 @@ def gradient_dtype(node: Any, slot: int) -> torch.dtype:
 
 def saved_by(node: Any) -> Iterator[Any]:
     """What a backward node holds, as it holds it: no unpack hook is run."""
+    _check_saved()
     for name in dir(node):
         if name.startswith("_raw_saved_"):
             try:
@@ -47,6 +50,15 @@ def saved_by(node: Any) -> Iterator[Any]:
                 continue
             for saved in found if isinstance(found, tuple) else (found,):
                 yield getattr(saved, "data", None)
+
+
+@assumption("a backward node shows what it holds as `_raw_saved_*.data`")
+def _check_saved() -> bool:
+    leaf = trial_leaf()
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: "packed", lambda _: leaf):
+        hooked = leaf.sin()
+    (plain,) = saved_by(leaf.sin().grad_fn)
+    return plain.data_ptr() == leaf.data_ptr() and list(saved_by(hooked.grad_fn)) == ["packed"]
 
 
 def can_hook_saved_tensors() -> bool:
@@ -60,11 +72,32 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
 
 def gradient_hook_table(tensor: Tensor) -> dict[int, Any]:
     """The live one, which autograd reads at each call."""
+    _check_hooks_are_listed()
     return tensor._backward_hooks or {}
 
 
+@assumption("a tensor lists its hooks in `_backward_hooks`")
+def _check_hooks_are_listed() -> bool:
+    """No backward: this runs in `prepare`, and a process cannot fork after one on a GPU."""
+    leaf = trial_leaf()
+    leaf.register_hook(torch.neg)
+    return list(gradient_hook_table(leaf).values()) == [torch.neg]
+
+
 def accumulation_hook_table(tensor: Tensor) -> dict[int, Any]:
+    _check_tables_are_live()
     return tensor._post_accumulate_grad_hooks or {}
+
+
+@assumption("autograd reads a tensor's tables of hooks at each call")
+def _check_tables_are_live() -> bool:
+    leaf, called = trial_leaf(), list[Tensor]()
+    leaf.register_hook(lambda _: None)
+    leaf.register_post_accumulate_grad_hook(lambda _: None)
+    for table in (gradient_hook_table(leaf), accumulation_hook_table(leaf)):
+        table.update(dict.fromkeys(table, called.append))
+    leaf.sum().backward()
+    return len(called) == 2
 
 
 def untransformed_apply(function: Any) -> Callable[..., Any]:

@@ -9,6 +9,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from halfstep.internals.assumptions import broken
+
 _C: Any = torch._C
 disable_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
 disable_dispatch_modes: Callable[[], AbstractContextManager[None]] = _C._DisableTorchDispatch
@@ -38,6 +40,8 @@ def see_through(function: Any) -> Callable[..., Any]:
     The original hands itself to the mode, which is then off for all that the body calls.
     `torch.overrides.redispatch_function` can replace this once the oldest torch we serve has it.
     """
+    if "has_torch_function" not in function.__code__.co_names:
+        raise broken(f"{function.__name__} itself asks has_torch_function")
     names = {**function.__globals__, "has_torch_function": lambda _: False}
     copy = types.FunctionType(
         function.__code__, names, function.__name__, function.__defaults__, function.__closure__

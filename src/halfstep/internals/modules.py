@@ -4,7 +4,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from halfstep.internals.assumptions import assumption, trial_leaf
 
 # Module methods that an instance attribute can replace.
 LOAD_METHOD = "_load_from_state_dict"
@@ -15,6 +18,36 @@ REPLICATE_METHOD = "_replicate_for_data_parallel"
 ASKED_BY_ORTHOGONAL = "is_complex"  # the method of a weight that `orthogonal()` calls first
 ASSIGN_FLAG = "assign_to_params_buffers"
 NormBase = nn.modules.batchnorm._NormBase
+BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of all, synchronised or not
+RECURRENT_FUNCTIONS = torch._VF  # where the RNN modules and cells look theirs up
+
+
+class SyncableBatchNorm(BatchNorm):
+    """What `nn.SyncBatchNorm.forward` asks of its module, apart from a `process_group`."""
+
+    _check_input_dim = nn.SyncBatchNorm._check_input_dim
+    _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
+
+
+@assumption("a module is called, saved, loaded and converted through the methods that we wrap")
+def check_module_methods() -> bool:
+    """For whoever replaces one of them on an instance."""
+    child, parent, called = nn.Module(), nn.Module(), list[str]()
+    child._parameters["weight"] = weight = nn.Parameter(trial_leaf())
+    parent.child = child
+    load = getattr(child, LOAD_METHOD)
+    vars(child)[LOAD_METHOD] = lambda given, prefix, metadata, *rest: load(
+        given, prefix, {**metadata, ASSIGN_FLAG: False}, *rest
+    )
+    parent.load_state_dict({"child.weight": weight.detach()}, assign=True)
+    names = [CALL_METHOD, SAVE_METHOD, CONVERT_METHOD]
+    for name in names:
+        vars(child)[name] = lambda *_, name=name: called.append(name)
+    child()
+    parent.state_dict()
+    parent.double()
+    replicates = REPLICATE_METHOD in nn.parallel.replicate.__code__.co_names  # it needs devices
+    return child.weight is weight and called == names and replicates
 
 
 def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:

@@ -1,14 +1,37 @@
 """The private calls into optimizers and schedulers."""
 
+import functools
 import gc
+import inspect
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.amp import GradScaler
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim import optimizer as optimizer_module
 
+from halfstep.internals.assumptions import broken
+
 T = TypeVar("T")
+
+# The arguments that the update rules follow, or that choose only how torch computes the same.
+_COMMON = "params lr weight_decay maximize foreach differentiable fused "
+_ADAM = _COMMON + "betas eps amsgrad capturable decoupled_weight_decay"
+_KNOWN = {Adam: _ADAM, AdamW: _ADAM, SGD: _COMMON + "momentum dampening nesterov"}
+
+
+@functools.cache
+def new_settings(kind: type) -> dict[str, object]:
+    """The defaults of the arguments that torch has added to its class since we wrote its rule."""
+    arguments = inspect.signature(kind).parameters.values() if kind in _KNOWN else ()
+    return {a.name: a.default for a in arguments if a.name not in _KNOWN[kind].split()}
+
+
+def refuse_new_settings(optimizer: Optimizer) -> None:
+    """The fused update would ignore them. Left at its default, one changes nothing."""
+    for name, default in new_settings(type(optimizer)).items():
+        if any(group.get(name, default) != default for group in optimizer.param_groups):
+            raise broken(f"{type(optimizer).__name__} has no {name}, or it is left at {default!r}")
 
 
 def is_step_watched(optimizer: Optimizer, ours: int) -> bool:
@@ -40,6 +63,11 @@ def takes_hooks(optimizer: Optimizer) -> bool:
 def mark_stepped(optimizer: Optimizer) -> None:
     """Tell torch's schedulers that the update came first, or they warn about the order."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def keep_from_schedulers(step: Any) -> None:
+    """Have them leave unwrapped a bound `step` that calls `mark_stepped` itself."""
+    step.__func__._wrapped_by_lr_sched = True
 
 
 def alive(kind: type[T]) -> list[T]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from halfstep.internals.assumptions import assumption, trial_leaf
+
 _C: Any = torch._C
 _BACKWARD_OWNER = "halfstep.backward_owner"
 
@@ -20,6 +22,7 @@ def scoped_value(key: str) -> object:
 @contextmanager
 def scoping(key: str, value: object) -> Iterator[None]:
     """Like a context variable, but it reaches the threads on which devices run backward."""
+    _check_scopes()
     outer = scoped_value(key)
     _stash(key, value)
     try:
@@ -29,6 +32,18 @@ def scoping(key: str, value: object) -> Iterator[None]:
             _C._remove_obj_from_tls(key)
         else:
             _stash(key, outer)
+
+
+@assumption("backward sets up the objects that were stashed in the thread that started it")
+def _check_scopes() -> bool:
+    key, leaf, seen = "halfstep.probe", trial_leaf(), []
+    loss = leaf.sum()
+    # The next node sees the value again only if the engine restores it, as on a device's thread.
+    loss.register_hook(lambda _: _stash(key, "lost"))
+    leaf.register_hook(lambda _: seen.append(scoped_value(key)))
+    with scoping(key, "carried"):
+        loss.backward()
+    return seen == ["carried"] and scoped_value(key) is None
 
 
 def _stash(key: str, value: object) -> None:

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
+from halfstep.internals.assumptions import assumption, trial_leaf
 from halfstep.internals.modes import disable_dispatch_modes
 
 _C: Any = torch._C
@@ -22,6 +24,7 @@ def version(tensor: Tensor) -> int:
 
 def mark_unwritten(tensor: Tensor) -> bool:
     """Make its storage copy-on-write, which any write ends. Nothing is ever copied."""
+    _check_marks()
     try:
         with disable_dispatch_modes():
             torch._lazy_clone(tensor.detach())
@@ -37,6 +40,17 @@ def was_written(tensor: Tensor) -> bool:
     return not marked
 
 
+@assumption("a write ends copy-on-write, a read does not, and the last owner keeps its memory")
+def _check_marks() -> bool:
+    tensor = trial_leaf().detach()
+    address, written = tensor.data_ptr(), []
+    for use in (tensor.sum, tensor.data.zero_):
+        marked = mark_unwritten(tensor)
+        use()
+        written.append(marked and was_written(tensor))
+    return written == [False, True] and tensor.data_ptr() == address
+
+
 def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
@@ -44,6 +58,10 @@ def storage_id(tensor: Tensor) -> int:
 def view_base(tensor: Tensor) -> Tensor:
     base = tensor._base
     return tensor if base is None else base
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
@@ -54,7 +72,7 @@ def sparse_values(tensor: Tensor) -> Tensor:
 def inner_tensors(tensor: Any) -> list[Tensor]:
     """What a wrapper subclass, such as DTensor, stores. A plain tensor has none."""
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
-    return [getattr(tensor, name) for name in names]
+    return [part for name in names if isinstance(part := getattr(tensor, name), Tensor)]
 
 
 def swap_contents(first: Tensor, second: Tensor) -> None:
@@ -63,17 +81,39 @@ def swap_contents(first: Tensor, second: Tensor) -> None:
     Assigning `.data` of another dtype would drop the gradient accumulator, and DDP's hooks with
     it. `torch.utils.swap_tensors` refuses tensors that a graph still refers to.
     """
+    _check_swaps()
     _C._swap_tensor_impl(first, second)
+
+
+@assumption("a tensor's gradient accumulator goes with its contents when they are swapped")
+def _check_swaps() -> bool:
+    first, second = trial_leaf(), trial_leaf()
+    node = get_gradient_edge(first).node
+    swap_contents(first, second)
+    went = get_gradient_edge(second).node is node
+    swap_contents(first, second)
+    return went and get_gradient_edge(first).node is node
 
 
 def unset_grad_dtype(leaf: Tensor) -> None:
     """Have `grad_dtype` follow the dtype again, which only that of a new tensor does."""
+    _check_hooks_move()
     fresh = leaf.detach().requires_grad_(leaf.requires_grad)
     fresh.grad = leaf.grad
     swap_contents(leaf, fresh)
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(leaf, name)) is not None:
             setattr(leaf, name, hooks)  # registers them with the new contents
+
+
+@assumption("assigning a tensor's tables of hooks registers them")
+def _check_hooks_move() -> bool:
+    leaf, called = trial_leaf(), list[Tensor]()
+    leaf.register_hook(called.append)
+    leaf.register_post_accumulate_grad_hook(called.append)
+    unset_grad_dtype(leaf)
+    leaf.sum().backward()
+    return len(called) == 2
 
 
 def has_own_memory(tensor: Tensor) -> bool:

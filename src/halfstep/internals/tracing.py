@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from halfstep.internals.assumptions import broken
+
 _C: Any = torch._C
 _LEGACY_VMAP = _C.DispatchKeySet(_C._dispatch_key_parse("VmapMode"))
 
@@ -30,7 +32,7 @@ def uncompiled() -> AbstractContextManager[object]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+    return module._compiled_call_impl is not None or inside_compiled(module) is not module
 
 
 def has_compiled() -> bool:
@@ -42,7 +44,14 @@ def has_compiled() -> bool:
 def inside_compiled(module: nn.Module) -> nn.Module:
     """What `torch.compile(module)` has wrapped, or else the module itself."""
     inner = module._modules.get("_orig_mod")
+    if inner is None and type(module).__qualname__ == "OptimizedModule":
+        raise broken("a compiled module holds the original as `_orig_mod`")
     return module if inner is None else inner
+
+
+def script_builtins() -> dict[int, str]:
+    """The live table of the operator that TorchScript calls for a function, by its id."""
+    return torch.jit._builtins._get_builtin_table()
 
 
 def is_transforming() -> bool:

@@ -57,6 +57,7 @@ class CastMode(TorchFunctionMode):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
+        internals.check_checkpoints_show()
         self.policy = policy
         self.native = native_dtypes()
         by_name = {name: entry for names, entry in _ROWS for name in names}

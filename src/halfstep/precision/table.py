@@ -56,7 +56,8 @@ FLOAT = _names("""
     cholesky cholesky_ex cholesky_solve cholesky_inverse inv inv_ex inverse pinv pinverse
     det logdet slogdet solve solve_ex solve_triangular triangular_solve lstsq lu lu_factor lu_solve
     qr geqrf orgqr ormqr householder_product svd svdvals eig eigh eigvals eigvalsh cond
-    matrix_rank matrix_exp matrix_power tensorinv tensorsolve
+    matrix_rank matrix_exp matrix_power matrix_sqrth tensorinv tensorsolve vander
+    lu_factor_ex ldl_factor ldl_factor_ex ldl_solve hfft2 hfftn ihfft2 ihfftn
     _sparse_mm _sparse_addmm
 """)
 

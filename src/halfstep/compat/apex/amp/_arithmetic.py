@@ -45,6 +45,7 @@ class WideMode(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
+        internals.check_checkpoints_show()
         self._rules = _rules_by_function()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -11,6 +11,7 @@ from halfstep.compat.apex.amp._amp_state import _amp_state, disable_casts
 from halfstep.compat.apex.amp._optimizers import stash_of
 from halfstep.compat.apex.amp._stash import Stash
 from halfstep.compat.apex.amp.scaler import LossScaler
+from halfstep.internals import is_view
 from halfstep.kernels import Kernels
 from halfstep.weights.gradients import real_values, times, true_gradient
 
@@ -106,7 +107,7 @@ class ScaledPass:
                 weight.grad = _times(grad, _factor(self._scale, carried)).to(grad.dtype)
         else:
             # A view may be DDP's bucket, which this pass will write to.
-            self._aside[weight] = grad.clone() if grad is not None and grad._is_view() else grad
+            self._aside[weight] = grad.clone() if grad is not None and is_view(grad) else grad
             weight.grad = None
 
     def __exit__(self, kind: Any, *error: Any) -> None:

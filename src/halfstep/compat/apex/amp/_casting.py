@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep import internals
 from halfstep.compat.apex.amp import _arithmetic
 from halfstep.compat.apex.amp._amp_state import disable_casts, this_thread
 from halfstep.compat.apex.amp.lists import functional_overrides, tensor_overrides, torch_overrides
@@ -204,8 +205,8 @@ def listed_patches(allow_banned: bool, emulated: bool) -> Iterator[Patch]:
     for name, message in functional_overrides.BANNED_FUNCS:
         ban = functools.partial(Caster.banned, message=message)
         yield Patch(F, name, Caster.single if allow_banned else ban)
-    yield from (Patch(torch._VF, name, Caster.half) for name in _CELLS)
-    yield from (Patch(torch._VF, name, Caster.recurrent) for name in table.RECURRENT)
+    for names, rule in ((_CELLS, Caster.half), (table.RECURRENT, Caster.recurrent)):
+        yield from (Patch(internals.RECURRENT_FUNCTIONS, name, rule) for name in names)
     yield Patch(nn.RNNBase, "check_input", Caster.check_recurrent_input)
     # Attention's fused inference path needs one dtype throughout. Autocast turns it off too.
     yield Patch(torch.backends.mha, "get_fastpath_enabled", lambda *_: False)
@@ -264,7 +265,7 @@ def _scripted_as(wrapper: Any, original: Any) -> Iterator[Any]:
     if original is F.interpolate:  # overloaded, and so compiled in the wrapper's globals
         moved = types.FunctionType(wrapper.__code__, vars(F), closure=wrapper.__closure__)
         wrapper = functools.update_wrapper(moved, original)
-    builtins = torch.jit._builtins._get_builtin_table()
+    builtins = internals.script_builtins()
     if id(original) in builtins:
         builtins[id(wrapper)] = builtins[id(original)]
     wrapper.__prepare_scriptable__ = lambda: original

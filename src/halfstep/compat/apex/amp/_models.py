@@ -19,7 +19,7 @@ _LEFT_WHOLE = (Tensor, str, bytes, bytearray, range, type, np.ndarray, np.generi
 
 
 def is_affine_batch_norm(module: nn.Module) -> bool:
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.affine
+    return isinstance(module, internals.BatchNorm) and module.affine
 
 
 def convert_own_tensors(module: nn.Module, dtype: torch.dtype) -> None:

@@ -36,7 +36,7 @@ def attach(optimizer: Any, with_masters: bool, converted: bool) -> None:
     methods = _Methods(stash)
     for name in ("step", "zero_grad", "add_param_group"):
         setattr(optimizer, name, _as_method(getattr(methods, name), optimizer))
-    optimizer.step.__func__._wrapped_by_lr_sched = True  # it calls `mark_stepped` itself
+    optim_internals.keep_from_schedulers(optimizer.step)
     optimizer._amp_lazy_init = optimizer._lazy_init_maybe_master_weights = stash.set_up
     optimizer._master_params_to_model_params = stash.masters_to_model
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from halfstep import internals
 from halfstep.compat.apex.amp._amp_state import disable_casts
+from halfstep.internals.ddp import expect_backward, stop_reducing
 
 
 def flat_dist_call(
@@ -145,7 +146,7 @@ class _Reduction:
         for handle in self._handles:
             handle.remove()
         if self._ddp is not None:
-            self._ddp._remove_autograd_hooks()
+            stop_reducing(self._ddp)
 
     def _before_gradient(self, weight: Tensor) -> None:
         self._unreduced.add(weight)
@@ -155,9 +156,7 @@ class _Reduction:
         if self._ddp is None:
             internals.after_backward(self._reduce_all)
         else:
-            # What DDP's forward does so that the coming backward pass is reduced.
-            self._ddp.reducer._rebuild_buckets()
-            self._ddp.reducer.prepare_for_backward([])
+            expect_backward(self._ddp)
 
     def _reduce_all(self) -> None:
         def reduce(flat: Tensor) -> Tensor:

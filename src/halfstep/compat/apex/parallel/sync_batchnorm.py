@@ -6,12 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from halfstep import internals
 
-class SyncBatchNorm(nn.modules.batchnorm._BatchNorm):
+
+class SyncBatchNorm(internals.SyncableBatchNorm):
     """Not a subclass of torch's, which refuses the CPU even with nothing to synchronise."""
-
-    _check_input_dim = nn.SyncBatchNorm._check_input_dim
-    _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
 
     def __init__(
         self,
@@ -43,9 +42,7 @@ class SyncBatchNorm(nn.modules.batchnorm._BatchNorm):
                 "SyncBatchNorm cannot share statistics between CPU ranks, since torch does that "
                 "only on accelerators. Leave out convert_syncbn_model, or use nn.GroupNorm."
             )
-        compute: Any = (
-            nn.SyncBatchNorm.forward if shared else nn.modules.batchnorm._BatchNorm.forward
-        )
+        compute: Any = nn.SyncBatchNorm.forward if shared else internals.BatchNorm.forward
         if self.channel_last:
             output = compute(self, input.movedim(-1, 1)).movedim(1, -1)
         else:
@@ -59,7 +56,7 @@ def convert_syncbn_model(
 ) -> nn.Module:
     """Replace each batch norm. The parameters are new, so make the optimizer afterwards."""
     result = module
-    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+    if isinstance(module, internals.BatchNorm):
         settings = (module.eps, module.momentum, module.affine, module.track_running_stats)
         result = SyncBatchNorm(module.num_features, *settings, process_group, channel_last)
         for name, buffer in module.named_buffers(recurse=False):
