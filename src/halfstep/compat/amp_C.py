@@ -48,7 +48,8 @@ def multi_tensor_l2norm(
     """`[xs]`: the norm of all, with shape `[1]`, and each one's norm or an empty tensor."""
     squares = _check(flag, [x for (x,) in _rows(tensor_lists, 1)])
     each = squares if per_tensor else squares[:0]
-    return squares.sum(0, keepdim=True).sqrt().float(), each.sqrt().float()
+    device = tensor_lists[0][0].device if len(squares) else flag.device
+    return squares.sum(0, keepdim=True).sqrt().float().to(device), each.sqrt().float().to(device)
 
 
 @torch.no_grad()
@@ -87,6 +88,6 @@ def _rows(tensor_lists: _Lists, count: int) -> list[tuple[Tensor, ...]]:
 
 def _check(flag: Tensor, tensors: Sequence[Tensor]) -> Tensor:
     """Returns each tensor's sum of squares."""
-    squares = Kernels().sum_squares(tensors) if tensors else flag.new_zeros(0, dtype=torch.float64)
+    squares = Kernels().sum_squares(tensors) if tensors else flag.new_zeros(0, dtype=torch.float32)
     flag.masked_fill_(~squares.isfinite().all().to(flag.device), 1)
     return squares

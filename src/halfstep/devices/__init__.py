@@ -4,12 +4,16 @@ Apart from the Triton back end, no other package of the core names an accelerato
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import torch
+
+from halfstep.devices.generators import default_generator as default_generator
+from halfstep.devices.generators import forked_random_state as forked_random_state
+from halfstep.devices.generators import random_state as random_state
 
 # Whether `sdpa_kernel` allows fused attention. The flag governs the CPU's kernel too.
 allows_fused_attention = torch.backends.cuda.flash_sdp_enabled
@@ -38,58 +42,70 @@ def lacks_bf16(device: torch.device) -> bool:
 
 
 def lacks_fp64(device: torch.device) -> bool:
-    return device.type == "mps"
+    """As Apple's GPUs do, and some of Intel's. Asking launches nothing."""
+    if device.type == "cpu":
+        return False
+    if device.type == "xpu":  # it would allocate the tensor, and refuse only to compute
+        return not torch.xpu.get_device_properties(device).has_fp64
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        return True
+    except RuntimeError as error:
+        if not re.search("float64|fp64|double", str(error), re.IGNORECASE):
+            raise
+        return True
+    return False
+
+
+def home_of_fp64(device: torch.device) -> torch.device:
+    """Where the fp64 results for a device's tensors are kept."""
+    return torch.device("cpu") if lacks_fp64(device) else device
 
 
 def piece(device: torch.device) -> int:
-    """How many elements plain torch converts at once.
+    """How many elements plain torch works on at once.
 
-    On the CPU the temporaries should stay in cache. Elsewhere each piece costs launches.
+    On the CPU the temporaries should stay in cache. Elsewhere each piece costs launches, and a
+    larger device is also a faster one.
     """
-    return 1 << 17 if device.type == "cpu" else 1 << 22
+    if device.type == "cpu":
+        return 1 << 17
+    share = (_own_memory(device) or 0) >> 12
+    return 1 << min(max(share.bit_length() - 1, 22), 24)
+
+
+def made_current(device: torch.device) -> AbstractContextManager[object]:
+    """For code of torch's that takes no device, and uses the current one."""
+    if device.type in ("cuda", "xpu"):
+        return getattr(torch, device.type).device(device)
+    return nullcontext()
 
 
 def is_capturing(device: torch.device) -> bool:
     """Whether a graph is being captured, during which no value can be read."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def default_generator(device: torch.device) -> torch.Generator | None:
-    """The one that random operations draw from, if it can be rewound."""
     if device.type != "cuda":
-        return torch.default_generator if device.type == "cpu" else None
-    torch.cuda.init()
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return torch.cuda.default_generators[index]
-
-
-def random_state() -> dict[str, Any]:
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return {"cpu": torch.get_rng_state(), "cuda": cuda}
-
-
-def set_random_state(state: Mapping[str, Any]) -> None:
-    torch.set_rng_state(state["cpu"].cpu())
-    for device, generator in enumerate(state["cuda"][: torch.cuda.device_count()]):
-        torch.cuda.set_rng_state(generator.cpu(), device)
-
-
-def forked_random_state(devices: Iterable[torch.device]) -> AbstractContextManager[object]:
-    """Afterwards the generators of the CPU and of these devices are as they were."""
-    others = [device for device in devices if device.type != "cpu"]
-    return torch.random.fork_rng(others, device_type=others[0].type if others else "cuda")
+        return False
+    with made_current(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def capacity(device: torch.device, root: Path = Path("/")) -> int:
     """All the memory of a GPU; for the CPU, the machine's or the container's, if that is less."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+    if (size := _own_memory(device)) is not None:
+        return size
     if device.type != "cpu" or not hasattr(os, "sysconf"):
         raise ValueError(
             f"halfstep cannot tell how much memory the {device.type} has here. Give memory as a "
             "size, such as '6GiB'."
         )
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits(root)])
+
+
+def _own_memory(device: torch.device) -> int | None:
+    if device.type in ("cuda", "xpu"):
+        return getattr(torch, device.type).get_device_properties(device).total_memory
+    return None
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:

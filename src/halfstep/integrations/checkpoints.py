@@ -43,7 +43,7 @@ class _Masters:
             self._destination, self._read = destination, {}
         if key in destination and (state := self._states[weight]).extra() is not None:
             if weight not in self._read:
-                self._read[weight] = state.read().cpu()
+                self._read[weight] = state.read_to_host()
             destination[key] = self._read[weight]
 
 

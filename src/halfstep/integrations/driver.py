@@ -15,6 +15,8 @@ from halfstep.precision import Policy, resolve_precision
 from halfstep.run import checks
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Engine, Options, Step, take_step
+from halfstep.stepping.result import applied_on_device
+from halfstep.stepping.update import guard_unread
 
 
 class Driver:
@@ -122,6 +124,16 @@ class Driver:
                     engine, None, optimizer, lambda: limits[-1], keep_others=True
                 )
         return results[0]
+
+    def unless_skipped(self, scheduler: Any, step: Callable[[], object]) -> None:
+        """Have `step` move the scheduler with the latest update, if that is applied."""
+        if self.latest is None:
+            step()
+            return
+        engine, current = self.engine, self.engine.current
+        applied = applied_on_device(self.latest)
+        engine.schedulers.unless_skipped(scheduler, step, applied, current.unread)
+        guard_unread(engine, self.latest)
 
     def was_skipped(self) -> bool:
         return self.latest is not None and not self.latest.applied

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -218,8 +219,13 @@ class _Schedule(Layer):
         self.driver, self.schedulers = driver, schedulers
 
     def __call__(self, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-        if scheduler not in self.schedulers or not self.driver.was_skipped():
-            self.inner(scheduler, *args, **kwargs)
+        step = partial(self.inner, scheduler, *args, **kwargs)
+        if scheduler not in self.schedulers:
+            step()
+        elif not _overrides(self.wrapper.module, LightningModule, "lr_scheduler_step"):
+            self.driver.unless_skipped(scheduler, step)
+        elif not self.driver.was_skipped():
+            step()
 
 
 def _overrides(instance: object, base: type, name: str) -> bool:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from halfstep import devices, errors
-from halfstep.kernels import bounds, reference, self_test
+from halfstep.devices.late import moved_to
+from halfstep.kernels import bounds, pieces, reference, self_test
 from halfstep.kernels.layout import Slot
 from halfstep.kernels.rules import Rule
 
@@ -39,10 +40,12 @@ class Kernels:
 
     def backend(self, device: torch.device) -> Backend:
         """The one that serves a device. Raises if the forced one cannot."""
-        if devices.lacks_fp64(device):
-            raise RuntimeError(f"The update needs fp64, which {device} lacks. Train on the CPU.")
         if self._forced == "numba" and device.type != "cpu":
             raise _cannot_run("numba", device, "it serves only the CPU")
+        if self._forced != "reference" and devices.lacks_fp64(device):
+            if self._forced == "triton":
+                raise _cannot_run("triton", device, "it needs fp64")
+            return reference
         if self._forced == "triton":
             if (obstacle := _triton_obstacle(device)) is not None:
                 raise _cannot_run("triton", device, obstacle)
@@ -54,17 +57,25 @@ class Kernels:
         return _numba()
 
     def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Of dense, real tensors. The fp64 sums are on the first one's device."""
+        """Of dense, real tensors. The sums are where the first one's device keeps its fp64."""
         bounds.check_storages(tensors, "a gradient or a buffer")
         places = _by_device(tensors)
         if len(places) == 1:
             return self.backend(tensors[0].device).sum_squares(tensors)
-        home = tensors[0].device
+        home = devices.home_of_fp64(tensors[0].device)
         sums: dict[int, Tensor] = {}
         for device, indices in places.items():
             found = self.backend(device).sum_squares([tensors[i] for i in indices])
             sums.update(zip(indices, found.to(home), strict=True))
         return torch.stack([sums[i] for i in range(len(tensors))])
+
+    def temporaries(self, weights: Sequence[Tensor]) -> int:
+        """The most bytes that updating these weights of one device holds beside their state."""
+        if not weights or self.backend(device := weights[0].device) is not reference:
+            return 0
+        sizes = [weight.numel() for weight in weights]
+        joined = min(sum(sizes), pieces.most_joined(sum(sizes), device))
+        return reference.TEMPORARY_BYTES * max(joined, min(max(sizes), devices.piece(device)))
 
     def operation(self, name: str) -> Any:
         """The module that serves "attention" or "linear" for tensors on the CPU."""
@@ -90,7 +101,7 @@ class Kernels:
         """`update`, for slots that have just passed `check`, and their gradients `sum_squares`."""
         for device, indices in _by_device([slot.weight for slot in slots]).items():
             here = slots if len(indices) == len(slots) else [slots[i] for i in indices]
-            near = [t if t.device == device else t.to(device) for t in (multiplier, applied)]
+            near = [t if t.device == device else moved_to(device, t) for t in (multiplier, applied)]
             self.backend(device).update(rule, here, *near)
 
 

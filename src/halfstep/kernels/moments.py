@@ -90,11 +90,15 @@ def draw(seed: int, step: Tensor, start: int, stop: int) -> Tensor:
     element's 32 bits, its second moment uses those from the top, its first moment bits 19 to 4,
     and its master those at the bottom.
     """
-    key = _mix(_mix(step.to(torch.int32)) + seed)
-    return _mix(torch.arange(start, stop, device=step.device).to(torch.int32) + key)
+    places = torch.arange(start, stop, device=step.device).to(torch.int32)
+    return mix(places + key_of(seed, step))
 
 
-def _mix(bits: Tensor) -> Tensor:
+def key_of(seed: int | Tensor, step: Tensor) -> Tensor:
+    return mix(mix(step.to(torch.int32)) + seed)
+
+
+def mix(bits: Tensor) -> Tensor:
     bits = (bits ^ (bits >> 16) & 0xFFFF) * FIRST_MULTIPLIER
     bits = (bits ^ (bits >> 15) & 0x1FFFF) * SECOND_MULTIPLIER
     return bits ^ (bits >> 16) & 0xFFFF
@@ -126,4 +130,5 @@ def _groups(packed: Sequence[Tensor], start: int, stop: int) -> list[Tensor]:
 
 
 def _padded(flat: Tensor) -> Tensor:
-    return torch.nn.functional.pad(flat, (0, -len(flat) % GROUP)).view(-1, GROUP)
+    missing = -len(flat) % GROUP
+    return (torch.nn.functional.pad(flat, (0, missing)) if missing else flat).reshape(-1, GROUP)

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial, update_wrapper
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep.changes import Changes
+from halfstep.devices.late import Readings
 from halfstep.internals import optim as optim_internals
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
@@ -18,7 +20,7 @@ from halfstep.optim.fallback import FiniteWatch, StateWatch, SwappedMasters, mom
 from halfstep.optim.fused import FusedUpdate, check_compact, compact_refusal, rule_of, weights_of
 from halfstep.optim.optimizers import hooks_of, set_hooks
 from halfstep.optim.state_dict import StateDictHooks, carries_extra
-from halfstep.tensors import overlapping, tensors_in
+from halfstep.tensors import map_nested, overlapping, tensors_in
 from halfstep.weights.moments import check_packed
 from halfstep.weights.rollback import undone_on_error
 from halfstep.weights.state import ParameterState, States, holding_masters
@@ -106,12 +108,18 @@ def _editing_methods(optimizer: Optimizer) -> list[str]:
     return names
 
 
+def _moved(old: torch.device, weight: Tensor, counts_too: object, tensor: Tensor) -> Tensor:
+    is_count = tensor.is_cpu and not tensor.ndim and weight.ndim and not counts_too
+    return tensor.to(weight.device) if tensor.device == old and not is_count else tensor
+
+
 class BoundOptimizer:
     """Steps one of the user's optimizers, and refuses a direct `step()` meanwhile.
 
     Attributes:
         weights: Its parameters, as of the last `refresh`.
         local: The one that holds this process's state: itself, unless the model is sharded.
+        settle: Completes the last step, before the optimizer's state is saved or loaded.
     """
 
     def __init__(
@@ -124,6 +132,8 @@ class BoundOptimizer:
         self._aliased: set[Tensor] = set()
         self._probed: dict[int, float] = {}
         self._stepping = False
+        self._devices: dict[Tensor, torch.device] = {}  # where the state was last brought
+        self.settle: Callable[..., None] = lambda quietly=False: None
         self._handles = Changes()
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.takes_closure = closure is not None
@@ -138,6 +148,9 @@ class BoundOptimizer:
 
         changes.add(self.release, undo=undo)
         self._handles.add(holder.register_step_pre_hook(self._refuse_leftover_step).remove)
+        self._handles.add(holder.register_state_dict_pre_hook(lambda _: self.settle()).remove)
+        loading = holder.register_load_state_dict_pre_hook(lambda *_: self.settle(quietly=True))
+        self._handles.add(loading.remove)
         self._handles.add(self._hooks.remove)
         if own is None:
             self._hooks.attach(holder)
@@ -149,6 +162,7 @@ class BoundOptimizer:
             setattr(self.optimizer, name, update_wrapper(partial(self._on_masters, method), method))
 
     def _on_masters(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._follow_weights()
         states = map(self._states.__getitem__, weights_of(self.optimizer))
         with uninterrupted(), holding_masters(states):
             return method(*args, **kwargs)
@@ -156,6 +170,8 @@ class BoundOptimizer:
     def release(self) -> None:
         """Leave the optimizer as it is outside a run. A second call does nothing."""
         if self._hooks.is_attached():
+            self.settle(quietly=True)
+            self._follow_weights()
             self._handles.detach()
             if hooks_of(self.optimizer) is None:
                 StateDictHooks(States(), self.rule).conform(state_holder(self.optimizer))
@@ -176,8 +192,23 @@ class BoundOptimizer:
             take_in(weights)
             self._identities, self.weights = identities, weights
             self._aliased = overlapping(weights)
+            self._devices = {w: self._devices.get(w, w.device) for w in weights}
             for weight in weights if self.compact else ():
                 self._states[weight].make_compact()
+
+    def _follow_weights(self) -> None:
+        """Bring the state of those that have moved to their device. Kernels see to their own."""
+        moved = {w: old for w, old in self._devices.items() if w.device != old}
+        if not moved:
+            return
+        holder = state_holder(self.optimizer)
+        for group in holder.param_groups:
+            # Torch keeps counts on the host, but for these.
+            counts_too = group.get("capturable") or group.get("fused")
+            for weight in (w for w in group["params"] if w in moved and w in holder.state):
+                move = partial(_moved, moved[weight], weight, counts_too)
+                holder.state[weight] = map_nested(move, holder.state[weight])
+        self._devices.update({weight: weight.device for weight in moved})
 
     def entries(self) -> Iterator[tuple[ParameterState, Any, float]]:
         """Each parameter's record, its entry if it has one, and its bytes an element in fp32."""
@@ -217,6 +248,7 @@ class BoundOptimizer:
         Returns whether the optimizer replaced or edited the gradients.
         """
         local = self.local.optimizer
+        self._follow_weights()
         with SwappedMasters(local, self._states) as swapped:
             swapped.show(multiplier, scale, None if plan is None else plan.left_over)
             weights = FiniteWatch(self.local.weights, self._states, kernels)
@@ -238,6 +270,7 @@ class BoundOptimizer:
         multiplier: Tensor,
         applied: Tensor,
         norm: Tensor,
+        later: Readings,
     ) -> None:
         if plan is None:
             return
@@ -248,8 +281,9 @@ class BoundOptimizer:
         plan.apply(kernels, multiplier, applied)
         optim_internals.mark_stepped(self.optimizer)
         if watch is not None:
-            watch.check(self.optimizer)
-            hooks.is_new = hooks.is_new and not applied
+            watch.check(self.optimizer, later)
+        if hooks.is_new:
+            later.add(applied, lambda was: setattr(hooks, "is_new", not was))
 
     def step_with_closure(
         self,
@@ -263,6 +297,7 @@ class BoundOptimizer:
         If it raises, the weights and the state go back to what they were.
         """
         calls = 0
+        self._follow_weights()
 
         def closure() -> Any:
             nonlocal calls

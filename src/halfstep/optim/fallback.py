@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import errors, internals
+from halfstep.devices.late import Readings
 from halfstep.kernels import Kernels
+from halfstep.kernels.pieces import pieces
 from halfstep.optim.fused import weights_of
-from halfstep.tensors import tensors_in, total_bytes
+from halfstep.tensors import CASTABLE, HALF, tensors_in, total_bytes
 from halfstep.weights.gradients import inverse_of, real_values, times, true_gradient
-from halfstep.weights.state import States
+from halfstep.weights.state import States, read_masters, write_masters
 
 _LIKE_ADAM = 8.0  # bytes of state for each element
 
@@ -39,13 +42,17 @@ class SwappedMasters:
         chosen = set(self._weights if only is None else only)
         factor = None if multiplier == 1 else multiplier
         graphs: list[tuple[Tensor, Tensor, Tensor]] = []
+        shown = [weight for weight in self._weights if weight in chosen]
+        for weight in shown:
+            if weight.requires_grad:
+                self._states[weight].ensure_master()
+        masters = read_masters(self._states[weight] for weight in shown)
+        trues = _true_gradients(shown, factor)
         for weight in self._weights:
             leaf, grad = weight, weight.grad if weight in chosen else None
-            true = None if grad is None else true_gradient(grad, factor)
-            if weight in chosen and weight.requires_grad:
-                self._states[weight].ensure_master()
-            if weight in chosen and self._states[weight].extra() is not None:
-                leaf = self._states[weight].read().requires_grad_(weight.requires_grad)
+            true = trues.pop(weight, None)
+            if self._states[weight] in masters:
+                leaf = masters.pop(self._states[weight])
                 leaf.grad = true
                 internals.swap_contents(weight, leaf)
                 self._swapped.append((weight, leaf))
@@ -78,17 +85,38 @@ class SwappedMasters:
         while self._grads:
             weight, grad = self._grads.pop()
             weight.grad = grad
+        stepped = {}
         while self._swapped:
             weight, master = self._swapped.pop()
             internals.swap_contents(weight, master)
-            if keep:
-                self._states[weight].write(master)
+            stepped[self._states[weight]] = master
+        if keep:
+            write_masters(stepped)
 
     def __enter__(self) -> "SwappedMasters":
         return self
 
     def __exit__(self, kind: Any, *error: Any) -> None:
         self.hide(keep=kind is None)
+
+
+def _true_gradients(weights: Iterable[Tensor], factor: Tensor | None) -> dict[Tensor, Tensor]:
+    """`true_gradient` of each that has one. The plain ones share their launches."""
+    found, rows = {}, []
+    for weight in weights:
+        if (grad := weight.grad) is None:
+            continue
+        plain = type(grad) is Tensor and grad.layout is torch.strided and not grad.is_cpu
+        if plain and (grad.dtype in HALF or (factor is not None and grad.dtype in CASTABLE)):
+            found[weight] = torch.empty_like(grad, dtype=torch.float32)
+            rows.append((grad.detach(), found[weight]))
+        else:
+            found[weight] = true_gradient(grad, factor)
+    for grad, true in pieces(rows, written=[1]):
+        true.copy_(grad)
+        if factor is not None:
+            times(true, factor, reuse=True)
+    return found
 
 
 class _Curvature(torch.autograd.Function):
@@ -136,9 +164,16 @@ class FiniteWatch:
     def is_unchanged(self) -> bool:
         return torch.equal(self._before.nan_to_num(), self._squares().nan_to_num())
 
-    def check(self, optimizer: Optimizer) -> None:
-        ruined = (self._before.isfinite() & ~self._squares().isfinite()).tolist()
-        if names := [self._states[w].name for w in compress(self._weights, ruined)]:
+    def check(self, optimizer: Optimizer, later: Readings | None = None) -> None:
+        """With `later`, the error comes from that, and the host does not wait."""
+        ruined = self._before.isfinite() & ~self._squares().isfinite()
+        if later is None:
+            self._refuse(optimizer, ruined)
+        else:
+            later.add(ruined, partial(self._refuse, optimizer))
+
+    def _refuse(self, optimizer: Optimizer, ruined: Tensor) -> None:
+        if names := [self._states[w].name for w in compress(self._weights, ruined.tolist())]:
             raise FloatingPointError(
                 f"The gradients were finite, but {type(optimizer).__name__} made weights of them "
                 f"that are not, in {errors.listing(names, 3)}. Check its settings, such as eps and "

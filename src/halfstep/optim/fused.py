@@ -3,12 +3,14 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep.devices.late import Readings
 from halfstep.kernels import Kernels, Slot
 from halfstep.kernels.bounds import check_storages
 from halfstep.kernels.rules import Rule, trace
@@ -92,7 +94,7 @@ class FusedUpdate:
         self.left_over.append(weight)
 
     def allocate(self, kernels: Kernels) -> None:
-        """Make and check all the state that the kernels need. `close` must follow."""
+        """Make and check all the state that the kernels need. `close` or `take_back` follows."""
         self._ready = [launch for group in self._groups for launch in self._launches(*group)]
         slots = [slot for _, some in self._ready for slot in some]
         kernels.check(slots, lambda weight: self._states[weight].name)
@@ -108,13 +110,14 @@ class FusedUpdate:
         for rule, slots in self._ready:
             kernels.launch(rule, slots, multiplier, applied)
 
-    def close(self, applied: Tensor | None) -> None:
-        """A first step that failed or was skipped leaves no state. That is worth one wait."""
-        for weight, entry in self._earlier if self._earlier and not applied else ():
-            if entry is None:
-                self._optimizer.state.pop(weight, None)
-            else:
-                self._optimizer.state[weight] = entry
+    def take_back(self) -> None:
+        """A first step that failed leaves no state."""
+        _put_back(self._optimizer, self._earlier, False)
+
+    def close(self, applied: Tensor, later: Readings) -> None:
+        """Nor does one that was skipped."""
+        if self._earlier:
+            later.add(applied, partial(_put_back, self._optimizer, self._earlier))
 
     def _launches(
         self, rule: Rule, served: list[tuple[Tensor, Tensor]]
@@ -141,6 +144,14 @@ class FusedUpdate:
             (dataclasses.replace(rule, first=True) if first else rule, slots)
             for (first, _), slots in alike.items()
         ]
+
+
+def _put_back(optimizer: Optimizer, earlier: list[tuple[Tensor, Any]], applied: object) -> None:
+    for weight, entry in () if applied else earlier:
+        if entry is None:
+            optimizer.state.pop(weight, None)
+        elif weight in optimizer.state:
+            optimizer.state[weight] = entry
 
 
 def _is_plain(weight: Tensor, grad: Tensor) -> bool:

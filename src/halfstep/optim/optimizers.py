@@ -75,7 +75,7 @@ class Fused(Optimizer):
             hooks.unclaimed = {}
         one = torch.ones((), dtype=torch.float32, device=weights[0].device)
         with torch.no_grad(), uninterrupted():
-            update, applied = FusedUpdate(self, self.rule, hooks.states, self._aliased[1]), None
+            update = FusedUpdate(self, self.rule, hooks.states, self._aliased[1])
             try:
                 update.allocate(self._kernels)
                 update.check_gradients()
@@ -83,9 +83,10 @@ class Fused(Optimizer):
                     with SwappedMasters(self, hooks.states) as swapped:
                         swapped.show(one, None, update.left_over)
                         without_hooks(super().step)(self)
-                update.apply(self._kernels, one, applied := one.bool())
-            finally:
-                update.close(applied)
+                update.apply(self._kernels, one, one.bool())
+            except BaseException:
+                update.take_back()
+                raise
         hooks.states.forget_loads()
         return loss
 

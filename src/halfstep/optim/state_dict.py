@@ -110,12 +110,17 @@ class StateDictHooks:
         for index, weight in _indexed(optimizer, state_dict):
             saved = _pop_extra(state, index, index)
             entry = state.get(index) if weight.dtype in HALF else None
-            if isinstance(state.get(index), dict) and moments.ORDER_KEY in state[index]:
-                entry = state[index]
-                moments.check_packed(entry, weight, self.rule)
-                state[index] = {"step": entry.get("step", 0)}
+            if isinstance(given := state.get(index), dict) and moments.ORDER_KEY in given:
+                moments.check_packed(given, weight, self.rule)
+                entry, state[index] = given, {"step": given.get("step", 0)}
+            elif isinstance(given, dict) and self.rule and (entry or self._packs(weight)):
+                # Torch's own copy would take the device's memory for nothing.
+                entry, state[index] = given, {k: v for k, v in given.items() if k == "step"}
             self._loading.append((weight, entry, saved))
         return {**state_dict, "state": state}
+
+    def _packs(self, weight: Tensor) -> bool:
+        return self.compact and self.states[weight].suits_compact()
 
     def _after_load(self, optimizer: Optimizer) -> None:
         loading, self._loading, self.is_new = self._loading, [], True
@@ -123,9 +128,11 @@ class StateDictHooks:
             if self.compact:
                 self.states[weight].make_compact()
             self.states[weight].forget_loads()
+            # What has yet to change its format goes to the device in the new one.
+            stays = entry and self.rule and (moments.ORDER_KEY in entry) != self._packs(weight)
             for key, value in (entry or {}).items():
                 if key != "step":
-                    optimizer.state[weight][key] = _on_device(value, weight.device)
+                    optimizer.state[weight][key] = _wide(value, None if stays else weight.device)
             if saved is not None:
                 self.states[weight].offer(saved)
         if self.unclaimed is not None:
@@ -164,5 +171,5 @@ def _pop_extra(state: dict[Any, Any], key: Any, index: Any) -> SavedExtra | None
     return None
 
 
-def _on_device(value: Any, device: torch.device) -> Any:
+def _wide(value: Any, device: torch.device | None) -> Any:
     return map_nested(lambda tensor: at_least_fp32(tensor).to(device), value)

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halfstep import devices
+
 
 class Total(NamedTuple):
     """What all ranks have found together."""
@@ -39,11 +41,13 @@ class Ranks:
 
     def total(self, weights: Sequence[Tensor], squares: Tensor, finite: Tensor) -> Total:
         """Over all ranks, of each weight's sum of `squares` and of this rank's own verdict."""
-        own = [s for w, s in zip(weights, squares.unbind(), strict=True) if w not in self._copies]
+        overflows = (squares * 0).sum()  # times zero, a copy adds nothing but an overflow
+        if not self._copies.isdisjoint(weights):
+            pairs = zip(weights, squares.unbind(), strict=True)
+            squares = torch.stack([overflows, *(s for w, s in pairs if w not in self._copies)])
         zero = squares.new_zeros(())
-        # Times zero, a copy adds nothing but an overflow.
-        share = torch.stack([*own, (squares * 0).sum()]).sum()
-        sums = self.sum(torch.stack([share, (~finite).to(zero), zero])).to(squares.device)
+        own = torch.stack([squares.sum() + overflows, (~finite).to(zero), zero])
+        sums = self.sum(own).to(squares.device)
         return Total(sums[0], sums[1] == 0, sums[2] > 0)
 
     def report_failure(self) -> None:
@@ -51,16 +55,32 @@ class Ranks:
         self.sum(torch.tensor([torch.nan, 1, 1], dtype=torch.float64))
 
     def sum(self, values: Tensor) -> Tensor:
-        values = values.to(self.device)
         self._latest.clear()
+        narrow = values.dtype is torch.float64 and devices.lacks_fp64(self.device)
         for group in self.groups:
-            self._latest.append(dist.all_reduce(values, group=group, async_op=True))
-            self._latest[-1].wait()  # on a GPU only the stream waits
+            if narrow:  # each rank's bits travel in a row of their own, and the host adds them
+                rows = torch.zeros(group.size(), len(values), dtype=values.dtype, device="cpu")
+                rows[group.rank()] = values
+                values = self._reduce(rows.view(torch.int32), group).cpu().view(rows.dtype).sum(0)
+            else:
+                values = self._reduce(values, group)
         return values
+
+    def _reduce(self, values: Tensor, group: Any) -> Tensor:
+        values = values.to(self.device)
+        self._latest.append(dist.all_reduce(values, group=group, async_op=True))
+        self._latest[-1].wait()  # on a GPU only the stream waits
+        return values
+
+    def share(self, value: Any, group: Any) -> Any:
+        """Rank 0's `value`."""
+        box = [value]
+        with devices.made_current(self.device):  # NCCL would send from the current device
+            dist.broadcast_object_list(box, group=group, group_src=0, device=self.device)
+        return box[0]
 
 
 def share(value: Any, group: Any) -> Any:
-    """Rank 0's `value`."""
     box = [value]
     dist.broadcast_object_list(box, group=group, group_src=0)
     return box[0]

@@ -61,7 +61,7 @@ def prepare(
     schedulers = checks.check_schedulers(scheduler, optimizers)
     limit = checks.check_clip_norm(clip_norm)
     engine = Engine(Options(precision, state, memory, limit, checks.check_scaler(scaler)))
-    engine.schedulers += schedulers
+    engine.schedulers.take_on(schedulers)
     run = Run(engine, (model, optimizer))
     engine.add_models(models, optimizers, training=bool(optimizers))
     return run
@@ -119,8 +119,7 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy, on the CPU, of all that resuming needs."""
-        state = snapshot.collect(self._whole())
-        return snapshot.independent(state, lambda tensor: tensor.to("cpu", copy=True))
+        return snapshot.on_host(snapshot.collect(self._whole()))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume. If the state does not fit this run, nothing changes."""
@@ -145,7 +144,7 @@ class Run:
         return state.get("extra")
 
     def export(self) -> Any:
-        """A copy of the model's `state_dict` in fp32, from the masters; a list for a list."""
+        """The model's `state_dict` in fp32 on the CPU, from the masters; a list for a list."""
         states = snapshot.export(self._attached())
         return states[0] if isinstance(self._given[0], nn.Module) else states
 

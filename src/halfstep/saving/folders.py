@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep import devices
+from halfstep.devices import generators
 from halfstep.internals import fsdp
 from halfstep.interrupts import uninterrupted
-from halfstep.ranks.agreement import share
 from halfstep.ranks.fsdp import ShardState
 from halfstep.saving import files, snapshot
 from halfstep.stepping import Engine
@@ -32,10 +32,11 @@ def save(engine: Engine, path: files.PathLike, extra: Any) -> None:
     import torch.distributed.checkpoint as dcp
 
     root, rank = Path(path).expanduser(), dist.get_rank()
-    folder = root / share(_PREFIX + secrets.token_hex(4), dist.group.WORLD)
+    folder = root / engine.ranks.share(_PREFIX + secrets.token_hex(4), dist.group.WORLD)
     split: dict[str, Tensor] = {}
 
     def write_own() -> None:
+        engine.current.settle()
         engine.check_whole()
         if engine.gradients.present():
             raise RuntimeError("A sharded run is saved between steps. Call run.step() first.")
@@ -54,7 +55,7 @@ def save(engine: Engine, path: files.PathLike, extra: Any) -> None:
     writer: Any = dcp.FileSystemWriter(folder)  # type: ignore[attr-defined]
     # Here, because an error loses its cause on the way to the other ranks.
     writer.write_data = files.saving_to(path)(writer.write_data)
-    with _plain_errors():
+    with _plain_errors(), devices.made_current(engine.ranks.device):
         dcp.save(split, storage_writer=writer)  # type: ignore[attr-defined]
     _together(engine, publish)
 
@@ -63,6 +64,7 @@ def load(engine: Engine, path: files.PathLike) -> Any:
     import torch.distributed.checkpoint as dcp
 
     root = Path(path).expanduser()
+    engine.current.settle(quietly=True)
     folder, own, same_layout, intact = _together(engine, lambda: _read(engine, root))
     if engine.ranks.sum(torch.tensor([float(not intact)])).item():
         raise ValueError(
@@ -71,7 +73,7 @@ def load(engine: Engine, path: files.PathLike) -> Any:
         )
     states, owners = _states(engine), own["split"].items()
     split = _together(engine, lambda: {key: _spread_blank(states[name]) for key, name in owners})
-    with _plain_errors():
+    with _plain_errors(), devices.made_current(engine.ranks.device):
         dcp.load(split, checkpoint_id=folder)  # type: ignore[attr-defined]
     parts = {key: fsdp.local(value) for key, value in split.items()}
     with uninterrupted(), engine.current.replacing():
@@ -93,7 +95,12 @@ def _plain_errors() -> Iterator[None]:
 
 def _spread_blank(state: ShardState) -> Tensor:
     dtype = torch.promote_types(state.weight.dtype, torch.float32)
-    return state.spread(torch.empty_like(state.weight, dtype=dtype))
+    return _spread(state, torch.empty_like(state.weight, dtype=dtype))
+
+
+def _spread(state: ShardState, part: Tensor) -> Tensor:
+    """On the host. Only this one part passes through the device, where torch builds it."""
+    return state.spread(part).cpu()
 
 
 def _together(engine: Engine, work: Callable[[], Any]) -> Any:
@@ -143,17 +150,17 @@ def _collect(engine: Engine, split: dict[str, Tensor]) -> dict[str, Any]:
     """This rank's own state. What is sharded goes into `split`, in fp32."""
     states = _states(engine)
     owners = {name: name for name, state in states.items() if isinstance(state, ShardState)}
-    split.update({name: states[name].spread(states[name].read()) for name in owners})
+    split.update({name: _spread(states[name], states[name].read_to_host()) for name in owners})
     optimizers = []
     for index, bound in enumerate(engine.optimizers):
         entries = {}
         for state, held, _ in bound.entries():
             name, entry = state.name, dict(held or {})
             packed = dict(entry) if ORDER_KEY in entry else None
-            unpack(entry, state.weight, bound.rule)
+            unpack(entry, state.weight, bound.rule, to_host=True)
             moments = [key for key in entry if key != "step"] if name in owners else []
             for key in moments:
-                split[f"{name}:{index}:{key}"] = states[name].spread(entry.pop(key))
+                split[f"{name}:{index}:{key}"] = _spread(states[name], entry.pop(key))
                 owners[f"{name}:{index}:{key}"] = name
             entries[name] = {"whole": entry, "moments": moments, "packed": packed}
         groups = [{**group, "params": None} for group in bound.optimizer.param_groups]
@@ -161,12 +168,12 @@ def _collect(engine: Engine, split: dict[str, Tensor]) -> dict[str, Any]:
     return {
         "outline": _outline(engine),
         "split": owners,
-        "whole": {n: s.read() for n, s in states.items() if n not in owners},
+        "whole": {n: s.read_to_host() for n, s in states.items() if n not in owners},
         "buffers": _buffers(engine),
         "optimizers": optimizers,
         "schedulers": list(map(snapshot.scheduler_state, engine.schedulers)),
         "scaler": engine.scaler.state_dict(),
-        "random": devices.random_state(),
+        "random": generators.saved_state(*snapshot.random_owner(engine)),
     }
 
 
@@ -215,10 +222,11 @@ def _restore(engine: Engine, own: Any, parts: dict[str, Tensor], same_layout: bo
             # Packing again would round again.
             if chosen := (same_layout and entry["packed"]) or {**entry["whole"], **moments}:
                 state["state"][position] = chosen
+        bound.local.optimizer.state.clear()  # or the device would hold both
         bound.local.optimizer.load_state_dict(state)
     for scheduler, state in zip(engine.schedulers, own["schedulers"], strict=True):
         scheduler.load_state_dict(state)
     if own["scaler"]:
         engine.scaler.load_state_dict(own["scaler"])
-    if same_layout:  # else every rank would draw rank 0's numbers
-        devices.set_random_state(own["random"])
+    if same_layout or "rank" in own["random"]:  # else every rank would draw rank 0's numbers
+        generators.load_state(own["random"], *snapshot.random_owner(engine))

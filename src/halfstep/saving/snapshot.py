@@ -2,15 +2,21 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from halfstep import devices, errors
+from halfstep.devices import generators
 from halfstep.internals import fsdp
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels.formats import COMPACT_EXTRA
+from halfstep.optim.fused import weights_of
 from halfstep.scaling.scaler import scale_of
 from halfstep.stepping import Engine
 from halfstep.stepping.state import Phase
@@ -40,24 +46,46 @@ def model_state(
 
 def _as_saved(state: ParameterState) -> Tensor:
     """A weight with no master, or a compact one, stays as it is."""
-    return state.weight.detach() if state.compact or state.extra() is None else state.read()
+    as_it_is = state.compact or state.extra() is None
+    return state.weight.detach() if as_it_is else state.read_to_host()
 
 
 def export(engine: Engine) -> list[dict[str, Any]]:
+    """On the CPU: a device that trains a model need have no room for a copy of it."""
+    engine.current.settle()
     engine.current.check_not_torn()
     engine.edits.check(everything=True)
-    states = [model_state(engine, model, lambda state: state.whole()) for model in engine.models]
-    return independent(states, Tensor.clone)
+    states = []
+    for model in engine.models:
+        copies: list[Tensor] = []
+        state = model_state(engine, model, partial(_exported, copies))
+        states.append(on_host(state, copies))
+    return states
 
 
-def independent(state: Any, duplicate: Callable[[Tensor], Tensor]) -> Any:
-    """A deep copy whose tensors `duplicate` makes, once each, so that ties stay."""
-    memo = {id(t): duplicate(t.detach()) for t in dict.fromkeys(tensors_in(state))}
+def _exported(copies: list[Tensor], state: ParameterState) -> Tensor:
+    copies.append(state.whole())
+    return copies[-1]
+
+
+def on_host(state: Any, copies: Sequence[Tensor] = ()) -> Any:
+    """A deep copy on the CPU, in which ties stay. `copies` are tensors in it that need none."""
+    memo = {id(tensor): tensor for tensor in copies}
+    for tensor in tensors_in(state):
+        if id(tensor) not in memo:
+            memo[id(tensor)] = tensor.detach().to("cpu", copy=True)
     return copy.deepcopy(state, memo)
+
+
+def random_owner(engine: Engine) -> tuple[list[torch.device], int]:
+    """The devices of the run's models, and this process's rank."""
+    used = sorted({weight.device for weight in parameter_names(engine.models)}, key=str)
+    return used, dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
 def collect(engine: Engine) -> dict[str, Any]:
     """The result shares memory with the run."""
+    engine.current.settle()
     engine.check_whole()
     engine.edits.check(everything=True)
     states, step = engine.states, engine.current
@@ -69,7 +97,7 @@ def collect(engine: Engine) -> dict[str, Any]:
         "remainders": [_remainders(engine, model) for model in engine.models],
         "masters": [n for w, n in names.items() if states[w].extra() is not None],
         "widened": [n for w, n in names.items() if states[w].stays_wide],
-        "outside": {names[weight]: states[weight].read() for weight in outside},
+        "outside": {names[weight]: states[weight].read_to_host() for weight in outside},
         "optimizers": [
             {**describe(bound.optimizer, names), "state": bound.state_dict()}
             for bound in engine.optimizers
@@ -89,13 +117,14 @@ def collect(engine: Engine) -> dict[str, Any]:
             "unscaled": step.phase is Phase.UNSCALED,
             "statistics": engine.buffers.state_dict(),
         },
-        "random": devices.random_state(),
+        "random": generators.saved_state(*random_owner(engine)),
     }
     return plain_numbers(state)
 
 
 def restore(engine: Engine, state: Any) -> None:
     _check_version(state)
+    engine.current.settle(quietly=True)
     holders = [*(bound.optimizer for bound in engine.optimizers), *engine.schedulers]
     try:
         _check_fit(engine, state)
@@ -111,6 +140,8 @@ def restore(engine: Engine, state: Any) -> None:
         scale = scale_of(engine.scaler)
         earlier_scale = scale.state_dict()
         try:
+            for bound, part in zip(engine.optimizers, earlier, strict=False):
+                _make_room(bound.optimizer, part)
             for holder, part in zip(holders, incoming, strict=True):
                 holder.load_state_dict(copy.deepcopy(part))
             _load_scaler(engine, state["scaler"])
@@ -121,7 +152,18 @@ def restore(engine: Engine, state: Any) -> None:
             raise
         with engine.current.replacing():
             _load_tensors(engine, state)
-            devices.set_random_state(state["random"])
+            generators.load_state(state["random"], *random_owner(engine))
+
+
+def _make_room(optimizer: Optimizer, earlier: Any) -> None:
+    """Move the state that is about to be replaced to the host, or a device would hold both."""
+    on_device = not all(weight.is_cpu for weight in weights_of(optimizer))
+    # Another class's way of loading may need the state that is there.
+    if on_device and type(optimizer).load_state_dict is Optimizer.load_state_dict:
+        entries = earlier["state"]
+        for key in [key for key in entries if isinstance(key, int)]:
+            entries[key] = map_nested(Tensor.cpu, entries[key])
+        optimizer.state.clear()
 
 
 def _load_scaler(engine: Engine, saved: Mapping[str, Any]) -> None:
@@ -152,7 +194,8 @@ def _load_tensors(engine: Engine, state: Mapping[str, Any]) -> None:
     grads = {by_name[name]: grad for name, grad in step["gradients"].items()}
     engine.resume_step(grads, step["scale"], step["unscaled"])
     engine.current.overflows = {
-        by_name[name]: value.to(by_name[name].device) for name, value in step["overflows"].items()
+        by_name[name]: value.to(devices.home_of_fp64(by_name[name].device))
+        for name, value in step["overflows"].items()
     }
     engine.buffers.load_state_dict(step["statistics"])
 
@@ -222,7 +265,7 @@ def _check_fit(engine: Engine, state: Mapping[str, Any]) -> None:
         names.values()
     )
     missing |= {"enabled", "state"} - state["scaler"].keys()
-    if missing or state["random"].keys() != devices.random_state().keys():
+    if missing or not generators.is_complete(state["random"]):
         raise KeyError(*missing or ["random"])
     if unknown:
         raise _another_model(f"it has a parameter {errors.listing(sorted(unknown))} of its own")

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from halfstep.devices.late import moved_to
+
 _BINS = 512
 _PENDING = 256
 
@@ -53,8 +55,7 @@ class ScaleHistory:
         if not pending:
             return
         device = pending[-1][0].device
-        extremes = self._extremes.to(device, non_blocking=device.type != "cpu")
-        skipped = self._skipped.to(device, non_blocking=device.type != "cpu")
+        extremes, skipped = moved_to(device, self._extremes), moved_to(device, self._skipped)
         end = self._folded + len(pending)
         while end > _BINS * self._width:
             self._width *= 2
@@ -62,8 +63,10 @@ class ScaleHistory:
             extremes = torch.cat([extremes, torch.full_like(extremes, -torch.inf)], 1)
             skipped = torch.cat([skipped, torch.zeros_like(skipped)])
         one = extremes.new_ones(())
-        applied = torch.stack([flag.to(device) for flag, _ in pending])
-        scales = torch.stack([one if scale is None else scale.to(one) for _, scale in pending])
+        applied = torch.stack([moved_to(device, flag) for flag, _ in pending])
+        scales = torch.stack(
+            [one if s is None else moved_to(device, s).float() for _, s in pending]
+        )
         places = torch.arange(self._folded, end, device=device) // self._width
         both = torch.stack([-scales, scales])
         self._extremes = extremes.scatter_reduce(1, places.expand(2, -1), both, "amax")

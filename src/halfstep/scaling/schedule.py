@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from halfstep import errors
+from halfstep.devices.late import moved_to
 from halfstep.scaling.skips import SkipWatch
 
 _FP32 = torch.finfo(torch.float32)
@@ -82,17 +83,19 @@ class Scale:
             int(state["_skips"]),
         )
         self.schedule, self._max_skips = schedule, max_skips
-        self.value = torch.tensor(scale, dtype=torch.float32, device=self.device)
+        self.value = torch.full((), scale, dtype=torch.float32, device=self.device)
         self._good, self._bad, self._skips = (
-            torch.tensor(value, dtype=torch.int32, device=self.device) for value in counters
+            torch.full((), value, dtype=torch.int32, device=self.device) for value in counters
         )
         self._watch = SkipWatch(counters[2])
 
     def record(self, finite: Tensor, squares: Tensor, names: Callable[[], Sequence[str]]) -> None:
         """Learn from one step, given the sums of squares of the gradients that `names` lists."""
         if finite.device != self.device:
-            self.device = finite.device
-            self.set(**self.state_dict())
+            self.device, held = finite.device, (self.value, self._good, self._bad, self._skips)
+            self.value, self._good, self._bad, self._skips = (
+                moved_to(self.device, each) for each in held
+            )
         if self.enabled:
             self.value, self._good, self._bad = advance(
                 self.schedule, self.value, self._good, self._bad, finite
@@ -119,4 +122,4 @@ class Scale:
 
 
 def _as_fp32(value: float) -> float:
-    return torch.tensor(value, dtype=torch.float32).item()
+    return torch.tensor(value, dtype=torch.float32, device="cpu").item()

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep import internals
+from halfstep import devices, internals
 from halfstep.changes import Changes
-from halfstep.kernels import Kernels
+from halfstep.devices.late import moved_to
+from halfstep.kernels import Kernels, pieces
 from halfstep.stepping.state import StepState
 from halfstep.weights.attachment import module_names
 from halfstep.wrappers import Layer, Order
@@ -41,12 +42,14 @@ class Buffers:
     def remember(self) -> None:
         if self._step.buffers is None:
             with internals.disable_function_modes():
-                self._step.buffers = {
-                    (index, name): (buffer, buffer.detach().clone())
+                found = {
+                    (index, name): buffer
                     for index, module in enumerate(self._modules)
                     for name, buffer in internals.persistent_buffers(module).items()
                     if _may_be_statistic(buffer)
                 }
+                copies = _copies([buffer.detach() for buffer in found.values()])
+                self._step.buffers = {key: (found[key], copies[i]) for i, key in enumerate(found)}
 
     def settle(self, applied: Tensor) -> None:
         """Restore all if the step was skipped, and otherwise the entries that overflowed.
@@ -63,14 +66,16 @@ class Buffers:
             floats = [now for _, _, now, _, _ in pairs if now.is_floating_point()]
             if not floats or self._kernels.sum_squares(floats).sum().isfinite():
                 return
+        rows = []
         for module, name, now, in_place, old in pairs:
-            old = old.to(now.device)
-            keep = applied.to(now.device) & (now.isfinite() | ~old.isfinite())
-            value = torch.where(keep, now, old)
-            if in_place:
-                now.data.copy_(value)  # a graph that another run has yet to use may hold it
-            else:
-                setattr(module, name, value)
+            if not in_place:
+                setattr(module, name, now := now.clone())
+            rows.append((now.data, old.to(now.device)))  # another run's graph may still hold it
+        for now, old in pieces.pieces(rows, written=[0]):
+            keep = moved_to(now.device, applied)
+            if now.is_floating_point() or now.is_complex():
+                keep = keep & (now.isfinite() | ~old.isfinite())
+            now.copy_(torch.where(keep, now, old))
 
     def state_dict(self) -> dict[tuple[int, str], Tensor] | None:
         return (
@@ -87,6 +92,18 @@ class Buffers:
             self._step.buffers = {
                 key: (now[key][0], old) for key, old in state.items() if key in now
             }
+
+
+def _copies(tensors: list[Tensor]) -> dict[int, Tensor]:
+    """By position. On a device the small ones share a launch."""
+    if torch.compiler.is_compiling() or not tensors or tensors[0].is_cpu:
+        return {index: tensor.clone() for index, tensor in enumerate(tensors)}
+    sizes, kinds = [t.numel() for t in tensors], [(t.dtype, t.device) for t in tensors]
+    copies: dict[int, Tensor] = {}
+    for bundle in pieces.bundles(sizes, kinds, devices.piece(tensors[0].device)):
+        some = [tensors[index] for index in bundle]
+        copies.update(zip(bundle, pieces.split_like(pieces.join(some), some), strict=True))
+    return copies
 
 
 def _may_be_statistic(buffer: Tensor) -> bool:

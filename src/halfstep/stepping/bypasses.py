@@ -14,6 +14,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 
 from halfstep import errors, internals
+from halfstep.devices.late import Readings, moved_to
 from halfstep.internals.optim import grad_scalers_scales
 from halfstep.stepping.state import Verdict
 from halfstep.tensors import tensors_in
@@ -30,6 +31,7 @@ class Bypasses:
         self._gradients = gradients
         self._passes = 0
         self._settled: set[str] = set()
+        self.unread = Readings()  # each step polls them
 
     def check_loss(self, loss: Tensor) -> None:
         """Of the first pass: whether a `GradScaler` that was left in the loop has multiplied it."""
@@ -78,9 +80,11 @@ class Bypasses:
                 hook(smaller),
                 hook(torch.zeros_like(grad)),
             )
-            gap = 0 if again is None else (again.float() * 16 - found).norm()
-            if gap > found.norm() / 4 or (of_zeros is not None and of_zeros.any()):
-                self._warn_of_hook(name, scale)
+            if again is not None:
+                gap = (again.float() * 16 - found).norm()
+                self._warn_of_hook(gap > found.norm() / 4, name, scale)
+            if of_zeros is not None:
+                self._warn_of_hook(of_zeros.any(), name, scale)
         return result
 
     def _try_late_hook(
@@ -90,29 +94,48 @@ class Bypasses:
         before = None if weight.grad is None else real_values(weight.grad).detach().clone()
         hook(weight)
         after = None if weight.grad is None else real_values(weight.grad)
-        both = before is not None and after is not None and before.shape == after.shape
-        if both and ((after != before) & (after != 0) & before.isfinite()).any():  # type: ignore[union-attr,operator]
-            self._warn_of_hook(name, scale)
+        if before is not None and after is not None and before.shape == after.shape:
+            edited = ((after != before) & (after != 0) & before.isfinite()).any()
+            self._warn_of_hook(edited, name, scale)
 
-    def _warn_of_hook(self, name: str, scale: Tensor) -> None:
-        if "hook" not in self._settled and scale > 1:
-            self._settled.add("hook")
-            errors.warn(
-                f"A hook on {name!r} clips its gradient, adds to it or the like, and that gradient "
-                "carries the loss scale. Edit `.grad` after run.unscale() instead."
-            )
+    def _warn_of_hook(self, found: Tensor, name: str, scale: Tensor) -> None:
+        self._warn_if(
+            found & moved_to(found.device, scale > 1),
+            "hook",
+            f"A hook on {name!r} clips its gradient, adds to it or the like, and that gradient "
+            "carries the loss scale. Edit `.grad` after run.unscale() instead.",
+        )
 
     def _look_at(self, name: str, scale: Tensor, grads: Any, given: Any) -> None:
         """An auxiliary loss is often fed in as a constant gradient of 1."""
         if "function" in self._settled or any(each.numel() == 1 for each in tensors_in(given)):
             return
-        if any(each.numel() == 1 and each == 1 for each in tensors_in(grads)) and scale > 1:
-            self._settled.add("function")
-            errors.warn(
+        for each in (grad for grad in tensors_in(grads) if grad.numel() == 1):
+            self._warn_if(
+                (each == 1) & moved_to(each.device, scale > 1),
+                "function",
                 f"{name} returns a gradient of exactly 1, which lacks the loss scale, so what it "
                 "feeds is unscaled to next to nothing. Add that term to the loss instead. Or: "
-                + _NO_SCALING
+                + _NO_SCALING,
             )
+
+    def note_edit_of_all(self, finite: Tensor) -> None:
+        """Of the gradients of a step, before they were unscaled."""
+        message = (
+            "Every gradient was edited while it still carried the loss scale, so a limit such "
+            "as clip_grad_norm_'s was far too tight. Call run.unscale() before editing, or "
+            "pass clip_norm= to halfstep.prepare."
+        )
+        self.unread.add(finite, lambda was: was and errors.warn(message))
+
+    def _warn_if(self, found: Tensor, subject: str, message: str) -> None:
+        def warn(is_so: Tensor) -> None:
+            if is_so and subject not in self._settled:
+                self._settled.add(subject)
+                errors.warn(message)
+
+        if subject not in self._settled:
+            self.unread.add(found, warn)
 
     def check_samples(self, verdict: Verdict, scale: Tensor) -> None:
         """Refuse per-sample gradients that hooks have left on a parameter with the loss scale."""

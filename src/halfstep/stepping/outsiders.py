@@ -4,7 +4,7 @@ Parameters that nothing steps, optimizers that the run was not given and average
 all lie outside the objects that `prepare` was handed.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from halfstep import errors, internals
 from halfstep.changes import Changes
+from halfstep.devices.late import Readings, moved_to
 from halfstep.internals.optim import alive
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.stepping.edits import is_near, sample_of
@@ -24,6 +25,8 @@ from halfstep.weights.gradients import Gradients
 
 _SCANS = (16, 128, 1024)  # the steps at which all of Python's objects are searched for clones
 _INTERVAL = 16  # steps after which any that were found are looked at again
+
+Clones = dict[tuple[int, int], Tensor]  # a sample of each, by its address and version
 
 
 class Outsiders:
@@ -39,7 +42,8 @@ class Outsiders:
         self._unstepped: dict[Tensor, str] = {}  # those that have yet to get a gradient
         self._judged: set[Tensor] = set()
         self._steps = self._strikes = 0
-        self._clones: tuple[Tensor, Tensor, dict[tuple[int, int], Tensor]] | None = None
+        self._clones: tuple[Tensor, Tensor, Clones] | None = None
+        self._unread = Readings()
         self.knows_all_optimizers = True
 
     def attach(self, models: Sequence[nn.Module], changes: Changes) -> None:
@@ -111,50 +115,69 @@ class Outsiders:
     def check_averages(self, weights: Sequence[Tensor]) -> None:
         """Look for a 16-bit clone of the largest weight that is written to, yet lags far behind."""
         self._steps += 1
+        self._unread.poll()
         if self._steps in _SCANS and self._strikes < 2:
             weight, self._strikes = max(weights, key=Tensor.numel), 0
             if weight.dtype in HALF and internals.has_own_memory(weight):
-                self._clones = weight, _values(weight), _clones_of(weight)
+                self._search(weight, self._note_clones)
         elif self._clones is not None and self._steps % _INTERVAL == 0:
             (weight, previous, earlier), self._clones = self._clones, None
-            if not earlier or (now := _values(weight)).shape != previous.shape:
-                return
-            found, moved = _clones_of(weight), (now - previous).norm()
-            if any(
-                (values - old).norm() < moved / 4
-                for mark, values in found.items()
-                if mark not in earlier or not values.equal(earlier[mark])
-                for old in earlier.values()
-            ):
-                self._strikes += 1  # once could be a copy of the best model so far
-                self._clones = (weight, now, found) if self._strikes < 2 else None
-            if self._strikes == 2:
-                errors.warn(
-                    f"A 16-bit clone of {self._gradients.watched[weight].name!r} follows it "
-                    "slowly, as a moving average does. Its small updates are rounded or lost. "
-                    "Start it from run.export() or copy.deepcopy(model), which are fp32."
-                )
+            if earlier:
+                self._search(weight, partial(self._compare_clones, previous, earlier))
+
+    def _search(self, weight: Tensor, act: Callable[[Tensor, Tensor, Clones], None]) -> None:
+        """Sample it and all tensors like it. `act` follows when the host has the values."""
+        alike = [
+            each
+            for each in alive(Tensor)
+            if type(each) in (Tensor, nn.Parameter) and each.dtype is weight.dtype
+            if internals.has_own_memory(each) and each.shape == weight.shape
+            if each is not weight.grad
+        ]
+        marks = [(t.data_ptr(), internals.version(t), type(t) is not Tensor) for t in alike]
+        samples = [moved_to(weight.device, sample_of(each)) for each in (weight, *alike)]
+        sizes = [len(sample) for sample in samples]
+
+        def arrived(values: Tensor) -> None:
+            own, *others = values.float().split(sizes)
+            act(weight, own, _clones_among(own, marks, others))
+
+        self._unread.add(torch.cat(samples), arrived)
+
+    def _note_clones(self, weight: Tensor, now: Tensor, found: Clones) -> None:
+        self._clones = weight, now, found
+
+    def _compare_clones(
+        self, previous: Tensor, earlier: Clones, weight: Tensor, now: Tensor, found: Clones
+    ) -> None:
+        if now.shape != previous.shape:
+            return
+        moved = (now - previous).norm()
+        if any(
+            (values - old).norm() < moved / 4
+            for mark, values in found.items()
+            if mark not in earlier or not values.equal(earlier[mark])
+            for old in earlier.values()
+        ):
+            self._strikes += 1  # once could be a copy of the best model so far
+            self._clones = (weight, now, found) if self._strikes < 2 else None
+        if self._strikes == 2:
+            errors.warn(
+                f"A 16-bit clone of {self._gradients.watched[weight].name!r} follows it "
+                "slowly, as a moving average does. Its small updates are rounded or lost. "
+                "Start it from run.export() or copy.deepcopy(model), which are fp32."
+            )
 
 
-def _values(tensor: Tensor) -> Tensor:
-    return sample_of(tensor).to("cpu", torch.float32)
-
-
-def _clones_of(weight: Tensor) -> dict[tuple[int, int], Tensor]:
-    """A sample of each plain tensor that is close to it and is no copy, by address and version."""
-    alike = [
-        each
-        for each in alive(Tensor)
-        if type(each) in (Tensor, nn.Parameter) and each.dtype is weight.dtype
-        if internals.has_own_memory(each) and each.shape == weight.shape and each is not weight.grad
-    ]
-    weights = {each.data_ptr(): _values(each) for each in alike if type(each) is not Tensor}
+def _clones_among(
+    own: Tensor, marks: Sequence[tuple[int, int, bool]], samples: Sequence[Tensor]
+) -> Clones:
+    """Those that are close to the weight and no copy. `marks`: address, version, is a weight."""
+    pairs = list(zip(marks, samples, strict=True))
+    weights = {address: values for (address, _, is_weight), values in pairs if is_weight}
     found = {}
-    for each in alike:
-        values, version = _values(each), internals.version(each)
-        is_copy = each.data_ptr() in weights or (
-            not version and any(map(values.equal, weights.values()))
-        )
-        if is_near(values, sample_of(weight)) and not is_copy:
-            found[each.data_ptr(), version] = values
+    for (address, version, _), values in pairs:
+        is_copy = address in weights or (not version and any(map(values.equal, weights.values())))
+        if is_near(values, own) and not is_copy:
+            found[address, version] = values
     return found

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from halfstep import internals
+from halfstep.devices.late import Readings, moved_to
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
 from halfstep.weights.gradients import real_values
@@ -56,11 +57,12 @@ class StepState:
         agreed: Whether this rank has taken part in the step's collective.
         failed_call: The name of the one that left the phase SPOILED or TORN.
         refusal: An error that the next `step` raises, where the other ranks can hear of it.
+        unread: What the last step has left to do once a GPU's results have reached the host.
     """
 
     def __init__(self) -> None:
         self.buffers: dict[tuple[int, str], tuple[Tensor, Tensor]] | None = None
-        self.agreed = False
+        self.agreed, self.unread = False, Readings()
         self.refusal: Exception | None = None
         self.phase, self.failed_call = Phase.IDLE, ""
         self.enter(Phase.IDLE, None)
@@ -73,6 +75,20 @@ class StepState:
     def fail(self, phase: Phase, call: str) -> None:
         if self.phase is not Phase.TORN:
             self.phase, self.failed_call = phase, call
+
+    def settle(self, *, quietly: bool = False) -> None:
+        """Complete the last step, before the next update or a look at what it has left.
+
+        `quietly`: if it turns out to have ruined the weights, only the phase says so.
+        """
+        while self.unread:
+            try:
+                with uninterrupted():
+                    self.unread.finish()
+            except FloatingPointError:
+                self.fail(Phase.TORN, "step")
+                if not quietly:
+                    raise
 
     def check_not_torn(self) -> None:
         if self.phase is Phase.TORN:
@@ -104,15 +120,18 @@ class StepState:
         squares = kernels.sum_squares([real_values(w.grad) for w in weights])  # type: ignore[arg-type]
         if self.overflows:
             none = squares.new_zeros(())
-            squares = squares + torch.stack([self.overflows.get(w, none) for w in weights])
+            marks = [self.overflows.get(weight, none).to(none.device) for weight in weights]
+            squares = squares + torch.stack(marks)
         norm = squares.sum().sqrt()
-        multiplier = torch.ones_like(norm)
-        if self.carried is not None:
-            multiplier = self.carried.to(norm).reciprocal()
+        if self.carried is None:
+            multiplier = torch.ones_like(norm)
+        else:
+            multiplier = moved_to(norm.device, self.carried).to(norm.dtype).reciprocal()
             norm = norm * multiplier
         finite = norm < torch.inf
         if self.scale is not None:  # a scale below 1 can hide an overflow of fp32
-            finite &= squares.max().sqrt() * multiplier <= squares.max().sqrt().clamp(min=_FP32_MAX)
+            largest = squares.max().sqrt()
+            finite &= largest * multiplier <= largest.clamp(min=_FP32_MAX)
         return Verdict(weights, squares, norm, finite, multiplier)
 
 
@@ -124,6 +143,7 @@ class RefusesIfTorn(Layer):
 
     def __call__(self, destination: Any, prefix: str, keep_vars: bool) -> Any:
         if not keep_vars:  # with it, `run.load` reads the shapes
+            self.current.settle()
             self.current.check_not_torn()
         return self.inner(destination, prefix, keep_vars)
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep import errors
+from halfstep import devices
 from halfstep.interrupts import uninterrupted
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.scaling.scaler import scale_of
 from halfstep.stepping.engine import Engine
-from halfstep.stepping.result import Step
+from halfstep.stepping.result import Step, on_reading
 from halfstep.stepping.state import Phase, Verdict, plain_arithmetic, stamp
 from halfstep.weights.rollback import Overflow
 
@@ -50,12 +50,14 @@ def take_step(
             first = chosen[0]
             if closure and len(chosen) == 1 and first.takes_closure and not first.is_fused():
                 stack.enter_context(uninterrupted())
+                current.settle()
                 verdict = _update_by_closure(engine, first, closure, clip_norm, begun)
             else:
                 if closure is not None:
                     with torch.enable_grad():
                         closure()
                 stack.enter_context(uninterrupted())
+                current.settle()
                 with plain_arithmetic():
                     verdict = _update(engine, chosen, clip_norm, begun)
             begun.append(verdict)
@@ -68,17 +70,27 @@ def take_step(
             elif engine.ranks.groups and not current.agreed and isinstance(failure, Exception):
                 _release_other_ranks(engine)
             raise
+    guard_unread(engine, step)
     if error is not None:
         raise error
     return step
+
+
+def guard_unread(engine: Engine, step: Step) -> None:
+    """Whoever asks the step for its outcome, or an optimizer for its state, completes it first."""
+    if engine.current.unread:
+        on_reading(step, engine.current.settle)
+        for bound in engine.optimizers:
+            bound.settle = engine.current.settle
 
 
 def _release_other_ranks(engine: Engine) -> None:
     """They are waiting in the step's collective. Every rank gives this step up."""
     engine.ranks.report_failure()
     engine.discard()
-    if engine.ranks.device.type != "cpu":  # the others do not wait to read why, and only skip
-        skipped = torch.tensor(False, device=engine.ranks.device)
+    home = devices.home_of_fp64(engine.ranks.device)
+    if home.type != "cpu":  # the others do not wait to read why, and only skip
+        skipped = torch.tensor(False, device=home)
         scale_of(engine.scaler).record(skipped, torch.zeros(0), list)
 
 
@@ -116,6 +128,9 @@ def _measure(engine: Engine, chosen: list[BoundOptimizer]) -> Verdict:
             "parameters: to train two models on one loss, prepare them in one call."
         )
     verdict = engine.current.measure(weights, engine.kernels)
+    for group in engine.groups:  # a replay may have gone wrong, which the host does not know yet
+        verdict = verdict._replace(finite=group.memory.checks.vetoed(verdict.finite))
+    engine.bypasses.unread.poll()
     engine.edits.before_update()
     engine.outsiders.check_averages(weights)
     if engine.current.scale is not None and not all(bound.is_fused() for bound in chosen):
@@ -123,12 +138,8 @@ def _measure(engine: Engine, chosen: list[BoundOptimizer]) -> Verdict:
     # All of them edited is the mark of a `clip_grad_norm_` left over from another loop.
     stamps = engine.current.stamps if engine.current.carried is not None else {}
     edited = (stamps.get(w) not in (None, stamp(w.grad)) for w in weights)
-    if stamps and len(weights) > 1 and all(edited) and verdict.finite:
-        errors.warn(
-            "Every gradient was edited while it still carried the loss scale, so a limit such "
-            "as clip_grad_norm_'s was far too tight. Call run.unscale() before editing, or "
-            "pass clip_norm= to halfstep.prepare."
-        )
+    if stamps and len(weights) > 1 and all(edited):
+        engine.bypasses.note_edit_of_all(verdict.finite)
     return verdict
 
 
@@ -151,7 +162,7 @@ def _update(
 ) -> Verdict:
     own, clip_norm, kernels = _measure(engine, chosen), limit(), engine.kernels
     plans = [bound.plan() for bound in chosen]
-    fused, written = [plan for plan in plans if plan is not None], False
+    fused, later = [plan for plan in plans if plan is not None], engine.current.unread
     try:
         # All that the kernels need is made before the ranks agree, so that none fails afterwards.
         for plan in fused if not own.finite.is_cpu or own.finite else ():
@@ -167,11 +178,17 @@ def _update(
                     engine.bypasses.check_hooks(bound.optimizer, edited, engine.models)
         begun += fused
         for bound, maybe in zip(chosen, plans, strict=True):
-            bound.step_fused(maybe, kernels, verdict.multiplier, verdict.finite, verdict.norm)
-        written = True
-    finally:
+            bound.step_fused(
+                maybe, kernels, verdict.multiplier, verdict.finite, verdict.norm, later
+            )
+        if engine.ranks.groups:  # an error must reach all of them in the same step
+            later.finish()
+    except BaseException:
         for plan in fused:
-            plan.close(verdict.finite if written else None)
+            plan.take_back()
+        raise
+    for plan in fused:
+        plan.close(verdict.finite, later)
     return verdict
 
 
@@ -249,6 +266,9 @@ def _finish(
         )
     except FloatingPointError as hopeless:
         return hopeless
-    if not (engine.schedulers and finite):
+    if not engine.schedulers:
         return None
-    return engine.schedulers.advance([b.optimizer for b in engine.optimizers if b not in chosen])
+    if not all(bound.is_fused() for bound in chosen):
+        finite = finite.cpu()  # the host has waited for it already
+    idle = [bound.optimizer for bound in engine.optimizers if bound not in chosen]
+    return engine.schedulers.advance(idle, finite, engine.current.unread)

@@ -1,15 +1,15 @@
 """The formats of a master weight, and converting between them a piece at a time."""
 
 import zlib
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from halfstep import devices
 from halfstep.kernels import formats
 from halfstep.kernels.formats import COMPACT_EXTRA
+from halfstep.kernels.pieces import Row, cut, pieces
 
 
 class MasterFormat(NamedTuple):
@@ -44,22 +44,39 @@ def read(weight: Tensor, extra: Tensor | None) -> Tensor:
     """A new fp32 tensor."""
     if extra is None:
         return weight.to(torch.float32, copy=True)
-    master = torch.empty_like(weight, dtype=torch.float32)
-    for high, low, whole in _pieces(weight, extra, master):
+    return read_all([(weight, extra)])[0]
+
+
+def read_all(pairs: Sequence[tuple[Tensor, Tensor | None]]) -> list[Tensor]:
+    rows = [(high, low, torch.empty_like(high, dtype=torch.float32)) for high, low in pairs]
+    for high, low, whole in pieces(rows, written=[2]):
         whole.copy_(formats.read_master(high, low))
-    return master
+    return [row[2] for row in rows]
 
 
 def write(weight: Tensor, extra: Tensor | None, value: Tensor, low: Tensor | None = None) -> None:
     """Store the master that `value` makes, with the extra `low` of any format."""
     if extra is None and low is None:
         weight.copy_(value)
-        return
-    for ours, our_extra, theirs, their_extra in _pieces(weight, extra, value, low):
-        their_extra = None if their_extra is None else their_extra.to(ours.device)
-        formats.write_master(
-            ours, our_extra, formats.read_master(theirs.to(ours.device), their_extra)
-        )
+    elif not weight.is_cpu and (value.is_cpu or (low is not None and low.is_cpu)):
+        # What is loaded is converted on the host, so that the device needs no room for it.
+        targets = [weight] if extra is None else [weight, extra]
+        made: list[Any] = [torch.empty_like(target, device="cpu") for target in targets]
+        write(made[0], None if extra is None else made[1], value.cpu(), _on("cpu", low))
+        for target, each in zip(targets, made, strict=True):
+            target.copy_(each)
+    else:
+        write_all([(weight, extra, value.to(weight.device), _on(weight.device, low))])
+
+
+def write_all(rows: Sequence[Row]) -> None:
+    """Each row holds the arguments of `write`, on one device."""
+    for weight, extra, value, low in pieces(rows, written=[0, 1]):
+        formats.write_master(weight, extra, formats.read_master(value, low))
+
+
+def _on(device: torch.device | str, tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.to(device)
 
 
 def way_back(original: Tensor, weight: Tensor, extra: Tensor | None) -> Callable[[], Tensor]:
@@ -75,7 +92,7 @@ def way_back(original: Tensor, weight: Tensor, extra: Tensor | None) -> Callable
 
     if weight.dtype is torch.float32:
         return lambda: weight.to(dtype)
-    for old, high, low in _pieces(original, weight, extra):
+    for old, high, low in cut((original, weight, extra)):
         gap = bits(old, None) - bits(high, low)
         near = gap.to(torch.int16)
         far = (gap != near).flatten().nonzero().flatten()  # few: values that fp16 cannot hold
@@ -83,17 +100,9 @@ def way_back(original: Tensor, weight: Tensor, extra: Tensor | None) -> Callable
 
     def rebuild() -> Tensor:
         result = torch.empty_like(weight, dtype=dtype)
-        for (part, high, low), gaps in zip(_pieces(result, weight, extra), lost, strict=True):
+        for (part, high, low), gaps in zip(cut((result, weight, extra)), lost, strict=True):
             gap = 0 if gaps is None else gaps[0].int().put_(*gaps[1:])
             part.copy_((bits(high, low) + gap).view(torch.float32))
         return result
 
     return rebuild
-
-
-def _pieces(first: Tensor, *others: Tensor | None) -> Iterator[tuple[Tensor, ...]]:
-    piece = devices.piece(first.device)
-    rows = None if first.numel() <= piece else max(1, piece * len(first) // first.numel())
-    for start in range(0, len(first), rows) if rows else [None]:
-        part = ... if start is None or not rows else slice(start, start + rows)
-        yield tuple(t if t is None else t[part] for t in (first, *others))  # type: ignore[misc]

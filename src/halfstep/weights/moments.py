@@ -40,7 +40,8 @@ def step_count(entry: Entry, device: torch.device) -> Tensor:
         raise ValueError(
             f"The optimizer's 'step' has shape {list(step.shape)}, but must be one number. {_CURE}"
         )
-    step = entry["step"] = torch.tensor(float(step), dtype=torch.float32, device=device)
+    # Unlike `torch.tensor`, this does not wait for the device.
+    step = entry["step"] = torch.full((), float(step), dtype=torch.float32, device=device)
     return step
 
 
@@ -85,22 +86,24 @@ def pack(entry: Entry, weight: Tensor, kind: Kind) -> None:
         unpack(entry, weight, kind)
 
 
-def unpack(entry: Entry, weight: Tensor, kind: Kind) -> None:
+def unpack(entry: Entry, weight: Tensor, kind: Kind, *, to_host: bool = False) -> None:
     """Back to torch's keys. One that a user has set in the meantime wins, even None."""
     if ORDER_KEY not in entry:
         return
     check_packed(entry, weight, kind)
-    found, order, device = _moments_in(entry, kind), entry[ORDER_KEY], weight.device
-    codes = [entry[name].to(device, dtype) for name, (_, dtype) in _forms(found, weight.numel())]
+    found, order = _moments_in(entry, kind), entry[ORDER_KEY]
+    forms = _forms(found, weight.numel())
+    place = "cpu" if to_host else entry[forms[0][0]].device  # loaded codes are on the host
+    codes = [entry[name].to(place, dtype) for name, (_, dtype) in forms]
     made = [
-        torch.empty_permuted(weight.shape, order, dtype=torch.float32, device=device) for _ in found
+        torch.empty_permuted(weight.shape, order, dtype=torch.float32, device=place) for _ in found
     ]
-    for start, stop in layout.stretches(weight):
+    for start, stop in layout.stretches(made[0]):
         for moment, part in zip(made, codec.read(codes, start, stop), strict=True):
             layout.flat(moment, order)[start:stop] = part
-    in_order = order == layout.dim_order(weight)
+    stays = to_host or (order == layout.dim_order(weight) and place == weight.device)
     for (key, _), moment in zip(found, made, strict=True):
-        entry.setdefault(key, moment if in_order else laid_out_like(weight, moment, torch.float32))
+        entry.setdefault(key, moment if stays else laid_out_like(weight, moment, torch.float32))
     for name in (*dict(_forms(found, 0)), ORDER_KEY):
         del entry[name]
 
@@ -160,16 +163,19 @@ def _packed(entry: Entry, kept: tuple[Moment, ...], weight: Tensor, kind: Kind) 
 def _encoded(
     moments: Sequence[Tensor | None], keys: Sequence[str], weight: Tensor, order: list[int]
 ) -> list[Tensor]:
-    result = codec.blank(weight.numel(), len(keys), weight.device)
-    if all(moment is None for moment in moments):
+    """They are packed where they are, so a device never holds those that are being loaded."""
+    given = next((moment for moment in moments if moment is not None), None)
+    result = codec.blank(weight.numel(), len(keys), (weight if given is None else given).device)
+    if given is None:
         return result
     flats = []
     for key, moment in zip(keys, moments, strict=True):
-        moment = weight.new_zeros(()).expand(weight.shape) if moment is None else moment
+        if moment is None:
+            moment = torch.zeros((), device=given.device).expand(weight.shape)
         _check_shape(key, moment, weight)
         flats.append(layout.flat(moment.to_dense(), order))
-    for start, stop in layout.stretches(weight):
-        parts = [flat[start:stop].to(weight.device, torch.float32) for flat in flats]
+    for start, stop in layout.stretches(given):
+        parts = [flat[start:stop].to(given.device, torch.float32) for flat in flats]
         codec.write(result, start, codec.encode(parts))
     return result
 

@@ -1,6 +1,6 @@
 """The one record of what halfstep holds for a parameter: its formats, its bytes and their place."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -56,7 +56,7 @@ class ParameterState:
                 return None
             kept = tuple(map(slice, map(min, extra.shape, weight.shape)))
             old, extra = extra, formats.blank_extra(weight.detach(), compact=self.compact)
-            extra[kept], self._extra = old[kept], extra
+            extra[kept], self._extra = old[kept].to(extra.device), extra
         usual = extra.is_cpu and weight.is_cpu and extra.is_contiguous() and weight.is_contiguous()
         if not usual and (extra.device != weight.device or extra.stride() != weight.stride()):
             extra = self._extra = laid_out_like(weight, extra, extra.dtype)
@@ -85,10 +85,17 @@ class ParameterState:
         weight = self.weight.detach()
         return masters.read(weight, self.extra()) if weight.dtype in HALF else weight.clone()
 
+    def read_to_host(self) -> Tensor:
+        """The same on the CPU. It is put together there, and takes no memory of the device."""
+        weight, extra = self.weight.detach(), self.extra()
+        if weight.dtype not in HALF:
+            return weight.to("cpu", copy=True)
+        return masters.read(weight.cpu(), None if extra is None else extra.cpu())
+
     def whole(self) -> Tensor:
-        """The same for export: with every rank's part, and shared with the model if it can be."""
+        """The same for export, with every rank's part."""
         weight = self.weight.detach()
-        return self.read() if weight.dtype in HALF and type(weight) is Tensor else weight
+        return self.read_to_host() if type(weight) is Tensor else weight.to("cpu", copy=True)
 
     def write(self, master: Tensor) -> None:
         masters.write(self.weight.detach(), self.extra(), master.detach())
@@ -190,7 +197,7 @@ class ParameterState:
 
     def before_load(self) -> None:
         if self._shown and self._displaced is None and (saved := self.saved_extra()):
-            self._displaced = saved._replace(extra=saved.extra.clone())
+            self._displaced = saved._replace(extra=saved.extra.to("cpu", copy=True))
 
     def load(self, value: Tensor) -> None:
         """Make `value`, which torch has just copied into the weight, the master."""
@@ -220,22 +227,36 @@ class States(dict[Tensor, ParameterState]):
                 state.forget_loads()
 
 
+def read_masters(states: Iterable[ParameterState]) -> dict[ParameterState, Tensor]:
+    """Of those that have one, in few launches. Each is a leaf that can take its weight's place."""
+    extras = {state: extra for state in states if (extra := state.extra()) is not None}
+    found = masters.read_all([(state.weight.detach(), extra) for state, extra in extras.items()])
+    pairs = zip(extras, found, strict=True)
+    return {state: master.requires_grad_(state.weight.requires_grad) for state, master in pairs}
+
+
+def write_masters(values: Mapping[ParameterState, Tensor]) -> None:
+    rows = []
+    for state, master in values.items():
+        rows.append((state.weight.detach(), state.extra(), master.detach(), None))
+        state.writer = "halfstep"
+    masters.write_all(rows)
+
+
 @contextmanager
 def holding_masters(states: Iterable[ParameterState]) -> Iterator[None]:
     """For code that edits weights and needs no gradients: each parameter holds its master."""
-    swapped = []
+    swapped = {}
     try:
-        for state in states:
-            if state.extra() is not None:
-                master = state.read().requires_grad_(state.weight.requires_grad)
-                internals.swap_contents(state.weight, master)
-                swapped.append((state, master))
+        for state, master in read_masters(states).items():
+            internals.swap_contents(state.weight, master)
+            swapped[state] = master
         with internals.disable_autocast():  # its cache of casts would hold on to the masters
             yield
     finally:
-        for state, master in swapped:
+        for state, master in swapped.items():
             internals.swap_contents(state.weight, master)
-            state.write(master)
+        write_masters(swapped)
 
 
 def sum_in(leaf: Tensor, dtype: torch.dtype | None) -> None:
