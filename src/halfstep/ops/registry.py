@@ -10,6 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from halfstep import internals
 from halfstep.kernels import Kernels, attention, linear
+from halfstep.ops import places
 
 _library = torch.library.Library("halfstep", "FRAGMENT")
 
@@ -48,6 +49,11 @@ _define(
     linear.backward,
 )
 _define("linear", "add", "(Tensor(a!) total, Tensor d_out, Tensor input) -> ()", lambda *_: None)
+_library.define(
+    "index_add_(Tensor(a!) target, Tensor values, Tensor at, int dim, int[] shape, bool signed)"
+    " -> ()"
+)
+_library.impl("index_add_", places.add_in_fp32, "CompositeExplicitAutograd")
 
 
 @register_flop_formula(torch.ops.halfstep.linear)

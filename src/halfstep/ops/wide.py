@@ -72,7 +72,7 @@ class _Widening:
     def __enter__(self) -> "_Widening":
         # Ours would shadow those of a checkpoint or a region, so we hand everything on to them.
         self._outer = (self._hooked and internals.saved_tensor_hooks()) or (_keep, _take)
-        hooks = torch.autograd.graph.saved_tensors_hooks
+        hooks = internals.hooking_saved_tensors
         self._hooks: Any = hooks(self._pack, _unpack) if self._hooked else nullcontext()
         self._hooks.__enter__()
         return self
