@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from halfstep import devices, errors, internals
 from halfstep.ops.casts import operands
-from halfstep.precision import cast_rules, index_rules, table
+from halfstep.precision import cast_rules, index_rules, probabilities, reduction_rules, table
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.precision.loss_rules import LossRules
 from halfstep.precision.policy import Policy
@@ -34,9 +34,11 @@ _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
     (table.PRODUCTS, (cast_rules.product, "compute")),
     (table.RECURRENT, (cast_rules.recurrent, "compute")),
     (table.FLOAT, (cast_rules.plain, torch.float32)),
+    (tuple(reduction_rules.NAMES), (reduction_rules.reduction, torch.float32)),
     (table.PROMOTE, (cast_rules.plain, None)),
     (table.WRITE, (cast_rules.write, None)),
     (table.ACCUMULATE, (index_rules.accumulate, None)),
+    (tuple(name[:-1] for name in table.ACCUMULATE), (index_rules.scatter, torch.float32)),
     (table.GATHER, (index_rules.gather, None)),
     (table.WINDOWS, (cast_rules.windows, None)),
     (table.LOOKUP, (cast_rules.lookup, None)),
@@ -66,6 +68,8 @@ class CastMode(TorchFunctionMode):
         by_name.update(dict.fromkeys(("linear", "addmm"), (self.fast_paths.matrix, "compute")))
         by_name.update(dict.fromkeys(("mm", "matmul"), (self.fast_paths.product, "compute")))
         by_name["cross_entropy"] = (LossRules(self.fast_paths).cross_entropy, torch.float32)
+        for name in table.PRODUCTS:
+            by_name[name] = (probabilities.around(by_name[name][0]), "compute")
         for name, dtype in policy.operations:
             rule = by_name.get(name, (cast_rules.plain, None))[0]
             by_name[name] = (cast_rules.plain if rule in _IGNORE_DTYPE else rule, dtype)
@@ -79,6 +83,7 @@ class CastMode(TorchFunctionMode):
         self._entries = {
             function: entry for name, entry in by_name.items() for function in table.spellings(name)
         }
+        self._entries |= dict.fromkeys(probabilities.UNTRACKED, (probabilities.expose, None))
         self._entries_by_name: dict[str, list[tuple[Any, _Entry]]] = {}
         for pair in self._entries.items():
             self._entries_by_name.setdefault(pair[0].__name__, []).append(pair)
