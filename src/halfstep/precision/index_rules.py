@@ -50,8 +50,8 @@ def gather(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     if not (learns_in_half(source) and _may_repeat(func, args, kwargs)):
         return func(*args, **kwargs)
     name = func.__name__
-    named = _by_name(name, args, kwargs)
-    if named is not None and not named.get("sparse_grad") and _may_be_large(name, named):
+    named = None if _reads_little(name, args) else _by_name(name, args, kwargs)
+    if named is not None and not named.get("sparse_grad"):
         if args:  # reading needs no fp32, and has torch check the call
             values = func(source.detach(), *args[1:], **kwargs)
         else:
@@ -76,16 +76,19 @@ def _may_repeat(func: Func, args: Args, kwargs: Kwargs) -> bool:
     return False
 
 
-def _may_be_large(name: str, named: Kwargs) -> bool:
-    """Whether the source is, or a quick bound on the result."""
-    source, index = named["input"], named.get("index", named.get("indices"))
-    size = source.numel()
-    if name == "repeat_interleave" or not size or is_large(source, size):
+def _reads_little(name: str, args: Args) -> bool:
+    """By a quick bound on the sizes of the source and the result."""
+    if torch.compiler.is_compiling():
         return True
-    bound = 1 if name in ("gather", "take") else size // min(source.shape)
-    for item in index if type(index) is tuple else (index,):
-        bound *= len(item) if type(item) is list else math.prod(getattr(item, "shape", ()))
-    return is_large(source, bound)
+    if len(args) < 2 or name == "repeat_interleave" or args[0].is_nested:
+        return False
+    source, size, reads = args[0], args[0].numel(), 0
+    for item in args[1] if type(args[1]) is tuple else args[1:]:
+        if isinstance(item, (Tensor, list)) or getattr(item, "ndim", 0):
+            count = item.numel() if isinstance(item, Tensor) else getattr(item, "size", len(item))
+            reads = count * max(reads, 1)
+    width = 1 if name in ("gather", "take") else size // max(1, min(source.shape, default=1))
+    return reads > 0 and not is_large(source, max(size, reads * width))
 
 
 def accumulate(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
@@ -205,15 +208,12 @@ def _broadcast(tensors: list[Tensor]) -> torch.Size:
 
 def _in_pieces(name: str, args: Args, kwargs: Kwargs, in_place: bool) -> Tensor | None:
     """The result of a large call with a 16-bit operand; None for any other."""
-    if (named := _by_name(name, args, kwargs)) is None:
+    if _writes_little(args, kwargs) or (named := _by_name(name, args, kwargs)) is None:
         return None
     target, values = named["input"], named.get("source", named.get("src", named.get("values")))
     if not (isinstance(values, Tensor) and values.dtype in CASTABLE and target.dtype in CASTABLE):
         return None
-    sizes = target.numel(), values.numel()
-    if target.dtype is values.dtype is torch.float32 or not is_large(target, max(sizes)):
-        return None
-    if not min(sizes) or values.device != target.device:
+    if not (target.numel() and values.numel()) or values.device != target.device:
         return None
     if in_place and not _may_edit(target, values):
         return None
@@ -231,6 +231,17 @@ def _in_pieces(name: str, args: Args, kwargs: Kwargs, in_place: bool) -> Tensor 
         return method(start, dim, index, terms, kind, include_self=include)
 
     return indexing.reduce(target, places, values, how, in_place)
+
+
+def _writes_little(args: Args, kwargs: Kwargs) -> bool:
+    """Or widens nothing. A quick test, before the call is looked into."""
+    if torch.compiler.is_compiling():
+        return True
+    size, is_half = 0, False
+    for each in (*args, *kwargs.values()):
+        if isinstance(each, Tensor):
+            tensor, size, is_half = each, max(size, each.numel()), is_half or each.dtype in HALF
+    return not (is_half and is_large(tensor, size))
 
 
 def _may_edit(target: Tensor, values: Tensor) -> bool:
