@@ -131,6 +131,7 @@ def _as_code(policy: Policy) -> list[str]:
         each = 1 if len(entries) < 12 else max(1, 88 // (2 + max(map(len, entries))))  # to a line
         rows = (", ".join(entries[start : start + each]) for start in range(0, len(entries), each))
         lines += [f"{field}={{", *(f"    {row}," for row in rows), "},"]
+    lines += [] if policy.defer_logits else ["defer_logits=False,"]
     return ["policy = halfstep.Policy(", *(f"    {each}" for each in lines), ")"]
 
 

@@ -4,6 +4,7 @@ Modules at fault move to fp32 until a pass is sound. Then as many as possible go
 Every choice is checked by a real pass.
 """
 
+import dataclasses
 import glob
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -107,7 +108,7 @@ class Search:
         entries = _shortened(entries, [name for name, _ in self._named])
         earlier = [(key, dtype) for key, dtype in base.modules if key not in entries]
         modules = [*earlier, *entries.items()]
-        return Policy(base.compute, base.weights, modules=modules, operations=base.operations)
+        return dataclasses.replace(base, modules=modules)  # type: ignore[arg-type]
 
 
 def _patterns(name: str) -> list[str]:

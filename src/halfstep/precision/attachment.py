@@ -38,6 +38,7 @@ class PolicyAttachment:
         self._boundaries: set[nn.Module] = set()
         self._overridden: set[nn.Module] = set()
         self._resolve_overrides()
+        self._mode.heads.study(self._computes_in)
         self.pinned: set[nn.Module] = set()
         self._kept: set[Tensor] = set()  # in fp32, though the policy would store them in 16 bits
         if policy.compute in HALF:
@@ -95,7 +96,7 @@ class PolicyAttachment:
 
     def fast_paths(self) -> tuple[str, ...]:
         """Whose code has served the calls of `FastPaths` so far, and why if it was torch's."""
-        return tuple(self._mode.fast_paths.taken())
+        return (*self._mode.fast_paths.taken(), *self._mode.heads.taken())
 
     def is_native(self, dtype: torch.dtype, device: torch.device) -> bool:
         """Whether matrix products run in that dtype itself, and not in wide arithmetic."""

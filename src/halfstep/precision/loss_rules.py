@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 
 from halfstep import internals
-from halfstep.ops.cross_entropy import CHUNK, cross_entropy
+from halfstep.ops import deferred
 from halfstep.precision import cast_rules
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
-from halfstep.precision.fast_paths import ANY_REAL, FastPaths
+from halfstep.precision.fast_paths import FastPaths
 from halfstep.tensors import CASTABLE
+
+LEAST_LOGITS = 1 << 21
 
 
 class LossRules:
@@ -25,20 +27,25 @@ class LossRules:
         if (
             func is not F.cross_entropy
             or internals.needs_stock_operations()
+            or deferred.expression_of(args[0])  # it serves itself, also outside the policy
             or not self._takes("cross_entropy", _loss_obstacle(args, kwargs, dtype))
         ):
             return cast_rules.plain(func, args, kwargs, dtype, native)
         options = {key: kwargs[key] for key in ("ignore_index", "label_smoothing")}
-        return cross_entropy(args[0], args[1], kwargs["weight"], kwargs["reduction"], **options)
+        return deferred.cross_entropy(
+            args[0], args[1], kwargs["weight"], kwargs["reduction"], torch.float32, **options
+        )
 
 
 def _loss_obstacle(args: Args, kwargs: Kwargs, dtype: Target) -> str | None:
     logits, target = args
     others = [target] if kwargs["weight"] is None else [target, kwargs["weight"]]
-    if not internals.are_plain_on_cpu((logits, *others), ANY_REAL):
-        return "not dense tensors on the CPU"
-    if logits.numel() < 8 * CHUNK:
+    if logits.numel() < LEAST_LOGITS:
         return "small"
+    for each in (logits, *others):
+        is_dense = isinstance(each, deferred.Deferred) or internals.has_own_memory(each)
+        if not is_dense or each.device != logits.device:
+            return "not dense tensors on one device"
     if dtype is not torch.float32 or logits.dtype not in CASTABLE:
         return "not in fp32"
     if logits.ndim != 2:

@@ -22,6 +22,7 @@ from halfstep import devices, errors, internals
 from halfstep.ops.casts import operands
 from halfstep.precision import cast_rules, index_rules, probabilities, reduction_rules, table
 from halfstep.precision.fast_paths import FastPaths
+from halfstep.precision.head_rules import HeadRules
 from halfstep.precision.loss_rules import LossRules
 from halfstep.precision.policy import Policy
 from halfstep.precision.rounding import WATCHED, RoundingWatch
@@ -65,8 +66,11 @@ class CastMode(TorchFunctionMode):
         by_name = {name: entry for names, entry in _ROWS for name in names}
         self.fast_paths = FastPaths()
         by_name.update(dict.fromkeys(table.ATTENTION, (self.fast_paths.attention, "compute")))
-        by_name.update(dict.fromkeys(("linear", "addmm"), (self.fast_paths.matrix, "compute")))
-        by_name.update(dict.fromkeys(("mm", "matmul"), (self.fast_paths.product, "compute")))
+        self.heads = HeadRules(self.fast_paths, policy.defer_logits)
+        by_name["addmm"] = (self.fast_paths.matrix, "compute")
+        by_name["linear"] = (self.heads.linear, "compute")
+        by_name.update(dict.fromkeys(("mm", "matmul"), (self.heads.product, "compute")))
+        by_name["linear_cross_entropy"] = (self.heads.linear_cross_entropy, torch.float32)
         by_name["cross_entropy"] = (LossRules(self.fast_paths).cross_entropy, torch.float32)
         for name in table.PRODUCTS:
             by_name[name] = (probabilities.around(by_name[name][0]), "compute")

@@ -44,6 +44,8 @@ class Policy:
             module class, or a shell-style pattern for names as `named_modules` gives them. The
             last key that matches wins.
         operations: Another dtype for some operations, by name or by torch function.
+        defer_logits: Whether a large vocabulary head computes its result only where it is used, a
+            tile at a time. False makes the logits a plain tensor.
 
     Example:
         `Policy("fp16", modules={"*.router": "fp32"}, operations={"softmax": "fp16"})`
@@ -53,6 +55,7 @@ class Policy:
     weights: torch.dtype
     modules: tuple[tuple[Selector, torch.dtype], ...]
     operations: tuple[tuple[str, torch.dtype], ...]
+    defer_logits: bool = True  # also for pickles that lack it
 
     def __init__(
         self,
@@ -61,12 +64,16 @@ class Policy:
         *,
         modules: Mapping[Any, DType] | Iterable[tuple[Selector, DType]] = (),
         operations: Mapping[Any, DType] | Iterable[tuple[str | Callable[..., Any], DType]] = (),
+        defer_logits: bool = True,
     ) -> None:
+        if not isinstance(defer_logits, bool):
+            raise TypeError(f"defer_logits must be True or False, not {defer_logits!r}.")
         vars(self).update(
             compute=_dtype("compute dtype", compute),
             weights=_dtype("weights dtype", weights),
             modules=_overrides("modules", modules, _selector),
             operations=_overrides("operations", operations, _operation),
+            defer_logits=defer_logits,
         )
         if self.weights not in (torch.float32, self.compute):
             raise ValueError(
@@ -85,6 +92,7 @@ class Policy:
         parts += [
             f"{field}={{{', '.join(each)}}}" for field, each in overrides_as_code(self).items()
         ]
+        parts += [] if self.defer_logits else ["defer_logits=False"]
         return f"Policy({', '.join(parts)})"
 
 

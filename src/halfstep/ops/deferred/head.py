@@ -1,0 +1,279 @@
+"""The linear layer whose result is deferred, and the two ways in which its gradients are made.
+
+Usually its backward gets a deferred gradient, and computes the logits once more to evaluate that. A
+summed loss can spare this product: it makes the layer's gradients `Ahead`, while it has each tile.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from halfstep import internals
+from halfstep.internals import subclasses
+from halfstep.kernels import linear as definition
+from halfstep.kernels.pages import in_huge_pages
+from halfstep.ops import sums
+from halfstep.ops.deferred.expressions import (
+    Expression,
+    Mapped,
+    Product,
+    Rows,
+    Selected,
+    Tile,
+    plainly,
+    put,
+    requests,
+    take,
+    tiles,
+)
+from halfstep.ops.deferred.tensor import Deferred, expression_of, real, rows_of
+
+
+class Arithmetic(NamedTuple):
+    """What the policy gives a head."""
+
+    linear: Callable[..., Tensor]  # `F.linear`, as the policy runs it
+    add_product: Callable[[Tensor, Tensor, Tensor], None]  # `total += first.T @ second`
+    note_whole: Callable[[str], None]  # is told which call needed all the logits at once
+
+
+class Ticket(NamedTuple):
+    """Says that a gradient is the one that `loss` foresaw, times `slope`."""
+
+    loss: object
+    task: int  # the backward pass in which that holds
+    slope: Tensor
+
+
+class _Gradients:
+    """Of a head's input, weight and bias, added up over tiles. The last two are in fp32."""
+
+    def __init__(self, head: "_Head", input: Any, weight: Any, total: Tensor | None = None) -> None:
+        self._arithmetic, self._input, self._weight = head.arithmetic, input, weight
+        count, width, depth = head.sizes
+        for_input, for_weight, for_bias = head.wanted
+
+        def zeros(*shape: int) -> Tensor:
+            return in_huge_pages(
+                torch.empty(shape, dtype=torch.float32, device=head.device)
+            ).zero_()
+
+        self.input = zeros(count, depth) if for_input else None
+        self.weight = zeros(width, depth) if for_weight and total is None else total
+        self.bias = zeros(width) if for_bias else None
+
+    def add(self, rows: Rows, d_out: Tensor) -> None:
+        if self.input is not None:
+            put(self.input, rows, self._arithmetic.linear(d_out, self._weight.t(), None))
+        if self.weight is not None:
+            self._arithmetic.add_product(self.weight, d_out, take(self._input, rows))
+        if self.bias is not None:
+            self._arithmetic.add_product(self.bias[None], d_out.new_ones(len(rows), 1), d_out)
+
+    def results(self) -> list[Tensor | None]:
+        return [self.input, self.weight, self.bias]
+
+
+class _Head:
+    """What a call's expression and its backward node share. The node must not hold the copies.
+
+    Attributes:
+        wanted: Whether the input, the weight and the bias need gradients.
+        order: When its node was made, among those of the graph.
+        is_reduced: Whether some loss depends on it already.
+        ahead: The loss that has made its gradients, and those.
+    """
+
+    def __init__(self, arithmetic: Arithmetic, input: Tensor, weight: Tensor, bias: Any) -> None:
+        self.arithmetic, self.device = arithmetic, weight.device
+        self.sizes = input.shape[:-1].numel(), *weight.shape
+        tracking = torch.is_grad_enabled()
+        self.wanted = [
+            tracking and t is not None and t.requires_grad for t in (input, weight, bias)
+        ]
+        self.order, self.is_reduced = 0, False
+        self.ahead: tuple[object, list[Tensor | None]] | None = None
+
+
+class _Project(torch.autograd.Function):
+    """Saves what a linear layer saves, and returns the expression as a tensor."""
+
+    @staticmethod
+    @internals.never_compiled
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Any, product: Any, source: Any
+    ) -> Any:
+        for_input, for_weight, _ = product.head.wanted
+        ctx.save_for_backward(input if for_weight else None, weight if for_input else None)
+        ctx.head, ctx.source, ctx.shape, ctx.dtype = product.head, source, input.shape, weight.dtype
+        ctx.set_materialize_grads(False)
+        product.head.order = internals.creation_order(ctx)
+        return Deferred.of(product, (*input.shape[:-1], len(weight)))
+
+    @staticmethod
+    @internals.never_compiled
+    def backward(ctx: Any, d_out: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        head = ctx.head
+        (input, weight), ahead, head.ahead = ctx.saved_tensors, head.ahead, None
+        if d_out is None:
+            return (None,) * 5
+        with internals.disable_function_modes(), internals.disable_autocast():
+            usual = isinstance(d_out, Deferred) or internals.has_own_memory(d_out)
+            if torch.is_grad_enabled() or not usual:  # second derivatives, or a batch
+                linear = head.arithmetic.linear
+                found = definition.backward(d_out * 1, input, weight, False, head.wanted[2], linear)
+                return *(found.pop(0) if wanted else None for wanted in head.wanted), None, None
+            into = sums.find(ctx, 1, ctx.source) if head.wanted[1] else None
+            total = None if into is None else into.in_fp32(start=False)
+            if ahead is not None and (slope := _slope(d_out, ahead[0])) is not None:
+                grads = [each if each is None else each.mul_(slope) for each in ahead[1]]
+                if total is not None:
+                    total += grads[1]
+            else:
+                del ahead
+                grads = _from_tiles(head, d_out, input, weight, total)
+            d_input, d_weight, d_bias = grads
+            if into is not None and d_weight is not None:
+                d_weight = into.hand_over(d_weight.to(ctx.dtype)) if total is None else None
+            return (
+                None if d_input is None else d_input.view(ctx.shape),
+                d_weight,
+                d_bias,
+                None,
+                None,
+            )
+
+
+_NODE = f"{_Project.__name__}Backward"
+
+
+def _slope(d_out: Tensor, loss: object) -> Tensor | None:
+    if isinstance(d_out, Deferred) and expression_of(d_out) and not d_out.store.edited:
+        ticket = d_out.ticket
+        if ticket is not None and ticket.loss is loss and ticket.task == subclasses.backward_id():
+            return ticket.slope
+    return None
+
+
+def _from_tiles(head: _Head, d_out: Tensor, input: Any, weight: Any, total: Any) -> list[Any]:
+    with plainly():
+        gradient = rows_of(d_out, "backward")
+        rows = None if input is None else real(input, "linear").reshape(-1, input.shape[-1])
+        gradients = _Gradients(head, rows, weight, total)
+        for tile in tiles(gradient):
+            shape = tile.stop - tile.start, gradient.width
+            values = torch.empty(shape, dtype=gradient.dtype, device=gradient.device)
+            tile.fill(values, gradient)
+            tile.products.clear()
+            gradients.add(np.arange(tile.start, tile.stop), values)
+            del values
+    return gradients.results()
+
+
+def project(
+    input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arithmetic: Arithmetic
+) -> Tensor:
+    """`F.linear` in `dtype`, deferred.
+
+    The expression gets copies of the operands, unless a cast has made one. So nothing that happens
+    to the weight later can change the logits: no step, load or edit, and not FSDP's freeing it.
+    """
+    source, given = sums.source_of(weight), (input, weight, bias)
+    operands: list[Any] = [each if each is None else each.to(dtype) for each in given]
+    head = _Head(arithmetic, *operands)
+    with plainly():
+        rows, *rest = (
+            None if new is None else new.detach().clone() if new is old else new.detach()
+            for new, old in zip(operands, given, strict=True)
+        )
+        product = Product(rows.reshape(-1, input.shape[-1]), *rest, head)  # type: ignore[union-attr,call-arg,arg-type]
+    return _Project.apply(*operands, product, source)
+
+
+class Ahead:
+    """Carries a summed loss's gradient back to the heads during forward, a piece at a time.
+
+    Backward still runs through autograd's nodes, on a deferred gradient that is never evaluated. A
+    head uses what is made here only if that gradient arrives with its `Ticket`, which a hook or
+    a second loss takes away.
+    """
+
+    def __init__(self, heads: list[Product]) -> None:
+        self.token = object()
+        self._gradients = {p: _Gradients(p.head, p.input, p.weight) for p in heads}
+
+    @staticmethod
+    def plan(node: Any, logits: Expression, *others: Expression) -> "Ahead | None":
+        """If the way to each head is known, is the only one, and takes each row once."""
+        heads: list[Product] = []
+        waiting = [logits]
+        for expression in waiting:
+            if isinstance(expression, Product):
+                heads += [expression] * any(expression.head.wanted)
+            elif isinstance(expression, Selected):
+                waiting += expression.inputs
+            elif isinstance(expression, Mapped) and expression.slopes is not None:
+                waiting += [expression.inputs[place] for place in expression.slopes]
+            else:
+                return None
+            if len(waiting) > 64:
+                return None
+        asked = requests([logits, *others], np.arange(logits.count))
+        for product in heads:
+            rows, *again = asked[product]
+            if again or heads.count(product) > 1 or len(np.unique(rows)) < len(rows):
+                return None
+            # In fp16 a gradient needs the loss scale, which only backward knows.
+            if product.head.is_reduced or product.dtype is torch.float16:
+                return None
+        return Ahead(heads) if heads and _has_only_torchs_nodes(node, heads) else None
+
+    def pull(self, tile: Tile, expression: Expression, rows: Rows, grad: Tensor) -> None:
+        """Write a piece's gradients over the heads' results, which have had their last use."""
+        arrived, waiting = [], [(expression, rows, grad)]
+        while waiting:
+            expression, rows, grad = waiting.pop()
+            needs = expression.needs(rows)
+            if isinstance(expression, Selected):
+                columns, width = expression.columns, expression.inputs[0].width
+                if expression.width < width:
+                    grad = F.pad(grad, (columns.start, width - columns.stop))
+                waiting.append((*needs[0], grad))
+            elif isinstance(expression, Mapped):
+                grad, result = grad.to(expression.dtype), tile.value(expression, rows)
+                values = [tile.value(*need) for need in needs]
+                for place, slope in (expression.slopes or {}).items():
+                    waiting.append((*needs[place], slope(grad, result, values)))
+            elif isinstance(expression, Product) and expression in self._gradients:
+                arrived.append((tile.products[expression], rows, grad))
+        for (made, matrix), rows, grad in arrived:
+            put(matrix, np.searchsorted(made, rows), grad)
+
+    def add(self, tile: Tile) -> None:
+        """After all the pieces of a tile."""
+        for product, gradients in self._gradients.items():
+            gradients.add(*tile.products[product])
+
+    def finish(self) -> None:
+        for product, gradients in self._gradients.items():
+            product.head.ahead = self.token, gradients.results()
+
+
+def _has_only_torchs_nodes(last: Any, heads: list[Product]) -> bool:
+    """From the heads to this node. A custom function may send a gradient anywhere."""
+    first, nodes = min(product.head.order for product in heads), {last: None}
+    waiting = [last]
+    for node in waiting:
+        if node is None or internals.creation_order(node) < first or node.name() == _NODE:
+            continue
+        if isinstance(node, BackwardCFunction) or "CppNode" in node.name():
+            return False
+        new = {each: None for each, _ in node.next_functions if each not in nodes}
+        nodes |= new
+        waiting += new
+    return True

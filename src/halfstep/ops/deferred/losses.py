@@ -1,0 +1,90 @@
+"""Losses over a vocabulary. Torch's own function gives the loss of each row, and we add them up."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfstep.internals.subclasses import legacy_reduction
+from halfstep.ops.deferred.reductions import by_rows, serves
+from halfstep.ops.deferred.tensor import expression_of
+
+_REDUCTIONS = ("mean", "sum", "none")
+
+
+def cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor | None, reduction: str, dtype: torch.dtype,
+    loss: Callable[..., Tensor] = F.cross_entropy, **options: Any,
+) -> Tensor:  # fmt: skip
+    """In `dtype`, of deferred or real logits with their classes last. `loss` may be `nll_loss`."""
+    soft = target.is_floating_point()
+    weight = None if weight is None else weight.to(dtype, copy=True)  # backward reads it again
+
+    def losses(rows: Tensor, targets: Tensor) -> Tensor:
+        targets = targets.to(dtype) if soft else targets[:, 0]
+        return loss(rows.to(dtype), targets, weight, reduction="none", **options)
+
+    total = by_rows(
+        losses, logits, target if soft else target[..., None], summed=reduction != "none"
+    )
+    if reduction != "mean":
+        return total.to(dtype)
+    if soft:
+        return (total / target.shape[:-1].numel()).to(dtype)
+    counted = target != options["ignore_index"]
+    count = counted.sum() if weight is None else (weight[target * counted] * counted).sum()
+    # With nothing counted the loss is NaN and its gradient zero, as in torch.
+    some = counted.any()
+    return (total / count.where(some, 1) + torch.where(some, 0, torch.nan)).to(dtype)
+
+
+@serves(F.cross_entropy, F.nll_loss)
+def _classification(
+    func: Any, input: Tensor, target: Tensor, weight: Tensor | None = None,
+    size_average: Any = None, ignore_index: int = -100, reduce: Any = None, reduction: str = "mean",
+    **smoothing: float,
+) -> Any:  # fmt: skip
+    if input.ndim < 2 or not input.is_floating_point() or not isinstance(target, Tensor):
+        return NotImplemented
+    if size_average is not None or reduce is not None:
+        reduction = legacy_reduction(size_average, reduce)
+    if target.is_floating_point():
+        usual = func is F.cross_entropy and (target.shape, target.dtype) == (
+            input.shape,
+            input.dtype,
+        )
+        target = target.movedim(1, -1) if usual and input.ndim > 2 else target
+    else:
+        usual = target.dtype is torch.long and target.shape == (len(input), *input.shape[2:])
+    if weight is not None:
+        usual = usual and weight.dtype is input.dtype and not weight.requires_grad
+    input = input.movedim(1, -1) if input.ndim > 2 else input
+    if not (usual and reduction in _REDUCTIONS and (expression_of(input) or expression_of(target))):
+        return NotImplemented
+    options = {"ignore_index": ignore_index, **smoothing}
+    return cross_entropy(input, target, weight, reduction, input.dtype, func, **options)
+
+
+@serves(F.kl_div, F.mse_loss)
+def _distance(
+    func: Any, input: Tensor, target: Tensor, size_average: Any = None, reduce: Any = None,
+    reduction: str = "mean", **options: Any,
+) -> Any:  # fmt: skip
+    """Between two heads, as in distillation. Either may be real."""
+    usual = size_average is None and reduce is None and options.get("weight") is None
+    alike = input.shape == target.shape and input.dtype is target.dtype
+    if not (usual and alike and input.is_floating_point()):
+        return NotImplemented
+    # Torch warns of the mean of `kl_div`, so that one is left to it.
+    divisors = {"sum": 1, "batchmean": len(input) if input.ndim else 1}
+    divisors = divisors if func is F.kl_div else {"sum": 1, "mean": input.numel()}
+    if reduction not in divisors or not (expression_of(input) or expression_of(target)):
+        return NotImplemented
+    wide = torch.promote_types(input.dtype, torch.float32)
+
+    def distances(*rows: Tensor) -> Tensor:
+        return func(*rows, reduction="none", **options).sum(1, dtype=wide)
+
+    return (by_rows(distances, input, target, summed=True) / divisors[reduction]).to(input.dtype)

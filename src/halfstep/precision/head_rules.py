@@ -1,0 +1,143 @@
+"""Recognise the linear layer that makes a model's logits, and defer its result."""
+
+import traceback
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halfstep import devices, internals
+from halfstep.kernels import Kernels
+from halfstep.ops import deferred, sums
+from halfstep.ops.casts import cast, widest
+from halfstep.precision import cast_rules
+from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
+from halfstep.precision.fast_paths import FastPaths
+from halfstep.tensors import CASTABLE, HALF
+
+LEAST_CLASSES, LEAST_LOGITS = 4096, 1 << 22
+_WIDER = 4  # times its input; an MLP's first layer is often just so wide
+_MOST_CAUSES = 4
+_LIBRARIES = ("torch", "halfstep")
+
+
+class HeadRules:
+    """The cast rules of the products that may be a head. All other calls go to `FastPaths`."""
+
+    def __init__(self, fast_paths: FastPaths, defers: bool) -> None:
+        self._fast_paths, self._defers, self._kernels = fast_paths, defers, Kernels()
+        self._hidden_widths: set[int] = set()
+        self._has_deferred = False
+        self._causes: dict[str, None] = {}
+
+    def study(self, modules: Iterable[nn.Module]) -> None:
+        """Find the widths of hidden layers, to which a gated MLP or an adapter also projects."""
+        vocabularies = set()
+        for module in modules:
+            depth, width = (vars(module).get(name) for name in ("in_features", "out_features"))
+            if type(depth) is int and type(width) is int:
+                self._hidden_widths |= {depth, 2 * depth, width if width <= _WIDER * depth else 0}
+            elif isinstance(module, nn.Embedding):
+                vocabularies.add(module.num_embeddings)
+        self._hidden_widths -= vocabularies
+
+    def linear(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+        if len(args) < 2 or (args[1].ndim == 2 and args[1].shape[0] >= LEAST_CLASSES):
+            named = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
+            if "out" not in named and (logits := self._defer(dtype, native, **named)) is not None:
+                return logits
+        return self._fast_paths.matrix(func, args, kwargs, dtype, native)
+
+    def product(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+        """For `hidden @ weight.T`."""
+        right = args[1] if len(args) == 2 else None
+        if isinstance(right, Tensor) and right.ndim == 2 and right.shape[1] >= LEAST_CLASSES:
+            usual = not (kwargs or func is Tensor.__rmatmul__ or internals.is_transforming())
+            fits = args[0].ndim == 2 or func not in (torch.mm, Tensor.mm)
+            if usual and fits and isinstance(internals.view_base(right), nn.Parameter):
+                logits = self._defer(dtype, native, args[0], right.t())
+                if logits is not None:
+                    return logits
+        return self._fast_paths.product(func, args, kwargs, dtype, native)
+
+    def linear_cross_entropy(
+        self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
+    ) -> Any:
+        """As a head and its loss. `options` only says how torch would split the work."""
+        if dtype is torch.float32 and len(args) == 3 and args[0].ndim == 2:
+            (input, weight, target), ignored = args, kwargs.get("ignore_index")
+            compute = torch.get_autocast_dtype(input.device.type)
+            logits = None
+            if ignored is None or not target.is_floating_point():
+                logits = self._defer(compute, native, input, weight, kwargs.get("linear_bias"))
+            if logits is not None:
+                passed = ("weight", "reduction", "label_smoothing")
+                options = {key: cast(kwargs[key], dtype) for key in passed if key in kwargs}
+                options["ignore_index"] = -100 if ignored is None else ignored
+                return F.cross_entropy(logits.float(), cast(target, dtype), **options)
+        return cast_rules.plain(func, args, kwargs, dtype, native)
+
+    def _defer(
+        self, dtype: Target, native: Native, input: Tensor, weight: Tensor, bias: Any = None
+    ) -> Tensor | None:
+        if not self._defers or internals.needs_stock_operations():
+            return None
+        if not self._is_head(input, weight, bias):
+            return None
+        dtype = dtype or widest((input, weight, bias), {})
+        is_wide = weight.is_cpu and dtype in HALF and dtype not in native
+
+        def linear(*operands: Any) -> Tensor:
+            return self._fast_paths.matrix(F.linear, operands, {}, dtype, native)
+
+        if is_wide and not internals.cpu_suits_our_kernels():
+            add_product = _add_in_fp32
+        else:
+            kernel = self._kernels.operation("linear") if is_wide else None
+            add_product = partial(sums.add_product, kernel=kernel)
+        self._has_deferred = True
+        arithmetic = deferred.Arithmetic(linear, add_product, self._note_whole)
+        return deferred.project(input, weight, bias, dtype, arithmetic)
+
+    def _is_head(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+        operands = (input, weight) if bias is None else (input, weight, bias)
+        for each in operands:
+            is_usual = internals.has_own_memory(each) and each.dtype in CASTABLE
+            if not is_usual or each.device != weight.device:
+                return False
+        if weight.ndim != 2 or input.shape[-1:] != weight.shape[1:] or not input.numel():
+            return False
+        (width, depth), rows = weight.shape, input.shape[:-1].numel()
+        return (
+            width >= LEAST_CLASSES
+            and width > _WIDER * depth
+            and width not in self._hidden_widths
+            and rows * width >= LEAST_LOGITS
+            and 2 * rows >= depth  # else the logits are smaller than the weight that we would keep
+            and (bias is None or bias.shape == (width,))
+            and not devices.is_capturing(weight.device)
+        )
+
+    def _note_whole(self, call: str) -> None:
+        if len(self._causes) < _MOST_CAUSES:
+            for frame, line in traceback.walk_stack(None):
+                if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+                    call += f" at {Path(frame.f_code.co_filename).name}:{line}"
+                    break
+            self._causes[call] = None
+
+    def taken(self) -> list[str]:
+        """For the report."""
+        if not self._has_deferred:
+            return []
+        whole = f"made whole by {', '.join(self._causes)}" if self._causes else "never made whole"
+        return [f"logits: deferred, {whole}"]
+
+
+def _add_in_fp32(total: Tensor, d_out: Tensor, input: Tensor) -> None:
+    """Where torch would emulate a 16-bit product, and our kernel does not run."""
+    sums.add_product(total, d_out.float(), input.float(), None)
