@@ -37,7 +37,7 @@ def _with_slope(
     """The function's first result, and the gradient of one argument. No `slope` means ones."""
     leaf = values[place].detach().requires_grad_()
     # The hooks keep this small graph from those of a region or a checkpoint.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same):
+    with torch.enable_grad(), internals.hooking_saved_tensors(Tensor.detach, _same):
         result = _results(function(*values[:place], leaf, *values[place + 1 :]))[0]
     slope = torch.ones_like(result) if slope is None else slope.reshape(result.shape)
     return result.detach(), torch.autograd.grad(result, leaf, slope)[0]
