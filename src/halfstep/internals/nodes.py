@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 
+from halfstep.internals.assumptions import assumption, trial_leaf
+
 
 def will_accumulate(accumulator: Any) -> bool:
     """Whether the innermost backward will add to this leaf's `.grad`."""
+    _check_answers()
     try:
         return torch._C._will_engine_execute_node(accumulator)  # type: ignore[attr-defined]
     except RuntimeError:  # `autograd.grad` is about to return that gradient
@@ -19,6 +22,7 @@ def hooks_of(register: Callable[..., Any]) -> list[Any]:
 
     A node does not show them, but they share one table, to which a new hook's handle leads.
     """
+    _check_one_table()
     handle = register(_do_nothing)
     table = handle.hooks_dict_ref()
     handle.remove()
@@ -27,3 +31,21 @@ def hooks_of(register: Callable[..., Any]) -> list[Any]:
 
 def _do_nothing(*_: object) -> None:
     pass
+
+
+@assumption("the engine says that a leaf's node will run only if it adds to `.grad`")
+def _check_answers() -> bool:
+    leaf, other, answers = trial_leaf(), trial_leaf(), []
+    node, loss = torch.autograd.graph.get_gradient_edge(leaf).node, (leaf * other).sum()
+    loss.register_hook(lambda _: answers.append(will_accumulate(node)))
+    for wanted in (leaf, other):
+        torch.autograd.grad(loss, wanted, retain_graph=True)
+        loss.backward(inputs=wanted, retain_graph=True)
+    return answers == [False, True, False, False]
+
+
+@assumption("a node's Python hooks share one table")
+def _check_one_table() -> bool:
+    node = torch.autograd.graph.get_gradient_edge(trial_leaf()).node
+    registers = node.register_prehook, node.register_hook
+    return all(each(print) and hooks_of(each) == [print] for each in registers)

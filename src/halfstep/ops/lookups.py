@@ -13,7 +13,8 @@ from torch import Tensor
 
 from halfstep import internals
 from halfstep.kernels.pages import in_huge_pages
-from halfstep.ops import sums
+from halfstep.ops import indexing, sums
+from halfstep.ops.places import Places, is_large
 from halfstep.tensors import CASTABLE
 
 _SMALL_ON_DEVICE = 1 << 20  # elements; cheaper to widen whole than to find the rows in use
@@ -21,11 +22,14 @@ _FOR_THE_TABLE = ("padding_idx", "max_norm", "norm_type", "sparse")
 
 
 def embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
-    if _widens_whole(input, weight, options):
+    by_frequency = options.get("scale_grad_by_freq", False)
+    widens = _widens_whole(input, weight, options)
+    ours = _is_plain(options) and not by_frequency and _suit_rows(input, weight)
+    # Widening a small table widens its look-ups too, which may be many.
+    if ours and (not widens or is_large(weight, input.numel() * weight.shape[1])):
+        return _Rows.apply(weight, input, options.get("padding_idx"))
+    if widens:
         return F.embedding(input, weight.float(), **options).to(weight.dtype)
-    by_frequency = bool(options.get("scale_grad_by_freq"))
-    if _is_plain(options) and _suit_rows(input, weight):
-        return _Rows.apply(weight, input, options.get("padding_idx"), by_frequency)
     index, rows = _rows_in_use(input, weight, options)
     return F.embedding(index, rows, scale_grad_by_freq=by_frequency).to(weight.dtype)
 
@@ -83,7 +87,7 @@ def _rows_in_use(index: Tensor, weight: Tensor, options: dict[str, Any]) -> tupl
     """The index into an fp32 table of them, and that table."""
     used, index = _distinct(index)
     if _is_plain(options) and _suit_rows(used, weight):
-        return index, _Rows.apply(weight, used, options.get("padding_idx"), False).float()
+        return index, _Rows.apply(weight, used, options.get("padding_idx")).float()
     for_table = {key: options[key] for key in _FOR_THE_TABLE if key in options}
     return index, F.embedding(used, weight, **for_table).float()
 
@@ -93,31 +97,29 @@ class _Rows(torch.autograd.Function):
 
     @staticmethod
     @internals.never_compiled
-    def forward(
-        ctx: Any, weight: Tensor, index: Tensor, padding: int | None, by_frequency: bool
-    ) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, index: Tensor, padding: int | None) -> Tensor:
         ctx.save_for_backward(index)
-        ctx.kept = weight.shape, padding, by_frequency
-        ctx.source = sums.source_of(weight)
+        ctx.shape, ctx.padding, ctx.source = weight.shape, padding, sums.source_of(weight)
         # Autograd forbids edits to a view that a function returns.
         return F.embedding(index, weight, padding).detach()
 
     @staticmethod
     @internals.never_compiled
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        (index,), (shape, padding, by_frequency) = ctx.saved_tensors, ctx.kept
+        (index,), shape, padding = ctx.saved_tensors, ctx.shape, ctx.padding
         with internals.disable_autocast(), internals.disable_function_modes():
-            used, index = _distinct(index.flatten().long())
-            d_rows = torch.ops.aten.embedding_dense_backward(
-                d_out.reshape(-1, shape[1]).float(), index, len(used), -1, by_frequency
-            )
-            if padding is not None:
-                d_rows = d_rows.masked_fill((used == padding % shape[0])[:, None], 0)
-            source = ctx.source if internals.has_own_memory(d_out) else None
-            total, grad = sums.find(ctx, 0, source).in_any_dtype(), None
+            rows = Places(index.flatten().long(), 0, shape, signed=True)
+            d_rows = d_out.reshape(-1, shape[1])
+            if internals.needs_stock_operations() or not internals.has_own_memory(d_out):
+                skipped = -1 if padding is None else padding % shape[0]
+                dense = torch.ops.aten.embedding_dense_backward  # for a batch of gradients
+                return dense(d_rows.float(), rows.at, shape[0], skipped, False), None, None
+            total, grad = sums.find(ctx, 0, ctx.source).in_any_dtype(), None
             if total is None:
                 blank = d_out.new_empty(shape)
                 total = grad = (in_huge_pages(blank) if blank.is_cpu else blank).zero_()
-            # A repeat in `used` adds zeros, so the order of a device's atomic sums changes no bit.
-            total.index_add_(0, used, d_rows.to(total.dtype))
-        return grad, None, None, None
+            untouched = None if padding is None else total[padding].clone()
+            indexing.add(total, rows, d_rows)
+            if untouched is not None:
+                total[padding] = untouched
+        return grad, None, None

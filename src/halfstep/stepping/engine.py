@@ -78,7 +78,7 @@ class Engine:
 
     def footprint(self, device: torch.device) -> Footprint:
         return footprint.count(
-            self.models, self.gradients.watched.values(), self.optimizers, device
+            self.models, self.gradients.watched.values(), self.optimizers, self.kernels, device
         )
 
     def add_models(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import nn
 
+from halfstep.kernels import Kernels
 from halfstep.memory.budget import Footprint
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.tensors import HALF, size_of, tensors_in, total_bytes
@@ -15,6 +16,7 @@ def count(
     models: Sequence[nn.Module],
     watched: Iterable[ParameterState],
     optimizers: Sequence[BoundOptimizer],
+    kernels: Kernels,
     device: torch.device,
 ) -> Footprint:
     """It changes nothing, so a forward pass may call it."""
@@ -22,18 +24,19 @@ def count(
     buffers = list({b: None for model in models for b in model.buffers() if b.device == device})
     moments, to_come, unpacked, update = [], 0, 0, 0
     for bound in optimizers:
-        temporaries = 0
+        temporaries, stepped = 0, []
         for state, entry, moment_bytes in bound.entries():
             weight = state.weight
             if weight.device == device:
                 states[state] = None  # it may have joined the optimizer since the last backward
                 moments += tensors_in(entry)
                 if weight.requires_grad:
+                    stepped.append(weight)
                     to_come += state.bytes_to_come(entry, moment_bytes, bound.compact)
                     unpacked += int(weight.numel() * moment_bytes)
                     # Its own code gets a true gradient and a master, and makes a temporary or two.
                     temporaries += weight.numel() * (12 if weight.dtype in HALF else 8)
-        update = max(update, 0 if bound.is_fused() else temporaries)
+        update = max(update, kernels.temporaries(stepped) if bound.is_fused() else temporaries)
     weights = [state.weight for state in states]
     trained = [weight for weight in weights if weight.requires_grad]
     extras = [extra for state in states if (extra := state.extra()) is not None]

@@ -19,7 +19,7 @@ from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.formats import Floats
 from halfstep.kernels.cpu.loops import LANES, Array, Variable, loop, on_stack, repeat, sweep, when
 from halfstep.kernels.cpu.threads import Plan, Worker
-from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, transposed
+from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, prefetch, transposed
 from halfstep.kernels.cpu.values import F32, I64, Value, constant, minimum, where
 from halfstep.kernels.formats import KINDS
 from halfstep.kernels.pages import in_huge_pages
@@ -91,7 +91,7 @@ def _products(kind: int, *given: Value) -> None:
     addresses = worker.addresses
     most_rows, most_columns = worker.arguments[0], worker.arguments[1]
     lefts, rights = worker.scratch(most_rows * _DEPTH), worker.scratch(most_columns * _DEPTH)
-    sums = worker.scratch(most_rows * most_columns)  # in panels of `COLUMNS`
+    sums = worker.scratch(most_rows * most_columns)  # tile by tile
     one = Floats(kind, on_stack(most_rows, F32, 1).address)
     one[0] = constant(most_rows.builder, F32, 1)
     passed = Variable(constant(most_rows.builder, I64, 2))  # of the arguments
@@ -112,24 +112,45 @@ def _products(kind: int, *given: Value) -> None:
             deep = minimum(depth - k, _DEPTH)
             left.pack(row * left.across + k * left.along, height, deep, lefts, _ROWS)
             right.pack(column * right.across + k * right.along, width, deep, rights, COLUMNS)
-            for j in loop(0, width, COLUMNS):
-                for i in loop(0, height, _ROWS):
-                    multiply(
-                        sums + (j * block_rows + i * COLUMNS), COLUMNS,
-                        lefts + i * _DEPTH, (1, _ROWS), rights + j * _DEPTH, COLUMNS,
-                        rows=_ROWS, depth=deep, add=k > 0,
-                    )  # fmt: skip
-        for i in loop(0, height):
-            earlier = Array(addresses[out], F32) + ((row + i) * pitch + column)
-            for j, lanes in sweep(0, width, COLUMNS):
-                place = (j - j % COLUMNS) * block_rows + i * COLUMNS + j % COLUMNS
-                total = Variable(sums[place, lanes])
-                with when(biases.raw.address != 0):
-                    total.value += biases[column + j, lanes]
-                with when(pitch == 0):
-                    results[(row + i) * columns + column + j] = total.value
-                with when(pitch != 0):
-                    earlier[j] = earlier[j, lanes] + total.value
+            for i in loop(0, height, _ROWS):
+                high, last = minimum(height - i, _ROWS), k + deep == depth
+                strip = sums + where(depth > _DEPTH, i * block_columns, 0)  # else it stays in cache
+                earlier = Array(addresses[out], F32) + ((row + i) * pitch + column)
+                for j in loop(0, width, COLUMNS):
+                    with when(last & (pitch != 0)):
+                        prefetch(earlier + j, pitch, _ROWS)
+                    _multiply(
+                        strip + j * _ROWS,
+                        lefts + i * _DEPTH,
+                        rights + j * _DEPTH,
+                        high,
+                        deep,
+                        k > 0,
+                    )
+                for line in loop(0, where(last, high, 0)):
+                    for j, lanes in sweep(0, width, COLUMNS):
+                        place = (j - j % COLUMNS) * _ROWS + line * COLUMNS + j % COLUMNS
+                        total = Variable(strip[place, lanes])
+                        with when(biases.raw.address != 0):
+                            total.value += biases[column + j, lanes]
+                        with when(pitch == 0):
+                            results[(row + i + line) * columns + column + j] = total.value
+                        with when(pitch != 0):
+                            earlier[line * pitch + j] = (
+                                earlier[line * pitch + j, lanes] + total.value
+                            )
+
+
+def _multiply(
+    tile: Array, left: Array, right: Array, rows: Value, depth: Value, add: Value
+) -> None:
+    """One tile from two panels. A last tile of few rows does not compute the others."""
+    few = _ROWS // 3
+    for count, fits in ((few, rows <= few), (_ROWS, rows > few)):
+        with when(fits):
+            multiply(
+                tile, COLUMNS, left, (1, _ROWS), right, COLUMNS, rows=count, depth=depth, add=add
+            )
 
 
 def _blocks(rows: int, columns: int, threads: int) -> tuple[int, int, int]:

@@ -1,7 +1,19 @@
 """Tiles: the pieces of a matrix product that fit in vector registers."""
 
+from llvmlite import ir
+
 from halfstep.kernels.cpu.loops import LANES, Array, Variable, sweep
-from halfstep.kernels.cpu.values import F32, Operand, Value, constant, fma, where
+from halfstep.kernels.cpu.values import (
+    F32,
+    I8,
+    I32,
+    Operand,
+    Value,
+    call_llvm,
+    constant,
+    fma,
+    where,
+)
 
 COLUMNS = 2 * LANES  # of a tile
 SQUARE = 8  # the side of what is transposed at once
@@ -26,6 +38,16 @@ def multiply(
             added = result + c[place, LANES]
             result = added if add is True else where(add, added, result)
         c[place] = result
+
+
+def prefetch(c: Array, c_row: Value, rows: int) -> None:
+    """Start to bring a tile of fp32 into the second-level cache. No address can fault."""
+    builder = c_row.builder
+    options = [constant(builder, I32, each) for each in (0, 2, 1)]  # a read, that level, data
+    for row in range(rows):
+        for lane in range(0, COLUMNS, 16):
+            place = builder.inttoptr((c + (row * c_row + lane)).address.raw, I8.as_pointer())
+            call_llvm("prefetch.p0", ir.VoidType(), Value(builder, place), *options)
 
 
 def transposed(rows: list[Value]) -> list[Value]:
