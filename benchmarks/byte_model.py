@@ -34,14 +34,16 @@ class Layer(nn.Module):
 
 
 class ByteTransformer(nn.Module):
-    """A decoder whose tokens are bytes."""
+    """A decoder whose tokens are bytes, unless it is given another vocabulary."""
 
-    def __init__(self, width: int, depth: int, context: int) -> None:
+    def __init__(
+        self, width: int, depth: int, context: int, vocabulary: int = _BYTE_VALUES
+    ) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(_BYTE_VALUES, width)
+        self.embedding = nn.Embedding(vocabulary, width)
         self.positions = nn.Parameter(torch.empty(context, width))
         self.layers = nn.Sequential(*(Layer(width) for _ in range(depth)))
-        self.output = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, _BYTE_VALUES))
+        self.output = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
         for table in (self.embedding.weight, self.positions):
             nn.init.normal_(table, std=0.02)
 

@@ -33,7 +33,8 @@ class Stock:
         self._workload, self._dtype = workload, _AUTOCAST[autocast]
         self._weights = list(workload.model.parameters())
         self.optimizer = torch.optim.AdamW(self._weights, lr=_LEARNING_RATE, fused=True)
-        self._scaler = torch.amp.GradScaler("cpu", enabled=autocast == "fp16")
+        self._device = self._weights[0].device.type
+        self._scaler = torch.amp.GradScaler(self._device, enabled=autocast == "fp16")
         for block in workload.blocks if checkpoint else ():
             block.forward = partial(
                 torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False
@@ -42,7 +43,7 @@ class Stock:
             block.compile()
 
     def forward_and_backward(self) -> Tensor:
-        with torch.autocast("cpu", dtype=self._dtype, enabled=self._dtype is not None):
+        with torch.autocast(self._device, dtype=self._dtype, enabled=self._dtype is not None):
             loss = self._workload.forward()
         self._scaler.scale(loss).backward()
         return loss.detach()

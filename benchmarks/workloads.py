@@ -24,6 +24,33 @@ def transformer(width: int, depth: int, context: int) -> Workload:
     return Workload(model, partial(next_byte_loss, model, windows), list(model.layers))
 
 
+def random_transformer(
+    width: int, depth: int, context: int, vocabulary: int, batch: int
+) -> Workload:
+    model = ByteTransformer(width, depth, context, vocabulary)
+    windows = torch.randint(vocabulary, (batch, context + 1))
+    return Workload(model, partial(next_byte_loss, model, windows), list(model.layers))
+
+
+def random_llama(width: int, depth: int, context: int, vocabulary: int, batch: int) -> Workload:
+    """With about as many parameters as `random_transformer`."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=round(width * 8 / 3 / 64) * 64,
+        num_hidden_layers=depth,
+        num_attention_heads=width // 64,
+        max_position_embeddings=context,
+        use_cache=False,
+    )
+    model = transformers.LlamaForCausalLM(config).train()
+    tokens = torch.randint(vocabulary, (batch, context))
+    blocks = list(model.model.layers)
+    return Workload(model, lambda: model(input_ids=tokens, labels=tokens).loss, blocks)
+
+
 class BasicBlock(nn.Module):
     """ResNet's block of two convolutions."""
 
