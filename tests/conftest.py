@@ -89,7 +89,8 @@ def arithmetic(request, monkeypatch):
 
 @pytest.fixture(params=["numba", "reference"])
 def kernels(request, monkeypatch):
-    monkeypatch.setenv("HALFSTEP_KERNELS", request.param)
+    if not (simulated.is_running() and request.param == "numba"):  # there it stands in for Triton
+        monkeypatch.setenv("HALFSTEP_KERNELS", request.param)
     return request.param
 
 

@@ -135,9 +135,8 @@ def assert_learns_like_fp32(model, loss, precision, slack=1.0):
 def assert_same(found, expected, where="value"):
     """Nested containers are equal, and their tensors have the same dtypes and values."""
     if isinstance(expected, torch.Tensor):
-        torch.testing.assert_close(
-            found, expected, rtol=0, atol=0, equal_nan=True, msg=lambda text: f"{where}: {text}"
-        )
+        exactly = {"rtol": 0, "atol": 0, "equal_nan": True, "check_device": False}
+        torch.testing.assert_close(found, expected, **exactly, msg=lambda text: f"{where}: {text}")
     elif isinstance(expected, dict):
         assert found.keys() == expected.keys(), where
         for key in expected:

@@ -68,6 +68,6 @@ def test_the_hint_for_the_weights_alone_never_leads_to_rounded_ones(state):
     saved = run.state_dict()
     with pytest.raises(ValueError, match="For the weights alone") as refusal:
         halfstep.prepare(layer(), precision="bf16").load_state_dict(saved)
-    whole = torch.equal(saved["models"][0]["weight"].float(), run.export()["weight"])
+    whole = torch.equal(saved["models"][0]["weight"].float().cpu(), run.export()["weight"].cpu())
     assert ("['models'][0]" in str(refusal.value)) == whole
     assert ("run.export()" in str(refusal.value)) != whole

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import simulated
 import torch
 from support import (
     DTYPES,
@@ -40,8 +41,8 @@ def network(seed=0, width=65):
     return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
 
 
-def start(precision="bf16", kind="adam", state="compact", *, device="cpu", **options):
-    model = network(**options).to(device)
+def start(precision="bf16", kind="adam", state="compact", *, device=None, **options):
+    model = network(**options).to(device=device)
     optimizer = KINDS[kind](model.parameters())
     return prepare(model, optimizer, precision, state=state), model, optimizer
 
@@ -377,11 +378,8 @@ def test_a_gpu_never_waits_and_its_run_resumes_on_a_cpu(stored):
     train(run, model, range(2))
     for seed in range(2, 60):  # past the step at which the scaler reads its count
         run.backward(loss_of(model, seed))
-        torch.cuda.set_sync_debug_mode("error")
-        try:
+        with simulated.never_waiting():
             run.step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    resumed, _, _ = start(stored, seed=1)
+    resumed, _, _ = start(stored, seed=1, device="cpu")
     resumed.load_state_dict(run.state_dict())
     assert_same(resumed.export(), {key: value.cpu() for key, value in run.export().items()})

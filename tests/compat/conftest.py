@@ -1,6 +1,7 @@
 import warnings
 
 import pytest
+import simulated
 import torch
 
 from halfstep.compat.apex import amp
@@ -8,10 +9,11 @@ from halfstep.compat.apex import amp
 
 @pytest.fixture(autouse=True)
 def _fresh_amp(monkeypatch):
-    """Each test starts as a process without amp does, and trains on the CPU."""
-    monkeypatch.setattr(
-        torch.accelerator, "current_accelerator", lambda check_available=False: None
-    )
+    """Each test starts as a process without amp does, and trains where its model is."""
+    if not simulated.is_running():
+        monkeypatch.setattr(
+            torch.accelerator, "current_accelerator", lambda check_available=False: None
+        )
     state = amp._amp_state
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "apex.amp is deprecated")

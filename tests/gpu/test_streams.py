@@ -70,9 +70,9 @@ def test_freeing_a_side_streams_memory_that_the_default_stream_reads(omitted):
         x.record_stream(main)
     del x
     with torch.cuda.stream(side):
-        reusing = torch.ones_like(y)
+        reusing = values()
     torch.cuda.synchronize()
-    assert (is_right(y) and bool(reusing.eq(1).all())) == (omitted is None)
+    assert (is_right(y) and is_right(reusing)) == (omitted is None)
 
 
 @omitting("event", "the host's wait")

@@ -89,4 +89,4 @@ def gradients(model):
 
 def assert_same(ours, theirs):
     assert tensors(theirs)
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_device=False)

@@ -7,7 +7,7 @@ Work on a side stream and copies through pinned memory are put off until somethi
 uses of memory that nothing orders give NaNs. So a missing event is a wrong value in every run.
 
 Not simulated: speed, the rounding of CUDA's kernels, cuDNN, fused attention with dropout, NCCL,
-CUDA graphs, compiled kernels, sparse tensors, and the allocator's cache and fragmentation.
+CUDA graphs, compiled kernels, nested tensors, and the allocator's cache and fragmentation.
 """
 
 import contextlib
@@ -39,10 +39,11 @@ def start():
         return
     library.load()
     os.environ["TRITON_INTERPRET"] = "1"
-    from simulated import bindings, kernels
+    os.environ.update(HF_HUB_OFFLINE="1", USE_HUB_KERNELS="0")  # transformers would fetch kernels
+    from simulated import bindings, kernels, sparse
 
-    bindings.install()
-    kernels.install()
+    for part in (bindings, kernels, sparse):
+        part.install()
 
 
 def is_running():

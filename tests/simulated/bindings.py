@@ -90,7 +90,7 @@ def install():
     functions = {
         "getDeviceCount": lambda: 2,
         "getDevice": lambda: exchange(-1),
-        "setDevice": exchange_device,
+        "setDevice": lambda index: exchange_device(index),  # Dynamo tells functions apart by id
         "getCurrentStream": lambda index: _identity(C._accelerator_getStream(index)),
         "getCurrentRawStream": lambda index: C._accelerator_getStream(index).stream_id,
         "getDefaultStream": lambda index: (0, index, C._accelerator_getStream(index).device_type),
@@ -109,7 +109,8 @@ def install():
 
     cuda = torch.cuda
     cuda._initialized = True
-    cuda._exchange_device = cuda._maybe_exchange_device = exchange_device
+    cuda._exchange_device = exchange_device
+    cuda._maybe_exchange_device = lambda index: exchange_device(index)
     cuda._get_device_properties = _properties
     cuda.graphs._cuda_isCurrentStreamCapturing = functions["isCurrentStreamCapturing"]
     cuda.mem_get_info = lambda device=None: C._accelerator_getMemoryInfo(

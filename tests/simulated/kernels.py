@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -63,6 +64,8 @@ def _device_in(arguments):
 class _CpuBackend:
     """halfstep's back end for the CPU, in place of Triton's: the same bits, far sooner."""
 
+    __name__ = "halfstep.kernels.gpu"
+
     def __getattr__(self, name):
         function = getattr(importlib.import_module("halfstep.kernels.cpu"), name)
 
@@ -98,6 +101,8 @@ def install():
     from halfstep.kernels import backends
 
     _aten.impl("native_dropout", _dropout, "CUDA")
+    for library_name, overload in itertools.product(("cudnn", "miopen"), ("", ".Tensor")):
+        _aten.impl(f"_use_{library_name}_ctc_loss{overload}", lambda *_: False, "CUDA")
     for key in ("AutogradCUDA", "CUDA"):
         _aten.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         _aten.impl("_thnn_fused_gru_cell", _gru_cell, key)

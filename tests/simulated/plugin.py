@@ -3,13 +3,14 @@
 import pytest
 
 import simulated
+from simulated import library, suites
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--simulate",
         action="store_true",
-        help="Run on the simulated CUDA device. Other tests than tests/gpu are moved to it.",
+        help="Run on the simulated CUDA device: the given tests, or all the suites that can.",
     )
 
 
@@ -20,3 +21,51 @@ def pytest_load_initial_conftests(early_config):
             simulated.start()
         except simulated.Unavailable as reason:
             raise pytest.UsageError(f"--simulate: {reason}") from None
+        early_config.pluginmanager.register(OnDevice())
+
+
+class OnDevice:
+    """Moves the tests that were written for the CPU, and counts those that used the device."""
+
+    def __init__(self):
+        from simulated import placement
+
+        self.moving, self.restore_import = placement.moving, placement.install()
+        self.launched = []
+
+    def pytest_configure(self, config):
+        if config.args_source is not pytest.Config.ArgsSource.ARGS:
+            config.args = [str(config.rootpath / each) for each in ("tests/gpu", *suites.SUITES)]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector):
+        with self.moving(collector.path):
+            return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, config, items):
+        """Before `--quick` chooses its cases."""
+        self.restore_import()
+        left_out = {item for item in items if suites.why_left_out(item.nodeid)}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item):
+        self.launches = library.panel().launches
+        with self.moving(item.path):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self):
+        report = yield
+        report.launched = library.panel().launches > self.launches  # xdist passes it on
+        return report
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" and report.passed:
+            self.launched.append(report.launched)
+
+    def pytest_terminal_summary(self, terminalreporter):
+        share = f"{sum(self.launched)} of the {len(self.launched)} tests that passed"
+        terminalreporter.write_line(f"{share} launched kernels on the simulated device.")

@@ -204,12 +204,13 @@ class Launch {
 
   Stack at_once() {
     Task task;
-    bool raced;
+    bool raced, reuses;
     {
       Lock lock(mutex);
       run_up_to(now(stream));
       task = next_task(stream);
       raced = races(task, kernel.uses);
+      reuses = !inherited[stream].empty();
     }
     kernel.run(raced);
     for (auto& [original, view] : lent) {  // an `out=` may have been resized
@@ -221,6 +222,12 @@ class Launch {
         original.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes(), view.strides());
     }
     for (IValue& value : kernel.values) map_tensors(value, [&](auto& t) { return to_device(t); });
+    if (reuses) {  // the results have only now got their blocks
+      Lock lock(mutex);
+      Hidden hidden;
+      for (const Tensor& result : tensors_in(kernel.values))
+        if (races(task, {use_of(result, true)})) spoil(host_view(result));
+    }
     return std::move(kernel.values);
   }
 

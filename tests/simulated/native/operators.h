@@ -185,8 +185,8 @@ inline void register_operators(torch::Library& library) {
     auto op = dispatcher.findSchema(name);
     if (!op || !name.name.starts_with("aten::")) continue;
     std::string base = name.name.substr(6), full = base + "." + name.overload_name;
-    // These draw from the device's generator without an argument for it, or are the CPU's alone.
-    if (base == "native_dropout" || base.find("_for_cpu") != base.npos) continue;
+    if (base == "native_dropout" || base.starts_with("_to_sparse")) continue;  // in Python
+    if (base.find("_for_cpu") != base.npos) continue;
     if (op->hasKernelForDispatchKey(DispatchKey::CUDA)) continue;
 
     bool has_kernel = op->hasKernelForDispatchKey(DispatchKey::CPU);
