@@ -30,6 +30,11 @@ def is_absent(kind: str) -> bool:
     return kind == "cuda" and not torch.cuda.is_available()
 
 
+def has_known_autocast(kind: str) -> bool:
+    """Whether `precision/shortcuts.py` knows what that device's autocast casts."""
+    return kind == "cuda"
+
+
 def has_triton(device: torch.device) -> bool:
     return device.type == "cuda"
 

@@ -33,7 +33,7 @@ class PolicyAttachment:
         self.dtypes = compute_dtypes(policy)
         self.casts = self.dtypes != {torch.float32}
         self._models = models
-        self._mode = CastMode(policy)
+        self._mode = CastMode(policy, models)
         self._computes_in: dict[nn.Module, torch.dtype] = {}
         self._boundaries: set[nn.Module] = set()
         self._overridden: set[nn.Module] = set()
@@ -138,8 +138,9 @@ class PolicyAttachment:
     def autocast(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self.casts or active_mode() is not None:
+                self._mode.flags.locate()
                 stack.enter_context(self._mode)
-                stack.enter_context(self._mode.computing_in(self.policy.compute))
+                stack.enter_context(self._mode.flags.computing_in(self.policy.compute))
             yield
 
     def for_backward(self) -> AbstractContextManager[object]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from halfstep import internals
 from halfstep.ops import lookups, wide
+from halfstep.ops import recurrent as recurrent_layers
 from halfstep.ops.casts import cast, cast_call, operands, widest
 from halfstep.tensors import CASTABLE, HALF
 
@@ -117,6 +118,9 @@ def _sums_nothing(func: Func, args: Args) -> bool:
 
 def recurrent(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
     """Only oneDNN's padded LSTM sums over time in fp32; the other CPU kernels unroll."""
+    is_cast = not kwargs and args[0].dtype in CASTABLE
+    if is_cast and args[0].get_device() >= 0 and not internals.needs_stock_operations():
+        return recurrent_layers.call(func, args, dtype or widest(args, kwargs))
     fused = func is torch.lstm and len(args) > 4 and isinstance(args[2], (list, tuple))
     if fused and not isinstance(args[1], Tensor):
         hidden, cell = args[1]
@@ -136,12 +140,23 @@ def attention(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Nat
     mask = named.pop("attn_mask", None)
     dtype = dtype or widest((), named)
     if mask is not None and mask.dtype in CASTABLE:
-        if mask.is_cpu:  # an fp32 mask is accepted here, and a position bias keeps its bits
-            mask = mask.float() if mask.dtype is not dtype or dtype not in native else mask
-        else:
-            limit = torch.finfo(dtype).max
-            mask = torch.where(mask.isinf(), mask, mask.float().clamp(-limit, limit)).to(dtype)
+        # The CPU's kernel accepts an fp32 mask, and a position bias then keeps its bits.
+        in_fp32 = mask.is_cpu and (mask.dtype is not dtype or dtype not in native)
+        mask = _mask_as(mask, torch.float32 if in_fp32 else dtype)
     return matrix(lambda **rest: func(attn_mask=mask, **rest), (), named, dtype, native)
+
+
+def _mask_as(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finite values stay finite. Every layer saves its cast, so a broadcast stays one."""
+    if mask.dtype is dtype:
+        return mask
+    small = mask
+    if not (mask.requires_grad or mask.is_nested or internals.is_transforming()):
+        small = mask[tuple(slice(None if step else 1) for step in mask.stride())]
+    if dtype in HALF:
+        limit = torch.finfo(dtype).max
+        small = torch.where(small.isinf(), small, small.float().clamp(-limit, limit))
+    return small.to(dtype) if mask.is_nested else small.to(dtype).expand(mask.shape)
 
 
 def write(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:

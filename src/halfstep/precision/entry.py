@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.distributions import Distribution
 from torch.nn.utils.parametrize import ParametrizationList
 
@@ -32,9 +33,13 @@ class PolicyEntry(Layer):
 
     def __init__(self, mode: CastMode, dtype: torch.dtype, *, root: bool, boundary: bool) -> None:
         self.mode, self.dtype, self.root, self.boundary = mode, dtype, root, boundary
+        self._only_follows = not (root or boundary)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        active = active_mode()
+        active = internals.top_function_mode(CastMode)
+        # The commonest call, by a module that is already under the policy, the short way.
+        if active is self.mode and self._only_follows and _is_inside():
+            return self.inner(*args, **kwargs)
         if internals.in_backward():  # a replay, with the flags of the place where it was recorded
             outermost = torch.is_autocast_cache_enabled()
             follows = not (outermost or self.root)
@@ -49,6 +54,8 @@ class PolicyEntry(Layer):
         if active is self.mode:
             result = self._call_in_dtype(args, kwargs)
         else:
+            if not torch.compiler.is_compiling():
+                self.mode.flags.locate()
             with self.mode:
                 result = self._call_in_dtype(args, kwargs)
         return self._widened(result, args, kwargs) if outermost else result
@@ -60,8 +67,8 @@ class PolicyEntry(Layer):
             return _call_in_fp32(self.inner, args, kwargs)
 
         if torch.compiler.is_compiling():
-            return self.mode.traced_call(self.dtype, call)
-        with self.mode.computing_in(self.dtype):
+            return self.mode.flags.traced_call(self.dtype, call)
+        with self.mode.flags.computing_in(self.dtype):
             return call()
 
     def _widened(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -71,6 +78,10 @@ class PolicyEntry(Layer):
         return widened(
             result, given, is_call=self.wrapper.name in ("forward", internals.CALL_METHOD)
         )
+
+
+def _is_inside() -> bool:
+    return not (is_dynamo_compiling() or torch.is_autocast_cache_enabled())
 
 
 def widened(result: Any, given: Sequence[object], *, is_call: bool = True) -> Any:

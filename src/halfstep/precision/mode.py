@@ -1,32 +1,28 @@
-"""The torch function mode that applies the table.
-
-The mode holds the rules. Whether casts are on, and to which dtype, is kept in torch's own autocast
-flags, because model code and `torch.utils.checkpoint` already speak that language: a region under
-`torch.autocast(..., enabled=False)` stays in fp32, and a replay gets its dtype back. Torch's cast
-cache is off within the policy, which also marks a replay as having started inside it.
-"""
+"""The torch function mode that applies the table. `flags.py` says whether its casts are on."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.compiler import is_compiling
+from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from halfstep import devices, errors, internals
-from halfstep.ops.casts import operands
+from halfstep import errors, internals
 from halfstep.precision import cast_rules, index_rules, probabilities, reduction_rules, table
 from halfstep.precision.fast_paths import FastPaths
+from halfstep.precision.flags import Flags
 from halfstep.precision.head_rules import HeadRules
 from halfstep.precision.loss_rules import LossRules
 from halfstep.precision.policy import Policy
 from halfstep.precision.rounding import WATCHED, RoundingWatch
 from halfstep.precision.saturation import GATES, Saturation
+from halfstep.precision.shortcuts import Shortcuts
 from halfstep.tensors import HALF
 
 _Entry = tuple[cast_rules.Rule, torch.dtype | Literal["compute"] | None]
@@ -53,15 +49,17 @@ _BY_KEYWORD = {
     name: (first, tuple(inspect.signature(getattr(F, name)).parameters))
     for name, first in {"embedding": 2, "embedding_bag": 2, "batch_norm": 3}.items()
 }
+# These make a new pack hook for each call.
+_FRESH_HOOKS = (torch.utils.checkpoint.__name__, "halfstep.memory")
 
 
 class CastMode(TorchFunctionMode):
     """Looks each torch function up in the table, and calls it through its cast rule."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, models: Sequence[nn.Module]) -> None:
         super().__init__()
         internals.check_checkpoints_show()
-        self.policy = policy
+        self.policy, self.flags = policy, Flags(models)
         self.native = native_dtypes()
         by_name = {name: entry for names, entry in _ROWS for name in names}
         self.fast_paths = FastPaths()
@@ -97,32 +95,56 @@ class CastMode(TorchFunctionMode):
             for function in (torch.autograd.backward, torch.autograd.grad)
         }
         self._indirect = {F.multi_head_attention_forward, Tensor.backward, *self._differentiators}
-        self._device_types = devices.kinds()
+        self._known = frozenset((*self._entries, *self._indirect))
+        self._shortcuts = {
+            function: shortcut
+            for name, shortcut in Shortcuts(self.flags.kinds[-1], self._saturated).by_name.items()
+            for function in table.spellings(name)
+        }
+        for name, _ in policy.operations:
+            for function in table.spellings(name):
+                self._shortcuts.pop(function, None)
+        self._joined: Callable[[], object] = _nothing
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_compiling():
+        if is_dynamo_compiling():
             return self._traced(func, args, kwargs or {})
-        entry = self._entries.get(func)
-        if entry is None:
-            if func in self._indirect:
-                return self._look_inside(func, args, kwargs or {})
-            if self._saturated and func in GATES:
-                return self._saturation.gate(func, args, kwargs or {})
-            return func(*args, **kwargs) if kwargs else func(*args)
-        rule, dtype = entry
-        kwargs = kwargs or {}
-        if torch.is_autocast_cache_enabled() and self._replays_stock_autocast():
+        if func in self._known:
+            shortcut = self._shortcuts.get(func)
+            if shortcut is None or not shortcut(args, kwargs or {}) or is_compiling():
+                return self._by_rule(func, args, kwargs or {})
+        elif self._saturated and func in GATES and not is_compiling():
+            return self._saturation.gate(func, args, kwargs or {})
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+    def _by_rule(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_compiling():
+            return self._traced(func, args, kwargs)
+        if func in self._indirect:
+            return self._look_inside(func, args, kwargs)
+        rule, dtype = self._entries[func]
+        if torch.is_autocast_cache_enabled() and self.flags.replay_stock_autocast():
             return func(*args, **kwargs)
         if internals.may_be_in_checkpoint():
-            join_replays(self)
+            self._join_replays()
         if dtype is not None:
-            dtype = _target(dtype, self._device_type(args, kwargs))
+            dtype = self.flags.target(dtype, self.flags.kind_of(args, kwargs))
         with internals.disable_autocast():
             if self._saturated and dtype in HALF:
                 return self._saturation.consume(
                     lambda *used: rule(func, used, kwargs, dtype, self.native), args, dtype
                 )
             return rule(func, args, kwargs, dtype, self.native)
+
+    def _join_replays(self) -> None:
+        """Searching the stack is slow, so it is done once for each checkpoint or region."""
+        # A reentrant checkpoint has no hooks of its own, and switches grad mode off.
+        hooks = internals.saved_tensor_hooks() if torch.is_grad_enabled() else None
+        pack = None if hooks is None else hooks[0]
+        if pack is None or self._joined() is not pack:
+            join_replays(self)
+            if pack is not None and str(getattr(pack, "__module__", "")).startswith(_FRESH_HOOKS):
+                self._joined = weakref.ref(pack)
 
     def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The same in terms that torch.compile can follow, which finds functions only by name."""
@@ -142,34 +164,11 @@ class CastMode(TorchFunctionMode):
                     first, keywords = _BY_KEYWORD[name]
                     named = {keywords[i]: args[i] for i in range(first, len(args))}
                     args, kwargs = args[:first], {**named, **kwargs}
-                kind = self._device_type(args, kwargs)
-                target = None if dtype is None else _target(dtype, kind)
+                kind = self.flags.kind_of(args, kwargs)
+                target = None if dtype is None else self.flags.target(dtype, kind)
                 with torch.autocast(kind, enabled=False):
                     return rule(func, args, kwargs, target, self.native)
         return func(*args, **kwargs)
-
-    def traced_call(
-        self, dtype: torch.dtype, call: Callable[[], Any], kinds: tuple[str, ...] | None = None
-    ) -> Any:
-        """`call` as under `computing_in`, with the only context that the compiler can restore."""
-        if kinds is None:
-            absent = devices.is_absent(self._device_types[-1])
-            kinds = self._device_types[:1] if absent else self._device_types
-        if not kinds:
-            return call()
-        half = dtype if dtype in HALF else None
-        with torch.autocast(kinds[0], half, enabled=half is not None, cache_enabled=False):
-            return self.traced_call(dtype, call, kinds[1:])
-
-    def _replays_stock_autocast(self) -> bool:
-        """Whether this is a checkpoint's replay of code that ran outside the policy."""
-        return internals.in_backward() and any(map(torch.is_autocast_enabled, self._device_types))
-
-    def _device_type(self, args: Any, kwargs: dict[str, Any]) -> str:
-        if len(self._device_types) == 1:
-            return "cpu"
-        on_host = all(tensor.is_cpu for tensor in operands((*args, *kwargs.values())))
-        return self._device_types[0 if on_host else 1]  # torch.compile takes no bool for an index
 
     def _look_inside(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Stay on during functions that would otherwise hide their operations from us."""
@@ -180,40 +179,20 @@ class CastMode(TorchFunctionMode):
             func, kwargs = torch.autograd.backward, dict(kwargs)
             kwargs["grad_tensors"] = kwargs.pop("gradient", None)
         # Backward formulas must not be cast; a checkpoint's replay sets the flags for itself.
-        with self, self.computing_in(torch.float32, outside=True):
+        with self, self.flags.computing_in(torch.float32, outside=True):
             return self._differentiators[func](*args, **kwargs)
-
-    @contextmanager
-    def computing_in(self, dtype: torch.dtype, outside: bool = False) -> Iterator[None]:
-        kinds = self._device_types
-        before = [(torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in kinds]
-        cached = torch.is_autocast_cache_enabled()
-        try:
-            torch.set_autocast_cache_enabled(outside)
-            for kind in kinds:
-                torch.set_autocast_enabled(kind, dtype in HALF)
-                if dtype in HALF:
-                    torch.set_autocast_dtype(kind, dtype)
-            yield
-        finally:
-            torch.set_autocast_cache_enabled(cached)
-            for kind, (enabled, previous) in zip(kinds, before, strict=True):
-                torch.set_autocast_enabled(kind, enabled)
-                torch.set_autocast_dtype(kind, previous)
 
 
 active_mode = functools.partial(internals.top_function_mode, CastMode)
 
 
+def _nothing() -> None:
+    return None
+
+
 def _within(mode: CastMode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with mode:
         return function(*args, **kwargs)
-
-
-def _target(dtype: torch.dtype | Literal["compute"], device_type: str) -> torch.dtype | None:
-    if not torch.is_autocast_enabled(device_type):
-        return None
-    return dtype if isinstance(dtype, torch.dtype) else torch.get_autocast_dtype(device_type)
 
 
 def join_replays(mode: TorchFunctionMode) -> None:

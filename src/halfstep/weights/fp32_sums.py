@@ -26,17 +26,18 @@ _MOST_USES_OF_A_RESULT = 8
 
 def reachable(
     roots: Iterable[Any], stops_at: Callable[[Any], bool] | None = None
-) -> tuple[list[Any], list[Edge]]:
-    """The nodes that backward will reach, and each input of theirs once for every feed."""
-    nodes, edges = list(roots), []
-    seen = {None, *nodes}
+) -> tuple[list[Any], list[Any]]:
+    """The nodes that backward will reach, and each of them again for every feed after its first."""
+    nodes, again = list(roots), []
+    seen = set(nodes)
     for node in nodes if stops_at is None else filterfalse(stops_at, nodes):
-        for edge in node.next_functions:
-            edges.append(edge)
-            if edge[0] not in seen:
-                seen.add(edge[0])
-                nodes.append(edge[0])
-    return nodes, edges
+        for earlier, _ in node.next_functions:
+            if earlier in seen:
+                again.append(earlier)
+            elif earlier is not None:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return nodes, again
 
 
 def graph_of(loss: Tensor, stops_at: Callable[[Any], bool] | None = None) -> list[Any]:
@@ -53,21 +54,23 @@ def feeds(nodes: Iterable[Any]) -> dict[Edge, list[Edge]]:
 
 
 def widen_sums(
-    nodes: list[Any], edges: list[Edge], widen_weight: Callable[[Tensor], bool], hooks: ExitStack
+    nodes: list[Any], again: list[Any], widen_weight: Callable[[Tensor], bool], hooks: ExitStack
 ) -> None:
     """`widen_weight` says whether it gave a leaf an fp32 gradient. `hooks` undoes the rest."""
-    totals = {}
-    crowded = [item for item in Counter(edges).items() if item[1] > _MOST_USES_OF_A_WEIGHT]
-    for (node, slot), uses in crowded:
-        if node is None or (type(node) is internals.AccumulateGrad and widen_weight(node.variable)):
-            continue
-        if uses > _MOST_USES_OF_A_RESULT and internals.gradient_dtype(node, slot) in HALF:
-            total = totals[node, slot] = _WideSum(uses)
+    crowded = {
+        node
+        for node, more in Counter(again).items()
+        if more >= _MOST_USES_OF_A_WEIGHT
+        and not (type(node) is internals.AccumulateGrad and widen_weight(node.variable))
+        and more >= _MOST_USES_OF_A_RESULT
+    }
+    for (node, slot), sources in feeds(nodes).items() if crowded else ():
+        is_crowded = node in crowded and len(sources) > _MOST_USES_OF_A_RESULT
+        if is_crowded and internals.gradient_dtype(node, slot) in HALF:
+            total = _WideSum(len(sources))
             hooks.enter_context(node.register_prehook(partial(total.flush, slot)))
-    sources = feeds(nodes) if totals else {}
-    for edge, total in totals.items():
-        for source, output in sources[edge]:
-            hooks.enter_context(source.register_hook(partial(total.divert, output)))
+            for source, output in sources:
+                hooks.enter_context(source.register_hook(partial(total.divert, output)))
 
 
 class _WideSum:
