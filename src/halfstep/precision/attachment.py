@@ -16,6 +16,7 @@ from halfstep.precision.mode import CastMode, active_mode
 from halfstep.precision.pins import pinned
 from halfstep.precision.policy import Policy, compute_dtypes, selects
 from halfstep.precision.saturation import HiddenActivation, hidden_activations
+from halfstep.precision.straight import StraightEntry
 from halfstep.tensors import CASTABLE, HALF
 from halfstep.weights.attachment import parameter_names
 from halfstep.wrappers import has_forward
@@ -122,12 +123,14 @@ class PolicyAttachment:
         return wanted
 
     def attach(self, changes: Changes) -> None:
-        kind = PolicyEntry if self.casts else Fp32Entry
         for module in self._computes_in if self.casts else self._models:
             if isinstance(module, torch.jit.ScriptModule):
                 continue
             root, boundary = module in self._models, module in self._boundaries
             for name in _entry_points(module):
+                is_leaf = name == "forward" and next(module.children(), None) is None
+                is_straight = is_leaf and len(self._mode.flags.kinds) > 1
+                kind = (StraightEntry if is_straight else PolicyEntry) if self.casts else Fp32Entry
                 entry = kind(self._mode, self.dtype_of(module), root=root, boundary=boundary)
                 changes.wrap(module, entry, name)
         if self.casts and not any(name in table.SATURATING for name, _ in self.policy.operations):

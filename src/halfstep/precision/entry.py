@@ -11,6 +11,7 @@ from torch.distributions import Distribution
 from torch.nn.utils.parametrize import ParametrizationList
 
 from halfstep import internals
+from halfstep.internals import mode_stack
 from halfstep.precision.mode import CastMode, active_mode
 from halfstep.tensors import HALF, map_nested
 from halfstep.wrappers import Layer, Order
@@ -36,10 +37,12 @@ class PolicyEntry(Layer):
         self._only_follows = not (root or boundary)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        active = internals.top_function_mode(CastMode)
         # The commonest call, by a module that is already under the policy, the short way.
-        if active is self.mode and self._only_follows and _is_inside():
-            return self.inner(*args, **kwargs)
+        if self._only_follows and not (is_dynamo_compiling() or torch.is_autocast_cache_enabled()):
+            depth = mode_stack.depth()
+            if depth and mode_stack.mode_at(depth - 1) is self.mode:
+                return self.inner(*args, **kwargs)
+        active = active_mode()
         if internals.in_backward():  # a replay, with the flags of the place where it was recorded
             outermost = torch.is_autocast_cache_enabled()
             follows = not (outermost or self.root)
@@ -78,10 +81,6 @@ class PolicyEntry(Layer):
         return widened(
             result, given, is_call=self.wrapper.name in ("forward", internals.CALL_METHOD)
         )
-
-
-def _is_inside() -> bool:
-    return not (is_dynamo_compiling() or torch.is_autocast_cache_enabled())
 
 
 def widened(result: Any, given: Sequence[object], *, is_call: bool = True) -> Any:

@@ -29,7 +29,7 @@ class Flags:
         modules = (module for model in models for module in model.modules())
         # Live tables, since loading or sharding can replace the parameters in them.
         self._tables = [internals.member_tables(module)[0] for module in modules]
-        self._accelerated, self._casts_on_host = False, True
+        self.accelerated, self._casts_on_host = False, True
         self.locate()
 
     def locate(self) -> None:
@@ -38,7 +38,7 @@ class Flags:
             with internals.disable_function_modes():
                 # The index of a weight's accelerator, or -1.
                 found = {w.get_device() for t in self._tables for w in t.values() if w is not None}
-            self._accelerated = bool(found - {-1})
+            self.accelerated = bool(found - {-1})
             self._casts_on_host = -1 in found or not found
 
     def kind_of(self, args: Any, kwargs: dict[str, Any]) -> str:
@@ -52,7 +52,7 @@ class Flags:
 
     def target(self, dtype: torch.dtype | Literal["compute"], kind: str) -> torch.dtype | None:
         """What becomes of the table's dtype on that device. None: casts are off."""
-        if kind == "cpu" and self._accelerated:
+        if kind == "cpu" and self.accelerated:
             if not torch.is_autocast_enabled(self.kinds[1]):
                 return None
             if not torch.is_autocast_enabled(kind):

@@ -54,7 +54,13 @@ _FRESH_HOOKS = (torch.utils.checkpoint.__name__, "halfstep.memory")
 
 
 class CastMode(TorchFunctionMode):
-    """Looks each torch function up in the table, and calls it through its cast rule."""
+    """Looks each torch function up in the table, and calls it through its cast rule.
+
+    Attributes:
+        saturated: The results of saturating functions that are alive.
+        latest_rule: Replaced whenever a call takes its rule, and no shortcut.
+        straight_calls: The calls of modules that `straight.py` has seen to take no rule.
+    """
 
     def __init__(self, policy: Policy, models: Sequence[nn.Module]) -> None:
         super().__init__()
@@ -76,7 +82,7 @@ class CastMode(TorchFunctionMode):
             rule = by_name.get(name, (cast_rules.plain, None))[0]
             by_name[name] = (cast_rules.plain if rule in _IGNORE_DTYPE else rule, dtype)
         self.watch, self._saturation = RoundingWatch(), Saturation(policy.weights)
-        self._saturated = self._saturation.results
+        self.saturated = self._saturation.results
         for name in table.SATURATING:
             by_name.setdefault(name, (self._saturation.rule, torch.float32))
         for name in WATCHED:
@@ -98,12 +104,13 @@ class CastMode(TorchFunctionMode):
         self._known = frozenset((*self._entries, *self._indirect))
         self._shortcuts = {
             function: shortcut
-            for name, shortcut in Shortcuts(self.flags.kinds[-1], self._saturated).by_name.items()
+            for name, shortcut in Shortcuts(self.flags.kinds[-1], self.saturated).by_name.items()
             for function in table.spellings(name)
         }
         for name, _ in policy.operations:
             for function in table.spellings(name):
                 self._shortcuts.pop(function, None)
+        self.latest_rule, self.straight_calls = object(), set[Any]()
         self._joined: Callable[[], object] = _nothing
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -111,15 +118,16 @@ class CastMode(TorchFunctionMode):
             return self._traced(func, args, kwargs or {})
         if func in self._known:
             shortcut = self._shortcuts.get(func)
-            if shortcut is None or not shortcut(args, kwargs or {}) or is_compiling():
+            if shortcut is None or not shortcut(args, kwargs or {}):
                 return self._by_rule(func, args, kwargs or {})
-        elif self._saturated and func in GATES and not is_compiling():
+        elif self.saturated and func in GATES and not is_compiling():
             return self._saturation.gate(func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def _by_rule(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_compiling():
             return self._traced(func, args, kwargs)
+        self.latest_rule = object()
         if func in self._indirect:
             return self._look_inside(func, args, kwargs)
         rule, dtype = self._entries[func]
@@ -130,7 +138,7 @@ class CastMode(TorchFunctionMode):
         if dtype is not None:
             dtype = self.flags.target(dtype, self.flags.kind_of(args, kwargs))
         with internals.disable_autocast():
-            if self._saturated and dtype in HALF:
+            if self.saturated and dtype in HALF:
                 return self._saturation.consume(
                     lambda *used: rule(func, used, kwargs, dtype, self.native), args, dtype
                 )
