@@ -7,6 +7,7 @@ pair of them cannot close a context after Ctrl-C, and they travel with every cop
 import copy
 import enum
 import functools
+import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -92,6 +93,24 @@ class Wrapper:
         for layer in reversed(self.layers):
             layer.wrapper, layer.inner, self.outermost = self, self.outermost, layer
 
+    def follow_class(self) -> None:
+        """Call the method that the module's class has now."""
+        if self.shadowed is None:
+            defined = inspect.getattr_static(type(self.module), self.name)
+            is_bound = hasattr(type(defined), "__get__")
+            self.method = defined.__get__(self.module, type(self.module)) if is_bound else defined
+            functools.update_wrapper(self, self.method, updated=())
+            self.link(self.layers)
+            for layer in self.layers:
+                layer.attached()
+
+    def hand_over(self) -> None:
+        """Move the layers to what has replaced this wrapper. It is then the plain method."""
+        layers = self.layers
+        self.link(())
+        for layer in reversed(layers):
+            wrap(self.module, layer, self.name)
+
     def heirs(self) -> list[Layer]:
         """New layers, for a copy of the module."""
         return [copy.copy(layer) for layer in self.layers if layer.inherited]
@@ -106,7 +125,7 @@ class Wrapper:
 def wrap(module: nn.Module, layer: L, name: str = "forward") -> L:
     """Add a layer to a method. Only if somebody has wrapped our wrapper is a second one made."""
     wrapper = vars(module).get(name)
-    if isinstance(wrapper, Wrapper):
+    if isinstance(wrapper, Wrapper) and wrapper.module is module:
         wrapper.link([layer, *wrapper.layers])
     else:
         Wrapper(module, name, layer)

@@ -30,6 +30,7 @@ from halfstep.stepping.bypasses import Bypasses
 from halfstep.stepping.edits import EditWatch
 from halfstep.stepping.models import ModelGroup, Options
 from halfstep.stepping.outsiders import Outsiders
+from halfstep.stepping.replacements import Replacements
 from halfstep.stepping.schedulers import Schedulers
 from halfstep.stepping.sharded import ShardedOptimizer
 from halfstep.stepping.state import (
@@ -63,7 +64,7 @@ class Engine:
         self.replicas = Replicas(self.ranks, self.gradients)
         self.buffers, self.history = Buffers(self.current, self.kernels), ScaleHistory()
         self.edits, self.outsiders = EditWatch(self.states), Outsiders(self.gradients)
-        self.bypasses = Bypasses(self.gradients)
+        self.bypasses, self.replacements = Bypasses(self.gradients), Replacements()
         self.groups: list[ModelGroup] = []
         self.shards: Shards | None = None
         self.optimizers: list[BoundOptimizer] = []
@@ -114,6 +115,7 @@ class Engine:
                     changes.wrap(model, RefusesIfTorn(self.current), internals.SAVE_METHOD)
                     if has_forward(model) and (group.casts.casts or group.memory.setting):
                         changes.wrap(model, HoldsSignals())
+            self.replacements.attach(models, changes)
             if group.shards.weights:
                 self.shards = group.shards
                 group.shards.enlist(self.ranks, self.gradients, changes)
@@ -303,6 +305,7 @@ class Engine:
 
     def _catch_up(self) -> None:
         """With what the user has done to the models and the optimizers since the last backward."""
+        self.replacements.follow()
         replaced = {w for group in self.groups for w in group.weights.follow_replacements()}
         self.refresh()
         modules = (module for model in self._unchecked for module in model.modules())
