@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep import devices
-from halfstep.precision import cast_rules, table
+from halfstep.ops.sums import LARGE_ON_DEVICE
+from halfstep.precision import cast_rules, probabilities, table
 from halfstep.precision.cast_rules import Args, Kwargs
+from halfstep.precision.head_rules import LEAST_CLASSES
 from halfstep.tensors import CASTABLE, HALF
 
 Shortcut = Callable[[Args, Kwargs], bool]
@@ -23,8 +25,6 @@ _BASIC = frozenset((int, slice, type(None), type(...)))
 # Of the table's fp32 row, those that no autocast casts down, and those that CUDA's casts up.
 _LEFT_IN_FP32 = ("pow", "square", "rsqrt", "exp", "log", "sum", "mean", "softmax", "log_softmax")
 _WIDENED = ("layer_norm", "group_norm")
-# A larger weight, or one that may be a head, has more to gain from its rule.
-_MOST_ELEMENTS, _MOST_ROWS = 1 << 24, 4095
 
 
 def _is_in_fp32(args: Args, kwargs: Kwargs) -> bool:
@@ -96,14 +96,16 @@ class Shortcuts:
         if kwargs or len(args) < 2 or not self._is_cast(args[0], args[1]):
             return False
         shape = args[1].shape
-        return len(shape) == 2 and shape[0] <= _MOST_ROWS and shape[0] * shape[1] <= _MOST_ELEMENTS
+        # A head, or a weight that adds straight into its gradient, gains more from its rule.
+        return len(shape) == 2 and shape[0] < LEAST_CLASSES and shape.numel() <= LARGE_ON_DEVICE
 
     def _multiplies(self, args: Args, kwargs: Kwargs) -> bool:
         """Of two batches, as in attention. An outer product may have to stay in fp32."""
         if kwargs or len(args) != 2 or not self._is_cast(*args):
             return False
         left, right = args[0].shape, args[1].shape
-        return len(left) > 2 and len(right) > 2 and left[-1] > 1 and right[-1] > 1
+        batched = len(left) > 2 and len(right) > 2 and left[-1] > 1 and right[-1] > 1
+        return batched and probabilities.saved_in_fp32(args[0]) is None
 
     def _attends(self, args: Args, kwargs: Kwargs) -> bool:
         if len(args) < 3 or not self._is_cast(args[0], args[1]):
