@@ -123,7 +123,10 @@ class AnyChoice:
     def wants_timings(self):
         return False
 
-    def choose(self, region, replayer):
+    def keeps_all(self, region):
+        return False
+
+    def choose(self, region, replayer, saved):
         for share in (self.random.random(), 0.2):  # the second round is a later eviction
             replayer.drop({v for v in replayer.sizes if self.random.random() < share})
 

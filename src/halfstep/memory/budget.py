@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +21,14 @@ from halfstep.memory import planner, storages
 from halfstep.memory.meter import Meter
 from halfstep.memory.regions import can_record
 from halfstep.memory.replay import Replayer
+from halfstep.memory.untaped import Stretch
 from halfstep.tensors import size_name, tensors_in
 from halfstep.weights import fp32_sums
 from halfstep.wrappers import Layer, Order
 
 _CLOSE_ENOUGH = 0.75  # a batch at least this share of a measured one's size uses its plan
 _MOST_PROFILES = 64
+_PATIENCE = 4  # times as many passes stay taped, after an untaped one has outgrown its plan
 _HEADROOM = 1.005  # on the size that a refusal recommends, for step counts and the like
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -85,7 +88,7 @@ class _Profiler(Meter):
         self.sample()
         return len(self.with_gradients) - 1
 
-    def add_call(self, key: Hashable, replayer: Replayer, sizes: dict[int, int]) -> None:
+    def add_call(self, key: Hashable, replayer: Replayer, sizes: dict[int, int]) -> planner.Call:
         """Note a call of a region that has ended, and could have kept `sizes`."""
         for holder in replayer.holders.values():
             if isinstance(holder, storages.Resident):
@@ -93,6 +96,7 @@ class _Profiler(Meter):
         call = planner.Call(key, replayer.structure, sizes, replayer.program, self.mark())
         self.calls[key] = self._replayers[replayer] = call
         replayer.observers.append(weakref.ref(self))
+        return call
 
     def before_replay(self, replayer: Replayer) -> None:
         self._replayers[replayer].end = self.mark()
@@ -109,12 +113,17 @@ class _Profile:
     """The measurement of one pass, and the plans that were made from it."""
 
     shapes: list[Shapes]  # of the inputs of each forward call
-    calls: dict[Hashable, planner.Call]
+    calls: dict[Any, planner.Call]  # by region, and the number of its call
     with_gradients: list[int]
     without_gradients: list[int]
     loss_bytes: int  # what is saved for backward after the last forward call
     loss_stretch: int
     plans: dict[tuple[bool, int], planner.Plan] = field(default_factory=dict)
+    followed: int = 0  # by so many passes, from start to end
+
+    def is_kept_whole(self, key: Hashable, kept: planner.Plan) -> bool:
+        """Whether a plan replays nothing of this call."""
+        return len(kept[key]) == len(self.calls[key].sizes)
 
     def covers(self, call: int, shapes: Shapes) -> bool:
         """Whether no input of this forward call is larger than it was."""
@@ -145,13 +154,36 @@ class _Pass:
     counts: Counter[Hashable] = field(default_factory=Counter)  # of each region's calls
     replayers: dict[Hashable, weakref.ref[Replayer]] = field(default_factory=dict)
     graphs: list[weakref.ref[Any]] = field(default_factory=list)
+    untaped: set[Hashable] = field(default_factory=set)  # regions, of which the plan keeps all
+    stretches: dict[Hashable, weakref.ref[Stretch]] = field(default_factory=dict)
 
-    def follow(self, profile: _Profile | None, kept: planner.Plan) -> None:
-        """Change plans, and free what the regions so far have kept beyond the new one."""
-        self.profile, self.kept = profile, kept
+    def next_key(self, region: object) -> Hashable:
+        """For a call that has just ended."""
+        self.counts[region] += 1
+        return region, self.counts[region]
+
+    def is_alive(self) -> bool:
+        """Whether a backward could still reach any of it."""
+        refs = chain(self.graphs, self.replayers.values(), self.stretches.values())
+        return any(ref() for ref in refs)
+
+    def follow(self, profile: _Profile | None, kept: planner.Plan) -> bool:
+        """Change plans, and free what the regions so far have kept beyond the new one.
+
+        Returns whether anything had to go to the host for that.
+        """
+        self.profile, self.kept, self.untaped = profile, kept, set()
         for key, ref in self.replayers.items():
             if (replayer := ref()) is not None:
                 replayer.drop(replayer.sizes.keys() - kept.get(key, ()))
+        leaving = [k for k in self.stretches if not (profile and profile.is_kept_whole(k, kept))]
+        if leaving:
+            plain = filter(storages.has_storage, self.footprint.tensors)
+            resident = {id(tensor.untyped_storage()) for tensor in plain}
+        for key in leaving:
+            if (stretch := self.stretches[key]()) is not None:
+                stretch.move_to_host(resident)
+        return bool(leaving)
 
 
 class _Token:
@@ -169,6 +201,7 @@ class Budget:
         self.measurements = 0
         self.has_met_a_pass = False
         self._pass: _Pass | None = None
+        self._trial = 1  # passes that must follow a profile with the tape before one does without
         self._is_inside = False  # a call of a model or a region
         self._followed: tuple[_Profile, planner.Plan, Footprint] | None = None
 
@@ -178,16 +211,14 @@ class Budget:
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a model or a region as a part of the current pass."""
-        if not can_record() or self._is_inside or internals.in_backward():
+        if self._is_inside or not can_record() or internals.in_backward():
             return forward(*args, **kwargs)
         self.has_met_a_pass = True
         with storages.unobserved():
             inputs = tensors_in((args, kwargs))
             shapes = tuple(tuple(tensor.shape) for tensor in inputs if not tensor.is_nested)
             current = self._pass
-            if current is None or not any(
-                ref() for ref in (*current.graphs, *current.replayers.values())
-            ):
+            if current is None or not current.is_alive():
                 current = self._pass = self._begin(shapes)
             if current.profile and not current.profile.covers(len(current.shapes), shapes):
                 self._give_up_plan(current)
@@ -212,9 +243,14 @@ class Budget:
         if covering:
             profile = min(covering, key=lambda each: _volume(each.shapes[0]))
             kept = self._plan(profile, footprint)
-            complete = all(len(kept[key]) == len(call.sizes) for key, call in profile.calls.items())
-            if complete or _volume(shapes) >= _CLOSE_ENOUGH * _volume(profile.shapes[0]):
-                return _Pass(footprint, profile, kept=kept)
+            in_part = {key for key in profile.calls if not profile.is_kept_whole(key, kept)}
+            if not in_part or _volume(shapes) >= _CLOSE_ENOUGH * _volume(profile.shapes[0]):
+                current = _Pass(footprint, profile, kept=kept)
+                if self._device.type != "cpu" and profile.followed >= self._trial:
+                    calls = profile.calls.items()
+                    taped = {key[0] for key, call in calls if key in in_part or call.saved is None}
+                    current.untaped = {region for region, _ in profile.calls} - taped
+                return current
         return _Pass(footprint, profiler=_Profiler(self._device, footprint.tensors))
 
     def _plan(self, profile: _Profile, footprint: Footprint) -> planner.Plan:
@@ -230,15 +266,30 @@ class Budget:
         """Whether a pass is being measured."""
         return self._is_inside and self._pass is not None and self._pass.profiler is not None
 
-    def choose(self, region: object, replayer: Replayer) -> None:
+    def keeps_all(self, region: object) -> bool:
+        """Whether the plan keeps all that the region saves, so that it needs no tape."""
+        return self._is_inside and self._pass is not None and region in self._pass.untaped
+
+    def admit(self, region: object, stretch: Stretch) -> None:
+        """Hold what an untaped region has just saved against what was measured."""
+        current = self._pass
+        if current is None:  # the region has called backward itself
+            return
+        key = current.next_key(region)
+        current.stretches[key] = weakref.ref(stretch)
+        call = None if current.profile is None else current.profile.calls.get(key)
+        if call is None or not call.covers_untaped(stretch.sizes):
+            with storages.unobserved():
+                self._give_up_plan(current)
+
+    def choose(self, region: object, replayer: Replayer, saved: list[int] | None) -> None:
         """Drop what the plan does not keep of a region that has just run."""
         sizes = {v: size for v, size in replayer.sizes.items() if v not in replayer.dropped}
         current = self._pass
         if current is None or not self._is_inside:
             replayer.drop(sizes.keys())
             return
-        current.counts[region] += 1
-        key = region, current.counts[region]
+        key = current.next_key(region)
         current.replayers[key] = weakref.ref(replayer)
         if current.profile is not None:
             call = current.profile.calls.get(key)
@@ -246,12 +297,17 @@ class Budget:
                 self._give_up_plan(current)
         replayer.drop(sizes.keys() - current.kept.get(key, ()))
         if current.profiler is not None:
-            current.profiler.add_call(key, replayer, sizes)
+            current.profiler.add_call(key, replayer, sizes).saved = saved
 
     def _give_up_plan(self, current: _Pass) -> None:
         """The pass has outgrown its measurement: free all now, and measure the next one."""
         self._profiles = [profile for profile in self._profiles if profile is not current.profile]
-        current.follow(None, {})
+        self._change_plan(current, None, {})
+
+    def _change_plan(self, current: _Pass, profile: _Profile | None, kept: planner.Plan) -> None:
+        was_untaped = bool(current.untaped)
+        if current.follow(profile, kept) and was_untaped:  # slow, so make it ever rarer
+            self._trial *= _PATIENCE
 
     def _make_room_for_loss(self, current: _Pass, profile: _Profile, loss_bytes: int) -> None:
         """A loss can grow while the model's inputs do not. Plan for the largest so far."""
@@ -264,7 +320,7 @@ class Budget:
         if fixed + max(peaks) > self.limit:
             self._give_up_plan(current)
         else:
-            current.follow(profile, self._plan(profile, current.footprint))
+            self._change_plan(current, profile, self._plan(profile, current.footprint))
 
     @contextmanager
     def backward(self, loss: Tensor, retained: bool) -> Iterator[None]:
@@ -290,6 +346,8 @@ class Budget:
             current.profile = _Profile(current.shapes, profiler.calls, *peaks, loss_bytes, stretch)
             self._profiles = [*self._profiles[1 - _MOST_PROFILES :], current.profile]
             self.measurements += 1
+        elif current.profile is not None:
+            current.profile.followed += 1
         if current.profile is not None:
             self._followed = current.profile, current.kept, current.footprint
 

@@ -5,6 +5,7 @@ and saves the operations that only it needed. The most seconds for each byte go 
 """
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -39,11 +40,17 @@ class Call:
     start: int  # the stretches of the pass through which what it keeps is extra
     end: int | None = None
     options: Sequence[Option] = ()
+    saved: Sequence[int] | None = None  # the size of each saved tensor, if it could run untaped
 
     def covers(self, structure: int, sizes: dict[int, int]) -> bool:
         """Whether another call ran the same operations, on tensors that are no larger."""
         fits = all(size <= self.sizes.get(value, 0) for value, size in sizes.items())
         return fits and structure == self.structure
+
+    def covers_untaped(self, saved: Sequence[int]) -> bool:
+        """Whether another call saved as many tensors, and none that is larger."""
+        mine = self.saved
+        return mine is not None and len(saved) == len(mine) and all(map(operator.le, saved, mine))
 
 
 def rank_options(calls: Sequence[Call]) -> None:

@@ -1,17 +1,15 @@
-"""Recorded ATen operations: what must be known about each, and running some of them again.
+"""Recorded ATen operations: what must be known about each, and which of them make a value.
 
 A value is one state of one storage, known by its number. Writing to a storage makes a new value.
 """
 
-import functools
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from halfstep import internals
-from halfstep.memory import storages
 from halfstep.memory.storages import Layout
 
 SOURCE = -1  # the producer of a value that cannot be replayed, and has to be held
@@ -48,6 +46,7 @@ class Traits(NamedTuple):
     operation: Any  # held, so that nothing else takes its identity
     call: Any  # does the same, faster
     view: bool  # touches no data, so the tape need not see it
+    ordinary: bool = False  # makes tensors from its arguments, and none of the below applies
     replayable: bool = False
     only_on_cpu: bool = False  # replayable only there
     random: bool = False
@@ -100,7 +99,7 @@ def _work_out_traits(operation: Any) -> Traits:
     elif operation.namespace == "c10d":  # collectives declare nothing
         written = list(arguments)
     reshapes = torch.Tag.inplace_view in operation.tags and not name.startswith("resize")
-    return Traits(
+    traits = Traits(
         operation,
         call=internals.direct_call(operation),
         view=builtin and (operation.is_view or reshapes or name == "_unsafe_view"),
@@ -115,22 +114,9 @@ def _work_out_traits(operation: Any) -> Traits:
         writes=tuple(arguments[key] for key in written),
         writes_if=flag,
     )
-
-
-@functools.cache
-def _with_generator(operation: Any) -> tuple[Any, int] | None:
-    """The overload of a random operation that differs at most by a generator, and its position."""
-
-    def others(overload: Any) -> list[tuple[str, str]]:
-        arguments = internals.schema(overload).arguments
-        return [(each.name, str(each.type)) for each in arguments if each.name != "generator"]
-
-    packet = operation.overloadpacket
-    for overload in (operation, *(getattr(packet, name) for name in packet.overloads())):
-        names = [each.name for each in internals.schema(overload).arguments]
-        if "generator" in names and others(overload) == others(operation):
-            return overload, names.index("generator")
-    return None
+    odd = traits.only_on_cpu or traits.random or traits.uninitialised or traits.shape_only
+    ordinary = traits.replayable and traits.makes_tensors and not (odd or written)
+    return traits._replace(ordinary=ordinary)
 
 
 class Ref(NamedTuple):
@@ -155,7 +141,7 @@ class Operation(NamedTuple):
     kwargs: dict[str, Any]
     inputs: list[int]
     outputs: list[tuple[int, int]]  # place among the results, and value
-    writes: list[tuple[int, int]]  # value before, and after
+    writes: Sequence[tuple[int, int]]  # value before, and after
     random: tuple[torch.Generator, Tensor] | None  # with its state before
 
     def results(self) -> list[int]:
@@ -171,9 +157,12 @@ class Program:
         self.producers: list[int] = []  # by value
         self.seconds: list[float] = []  # by operation, if they were timed
 
-    def structure(self) -> int:
-        """A hash of the operations and their wiring, which sizes do not change."""
-        return hash(tuple([(id(op.func), *op.inputs) for op in self.operations]))
+    def wiring(self) -> tuple[Any, ...]:
+        """The operations and the values between them. Sizes and other arguments play no part."""
+        parts: list[Any] = [len(self.producers)]
+        for func, _, _, inputs, outputs, writes, _ in self.operations:
+            parts += id(func), *inputs, *outputs, None, *writes
+        return tuple(parts)
 
     def needed(self, targets: Iterable[int], held: Container[int]) -> tuple[list[int], set[int]]:
         """The operations that make `targets`, in order, and the values that they start from."""
@@ -208,39 +197,6 @@ class Program:
             upstream.update(operation.inputs)
         return found
 
-    def replay(
-        self,
-        order: Sequence[int],
-        starts: dict[int, UntypedStorage],
-        targets: Collection[int],
-        inspect: Callable[[int, dict[int, UntypedStorage]], None] | None = None,
-    ) -> dict[int, UntypedStorage]:
-        """Run the operations in `order`, and return the targets. The rest is freed at last use.
-
-        `inspect` is called after each operation with its index and the values then alive.
-        """
-        alive = dict(starts)
-        last_use = {value: index for index in order for value in self.operations[index].inputs}
-        for index in order:
-            operation = self.operations[index]
-            place = alive
-            if operation.writes:
-                place = {value: alive[value] for value in operation.inputs}
-                for before, after in operation.writes:
-                    if before in starts or before in targets or last_use[before] != index:
-                        place[before] = storages.copy_of(place[before])
-                    alive.setdefault(after, place[before])
-            results = _run(operation, place)
-            for position, value in operation.outputs:
-                alive.setdefault(value, results[position].untyped_storage())
-            del results, place
-            if inspect is not None:
-                inspect(index, alive)
-            for value in (*operation.inputs, *operation.results()):
-                if last_use.get(value, index) == index and value not in targets:
-                    alive.pop(value, None)
-        return alive
-
 
 def flatten(result: Any) -> list[Any]:
     if not isinstance(result, (list, tuple)):
@@ -249,39 +205,3 @@ def flatten(result: Any) -> list[Any]:
     for part in result:
         items += flatten(part) if isinstance(part, (list, tuple)) else [part]
     return items
-
-
-def _run(operation: Operation, values: dict[int, UntypedStorage]) -> list[Any]:
-    args = [_fill(item, values) for item in operation.args]
-    kwargs = {key: _fill(item, values) for key, item in operation.kwargs.items()}
-    if operation.random is None:
-        return flatten(traits_of(operation.func).call(*args, **kwargs))
-    generator, then = operation.random
-    seeded = _with_generator(operation.func)
-    if seeded is not None:  # other threads may be drawing from the original
-        private = generator.clone_state()
-        private.set_state(then)
-        position = seeded[1]
-        if position < len(args):
-            args[position] = private
-        else:
-            kwargs["generator"] = private
-        return flatten(seeded[0](*args, **kwargs))
-    now = generator.get_state()
-    try:
-        generator.set_state(then)
-        return flatten(operation.func(*args, **kwargs))
-    finally:
-        generator.set_state(now)
-
-
-def _fill(item: Any, values: dict[int, UntypedStorage]) -> Any:
-    kind = type(item)
-    if kind is Ref:
-        return storages.view(values[item.value], item.layout)
-    if kind is list:
-        return [_fill(each, values) for each in item]
-    if kind is Shape:
-        dtype, _, sizes, strides = item.layout
-        return torch.empty_strided(sizes, strides, dtype=dtype, device=item.device)
-    return item

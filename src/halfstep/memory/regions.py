@@ -16,7 +16,8 @@ from halfstep.internals import fsdp
 from halfstep.memory import storages
 from halfstep.memory.checks import Checks, RefusesToSave
 from halfstep.memory.recorder import Chooser, Recorder
-from halfstep.memory.replay import Verifier
+from halfstep.memory.untaped import Untaped
+from halfstep.memory.verifier import Verifier
 from halfstep.tensors import tensors_in
 from halfstep.wrappers import Layer, Order, has_forward, layers_of, wrap
 
@@ -142,6 +143,8 @@ class Region(Layer):
             return self.inner(*args, **kwargs)
         if not self._looked_inside:
             self._warn_of_compiled_parts()
+        if self.chooser is not None and self.chooser.keeps_all(self.verifier):
+            return Untaped(self.label, self.verifier, self.chooser).run(self.inner, args, kwargs)
         offload = None
         if self.links is not None:
             with storages.unobserved():
@@ -207,9 +210,14 @@ class Cut(Layer):
         self.region, self.every = region, math.ceil(math.sqrt(layers))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        recorder = None if torch.compiler.is_compiling() else internals.top_dispatch_mode(Recorder)
+        recorder = None if torch.compiler.is_compiling() else _innermost_call()
         if recorder is not None and recorder.verifier is self.region.verifier:
             if recorder.layers_called and recorder.layers_called % self.every == 0:
                 recorder.cut((args, kwargs))
             recorder.layers_called += 1
         return self.inner(*args, **kwargs)
+
+
+def _innermost_call() -> Recorder | Untaped | None:
+    owner = getattr((internals.saved_tensor_hooks() or [None])[0], "__self__", None)
+    return owner if type(owner) is Untaped else internals.top_dispatch_mode(Recorder)

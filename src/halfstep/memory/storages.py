@@ -52,12 +52,12 @@ def _blank(dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(0, dtype=dtype, device=device)
 
 
-def _as_bytes(storage: UntypedStorage) -> Tensor:
+def as_bytes(storage: UntypedStorage) -> Tensor:
     return view(storage, (torch.uint8, 0, (storage.nbytes(),), (1,)))
 
 
 def copy_of(storage: UntypedStorage) -> UntypedStorage:
-    return _as_bytes(storage).clone().untyped_storage()
+    return as_bytes(storage).clone().untyped_storage()
 
 
 def same_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
@@ -105,8 +105,16 @@ class Resident:
 
     __slots__ = ("nbytes", "region", "storage", "tensor", "version", "weight")
 
-    def __init__(self, storage: UntypedStorage, tensor: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        storage: UntypedStorage,
+        tensor: Tensor | None = None,
+        region: str = "",
+        version: int = 0,
+    ) -> None:
+        """Give a detached tensor and its version, or else call `seal` when the region ends."""
         self.storage, self.tensor, self.weight = storage, tensor, False
+        self.region, self.version, self.nbytes = region, version, storage.nbytes()
 
     def seal(self, region: str) -> None:
         """Make later edits an error."""
@@ -134,7 +142,7 @@ class _HostCopy:
 
     def __init__(self, link: Link, storage: UntypedStorage, version: int) -> None:
         self.version, self.link = version, link
-        self.host, self.sent = link.to_host(_as_bytes(storage))
+        self.host, self.sent = link.to_host(as_bytes(storage))
         self._coming: tuple[Tensor, Any] | None = None
         self._back: Callable[[], UntypedStorage | None] = lambda: None
 

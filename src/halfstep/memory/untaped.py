@@ -1,0 +1,109 @@
+"""Run a region without the tape, when its plan keeps all that it saves.
+
+Nothing can then be replayed. If the pass outgrows its plan, the saved tensors go to the host
+instead, so the budget holds all the same. That leaves out the CPU, where regions are always taped.
+"""
+
+import weakref
+from collections.abc import Callable, Container, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from halfstep import internals
+from halfstep.memory import storages
+from halfstep.memory.replay import Saved
+
+
+def size_of_saved(tensor: Tensor) -> int:
+    """A number that grows with the memory that it holds, to compare one pass with another."""
+    try:
+        return tensor.untyped_storage().nbytes()
+    except RuntimeError:  # sparse, or a wrapper
+        return tensor.numel()
+
+
+class _Kept(Saved):
+    """A saved tensor of an untaped region."""
+
+    reason = "chosen by the plan"
+
+
+class Stretch:
+    """What an untaped region has saved between two cuts, or in all."""
+
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
+        self.saved: list[weakref.ref[Saved]] = []
+
+    def move_to_host(self, resident: Container[int]) -> None:
+        """All but the storages with these ids. This is rare, so it may wait for the device."""
+        copies: dict[UntypedStorage, _OnHost] = {}
+        for ref in self.saved:
+            if (saved := ref()) is None or (tensor := saved.tensor) is None or tensor.is_cpu:
+                continue
+            if storages.is_plain(tensor) and id(tensor.untyped_storage()) not in resident:
+                if (storage := tensor.untyped_storage()) not in copies:
+                    copies[storage] = _OnHost(storage)
+                saved.give_up(copies[storage])
+
+
+class Keeper(Protocol):
+    """Decides which regions run untaped, and answers for their memory."""
+
+    def keeps_all(self, region: object) -> bool:
+        """Whether the call that begins now may run untaped."""
+
+    def admit(self, region: object, stretch: Stretch) -> None:
+        """Hear of a stretch that has ended."""
+
+
+class Untaped:
+    """The saved-tensor hooks that are on during one untaped call. It is cut as a `Recorder` is."""
+
+    def __init__(self, name: str, verifier: object, keeper: Keeper) -> None:
+        self.verifier, self.layers_called = verifier, 0
+        self._name, self._keeper = name, keeper
+        self._stretches = [Stretch()]  # the graph keeps the hooks, and so these
+
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call `forward`."""
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self._pack, Saved.unpack):
+                result = forward(*args, **kwargs)
+            self.cut(result)
+            return result
+        finally:
+            del self._keeper
+
+    def cut(self, outputs: Any) -> None:
+        """End a stretch here, and start another."""
+        self._keeper.admit(self.verifier, self._stretches[-1])
+        self._stretches.append(Stretch())
+
+    @internals.never_compiled
+    def _pack(self, tensor: Tensor) -> Saved:
+        stretch = self._stretches[-1]
+        with internals.disable_function_modes():
+            saved = _Kept(tensor, self._name)
+            stretch.sizes.append(size_of_saved(tensor))
+        stretch.saved.append(weakref.ref(saved))
+        return saved
+
+
+class _OnHost:
+    """Holds a storage in ordinary host memory, which unlike pinned memory is given back."""
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        self._data, self._device = storages.as_bytes(storage).cpu(), storage.device
+        self._back: Callable[[], UntypedStorage | None] = lambda: None
+
+    def load(self) -> UntypedStorage:
+        if (storage := self._back()) is None:
+            storage = self._data.to(self._device).untyped_storage()
+            self._back = weakref.ref(storage)
+        return storage
+
+    def usage(self, reason: str) -> Iterable[tuple[UntypedStorage, str]]:
+        return [(self._data.untyped_storage(), storages.OFFLOADED)]
