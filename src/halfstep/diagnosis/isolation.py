@@ -91,7 +91,7 @@ def _recompute_as_before(layers: Sequence[Layer]) -> None:
         new.links = old.links
     for cut in layers:
         if isinstance(cut, Cut) and cut.region in fresh:
-            wrap(cut.wrapper.module, Cut(fresh[cut.region], cut.every))
+            wrap(cut.wrapper.module, Cut(fresh[cut.region], cut.spacing))
 
 
 def _rewind_later(value: object, stack: ExitStack) -> None:

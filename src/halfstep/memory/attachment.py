@@ -45,12 +45,12 @@ class MemoryAttachment:
         """Wrap the regions, and put them under the budget if there is one."""
         regions = []
         for model in self._models if self._on else ():
-            for module, (name, layers) in find_regions(model).items():
+            for module, (name, cuts) in find_regions(model).items():
                 if (region := region_of(module)) is None:  # else `recompute` has made one
                     region = Region(repr(name or type(model).__name__))
                     changes.wrap(module, region)
-                    for layer in layers:
-                        changes.wrap(layer, Cut(region, len(layers)))
+                    for layer, spacing in cuts.items():
+                        changes.wrap(layer, Cut(region, spacing))
                 regions.append(region)
         self._take_over_checks(changes)
         if self._limit is not None:

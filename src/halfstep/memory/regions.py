@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -18,7 +18,7 @@ from halfstep.memory.checks import Checks, RefusesToSave
 from halfstep.memory.recorder import Chooser, Recorder
 from halfstep.memory.untaped import Untaped
 from halfstep.memory.verifier import Verifier
-from halfstep.tensors import tensors_in
+from halfstep.tensors import size_of, tensors_in
 from halfstep.wrappers import Layer, Order, has_forward, layers_of, wrap
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -200,22 +200,39 @@ def _revive(module: nn.Module, forward: Callable[..., Any] | None, offload: bool
     return wrappers.revive(module, forward, [Region("", True, offload)])
 
 
+class Spacing(NamedTuple):
+    """When a `Cut` takes place."""
+
+    layers: int  # that have been called since the last one, at least
+    nbytes: int = 0  # of an argument that needs a gradient, at least
+
+
 class Cut(Layer):
-    """Splits the region of a flat model, which has no blocks, before every n-th layer."""
+    """Ends a region's tape before one of its layers, so that backward replays it in stretches."""
 
     order = Order.CUT
 
-    def __init__(self, region: Region, layers: int) -> None:
-        # The square root balances what the cuts keep against what one stretch replays.
-        self.region, self.every = region, math.ceil(math.sqrt(layers))
+    def __init__(self, region: Region, spacing: Spacing) -> None:
+        self.region, self.spacing = region, spacing
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         recorder = None if torch.compiler.is_compiling() else _innermost_call()
         if recorder is not None and recorder.verifier is self.region.verifier:
-            if recorder.layers_called and recorder.layers_called % self.every == 0:
+            if recorder.layers_called >= self.spacing.layers and self._is_large(args, kwargs):
                 recorder.cut((args, kwargs))
+                recorder.layers_called = 0
             recorder.layers_called += 1
         return self.inner(*args, **kwargs)
+
+    def _is_large(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Once it is, it stays so: a budget's plan holds only while the cuts do not move."""
+        if least := self.spacing.nbytes:
+            with internals.disable_function_modes():
+                given = (each for each in (*args, *kwargs.values()) if type(each) is torch.Tensor)
+                if not any(each.requires_grad and size_of(each) >= least for each in given):
+                    return False
+            self.spacing = Spacing(self.spacing.layers)
+        return True
 
 
 def _innermost_call() -> Recorder | Untaped | None:
