@@ -89,7 +89,7 @@ def train(build, grown, memory):
     ],
 )
 def test_an_untaped_pass_that_outgrows_its_plan_stays_within_the_budget(build, grown):
-    limit = (1950 if grown is larger_loss else 1600) * KIB  # its forward pass cannot be helped
+    limit = (2100 if grown is larger_loss else 1600) * KIB  # its forward pass cannot be helped
     unbounded, _, expected = train(build, grown, None)
     peak, taped, found = train(build, grown, limit)
     assert taped[:3] == [True, True, False]

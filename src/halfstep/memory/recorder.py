@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from halfstep import internals
@@ -51,7 +50,7 @@ class Recorder(internals.QuickDispatchMode):
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Call `forward`, and free what backward can replay."""
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self._pack, Saved.unpack), self:
+            with internals.hooking_saved_tensors(self._pack, Saved.unpack), self:
                 result = forward(*args, **kwargs)
             self.cut(result)
             return result

@@ -236,5 +236,4 @@ class Cut(Layer):
 
 
 def _innermost_call() -> Recorder | Untaped | None:
-    owner = getattr((internals.saved_tensor_hooks() or [None])[0], "__self__", None)
-    return owner if type(owner) is Untaped else internals.top_dispatch_mode(Recorder)
+    return Untaped.innermost() or internals.top_dispatch_mode(Recorder)

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from halfstep import internals
@@ -67,10 +66,17 @@ class Untaped:
         self._name, self._keeper = name, keeper
         self._stretches = [Stretch()]  # the graph keeps the hooks, and so these
 
+    @staticmethod
+    def innermost() -> "Untaped | None":
+        """The call whose hooks are in force, if they are ours."""
+        pack, _ = internals.saved_tensor_hooks() or (None, None)
+        owner = getattr(getattr(pack, "func", None), "__self__", None)
+        return owner if type(owner) is Untaped else None
+
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Call `forward`."""
         try:
-            with torch.autograd.graph.saved_tensors_hooks(self._pack, Saved.unpack):
+            with internals.hooking_saved_tensors(self._pack, Saved.unpack):
                 result = forward(*args, **kwargs)
             self.cut(result)
             return result
