@@ -43,7 +43,7 @@ def gathered_in(group: Any) -> list[Tensor]:
 
 
 def unsupported_fsdp_option(group: Any) -> str | None:
-    if group.mp_policy.param_dtype is not None:
+    if any(each.mp_policy.param_dtype is not None for each in group.fsdp_params):
         return "a MixedPrecisionPolicy with a param_dtype"
     if any(each.is_dtensor for each in group.fsdp_params):
         return "a tensor-parallel model"
