@@ -7,7 +7,7 @@ some dtypes, shapes and settings, none will for those again, and torch's autocas
 
 import dis
 import functools
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -34,14 +34,18 @@ class StraightEntry(PolicyEntry):
 
     def attached(self) -> None:
         """Read the method's code."""
-        module, function = self.wrapper.module, getattr(self.wrapper.method, "__func__", None)
-        names = attributes_read(function) if isinstance(function, FunctionType) else None
-        if names is None or any(hasattr(type(module), name) for name in names):
-            self._function = None
-        elif self._only_follows and self.wrapper.method.__self__ is module:  # type: ignore[attr-defined]
-            self._function, self._names = function, names
-        else:
-            self._function = None
+        module, method = self.wrapper.module, self.wrapper.method
+        function, owner = getattr(method, "__func__", None), getattr(method, "__self__", None)
+        usual = isinstance(function, FunctionType) and owner is module and self._only_follows
+        names = attributes_read(function) if usual else None  # type: ignore[arg-type]
+        kind = type(module)
+        usual = (
+            kind.__getattr__ is nn.Module.__getattr__
+            and kind.__getattribute__ is object.__getattribute__
+        )
+        is_straight = usual and names is not None and not any(hasattr(kind, n) for n in names)
+        self._function: Any = function if is_straight else None
+        self._names = names or ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         mode = self.mode
@@ -52,9 +56,12 @@ class StraightEntry(PolicyEntry):
             return super().__call__(*args, **kwargs)
         mode_stack.pop()
         try:
-            call = self._describe(args[0])
+            attributes = SimpleNamespace()
+            call = self._describe(args[0], attributes.__dict__)
             if call in mode.straight_calls:
-                return self.inner(args[0])
+                if self.inner is not self.wrapper.method:
+                    return self.inner(args[0])
+                return self._function(attributes, args[0])  # a module finds its weights slowly
         finally:
             mode_stack.push(mode)
         before = mode.latest_rule
@@ -65,29 +72,28 @@ class StraightEntry(PolicyEntry):
             mode.straight_calls.add(call)
         return result
 
-    def _describe(self, input: Any) -> tuple[Any, ...] | None:
+    def _describe(self, input: Any, attributes: dict[str, Any]) -> tuple[Any, ...] | None:
         """All that can decide whether a rule is needed. None if more than this could."""
-        mode = self.mode
         if type(input) is not Tensor or input.is_nested or torch.is_autocast_cache_enabled():
             return None
-        if mode.saturated and input.dtype is torch.float32:
+        dtype, mode, own = input.dtype, self.mode, self.wrapper.module.__dict__
+        if mode.saturated and dtype is torch.float32:
             return None
         casting = torch.is_autocast_enabled(mode.flags.kinds[1])
-        call = [self._function, casting, input.dtype, input.shape, input.layout, input.is_cpu]
-        own = self.wrapper.module.__dict__
+        call: Any = self._function, casting, dtype, input.shape, input.layout, input.is_cpu
         parameters = internals.member_tables(self.wrapper.module)[0]
         for name in self._names:
-            value = parameters[name] if name in parameters else own.get(name, _ABSENT)
+            value = attributes[name] = own[name] if name in own else parameters.get(name, _ABSENT)
             kind = type(value)
             if kind is nn.Parameter:
                 call += value.dtype, value.shape, value.layout
             elif kind in _SETTINGS or (
                 kind in _SEQUENCES and _SETTINGS.issuperset(map(type, value))
             ):
-                call.append(value)
+                call += (value,)
             else:
                 return None
-        return tuple(call)
+        return call
 
 
 def attributes_read(function: FunctionType) -> tuple[str, ...] | None:
