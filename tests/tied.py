@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from halfstep.ops import sums
+from halfstep.weights import gradients
 from halfstep.weights.fp32_sums import graph_of
 
 MATRICES = {
@@ -35,6 +36,7 @@ class Tied(nn.Module):
         self.tokens, self.head = nn.Embedding(50, width), nn.Linear(width, 50, bias=False)
         self.tokens.weight = self.head.weight
         self.blocks = nn.Sequential(Block(width), Block(width))
+        self.bfloat16().float()  # so that every format of master rounds to the same weights
 
     def forward(self, ids):
         return self.head(self.blocks(self.tokens(ids.to(self.head.weight.device))))
@@ -46,8 +48,8 @@ def loss_of(model, seed):
     return F.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten().to(logits.device))
 
 
-def exact_gradients(seeds):
-    model = Tied().double()
+def exact_gradients(seeds, width=24):
+    model = Tied(width).double()
     for seed in seeds:
         loss_of(model, seed).backward()
     return {name: weight.grad for name, weight in model.named_parameters()}
@@ -56,6 +58,7 @@ def exact_gradients(seeds):
 def lower_thresholds(assign):
     """Have this model's matrices count as large, and as several tiles."""
     assign(sums, "LEAST", 200)
+    assign(gradients, "_LARGE", 200)
     assign(sums, "_TILE_ON_CPU", 200)
     assign(sums, "LARGE_ON_DEVICE", 200)
 

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same, relative_error
 
+from halfstep.kernels import formats
 from halfstep.kernels import linear as definition
 from halfstep.kernels.cpu import linear as kernel
 
@@ -116,5 +117,22 @@ def test_a_weights_gradient_is_added_unrounded_and_only_to_its_sum(dtype, sizes,
     expected = (weight.double() + d_out.double().t() @ input.double()).float()
     for module in (kernel, definition):
         around = F.pad(weight.float(), (1, 2, 3, 4), value=7)
-        module.add(around[3:-4, 1:-2], d_out, input)
+        module.add(around[3:-4, 1:-2], None, d_out, input)
         assert torch.equal(around, F.pad(expected, (1, 2, 3, 4), value=7))
+
+
+@settings(max_examples=30)
+@given(sizes=st.tuples(SIZES, SIZES, SIZES))
+def test_a_24_bit_sum_is_rounded_to_nearest(sizes):
+    torch.manual_seed(0)
+    make = lambda size: torch.randint(-40, 41, size) / 8  # noqa: E731
+    input, weight, _, d_out = problem(torch.bfloat16, *sizes, make)
+    exact = 65 * weight.double() + d_out.double().t() @ input.double()
+    found = []
+    for module in (kernel, definition):
+        high, low = weight * 64, torch.zeros_like(weight, dtype=torch.int8)
+        module.add_term(high, low, weight)
+        module.add(high, low, d_out, input)
+        assert ((formats.read_master(high, low) - exact).abs() <= exact.abs() * 2**-16).all()
+        found.append((high, low))
+    assert_same(*found)

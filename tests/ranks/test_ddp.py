@@ -6,11 +6,21 @@ import weakref
 from contextlib import nullcontext
 
 import pytest
+import tied
 import torch
 import torch.distributed as dist
 from launching import Launch, assert_same_on_all_ranks, cases_in, collectives, from_all_ranks
 from problem import Net, joined_loss, movement, own_loss, sgd, stock_training
-from support import PRECISIONS, Calls, assert_same, dot, prepare, relative_error, tolerance
+from support import (
+    PRECISIONS,
+    Calls,
+    assert_same,
+    dot,
+    gradients,
+    prepare,
+    relative_error,
+    tolerance,
+)
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -251,6 +261,34 @@ def case_an_error_in_one_ranks_update_never_lets_them_drift(rank):
     run.load_state_dict(saved)
     assert accumulate(run, model, 2, 1).applied
     assert_same_on_all_ranks(run.export())
+
+
+def case_sums_that_operations_add_to_are_reduced(rank):
+    settings = [("bf16", "exact"), ("bf16", "compact"), ("fp16-mixed", "exact")]
+    wrappings = [{}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}]
+    exact = {calls: tied.exact_gradients(range(2 * calls), 104) for calls in (1, 3)}
+    with pytest.MonkeyPatch.context() as patch:
+        tied.lower_thresholds(patch.setattr)
+        patch.setattr("halfstep.ops.sums._TILE_ON_CPU", 2000)
+        for index, (setting, wrapping) in enumerate(itertools.product(settings, wrappings)):
+            patch.setenv("HALFSTEP_ARITHMETIC", ("native", "wide")[index % 2])
+            model = tied.Tied(104)
+            if "find_unused_parameters" in wrapping:
+                model.unused = nn.Linear(104, 104)
+            run = prepare(model, sgd(model.parameters()), setting[0], state=setting[1])
+            wrapped = DDP(model, **wrapping)
+            for calls, always in ((1, False), (3, False), (3, True)):
+                for call in range(calls):
+                    with nullcontext() if always or call == calls - 1 else wrapped.no_sync():
+                        run.backward(2 * (loss := tied.loss_of(wrapped, 2 * call + rank)))
+                    assert call or tied.summed_directly(model, loss) == tied.MATRICES
+                run.unscale()
+                found = gradients(model)
+                for name, expected in exact[calls].items():
+                    error = relative_error(found[name], expected)
+                    assert error < tolerance(setting[0]), (setting, wrapping, calls, name)
+                assert_same_on_all_ranks(found)
+                model.zero_grad()
 
 
 def case_wrong_set_ups_are_refused(rank):

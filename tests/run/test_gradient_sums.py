@@ -21,8 +21,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-import halfstep
-
 
 @pytest.fixture
 def small(monkeypatch):
@@ -373,8 +371,7 @@ def test_no_second_gradient_is_made_at_real_sizes(arithmetic):
     assert 4 <= report.bytes.gradients / size < 4.1
 
 
-def test_a_sum_that_backward_reaches_last_is_widened_first(small, monkeypatch):
-    monkeypatch.setattr(halfstep.weights.gradients, "_LEAST_EARLY", 0)
+def test_a_sum_that_backward_reaches_last_is_widened_first(small):
     model, seen = Tied(), []
     model.head.weight = nn.Parameter(model.head.weight.detach().clone())
     run = with_sgd(model, "bf16")

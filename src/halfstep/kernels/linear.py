@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.kernels import formats
+
 _PIECE = 2048  # rows and columns of the output; bounds the fp32 copies
 
 
@@ -39,9 +41,20 @@ def backward(
     return grads
 
 
-def add(total: Tensor, d_out: Tensor, input: Tensor) -> None:
-    """Add the weight's gradient to `total`, which is in fp32, without rounding it first."""
+def add(total: Tensor, low: Tensor | None, d_out: Tensor, input: Tensor) -> None:
+    """Add the weight's gradient to a sum, without rounding it first.
+
+    The sum is in fp32, or it is in bf16 and `low` holds its next 8 bits, as in `formats`.
+    """
     slopes, features = d_out.reshape(-1, len(total)), input.reshape(-1, total.shape[1])
-    pieces = ([slice(i, i + _PIECE) for i in range(0, len(t), _PIECE)] for t in (total, slopes))
-    for down, deep in itertools.product(*pieces):
-        total[down].addmm_(slopes[deep, down].float().t(), features[deep].float())
+    for down in (slice(i, i + _PIECE) for i in range(0, len(total), _PIECE)):
+        wide = total[down] if low is None else formats.read_master(total[down], low[down])
+        for deep in (slice(i, i + _PIECE) for i in range(0, len(slopes), _PIECE)):
+            wide.addmm_(slopes[deep, down].float().t(), features[deep].float())
+        if low is not None:
+            formats.write_master(total[down], low[down], wide)
+
+
+def add_term(high: Tensor, low: Tensor, term: Tensor) -> None:
+    """Add a part of a gradient that is already made to such a 24-bit sum."""
+    formats.write_master(high, low, formats.read_master(high, low) + term)

@@ -23,6 +23,7 @@ from halfstep.memory.storages import OFFLOADED, RECOMPUTED, Holder
 from halfstep.ops import sums, wide
 from halfstep.tensors import HALF, size_of, total_bytes
 from halfstep.weights import fp32_sums
+from halfstep.weights.gradients import bytes_of_sum
 
 _EARLY, _GAP = (1, 2, 3, 100), 1000  # the report measures these passes, and then every 1000th
 _POINTS = 200  # of each half of the curve
@@ -99,24 +100,22 @@ class Meter(internals.TorchDispatchMode):
     def _after_node(self, kind: str, made: tuple[Any, ...], given: tuple[Any, ...]) -> None:
         with internals.disable_function_modes():
             self.track_all((*made, *given))
-            if summed := sums.summed_by(internals.running_node()):
-                self.sample(self._count_sums(summed) + max(_bytes(made), _bytes(given)))
-            elif kind in _LEAN_NODES:
+            node = internals.running_node()
+            self._count_sums(sums.summed_by(node))
+            if kind in _LEAN_NODES:
                 self.sample()
             elif kind in _PRODUCT_NODES:  # operands that were widened or made contiguous
                 self.sample(_bytes(made))
             elif kind == "Convolution":
                 self.sample(_bytes(made) + _bytes(given))
-            else:
-                self.sample(max(_bytes(made), _bytes(given)))
+            else:  # one of our own functions may say what more it needs
+                self.sample(max(_bytes(made), _bytes(given)) + getattr(node, "scratch_bytes", 0))
 
-    def _count_sums(self, weights: Iterable[Tensor]) -> int:
-        """Returns the bytes of the tiles in which torch's own product would add to them."""
+    def _count_sums(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:
-            size = total_bytes([weight.grad], self.device)
+            size = bytes_of_sum(weight, self.device)
             self.gradients += size - self._summed.get(weight, 0)
             self._summed[weight] = size
-        return max(map(sums.scratch, weights))
 
     def _accumulate(self, grads: tuple[Any, ...]) -> None:
         with internals.disable_function_modes():
@@ -221,7 +220,7 @@ class _Trace(Meter):
 
     def gradient_bytes(self) -> int:
         with storages.unobserved():
-            return total_bytes((weight.grad for weight in self._weights), self.device)
+            return sum(bytes_of_sum(weight, self.device) for weight in self._weights)
 
     def result(self, census: "_Census", planned_peak: int | None) -> Pass:
         # Gradients that are added to earlier ones take little new room, or none.

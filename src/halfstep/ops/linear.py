@@ -28,7 +28,9 @@ class _Linear(torch.autograd.Function):
         by_output, by_feature = weight.stride()
         kernel, ctx.source = how
         ctx.kept = kernel, by_output < by_feature, for_bias
-        if kernel is None:  # autograd forbids edits to a view that a function returns
+        if kernel is None:
+            ctx.scratch_bytes = sums.scratch(weight)
+            # Autograd forbids edits to a view that a function returns.
             return F.linear(input, weight, bias).detach()
         return operators.call("linear", kernel.forward, input, weight, bias)
 
@@ -37,11 +39,11 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         input, weight = ctx.saved_tensors
         for_input, for_weight, for_bias, _ = ctx.needs_input_grad
-        into = total = None
+        into = None
         with internals.disable_autocast(), internals.disable_function_modes():
             if for_weight and ctx.source is not None and internals.has_own_memory(d_out):
                 into = sums.find(ctx, 1, ctx.source)
-                if (total := into.in_fp32()) is not None:
+                if (total := into.in_24_bits() or into.in_fp32()) is not None:
                     sums.add_product(total, d_out, input, ctx.kept[0])
                     input = None
             grads = _gradients((d_out, input, weight), *ctx.kept)

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep import internals
+from halfstep import devices, internals
+from halfstep.kernels import formats
 from halfstep.kernels.pages import in_huge_pages
 from halfstep.ops import indexing, sums
 from halfstep.ops.places import Places, is_large
@@ -53,7 +54,7 @@ def embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
 
 def adds_rows(input: Tensor, weight: Tensor, **options: Any) -> bool:
     """Whether `embedding` spares a dense gradient that is worth more than its own cost."""
-    if not weight.requires_grad or torch.compiler.is_compiling():
+    if not weight.requires_grad or internals.needs_stock_operations():
         return False
     large = weight.numel() >= sums.LEAST if weight.is_cpu else weight.numel() > sums.tile(weight)
     return large and _is_plain(options) and _suit_rows(input, weight) and weight.is_leaf
@@ -114,7 +115,11 @@ class _Rows(torch.autograd.Function):
                 skipped = -1 if padding is None else padding % shape[0]
                 dense = torch.ops.aten.embedding_dense_backward  # for a batch of gradients
                 return dense(d_rows.float(), rows.at, shape[0], skipped, False), None, None
-            total, grad = sums.find(ctx, 0, ctx.source).in_any_dtype(), None
+            into = sums.find(ctx, 0, ctx.source)
+            if (split := into.in_24_bits()) is not None:
+                _add_in_24_bits(split, rows.at, d_rows, padding)
+                return None, None, None
+            total, grad = into.in_any_dtype(), None
             if total is None:
                 blank = d_out.new_empty(shape)
                 total = grad = (in_huge_pages(blank) if blank.is_cpu else blank).zero_()
@@ -123,3 +128,15 @@ class _Rows(torch.autograd.Function):
             if untouched is not None:
                 total[padding] = untouched
         return grad, None, None
+
+
+def _add_in_24_bits(total: sums.Split, index: Tensor, d_rows: Tensor, padding: int | None) -> None:
+    count = max(1, devices.piece(index.device) // d_rows.shape[1])
+    for some, values in zip(index.split(count), d_rows.split(count), strict=True):
+        if padding is not None:
+            values = values.masked_fill((some == padding % len(total.high))[:, None], 0)
+        used, places = some.unique(return_inverse=True)
+        high, low = total.high[used], total.low[used]
+        wide = formats.read_master(high, low).index_add_(0, places, values.float())
+        formats.write_master(high, low, wide)
+        total.high[used], total.low[used] = high, low

@@ -48,7 +48,15 @@ _define(
     "(Tensor d_out, Tensor? input, Tensor? weight, bool by_column, bool biased) -> Tensor[]",
     linear.backward,
 )
-_define("linear", "add", "(Tensor(a!) total, Tensor d_out, Tensor input) -> ()", lambda *_: None)
+_define(
+    "linear",
+    "add",
+    "(Tensor(a!) total, Tensor(b!)? low, Tensor d_out, Tensor input) -> ()",
+    lambda *_: None,
+)
+_define(
+    "linear", "add_term", "(Tensor(a!) high, Tensor(b!) low, Tensor term) -> ()", lambda *_: None
+)
 _library.define(
     "index_add_(Tensor(a!) target, Tensor values, Tensor at, int dim, int[] shape, bool signed)"
     " -> ()"
@@ -67,5 +75,5 @@ def _linear_backward_flops(d_out: torch.Size, input: Any, weight: Any, *_: Any, 
 
 
 @register_flop_formula(torch.ops.halfstep.linear_add)
-def _linear_add_flops(_: Any, d_out: torch.Size, input: torch.Size, **__: Any) -> int:
+def _linear_add_flops(total: Any, low: Any, d_out: torch.Size, input: torch.Size, **_: Any) -> int:
     return 2 * math.prod(d_out) * input[-1]

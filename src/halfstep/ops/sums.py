@@ -7,13 +7,14 @@ operation then returns None, so the parameter's node still runs, and DDP's reduc
 """
 
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from halfstep import internals
 from halfstep.internals import nodes
+from halfstep.kernels import Kernels
 from halfstep.ops import operators
 
 LEAST = 1 << 18  # elements of a weight; fewer do not repay the checks
@@ -30,8 +31,16 @@ class _Owner(Protocol):
 
     def is_open(self, tensor: Tensor) -> bool: ...
     def sum_in_fp32(self, tensor: Tensor, start: bool) -> Tensor | None: ...
+    def sum_in_24_bits(self, tensor: Tensor) -> tuple[Tensor, Tensor] | None: ...
     def sum_in_16_bits(self, tensor: Tensor) -> Tensor | None: ...
     def begin_sum(self, tensor: Tensor, term: Tensor) -> bool: ...
+
+
+class Split(NamedTuple):
+    """A 24-bit sum, as in `kernels.formats`. Both tensors must be written equally often."""
+
+    high: Tensor
+    low: Tensor
 
 
 class Sum:
@@ -42,6 +51,10 @@ class Sum:
 
     def in_fp32(self, *, start: bool = False) -> Tensor | None:
         """The sum, if it has to be in fp32 for this term, or if `start` asks for that."""
+        return None
+
+    def in_24_bits(self) -> Split | None:
+        """Ask this first: compact state may keep the sum so, where others need fp32."""
         return None
 
     def in_any_dtype(self) -> Tensor | None:
@@ -64,6 +77,10 @@ class _OpenSum(Sum):
 
     def in_fp32(self, *, start: bool = False) -> Tensor | None:
         return self._given(self._owner.sum_in_fp32(self._leaf, start))
+
+    def in_24_bits(self) -> Split | None:
+        parts = self._owner.sum_in_24_bits(self._leaf)
+        return None if parts is None else Split._make(map(self._given, parts))
 
     def in_any_dtype(self) -> Tensor | None:
         total = self.in_fp32()
@@ -142,11 +159,12 @@ def _has_hooks(ctx: Any, way: list[Any]) -> bool:
     return False
 
 
-def add_product(total: Tensor, d_out: Tensor, input: Tensor, kernel: Any) -> None:
-    """`total += d_out.T @ input`, in fp32 and with no graph. All but the last dimension are rows.
+def add_product(into: Tensor | Split, d_out: Tensor, input: Tensor, kernel: Any) -> None:
+    """`into += d_out.T @ input`, in fp32 and with no graph. All but the last dimension are rows.
 
     `kernel` is the module of `Kernels.operation("linear")`, or None for torch's own product.
     """
+    total, low = into if isinstance(into, Split) else (into, None)
     if total.shape != (d_out.shape[-1], input.shape[-1]):
         raise RuntimeError(
             f"A gradient of shape {[d_out.shape[-1], input.shape[-1]]} does not fit its weight, "
@@ -155,14 +173,20 @@ def add_product(total: Tensor, d_out: Tensor, input: Tensor, kernel: Any) -> Non
     if not (total.numel() and d_out.numel()):
         return
     if total.stride(1) != 1:
-        total, d_out, input = total.t(), input, d_out
+        total, low, d_out, input = total.t(), None if low is None else low.t(), input, d_out
     if kernel is not None:
-        operators.call("linear_add", kernel.add, total, d_out, input)
+        operators.call("linear_add", kernel.add, total, low, d_out, input)
         return
     slopes, features = d_out.reshape(-1, len(total)).t(), input.reshape(-1, total.shape[1])
-    if features.dtype is total.dtype:
+    if features.dtype is torch.float32 and low is None:
         total.addmm_(slopes, features)
         return
     rows = max(1, tile(total) // total.shape[1])
-    for part, some in zip(total.split(rows), slopes.split(rows), strict=True):
-        part.add_(some @ features)
+    for part in (slice(first, first + rows) for first in range(0, len(total), rows)):
+        if low is None:
+            total[part].add_(slopes[part] @ features)
+        else:
+            add_term = Kernels().operation("linear").add_term
+            operators.call(
+                "linear_add_term", add_term, total[part], low[part], slopes[part] @ features
+            )

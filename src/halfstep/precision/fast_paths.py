@@ -158,7 +158,9 @@ def _matrix_in(func: Func, args: Args, kwargs: Kwargs) -> Any:
 
 def _is_large_weight(given: Any) -> bool:
     """Not whether it has a gradient yet: a checkpoint's replay must decide as its forward did."""
-    if not isinstance(given, Tensor) or not given.requires_grad or torch.compiler.is_compiling():
+    if not isinstance(given, Tensor) or not given.requires_grad:
+        return False
+    if internals.needs_stock_operations():  # where a size may be a symbol
         return False
     return given.numel() > sums.tile(given) and sums.source_of(given) is not None
 

@@ -15,17 +15,35 @@ from halfstep import devices, internals
 from halfstep.changes import Changes
 from halfstep.internals import fsdp
 from halfstep.kernels.pages import in_huge_pages
-from halfstep.tensors import CASTABLE, HALF, at_least_fp32
+from halfstep.tensors import CASTABLE, HALF, at_least_fp32, total_bytes
 from halfstep.weights import fp32_sums
+from halfstep.weights.remainders import Remainders
 from halfstep.weights.state import ParameterState
 
-# A 16-bit gradient is widened before backward if it has this many elements, and this share of all.
-_LEAST_EARLY, _SHARE_EARLY = 1 << 18, 1 / 16
+_LARGE = 1 << 18  # elements; how a smaller gradient is kept does not show in the peak
+_EARLY_SHARE = 1 / 16  # of all 16-bit gradients; one that is larger is widened before backward
 
 
 def is_watched(tensor: Tensor) -> bool:
     """Whether the tensor belongs to a run."""
     return any(isinstance(hook, _Watch) for hook in internals.gradient_hook_table(tensor).values())
+
+
+def bytes_of_sum(tensor: Tensor, device: torch.device) -> int:
+    """Of `.grad` and its remainder."""
+    grad, hooks = tensor.grad, internals.gradient_hook_table(tensor).values()
+    runs = [hook.gradients for hook in hooks if isinstance(hook, _Watch) and grad is not None]
+    return total_bytes([grad, *(run.remainders.of(grad) for run in runs)], device)  # type: ignore[arg-type]
+
+
+def bytes_to_widen(weights: Iterable[Tensor]) -> int:
+    """The most that widening their gradients holds beyond the size of all in fp32."""
+    sizes = sorted(weight.numel() for weight in weights if weight.dtype in HALF)
+    if not sizes or sizes[-1] < _LARGE:
+        return 0
+    whole = sum(sizes)
+    late = [size for size in sizes if size < _EARLY_SHARE * whole]
+    return 2 * max(0, 2 * sizes[-1] - whole, *late[-1:])
 
 
 def inverse_of(scale: Tensor) -> Tensor:
@@ -72,6 +90,7 @@ class Gradients:
             so needs no decision. This spares nearly every call of a hook its work.
         direct: During our own backward, the ids of those that an operation has added to by itself,
             and whether that sum is still a single term.
+        remainders: Of the sums that have 24 bits.
         added: Whether the latest backward may have added to a gradient that was there.
         were_scaled: Whether its loss was scaled.
     """
@@ -81,8 +100,10 @@ class Gradients:
         self.stray: set[Tensor] = set()
         self.expected: set[int] = set()
         self.direct: dict[int, bool] = {}
+        self.remainders = Remainders()
         self.added = self.were_scaled = False
         self._streams: dict[torch.device, Any] = {}  # on which our own backward was called
+        self._in_24_bits: set[int] = set()  # the ids of those that have had a remainder this step
         self._pinned: Container[Tensor] = ()
 
     def watch(self, state: ParameterState, name: str, changes: Changes) -> None:
@@ -121,8 +142,10 @@ class Gradients:
                 if not tensor.is_cpu and tensor.device not in self._streams:
                     self._streams[tensor.device] = _stream_on(tensor.device)
             grad = None
+            self._in_24_bits -= self.expected
             stack.callback(self.expected.clear)
             stack.callback(self.direct.clear)
+            stack.callback(self._streams.clear)
             loss = loss if scale is None else times(loss, scale)
             if relays is not None or scale is not None:
                 nodes = self._hook_graph(loss, scale, stack, set(), relays or frozenset())
@@ -161,11 +184,12 @@ class Gradients:
 
     def _widen_largest(self, narrow: list[Tensor], nodes: list[Any]) -> None:
         """Widening needs both forms at once, which is no new peak while most sums are narrow."""
-        least = max(_LEAST_EARLY, _SHARE_EARLY * sum(map(Tensor.numel, narrow)))
+        least = max(_LARGE, _EARLY_SHARE * sum(map(Tensor.numel, narrow)))
         if large := {tensor for tensor in narrow if tensor.numel() >= least}:
             reached = [node.variable for node in nodes if type(node) is internals.AccumulateGrad]
             for tensor in sorted(large.intersection(reached), key=Tensor.numel, reverse=True):
-                self.widen(tensor)
+                if not (self._suits_24_bits(tensor) and self.is_open(tensor)):
+                    self.widen(tensor)
 
     def widen(self, tensor: Tensor) -> bool:
         """Returns whether its gradient now adds up in fp32."""
@@ -174,7 +198,8 @@ class Gradients:
             return False
         grad = tensor.grad
         if grad is not None and grad.dtype in HALF:  # first, so that a failure here loses nothing
-            plain = internals.has_own_memory(grad) and not grad.requires_grad
+            grad = self.remainders.whole(grad)
+            plain = grad.dtype in HALF and internals.has_own_memory(grad) and not grad.requires_grad
             grad = _blank_like(grad, torch.float32).copy_(grad) if plain else grad.float()
             tensor.grad = None
             state.widen_gradient()
@@ -203,6 +228,35 @@ class Gradients:
         if dtype in HALF and not ((start or not self._may_round(tensor)) and self.widen(tensor)):
             return None
         return self._open(tensor)
+
+    def sum_in_24_bits(self, tensor: Tensor) -> tuple[Tensor, Tensor] | None:
+        """`.grad` and its remainder, if compact state keeps those in place of an fp32 sum."""
+        grad = tensor.grad
+        if grad is None or grad.dtype is not torch.bfloat16 or self._may_round(tensor):
+            return None
+        # After an edit it goes on in fp32, or a loop that edits would round it in every pass.
+        edited = id(tensor) in self._in_24_bits and self.remainders.of(grad) is None
+        if edited or not self._suits_24_bits(tensor):
+            return None
+        self._note_term(tensor)
+        self._in_24_bits.add(id(tensor))
+        return grad, self.remainders.ensure(grad)
+
+    def _suits_24_bits(self, tensor: Tensor) -> bool:
+        """A sum could overflow fp16, and only the CPU has kernels for the format."""
+        fits = tensor.dtype is torch.bfloat16 and tensor.is_cpu and tensor.numel() >= _LARGE
+        return fits and self.watched[tensor].compact and tensor not in self._pinned
+
+    def resume_in_24_bits(self, tensor: Tensor) -> None:
+        """Such a sum is saved in fp32."""
+        grad = tensor.grad
+        if grad is None or grad.dtype is not torch.float32 or not self._suits_24_bits(tensor):
+            return
+        if _is_dense_matrix(grad) and (narrow := self.remainders.split(grad)) is not None:
+            tensor.grad = None
+            self.watched[tensor].narrow_gradient()
+            tensor.grad = narrow
+            self._in_24_bits.add(id(tensor))
 
     def sum_in_16_bits(self, tensor: Tensor) -> Tensor | None:
         return self._open(tensor) if self._may_round(tensor) else None
@@ -243,6 +297,8 @@ class Gradients:
         """Round these gradients to their weights' dtype, and keep them in it meanwhile."""
         for tensor in tensors:
             self.watched[tensor].narrow_gradient()
+            if id(tensor) in self._in_24_bits:
+                self.remainders.drop(tensor.grad)
         self._pinned = tensors
         try:
             yield
@@ -267,6 +323,7 @@ class Gradients:
 
     def multiply(self, factor: Tensor) -> None:
         for tensor in self.present():
+            self.remainders.drop(tensor.grad)  # the update would not have used it either
             self.widen(tensor)  # a true gradient would underflow fp16
             tensor.grad = times(tensor.grad, factor)  # type: ignore[arg-type]
 
@@ -291,10 +348,10 @@ class _Watch:
     __torch_unserializable__ = True  # copies are meant to lose it
 
     def __init__(self, gradients: Gradients, tensor: Tensor) -> None:
-        self._gradients, self._tensor = gradients, tensor
+        self.gradients, self._tensor = gradients, tensor
 
     def __call__(self, grad: Tensor | None) -> None:
-        gradients, tensor = self._gradients, self._tensor
+        gradients, tensor = self.gradients, self._tensor
         if id(tensor) in gradients.expected:
             gradients.expected.remove(id(tensor))
             return

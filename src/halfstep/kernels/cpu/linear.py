@@ -16,18 +16,19 @@ from torch import Tensor
 
 from halfstep.kernels import bounds
 from halfstep.kernels.cpu.compiler import span_of
-from halfstep.kernels.cpu.formats import Floats
+from halfstep.kernels.cpu.formats import CompactMasters, Floats
 from halfstep.kernels.cpu.loops import LANES, Array, Variable, loop, on_stack, repeat, sweep, when
 from halfstep.kernels.cpu.threads import Plan, Worker
 from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, prefetch, transposed
-from halfstep.kernels.cpu.values import F32, I64, Value, constant, minimum, where
-from halfstep.kernels.formats import KINDS
+from halfstep.kernels.cpu.values import F32, I8, I16, I32, I64, Value, constant, minimum, where
+from halfstep.kernels.formats import BF16, KINDS
 from halfstep.kernels.pages import in_huge_pages
 
 _ROWS = 3 * LANES // 4  # of a tile: its sums then fill three quarters of the registers
 _DEPTH, _MOST_ROWS, _MOST_COLUMNS = 256, 384, 512  # of a block
 _WORK_FOR_A_THREAD = 1 << 19  # multiplications; fewer do not repay waking it
-_FIELDS = 16  # the arguments of one product
+_STRETCH = 1 << 16  # elements of a term that a thread adds at once
+_FIELDS = 17  # the arguments of one product
 _ROLE = "an operand of a linear layer"
 
 _Layout = tuple[torch.Size, tuple[int, ...]]
@@ -43,7 +44,8 @@ class _Product(NamedTuple):
     bias: int  # contiguous, or None there
     left: tuple[int, int, int]  # with its strides; None there stands for the number 1
     right: tuple[int, int, int]
-    pitch: int = 0  # if not 0, `out` is an fp32 sum to add to, whose rows are this far apart
+    pitch: int = 0  # if not 0, `out` is a sum to add to, whose rows are this far apart
+    low: int = 0  # the remainder of a 24-bit sum; None there for one in fp32
 
 
 class _Operand(NamedTuple):
@@ -86,6 +88,29 @@ class _Operand(NamedTuple):
                     panels[place] = values[line(index) + k * along, 1]
 
 
+class _Sum(NamedTuple):
+    """The addresses of a gradient sum in fp32 and 0, or of one in bf16 and of its remainder."""
+
+    total: Value
+    low: Value
+
+    def prefetch(self, corner: Value, pitch: Value) -> None:
+        with when(self.low == 0):
+            prefetch(Array(self.total, F32) + corner, pitch, _ROWS)
+        with when(self.low != 0):
+            prefetch(Array(self.total, I16) + corner, pitch, _ROWS)
+            prefetch(Array(self.low, I8) + corner, pitch, _ROWS)
+
+    def add(self, index: Value, term: Value) -> None:
+        with when(self.low == 0):
+            wide = Array(self.total, F32)
+            wide[index] = wide[index, term.lanes] + term
+        with when(self.low != 0):
+            split = CompactMasters(Floats(BF16, self.total), Array(self.low, I8))
+            to_nearest = constant(index.builder, I32, 0x80).spread(term.lanes)
+            split.write(index, split.read(index, term.lanes) + term, to_nearest)
+
+
 def _products(kind: int, *given: Value) -> None:
     worker = Worker(*given)
     addresses = worker.addresses
@@ -98,7 +123,7 @@ def _products(kind: int, *given: Value) -> None:
     for number in worker.jobs():
         for _ in repeat(number + 1, lambda: worker.arguments[passed.value + 1]):
             passed.value += _FIELDS  # all that product's jobs are taken
-        first, _, block_rows, block_columns, rows, columns, depth, out, bias, *rest, pitch = (
+        first, _, block_rows, block_columns, rows, columns, depth, out, bias, *rest, pitch, low = (
             worker.arguments[passed.value + i] for i in range(_FIELDS)
         )
         start = where(addresses[rest[0]] == 0, one.raw.address, addresses[rest[0]])
@@ -115,18 +140,13 @@ def _products(kind: int, *given: Value) -> None:
             for i in loop(0, height, _ROWS):
                 high, last = minimum(height - i, _ROWS), k + deep == depth
                 strip = sums + where(depth > _DEPTH, i * block_columns, 0)  # else it stays in cache
-                earlier = Array(addresses[out], F32) + ((row + i) * pitch + column)
+                corner = (row + i) * pitch + column
+                earlier = _Sum(addresses[out], addresses[low])
                 for j in loop(0, width, COLUMNS):
                     with when(last & (pitch != 0)):
-                        prefetch(earlier + j, pitch, _ROWS)
-                    _multiply(
-                        strip + j * _ROWS,
-                        lefts + i * _DEPTH,
-                        rights + j * _DEPTH,
-                        high,
-                        deep,
-                        k > 0,
-                    )
+                        earlier.prefetch(corner + j, pitch)
+                    panels = lefts + i * _DEPTH, rights + j * _DEPTH
+                    _multiply(strip + j * _ROWS, *panels, high, deep, k > 0)
                 for line in loop(0, where(last, high, 0)):
                     for j, lanes in sweep(0, width, COLUMNS):
                         place = (j - j % COLUMNS) * _ROWS + line * COLUMNS + j % COLUMNS
@@ -136,9 +156,7 @@ def _products(kind: int, *given: Value) -> None:
                         with when(pitch == 0):
                             results[(row + i + line) * columns + column + j] = total.value
                         with when(pitch != 0):
-                            earlier[line * pitch + j] = (
-                                earlier[line * pitch + j, lanes] + total.value
-                            )
+                            earlier.add(corner + line * pitch + j, total.value)
 
 
 def _multiply(
@@ -177,7 +195,7 @@ def _plan(dtype: torch.dtype, products: list[_Product], threads: int) -> Plan:
     for product in products:
         height, width, count = _blocks(product.rows, product.columns, threads)
         arguments += jobs, jobs + count, height, width, *product[:5], *product.left, *product.right
-        arguments.append(product.pitch)
+        arguments += product.pitch, product.low
         most_rows, most_columns = max(most_rows, height), max(most_columns, width)
         jobs += count
     scratch = (most_rows + most_columns) * _DEPTH + most_rows * most_columns
@@ -257,19 +275,51 @@ def _plan_backward(
     return results, _plan(dtype, products, threads)
 
 
-def add(total: Tensor, d_out: Tensor, input: Tensor) -> None:
+def add(total: Tensor, low: Tensor | None, d_out: Tensor, input: Tensor) -> None:
     """As `kernels.linear.add`. Each row of `total` is contiguous."""
     bounds.check_incoming(d_out, _ROLE)
     bounds.check_storages((input,), _ROLE)
-    bounds.check_incoming(total, "a gradient")
-    if total.dtype is not torch.float32 or input.dtype is not d_out.dtype:
-        raise TypeError(
-            f"Cannot add a product of {d_out.dtype} and {input.dtype} to {total.dtype}."
-        )
+    _check_sum(total, low)
+    if input.dtype is not d_out.dtype:
+        raise TypeError(f"A linear layer has an input of {input.dtype}, not of {d_out.dtype}.")
     d_out, input = _flattenable(d_out), _flattenable(input)
     layouts = map(_layout, (total, d_out, input))
-    _plan_add(d_out.dtype, *layouts, torch.get_num_threads()).run(None, total, d_out, input)
-    torch.autograd.graph.increment_version(total)
+    _plan_add(d_out.dtype, *layouts, torch.get_num_threads()).run(None, total, d_out, input, low)
+    torch.autograd.graph.increment_version([total] if low is None else [total, low])
+
+
+def _check_sum(total: Tensor, low: Tensor | None) -> None:
+    bounds.check_incoming(total, "a gradient")
+    bounds.check_storages((low,), "a gradient's remainder")
+    if low is None:
+        fits = total.dtype is torch.float32
+    else:
+        dtypes = total.dtype, low.dtype
+        fits = dtypes == (torch.bfloat16, torch.int8) and _layout(low) == _layout(total)
+    if not fits:
+        raise TypeError("A gradient sum must be in fp32, or in bf16 with an int8 of its layout.")
+
+
+def _terms(kind: int, *given: Value) -> None:
+    worker = Worker(*given)
+    addresses, size = worker.addresses, worker.arguments[0]
+    total, terms = _Sum(addresses[0], addresses[1]), Floats(kind, addresses[2])
+    for number in worker.jobs():
+        for i, lanes in sweep(number * _STRETCH, minimum((number + 1) * _STRETCH, size)):
+            total.add(i, terms[i, lanes])
+
+
+def add_term(high: Tensor, low: Tensor, term: Tensor) -> None:
+    """As `kernels.linear.add_term`, for a contiguous sum."""
+    _check_sum(high, low)
+    if term.shape != high.shape or not high.is_contiguous():
+        raise ValueError(
+            f"A term of shape {list(term.shape)} needs a contiguous sum of that shape."
+        )
+    span, size = span_of(_terms, KINDS[term.dtype]), high.numel()
+    launch = Plan(span, [size], -(-size // _STRETCH), 0, torch.get_num_threads())
+    launch.run(high, low, term.contiguous())
+    torch.autograd.graph.increment_version([high, low])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -281,7 +331,7 @@ def _plan_add(
         raise ValueError(f"The rows of a gradient sum must be contiguous, not strided by {step}.")
     rows = math.prod(d_out[0][:-1])
     slopes, features = _strides(d_out, rows, columns)[::-1], _strides(input, rows, depth)[::-1]
-    product = _Product(columns, depth, rows, 1, 0, (2, *slopes), (3, *features), max(pitch, 1))
+    product = _Product(columns, depth, rows, 1, 0, (2, *slopes), (3, *features), max(pitch, 1), 4)
     return _plan(dtype, [product], threads)
 
 

@@ -9,6 +9,7 @@ from halfstep.kernels.cpu.values import (
     I32,
     Operand,
     Value,
+    bits_in,
     call_llvm,
     constant,
     fma,
@@ -41,11 +42,11 @@ def multiply(
 
 
 def prefetch(c: Array, c_row: Value, rows: int) -> None:
-    """Start to bring a tile of fp32 into the second-level cache. No address can fault."""
+    """Start to bring a tile into the second-level cache. No address can fault."""
     builder = c_row.builder
     options = [constant(builder, I32, each) for each in (0, 2, 1)]  # a read, that level, data
     for row in range(rows):
-        for lane in range(0, COLUMNS, 16):
+        for lane in range(0, COLUMNS, 512 // bits_in(c.type)):
             place = builder.inttoptr((c + (row * c_row + lane)).address.raw, I8.as_pointer())
             call_llvm("prefetch.p0", ir.VoidType(), Value(builder, place), *options)
 
