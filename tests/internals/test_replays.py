@@ -1,6 +1,7 @@
 """What a replay assumes of the dispatcher."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep.internals import replays
 
@@ -13,3 +14,20 @@ def test_below_autograd_no_graph_is_built_and_grad_mode_stays_on():
     assert not square.requires_grad and not part.requires_grad
     assert part.tolist() == [1, 3] and part.untyped_storage() is weight.untyped_storage()
     assert (weight * weight).requires_grad
+
+
+def test_no_dispatch_mode_sees_an_unseen_detach_and_edits_still_show():
+    replays.check_detaching()
+    original = torch.ones(2, 3, requires_grad=True).exp().t()
+
+    class Refusing(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            raise AssertionError(func)
+
+    with Refusing():
+        alias = replays.detach_unseen(original)
+        assert torch._C._len_torch_dispatch_stack() == 1
+    assert type(alias) is torch.Tensor and alias.grad_fn is None and not alias.requires_grad
+    assert alias.stride() == original.stride() and alias.data_ptr() == original.data_ptr()
+    original.detach().add_(1)
+    assert alias._version == 1

@@ -1,11 +1,31 @@
-"""The private call that lets a replay skip autograd's layers of the dispatcher."""
+"""The private calls that spare the tape and its replays some layers of the dispatcher."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
+from torch import Tensor
+
+from halfstep.internals.assumptions import assumption
 
 # Within this no graph is built, and a view is no more than sizes and strides on a storage.
 below_autograd: Callable[[], AbstractContextManager[None]] = (
     torch._C._AutoDispatchBelowADInplaceOrView
 )
+
+# `detach` of a plain tensor that no dispatch mode sees, in half the time of switching them off.
+detach_unseen: Callable[[Tensor], Tensor] = functools.partial(Tensor._make_subclass, Tensor)
+
+
+@assumption("a tensor that is detached unseen shares its version counter")
+def check_detaching() -> bool:
+    with (
+        torch.inference_mode(False),
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+    ):
+        original = torch.zeros(1, device="cpu")
+        alias = detach_unseen(original)
+        original.add_(1)
+        return alias._version == original._version == 1

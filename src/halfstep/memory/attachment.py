@@ -71,8 +71,12 @@ class MemoryAttachment:
             if not isinstance(model, torch.jit.ScriptModule):
                 changes.wrap(model, WarnsBeforeSaving(self.checks), internals.SAVE_METHOD)
 
-    def _footprint(self, count: Callable[[torch.device], Footprint]) -> Footprint:
+    def _footprint(
+        self, count: Callable[[torch.device], Footprint], earlier: Footprint | None
+    ) -> Footprint:
         """For a pass that begins. Weights that have come or gone show that a model has moved."""
+        if earlier is not None and _first_device(self._models) == self._first_device:
+            return earlier
         footprint = count(self.device)
         if footprint.parameters != self._weight_bytes and self._follow_weights():
             footprint = count(self.device)

@@ -7,18 +7,19 @@ holds from the first step on.
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from halfstep import errors, internals
 from halfstep.memory import planner, storages
-from halfstep.memory.meter import Meter
+from halfstep.memory.profiler import Profiler
 from halfstep.memory.regions import can_record
 from halfstep.memory.replay import Replayer
 from halfstep.memory.untaped import Stretch
@@ -28,6 +29,8 @@ from halfstep.wrappers import Layer, Order
 
 _CLOSE_ENOUGH = 0.75  # a batch at least this share of a measured one's size uses its plan
 _MOST_PROFILES = 64
+_BETWEEN_COUNTS = 16  # passes that may share a footprint
+_COPIES_IN_TRAINING = 6  # of a weight in fp32: master, two moments, gradient and two temporaries
 _PATIENCE = 4  # times as many passes stay taped, after an untaped one has outgrown its plan
 _HEADROOM = 1.005  # on the size that a refusal recommends, for step counts and the like
 
@@ -64,50 +67,6 @@ class Footprint(NamedTuple):
         return self.in_fp32[2]
 
 
-class _Profiler(Meter):
-    """Measures two peaks for each stretch of a pass: with its gradients, and without.
-
-    A new stretch starts where a region's forward ends, and where its replay begins.
-    """
-
-    def __init__(self, device: torch.device, resident: Iterable[Tensor]) -> None:
-        super().__init__(device, resident)
-        self.calls: dict[Hashable, planner.Call] = {}
-        self.with_gradients, self.without_gradients = [0], [0]
-        self._replayers = weakref.WeakKeyDictionary[Replayer, planner.Call]()
-
-    def sample(self, scratch: int = 0) -> None:
-        now = self.live + scratch
-        self.without_gradients[-1] = max(self.without_gradients[-1], now)
-        self.with_gradients[-1] = max(self.with_gradients[-1], now + self.gradients)
-
-    def mark(self) -> int:
-        """Start a new stretch, and return its number."""
-        self.with_gradients.append(0)
-        self.without_gradients.append(0)
-        self.sample()
-        return len(self.with_gradients) - 1
-
-    def add_call(self, key: Hashable, replayer: Replayer, sizes: dict[int, int]) -> planner.Call:
-        """Note a call of a region that has ended, and could have kept `sizes`."""
-        for holder in replayer.holders.values():
-            if isinstance(holder, storages.Resident):
-                self.track(holder.storage)
-        call = planner.Call(key, replayer.structure, sizes, replayer.program, self.mark())
-        self.calls[key] = self._replayers[replayer] = call
-        replayer.observers.append(weakref.ref(self))
-        return call
-
-    def before_replay(self, replayer: Replayer) -> None:
-        self._replayers[replayer].end = self.mark()
-
-    def during_replay(self, replayer: Replayer, alive: dict[int, UntypedStorage]) -> None:
-        super().during_replay(replayer, alive)
-        # Under a plan, those yet to be made may have been kept, and be here already.
-        sizes = self._replayers[replayer].sizes
-        self.sample(sum(sizes[value] for value in sizes.keys() - alive.keys()))
-
-
 @dataclass(eq=False)
 class _Profile:
     """The measurement of one pass, and the plans that were made from it."""
@@ -120,6 +79,11 @@ class _Profile:
     loss_stretch: int
     plans: dict[tuple[bool, int], planner.Plan] = field(default_factory=dict)
     followed: int = 0  # by so many passes, from start to end
+
+    @cached_property
+    def droppable(self) -> int:
+        """The bytes that a plan can keep at most."""
+        return sum(sum(call.sizes.values()) for call in self.calls.values())
 
     def is_kept_whole(self, key: Hashable, kept: planner.Plan) -> bool:
         """Whether a plan replays nothing of this call."""
@@ -148,7 +112,7 @@ class _Pass:
 
     footprint: Footprint
     profile: _Profile | None = None
-    profiler: _Profiler | None = None
+    profiler: Profiler | None = None
     kept: planner.Plan = field(default_factory=dict)
     shapes: list[Shapes] = field(default_factory=list)
     counts: Counter[Hashable] = field(default_factory=Counter)  # of each region's calls
@@ -194,14 +158,16 @@ class Budget:
     """Chooses what each region keeps, so that a pass stays within `limit` bytes."""
 
     def __init__(
-        self, limit: int, device: torch.device, footprint: Callable[[], Footprint]
+        self, limit: int, device: torch.device, footprint: Callable[[Footprint | None], Footprint]
     ) -> None:
+        """`footprint` counts, or hands back an earlier count if the model has not moved since."""
         self.limit, self._device, self._footprint = limit, device, footprint
         self._profiles: list[_Profile] = []
         self.measurements = 0
         self.has_met_a_pass = False
         self._pass: _Pass | None = None
         self._trial = 1  # passes that must follow a profile with the tape before one does without
+        self._roomy: tuple[Shapes, Footprint] | None = None  # of the latest pass, if it was
         self._is_inside = False  # a call of a model or a region
         self._followed: tuple[_Profile, planner.Plan, Footprint] | None = None
 
@@ -238,7 +204,10 @@ class Budget:
         return result
 
     def _begin(self, shapes: Shapes) -> _Pass:
-        footprint = self._footprint()
+        # Counting takes the host a while, so where there is room to spare it is done less often.
+        roomy, self._roomy = self._roomy, None
+        earlier = None if roomy is None or roomy[0] != shapes else roomy[1]
+        footprint = self._footprint(earlier)
         covering = [profile for profile in self._profiles if profile.covers(0, shapes)]
         if covering:
             profile = min(covering, key=lambda each: _volume(each.shapes[0]))
@@ -251,7 +220,8 @@ class Budget:
                     taped = {key[0] for key, call in calls if key in in_part or call.saved is None}
                     current.untaped = {region for region, _ in profile.calls} - taped
                 return current
-        return _Pass(footprint, profiler=_Profiler(self._device, footprint.tensors))
+        footprint = self._footprint(None) if footprint is earlier else footprint
+        return _Pass(footprint, profiler=Profiler(self._device, footprint.tensors))
 
     def _plan(self, profile: _Profile, footprint: Footprint) -> planner.Plan:
         fixed, peaks = profile.peaks(footprint)
@@ -306,6 +276,8 @@ class Budget:
 
     def _change_plan(self, current: _Pass, profile: _Profile | None, kept: planner.Plan) -> None:
         was_untaped = bool(current.untaped)
+        if was_untaped:  # its count may be an earlier one
+            current.footprint = self._footprint(None)
         if current.follow(profile, kept) and was_untaped:  # slow, so make it ever rarer
             self._trial *= _PATIENCE
 
@@ -316,6 +288,7 @@ class Budget:
             peaks[profile.loss_stretch] += 3 * (loss_bytes - profile.loss_bytes)
         profile.loss_bytes = loss_bytes
         profile.plans.clear()
+        current.footprint = self._footprint(None)
         fixed, peaks = profile.peaks(current.footprint)
         if fixed + max(peaks) > self.limit:
             self._give_up_plan(current)
@@ -348,8 +321,18 @@ class Budget:
             self.measurements += 1
         elif current.profile is not None:
             current.profile.followed += 1
+            if current.untaped and current.profile.followed % _BETWEEN_COUNTS:
+                self._note_room(current, current.profile)
         if current.profile is not None:
             self._followed = current.profile, current.kept, current.footprint
+
+    def _note_room(self, current: _Pass, profile: _Profile) -> None:
+        """Whether all would fit even if every weight were unfrozen, and the buffers doubled."""
+        footprint = current.footprint
+        fixed, peaks = profile.peaks(footprint)
+        growth = _COPIES_IN_TRAINING * footprint.in_fp32[0] + footprint.weights
+        if fixed + max(peaks) + profile.droppable + growth <= self.limit:
+            self._roomy = current.shapes[0], footprint._replace(tensors=())
 
     def planned_peak(self) -> int | None:
         """What the plan of the latest pass expected, up to the end of backward."""

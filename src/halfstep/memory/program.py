@@ -74,6 +74,7 @@ def _argument(args: Any, kwargs: dict[str, Any], which: Argument) -> Any:
 
 
 _BY_IDENTITY: dict[int, Traits] = {}  # a cache, since an operation's own hash is slow Python
+known_traits = _BY_IDENTITY.get  # by `id`
 
 
 def traits_of(operation: Any) -> Traits:

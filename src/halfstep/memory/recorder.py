@@ -6,10 +6,11 @@ from typing import Any, Protocol
 from torch import Tensor, UntypedStorage
 
 from halfstep import internals
+from halfstep.internals.replays import check_detaching, detach_unseen
 from halfstep.memory import storages
-from halfstep.memory.program import traits_of
+from halfstep.memory.program import known_traits, traits_of
 from halfstep.memory.replay import Replayer, Saved
-from halfstep.memory.storages import Holder, Offload, Resident, is_plain
+from halfstep.memory.storages import Holder, Offload, Resident
 from halfstep.memory.tape import Tape
 from halfstep.memory.untaped import Keeper, size_of_saved
 from halfstep.memory.verifier import Verifier
@@ -40,6 +41,7 @@ class Recorder(internals.QuickDispatchMode):
         self, name: str, verifier: Verifier, chooser: Chooser | None, offload: Offload | None
     ) -> None:
         super().__init__()
+        check_detaching()
         self.verifier, self.layers_called = verifier, 0
         self._name, self._chooser, self._offload = name, chooser, offload
         self._outer: Recorder | None = internals.top_dispatch_mode(Recorder)
@@ -59,7 +61,7 @@ class Recorder(internals.QuickDispatchMode):
 
     @internals.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        traits = traits_of(func)
+        traits = known_traits(id(func)) or traits_of(func)
         if traits.view:
             return traits.call(*args, **kwargs) if kwargs else traits.call(*args)
         return self._tape.record(func, traits, args, kwargs or {})
@@ -68,11 +70,10 @@ class Recorder(internals.QuickDispatchMode):
         if self._sizes is not None:
             self._sizes.append(size_of_saved(tensor))
         if type(tensor) not in storages.PLAIN:  # its own dispatch must stay on
-            return Saved(tensor, self._name)
-        with internals.disable_function_modes(), internals.disable_dispatch_modes():
-            saved = Saved(tensor, self._name)
-            if not storages.is_weight(tensor) and is_plain(tensor):
-                self._tape.note_saved(saved, tensor)
+            return Saved(tensor.detach(), self._name)
+        with internals.disable_function_modes():
+            saved = Saved(detach_unseen(tensor), self._name)
+            self._tape.note_saved(saved, tensor)
         return saved
 
     def cut(self, outputs: Any) -> None:

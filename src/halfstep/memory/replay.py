@@ -28,9 +28,10 @@ class Saved:
     lent: weakref.ref[UntypedStorage] | None = None
     layout: storages.Layout
 
-    def __init__(self, tensor: Tensor, region: str) -> None:
-        self.tensor: Tensor | None = tensor.detach()  # itself, an output would make a cycle
-        self.version, self.region = internals.version(tensor), region
+    def __init__(self, detached: Tensor, region: str) -> None:
+        """An output that was not detached would make a cycle with its node."""
+        self.tensor: Tensor | None = detached
+        self.version, self.region = internals.version(detached), region
 
     def keep(self, reason: str) -> "Saved":
         """Note why no replay will take over."""
@@ -166,7 +167,7 @@ class Replayer:
 
         # All that was dropped, even what autograd has let go: its checksum may speak for the rest.
         if self._schedule is not None:
-            made: Values = {value: self.holders[value].load() for value in self._schedule.starts}
+            made: Values = {value: _start(self.holders[value]) for value in self._schedule.starts}
             with internals.outside_vmap(), below_autograd():
                 self._schedule.run(self.program, made, inspect if observers else None)
                 self._verifier.compare(self.region, self._checksums, made)
@@ -183,3 +184,11 @@ class Replayer:
         if not self.finished:
             for saved in self.users(self.dropped):
                 saved.replayed = None
+
+
+def _start(holder: Holder) -> Tensor | UntypedStorage:
+    """What it holds, as a tensor if it has one, since that spares the replay a view."""
+    storage = holder.load()
+    tensor = holder.tensor if type(holder) is storages.Resident else None
+    usable = tensor is not None and storages.is_plain_view(tensor)
+    return tensor if usable and tensor.untyped_storage() is storage else storage  # type: ignore[return-value,union-attr]

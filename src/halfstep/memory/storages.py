@@ -27,6 +27,11 @@ _SEARCH = 256  # backward nodes between two regions, at most
 is_plain = internals.has_own_memory  # a storage and a layout then say all there is to say
 
 
+def is_plain_view(tensor: Tensor) -> bool:
+    """A quicker `is_plain`, for a tensor on a storage that a plain one has had."""
+    return type(tensor) is Tensor and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested)
+
+
 def has_storage(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN and tensor.layout is torch.strided
 
@@ -58,6 +63,14 @@ def as_bytes(storage: UntypedStorage) -> Tensor:
 
 def copy_of(storage: UntypedStorage) -> UntypedStorage:
     return as_bytes(storage).clone().untyped_storage()
+
+
+def private_copy(storage: UntypedStorage, tensor: Tensor) -> "Resident":
+    """Of the storage, by way of a tensor that may well be all of it."""
+    is_all = is_plain(tensor) and tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
+    if not is_all or tensor.untyped_storage() is not storage:
+        return Resident(copy_of(storage))
+    return Resident(tensor.clone().untyped_storage())
 
 
 def same_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:

@@ -49,7 +49,12 @@ class Tape:
 
     def note_saved(self, saved: Saved, tensor: Tensor) -> None:
         """Autograd has saved this tensor for backward."""
-        self._saved.append((weakref.ref(saved), self._cell_of(tensor)))
+        cell = self._own_cell(tensor)
+        if cell is None:
+            if storages.is_weight(tensor) or not is_plain(tensor):
+                return
+            cell = self._cell_of(tensor)
+        self._saved.append((weakref.ref(saved), cell))
 
     def close(
         self, region: str, outputs: list[Tensor], verifier: Verifier
@@ -100,8 +105,19 @@ class Tape:
             source.weight or tensor.requires_grad or source.nbytes > _WORTH_A_COPY
         )
         if value in self._state or is_small_buffer:
-            return Resident(storages.copy_of(source.storage))
+            return storages.private_copy(source.storage, source.tensor)
         return source
+
+    def _own_cell(self, tensor: Tensor) -> _Cell | None:
+        """That of a plain tensor whose storage was made on this tape, as most are."""
+        try:
+            storage = tensor.untyped_storage()
+        except RuntimeError:  # it has none
+            return None
+        cell = self._cells.get(id(storage))
+        if cell is None or cell.outside or cell() is not storage:
+            return None
+        return cell if storages.is_plain_view(tensor) else None
 
     def _cell_of(self, tensor: Tensor) -> _Cell:
         storage = tensor.untyped_storage()
@@ -201,13 +217,11 @@ class Tape:
                 pass
             elif kind is list:
                 item = self._describe(item, inputs) if item and type(item[0]) is not int else item
-            elif is_plain(item):
-                storage = item.untyped_storage()
-                cell = self._cells.get(id(storage))
-                if cell is None or cell() is not storage:
-                    cell = self._cell_of(item)
-                elif not cell.outside and (cell.value in self._blank or not storage.resizable()):
-                    cell.value = self._written_unseen(storage, item)
+            elif (kind is Tensor and (cell := self._own_cell(item))) or (
+                is_plain(item) and (cell := self._cell_of(item))
+            ):
+                if not cell.outside and (cell.value in self._blank or not cell().resizable()):  # type: ignore[union-attr]
+                    cell.value = self._written_unseen(item.untyped_storage(), item)
                 inputs.append(cell.value)
                 layout = item.dtype, item.storage_offset(), item.shape, item.stride()
                 item = _make(Ref, (cell.value, layout))
@@ -244,14 +258,18 @@ class Tape:
         return before, cell.value
 
     def _note_outputs(self, result: Any, index: int) -> list[tuple[int, int]]:
-        outputs, cells = [], self._cells
+        outputs, cells, producers = [], self._cells, self._program.producers
         for position, tensor in enumerate((result,) if type(result) is Tensor else flatten(result)):
             if is_plain(tensor):
                 storage = tensor.untyped_storage()
                 cell = cells.get(id(storage))
                 if cell is None or cell() is not storage:  # else an alias of an argument
                     cell = cells[id(storage)] = _Cell(storage)
-                    cell.value, cell.outside = self._new_value(index, storage, tensor), False
+                    cell.value, cell.outside = len(producers), False
+                    if index == SOURCE:
+                        self._new_value(SOURCE, storage, tensor)
+                    else:
+                        producers.append(index)
                     outputs.append((position, cell.value))
         return outputs
 

@@ -92,7 +92,7 @@ class Untaped:
     def _pack(self, tensor: Tensor) -> Saved:
         stretch = self._stretches[-1]
         with internals.disable_function_modes():
-            saved = _Kept(tensor, self._name)
+            saved = _Kept(tensor.detach(), self._name)
             stretch.sizes.append(size_of_saved(tensor))
         stretch.saved.append(weakref.ref(saved))
         return saved

@@ -1,0 +1,55 @@
+"""Measure one pass for the planner, stretch by stretch, while it keeps nothing."""
+
+import weakref
+from collections.abc import Hashable, Iterable
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from halfstep.memory import planner, storages
+from halfstep.memory.meter import Meter
+from halfstep.memory.replay import Replayer
+
+
+class Profiler(Meter):
+    """Measures two peaks for each stretch of a pass: with its gradients, and without.
+
+    A new stretch starts where a region's forward ends, and where its replay begins.
+    """
+
+    def __init__(self, device: torch.device, resident: Iterable[Tensor]) -> None:
+        super().__init__(device, resident)
+        self.calls: dict[Hashable, planner.Call] = {}
+        self.with_gradients, self.without_gradients = [0], [0]
+        self._replayers = weakref.WeakKeyDictionary[Replayer, planner.Call]()
+
+    def sample(self, scratch: int = 0) -> None:
+        now = self.live + scratch
+        self.without_gradients[-1] = max(self.without_gradients[-1], now)
+        self.with_gradients[-1] = max(self.with_gradients[-1], now + self.gradients)
+
+    def mark(self) -> int:
+        """Start a new stretch, and return its number."""
+        self.with_gradients.append(0)
+        self.without_gradients.append(0)
+        self.sample()
+        return len(self.with_gradients) - 1
+
+    def add_call(self, key: Hashable, replayer: Replayer, sizes: dict[int, int]) -> planner.Call:
+        """Note a call of a region that has ended, and could have kept `sizes`."""
+        for holder in replayer.holders.values():
+            if isinstance(holder, storages.Resident):
+                self.track(holder.storage)
+        call = planner.Call(key, replayer.structure, sizes, replayer.program, self.mark())
+        self.calls[key] = self._replayers[replayer] = call
+        replayer.observers.append(weakref.ref(self))
+        return call
+
+    def before_replay(self, replayer: Replayer) -> None:
+        self._replayers[replayer].end = self.mark()
+
+    def during_replay(self, replayer: Replayer, alive: dict[int, UntypedStorage]) -> None:
+        super().during_replay(replayer, alive)
+        # Under a plan, those yet to be made may have been kept, and be here already.
+        sizes = self._replayers[replayer].sizes
+        self.sample(sum(sizes[value] for value in sizes.keys() - alive.keys()))
