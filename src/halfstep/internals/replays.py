@@ -20,12 +20,7 @@ detach_unseen: Callable[[Tensor], Tensor] = functools.partial(Tensor._make_subcl
 
 @assumption("a tensor that is detached unseen shares its version counter")
 def check_detaching() -> bool:
-    with (
-        torch.inference_mode(False),
-        torch._C._DisableTorchDispatch(),
-        torch._C.DisableTorchFunction(),
-    ):
-        original = torch.zeros(1, device="cpu")
-        alias = detach_unseen(original)
-        original.add_(1)
-        return alias._version == original._version == 1
+    original = torch.zeros(1, device="cpu")
+    alias = detach_unseen(original)
+    original.add_(1)
+    return alias._version == original._version == 1

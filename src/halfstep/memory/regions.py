@@ -153,7 +153,7 @@ class Region(Layer):
                 offload = storages.Offload(self.links, weights, tensors_in((args, kwargs)))
         recorder = Recorder(self.label, self.verifier, self.chooser, offload)
         result = recorder.run(self.inner, args, kwargs)
-        is_alone = self.verifier.checks is self._own_checks
+        is_alone = self.inherited and self.verifier.checks is self._own_checks
         if is_alone and self._save_hook is None and self.verifier.has_met_a_device:
             hook = RefusesToSave(self._own_checks)
             self._save_hook = self.wrapper.module.register_state_dict_pre_hook(hook)

@@ -151,7 +151,8 @@ class CastMode(TorchFunctionMode):
         pack = None if hooks is None else hooks[0]
         if pack is None or self._joined() is not pack:
             join_replays(self)
-            if pack is not None and str(getattr(pack, "__module__", "")).startswith(_FRESH_HOOKS):
+            home = str(getattr(getattr(pack, "func", pack), "__module__", ""))
+            if pack is not None and home.startswith(_FRESH_HOOKS):
                 self._joined = weakref.ref(pack)
 
     def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
