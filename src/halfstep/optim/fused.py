@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep.devices.late import Readings
+from halfstep.internals.optim import refuse_new_settings
 from halfstep.kernels import Kernels, Slot
 from halfstep.kernels.bounds import check_storages
 from halfstep.kernels.rules import Rule, trace
@@ -65,6 +66,7 @@ class FusedUpdate:
     def __init__(
         self, optimizer: Optimizer, kind: type[Rule], states: States, aliased: Container[Tensor]
     ) -> None:
+        refuse_new_settings(optimizer)
         self._optimizer, self._states = optimizer, states
         self._groups: list[tuple[Rule, list[tuple[Tensor, Tensor]]]] = []
         self._ready: list[tuple[Rule, list[Slot]]] = []

@@ -7,6 +7,7 @@ optimizers take any entry under the index itself as a sign that their own state 
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -116,6 +117,9 @@ class StateDictHooks:
             elif isinstance(given, dict) and self.rule and (entry or self._packs(weight)):
                 # Torch's own copy would take the device's memory for nothing.
                 entry, state[index] = given, {k: v for k, v in given.items() if k == "step"}
+            elif entry:  # rounded as torch would, which warns of that from 2.16 on
+                rounded = partial(Tensor.to, dtype=weight.dtype)
+                state[index] = map_nested(rounded, entry, skip=lambda key, _: key == "step")
             self._loading.append((weight, entry, saved))
         return {**state_dict, "state": state}
 

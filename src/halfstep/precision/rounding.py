@@ -2,28 +2,37 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from halfstep import devices, errors, internals
+from halfstep.devices.late import Readings
 from halfstep.precision import table
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Rule, Target
 from halfstep.tensors import HALF, dtype_name
 
 WARNING = "16-bit rounding"  # how each message starts
-# Reading values waits for the device, so few calls are read. A prime meets every layer in turn.
+# Reading values takes time, so few calls are read. A prime meets every layer in turn.
 _FIRST_CALLS, _THEN_EVERY = 16, 1009
 _SAMPLE = 4096
 _KEEP = "in fp32 with `halfstep.Policy(modules=...)`."
+
+
+Check = Callable[[Tensor, float], bool]  # of some values, and their dtype's epsilon
+
+
+def _coarse_weights(values: Tensor, eps: float) -> bool:
+    return bool(values.abs().max() * eps >= 1 / 64)
 
 
 def _coarse_angles(values: Tensor, eps: float) -> bool:
     return bool((values.abs() * eps >= 1 / 8).float().mean() > 0.01)
 
 
-def _saturates(function: Func) -> Callable[[Tensor, float], bool]:
+def _saturates(function: Func) -> Check:
     def check(values: Tensor, eps: float) -> bool:
         gap = 1 - function(values).abs()
         return bool(((gap > 0) & (gap < eps)).float().mean() > 0.05)
@@ -41,7 +50,7 @@ _IN_PLACE = (
     "their gradients and any log(1 - p). Call it without the underscore, or keep its module "
     f"{_KEEP}"
 )
-_CHECKS = {
+_CHECKS: dict[str, tuple[Check, str]] = {
     **dict.fromkeys(table.PERIODIC, _ANGLES),
     **dict.fromkeys(("sin_", "cos_"), _ANGLES),
     "sigmoid_": (_saturates(torch.sigmoid), _IN_PLACE),
@@ -66,6 +75,7 @@ class RoundingWatch:
         self.weights: dict[int, str] = {}
         self._calls: Counter[str] = Counter()
         self._told: set[str] = set()
+        self._unread = Readings()  # from a GPU, a sample is judged at a later call
 
     def around(self, name: str, rule: Rule) -> Rule:
         """The rule of the function `name`, after a look at its input."""
@@ -81,24 +91,28 @@ class RoundingWatch:
     def _look(self, name: str, input: Tensor) -> None:
         base = internals.view_base(input)
         weight = self.weights.get(id(base)) if isinstance(base, nn.Parameter) else None
+        is_harmed: Check
         if weight is not None and name in table.AMPLIFYING:
-            values = self._sample(weight, input)
-            if values is not None and values.abs().max() * torch.finfo(input.dtype).eps >= 1 / 64:
-                self._warn(
-                    weight,
-                    f"the parameter {weight!r} is stored in {dtype_name(input.dtype)} and goes "
-                    f"into {name}, which magnifies its rounding to about 1% or more. Use a "
-                    f"'-mixed' precision, or keep its module {_KEEP}",
-                )
-        elif name in _CHECKS:
-            is_harmed, message = _CHECKS[name]
-            values = None if message in self._told else self._sample(name, input)
-            if values is not None and is_harmed(values, torch.finfo(input.dtype).eps):
-                self._warn(message, f"{name} {message.format(dtype=dtype_name(input.dtype))}")
+            subject, is_harmed, values = weight, _coarse_weights, self._sample(weight, input)
+            message = (
+                f"the parameter {weight!r} is stored in {dtype_name(input.dtype)} and goes into "
+                f"{name}, which magnifies its rounding to about 1% or more. Use a '-mixed' "
+                f"precision, or keep its module {_KEEP}"
+            )
+        elif name in _CHECKS and _CHECKS[name][1] not in self._told:
+            (is_harmed, subject), values = _CHECKS[name], self._sample(name, input)
+            message = f"{name} {subject.format(dtype=dtype_name(input.dtype))}"
+        else:
+            return
+        if values is not None:
+            eps = torch.finfo(input.dtype).eps
+            self._unread.add(values, partial(self._judge, is_harmed, eps, subject, message))
 
     def _sample(self, subject: str, input: Tensor) -> Any:
         if subject in self._told or internals.in_backward():
             return None
+        if self._unread and not devices.is_capturing(input.device):
+            self._unread.poll()
         calls = self._calls[subject] = self._calls[subject] + 1
         if calls > _FIRST_CALLS and calls % _THEN_EVERY:
             return None
@@ -107,8 +121,11 @@ class RoundingWatch:
             return None
         # A prime step, since a round one could meet one channel only.
         places = torch.arange(min(count, _SAMPLE), device=input.device) * 1_000_000_007 % count
-        return input.detach().take(places).float().cpu()
+        return input.detach().take(places).float()
 
-    def _warn(self, subject: str, message: str) -> None:
-        self._told.add(subject)
-        errors.warn(f"{WARNING}: {message}")
+    def _judge(
+        self, is_harmed: Check, eps: float, subject: str, message: str, values: Tensor
+    ) -> None:
+        if subject not in self._told and is_harmed(values, eps):
+            self._told.add(subject)
+            errors.warn(f"{WARNING}: {message}")
