@@ -4,6 +4,7 @@ import functools
 import importlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -162,8 +163,8 @@ def _default_for_cuda(device: torch.device) -> Backend:
 
 
 def _by_device(tensors: Sequence[Tensor]) -> Mapping[torch.device, Sequence[int]]:
-    if tensors and all([tensor.is_cpu for tensor in tensors]):  # noqa: C419 (a list is faster)
-        return {tensors[0].device: range(len(tensors))}
+    if len(found := set(map(attrgetter("device"), tensors))) == 1:
+        return {found.pop(): range(len(tensors))}
     places = defaultdict(list)
     for index, tensor in enumerate(tensors):
         places[tensor.device].append(index)

@@ -1,12 +1,19 @@
 """What a kernel is given for each parameter, and the order of the elements in memory."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, repeat
+from operator import attrgetter
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from halfstep import devices
+from halfstep.kernels.formats import KINDS
+
+_DTYPE = attrgetter("dtype")
 
 
 class Slot(NamedTuple):
@@ -58,13 +65,40 @@ def stretches(tensor: Tensor) -> Iterator[tuple[int, int]]:
     return ((start, min(start + piece, size)) for start in range(0, size, piece))
 
 
-def addresses(slots: Sequence[Slot]) -> tuple[list[Slot], list[tuple[int, ...]], list[Slot]]:
-    """The slots that raw memory can serve, a row of a launch table for each, and the others.
+class Table(NamedTuple):
+    """A row of int64 for each slot that raw memory can serve.
 
     A row holds the size, the addresses of the gradient, weight, extra and step, the seed, and the
-    addresses of the moments. A returned slot may hold a copy that must outlive the launch.
+    addresses of the moments.
     """
-    dense, rows, scattered = [], [], []
+
+    rows: np.ndarray
+    dtypes: dict[tuple[torch.dtype, torch.dtype], np.ndarray]  # of weight and gradient: which rows
+
+
+class RepeatedSlots(list[Slot]):
+    """Slots that differ from those of the last step only in their gradients' addresses.
+
+    Attributes:
+        table: Holds their table, once one is made. It is the same list at every step.
+    """
+
+    def __init__(self, fields: Iterable[tuple[Any, ...]], table: list[Table]) -> None:
+        super().__init__(map(tuple.__new__, repeat(Slot), fields))  # `Slot()` is Python
+        self.table = table
+
+
+def addresses(slots: Sequence[Slot]) -> tuple[Sequence[Slot], Table, list[Slot]]:
+    """The slots that raw memory can serve, their table, and the other slots.
+
+    A returned slot may hold a copy that must outlive the launch.
+    """
+    kept = slots.table if isinstance(slots, RepeatedSlots) else []
+    if kept:
+        kept[0].rows[:, 1] = [slot[2].data_ptr() for slot in slots]
+        return slots, kept[0], []
+    dense, rows, scattered, as_they_are = [], [], [], True
+    places = defaultdict(list)
     for slot in slots:
         weight, extra, grad, moments, step, seed = slot
         if not (weight.is_contiguous() and grad.is_contiguous()):
@@ -73,9 +107,27 @@ def addresses(slots: Sequence[Slot]) -> tuple[list[Slot], list[tuple[int, ...]],
                 continue
             if grad.stride() != weight.stride():
                 grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
-                slot = slot._replace(grad=grad)
+                slot, as_they_are = slot._replace(grad=grad), False
+        places[weight.dtype, grad.dtype].append(len(dense))
         dense.append(slot)
         rest = 0 if extra is None else extra.data_ptr(), 0 if step is None else step.data_ptr()
         held = map(Tensor.data_ptr, moments)
         rows.append((weight.numel(), grad.data_ptr(), weight.data_ptr(), *rest, seed or 0, *held))
-    return dense, rows, scattered
+    table = Table(np.array(rows, np.int64), {key: np.array(each) for key, each in places.items()})
+    if as_they_are and not scattered:
+        kept.append(table)
+    return dense, table, scattered
+
+
+def sum_table(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], np.ndarray]:
+    """The tensors in dense form, and for each a row of its kind, its size and its address.
+
+    The kind is -1 for other dtypes, and for subclasses that only wrap their values.
+    """
+    if not all(map(Tensor.is_contiguous, tensors)):
+        tensors = [tensor if is_dense(tensor) else tensor.contiguous() for tensor in tensors]
+    kinds = map(KINDS.get, map(_DTYPE, tensors), repeat(-1))
+    columns = chain(kinds, map(Tensor.numel, tensors), map(Tensor.data_ptr, tensors))
+    kind, size, address = table = np.fromiter(columns, np.int64).reshape(3, -1)
+    kind[(address == 0) & (size != 0)] = -1
+    return tensors, table.T

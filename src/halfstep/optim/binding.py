@@ -19,6 +19,7 @@ from halfstep.kernels.rules import Rule
 from halfstep.optim.fallback import FiniteWatch, StateWatch, SwappedMasters, moment_bytes
 from halfstep.optim.fused import FusedUpdate, check_compact, compact_refusal, rule_of, weights_of
 from halfstep.optim.optimizers import hooks_of, set_hooks
+from halfstep.optim.repeats import Repeats
 from halfstep.optim.state_dict import StateDictHooks, carries_extra
 from halfstep.tensors import map_nested, overlapping, tensors_in
 from halfstep.weights.moments import check_packed
@@ -113,6 +114,15 @@ def _moved(old: torch.device, weight: Tensor, counts_too: object, tensor: Tensor
     return tensor.to(weight.device) if tensor.device == old and not is_count else tensor
 
 
+def _counts_to_host(optimizer: Optimizer) -> None:
+    """Where torch's own step expects them. It would wait for the device to read each."""
+    for group in optimizer.param_groups:
+        if not (group.get("capturable") or group.get("fused")):
+            for entry in filter(None, map(optimizer.state.get, group["params"])):
+                if isinstance(entry.get("step"), Tensor):
+                    entry["step"] = entry["step"].cpu()
+
+
 class BoundOptimizer:
     """Steps one of the user's optimizers, and refuses a direct `step()` meanwhile.
 
@@ -123,17 +133,23 @@ class BoundOptimizer:
     """
 
     def __init__(
-        self, optimizer: Optimizer, rule: type[Rule] | None, states: States, compact: bool
+        self,
+        optimizer: Optimizer,
+        rule: type[Rule] | None,
+        states: States,
+        compact: bool,
+        settle: Callable[..., None],
     ) -> None:
         self.optimizer, self.rule, self.compact, self.local = optimizer, rule, compact, self
         self.weights: list[Tensor] = []
         self._states, self._hooks = states, StateDictHooks(states, rule, compact)
         self._identities: list[int] = []
         self._aliased: set[Tensor] = set()
+        self._repeats = Repeats()
         self._probed: dict[int, float] = {}
         self._stepping = False
         self._devices: dict[Tensor, torch.device] = {}  # where the state was last brought
-        self.settle: Callable[..., None] = lambda quietly=False: None
+        self.settle = settle
         self._handles = Changes()
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.takes_closure = closure is not None
@@ -173,6 +189,8 @@ class BoundOptimizer:
             self.settle(quietly=True)
             self._follow_weights()
             self._handles.detach()
+            if self.rule is not None and hooks_of(self.optimizer) is None:
+                _counts_to_host(self.optimizer)
             if hooks_of(self.optimizer) is None:
                 StateDictHooks(States(), self.rule).conform(state_holder(self.optimizer))
             set_hooks(self.optimizer, None)
@@ -233,7 +251,7 @@ class BoundOptimizer:
     def plan(self) -> FusedUpdate | None:
         if self.rule is None or not self.is_fused():
             return None
-        return FusedUpdate(self.optimizer, self.rule, self._states, self._aliased)
+        return FusedUpdate(self.optimizer, self.rule, self._states, self._aliased, self._repeats)
 
     def step_own_code(
         self,

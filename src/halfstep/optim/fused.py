@@ -17,6 +17,7 @@ from halfstep.kernels.bounds import check_storages
 from halfstep.kernels.rules import Rule, trace
 from halfstep.kernels.rules.adam import Adam
 from halfstep.kernels.rules.sgd import SGD
+from halfstep.optim.repeats import Launch, Repeats
 from halfstep.tensors import CASTABLE
 from halfstep.weights.moments import has_moments
 from halfstep.weights.state import States
@@ -64,25 +65,36 @@ class FusedUpdate:
     """
 
     def __init__(
-        self, optimizer: Optimizer, kind: type[Rule], states: States, aliased: Container[Tensor]
+        self,
+        optimizer: Optimizer,
+        kind: type[Rule],
+        states: States,
+        aliased: Container[Tensor],
+        repeats: Repeats,
     ) -> None:
         refuse_new_settings(optimizer)
-        self._optimizer, self._states = optimizer, states
-        self._groups: list[tuple[Rule, list[tuple[Tensor, Tensor]]]] = []
-        self._ready: list[tuple[Rule, list[Slot]]] = []
+        self._optimizer, self._states, self._repeats = optimizer, states, repeats
+        self._rules = [kind.from_group(group) for group in optimizer.param_groups]
+        for rule in self._rules:
+            trace(rule)  # refuses settings that are not finite
         self._earlier: list[tuple[Tensor, Any]] = []  # what new entries have replaced
         self.left_over: list[Tensor] = []
-        for group in optimizer.param_groups:
-            rule, params, served = kind.from_group(group), group["params"], []
-            trace(rule)  # refuses settings that are not finite
-            for weight in dict(zip(map(id, params), params, strict=True)).values():  # ties once
-                if (grad := weight.grad) is None:
-                    continue
-                if _is_plain(weight, grad) and not (aliased and weight in aliased):
-                    served.append((weight, grad))
-                else:
-                    self._leave(weight)
-            self._groups.append((rule, served))
+        self._ready = repeats.recall(optimizer, states, self._rules) or []
+        groups = () if self._ready else optimizer.param_groups
+        self._served = [self._sort(group["params"], aliased) for group in groups]
+
+    def _sort(
+        self, params: list[Tensor], aliased: Container[Tensor]
+    ) -> list[tuple[Tensor, Tensor]]:
+        served = []
+        for weight in dict(zip(map(id, params), params, strict=True)).values():  # ties once
+            if (grad := weight.grad) is None:
+                continue
+            if _is_plain(weight, grad) and not (aliased and weight in aliased):
+                served.append((weight, grad))
+            else:
+                self._leave(weight)
+        return served
 
     def _leave(self, weight: Tensor) -> None:
         cause = (
@@ -97,16 +109,21 @@ class FusedUpdate:
 
     def allocate(self, kernels: Kernels) -> None:
         """Make and check all the state that the kernels need. `close` or `take_back` follows."""
-        self._ready = [launch for group in self._groups for launch in self._launches(*group)]
+        if self._ready:
+            return
+        by_group = list(map(self._launches, self._rules, self._served))
+        self._ready = [launch for launches in by_group for launch in launches]
         slots = [slot for _, some in self._ready for slot in some]
         kernels.check(slots, lambda weight: self._states[weight].name)
+        if slots and not (self._earlier or self.left_over):
+            self._repeats.note(self._optimizer, self._states, self._rules, by_group)
 
     def check_gradients(self) -> None:
         """For a caller that has not taken their norm, which does this."""
         check_storages([slot.grad for _, slots in self._ready for slot in slots], "a gradient")
 
     def is_tame(self, norm: float) -> bool:
-        return all(rule.is_tame(norm) for rule, _ in self._groups)
+        return all(rule.is_tame(norm) for rule in self._rules)
 
     def apply(self, kernels: Kernels, multiplier: Tensor, applied: Tensor) -> None:
         for rule, slots in self._ready:
@@ -121,9 +138,7 @@ class FusedUpdate:
         if self._earlier:
             later.add(applied, partial(_put_back, self._optimizer, self._earlier))
 
-    def _launches(
-        self, rule: Rule, served: list[tuple[Tensor, Tensor]]
-    ) -> list[tuple[Rule, list[Slot]]]:
+    def _launches(self, rule: Rule, served: list[tuple[Tensor, Tensor]]) -> list[Launch]:
         """The slots of one launch are all new or not, and all compact or not."""
         kept, counted = rule.kept(), trace(rule)[0].counts_steps
         entries = self._optimizer.state

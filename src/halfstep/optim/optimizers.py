@@ -14,6 +14,7 @@ from halfstep.kernels import Kernels
 from halfstep.kernels.rules import Rule, adam, sgd
 from halfstep.optim.fallback import SwappedMasters
 from halfstep.optim.fused import FusedUpdate, check_compact, weights_of
+from halfstep.optim.repeats import Repeats
 from halfstep.optim.state_dict import StateDictHooks
 from halfstep.tensors import overlapping
 from halfstep.weights.state import States
@@ -54,7 +55,7 @@ class Fused(Optimizer):
     def _start_alone(self) -> StateDictHooks:
         if self._is_compact:
             check_compact(self.rule, self.param_groups)
-        self._kernels = Kernels()
+        self._kernels, self._repeats = Kernels(), Repeats()
         self._aliased: tuple[list[int], set[Tensor]] = ([], set())
         self._hooks = StateDictHooks(States(), self.rule, self._is_compact)
         self._hooks.unclaimed = {}
@@ -75,7 +76,7 @@ class Fused(Optimizer):
             hooks.unclaimed = {}
         one = torch.ones((), dtype=torch.float32, device=weights[0].device)
         with torch.no_grad(), uninterrupted():
-            update = FusedUpdate(self, self.rule, hooks.states, self._aliased[1])
+            update = FusedUpdate(self, self.rule, hooks.states, self._aliased[1], self._repeats)
             try:
                 update.allocate(self._kernels)
                 update.check_gradients()

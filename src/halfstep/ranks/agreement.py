@@ -78,9 +78,3 @@ class Ranks:
         with devices.made_current(self.device):  # NCCL would send from the current device
             dist.broadcast_object_list(box, group=group, group_src=0, device=self.device)
         return box[0]
-
-
-def share(value: Any, group: Any) -> Any:
-    box = [value]
-    dist.broadcast_object_list(box, group=group, group_src=0)
-    return box[0]

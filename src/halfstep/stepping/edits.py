@@ -312,7 +312,7 @@ class _Check(Layer):
                 self.watch.note_forward()
             if self.always or not torch.is_grad_enabled():
                 with internals.disable_dispatch_modes():
-                    self.watch.check()
+                    self.watch.check(everything=self.wrapper.name != "forward")
         return self.inner(*args, **kwargs)
 
 

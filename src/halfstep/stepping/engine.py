@@ -18,7 +18,7 @@ from halfstep.memory.budget import Footprint
 from halfstep.optim.binding import BoundOptimizer, check_steppable, keeps_compact, take_over
 from halfstep.optim.fused import rule_of, weights_of
 from halfstep.optim.optimizers import is_compact
-from halfstep.ranks.agreement import Ranks, share
+from halfstep.ranks.agreement import Ranks
 from halfstep.ranks.ddp import Replicas
 from halfstep.ranks.fsdp import SHARD_FIRST, Shards
 from halfstep.scaling import LossScaler
@@ -135,7 +135,7 @@ class Engine:
 
     def _bind(self, optimizer: Optimizer, compact: bool) -> None:
         kind = BoundOptimizer if self.shards is None else ShardedOptimizer
-        bound = kind(optimizer, rule_of(type(optimizer)), self.states, compact)
+        bound = kind(optimizer, rule_of(type(optimizer)), self.states, compact, self.current.settle)
         self.optimizers.append(bound)
         self._changes.add(undo=self.optimizers.pop)
         bound.attach(self._changes)
@@ -152,6 +152,7 @@ class Engine:
     def detach(self) -> None:
         """Leave the models and optimizers plain, and any gradients true."""
         current = self.current
+        current.settle(quietly=True)
         if current.phase is Phase.TORN and current.failed_call != "detach":
             errors.warn(
                 f"run.{current.failed_call}() failed halfway, so the model that is handed back "
@@ -208,7 +209,7 @@ class Engine:
     def _share_scale(self, groups: Sequence[Any]) -> None:
         scale = scale_of(self.scaler)
         for group in groups:
-            scale.set(**share(scale.state_dict(), group))
+            scale.set(**self.ranks.share(scale.state_dict(), group))
 
     def backward(
         self,

@@ -36,7 +36,7 @@ class ShardedOptimizer(BoundOptimizer):
         inner = kind.__new__(kind)
         held = {"state": defaultdict(dict, state), "param_groups": self._groups()}
         inner.__setstate__({"defaults": optimizer.defaults, **held})
-        self.local = BoundOptimizer(inner, self.rule, states, self.compact)
+        self.local = BoundOptimizer(inner, self.rule, states, self.compact, self.settle)
         self.local.attach(Changes())
         changes.add(optimizer.register_state_dict_pre_hook(_refuse).remove)
         changes.add(optimizer.register_load_state_dict_pre_hook(_refuse, prepend=True).remove)

@@ -117,7 +117,11 @@ class StepState:
 
     def measure(self, weights: list[Tensor], kernels: Kernels) -> Verdict:
         """This rank's own verdict."""
-        squares = kernels.sum_squares([real_values(w.grad) for w in weights])  # type: ignore[arg-type]
+        grads: list[Any] = [weight.grad for weight in weights]
+        forms = {(type(grad), grad.layout, grad.dtype) for grad in grads}
+        if any(form[:2] != (Tensor, torch.strided) or form[2].is_complex for form in forms):
+            grads = list(map(real_values, grads))
+        squares = kernels.sum_squares(grads)
         if self.overflows:
             none = squares.new_zeros(())
             marks = [self.overflows.get(weight, none).to(none.device) for weight in weights]

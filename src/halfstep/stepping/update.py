@@ -77,11 +77,9 @@ def take_step(
 
 
 def guard_unread(engine: Engine, step: Step) -> None:
-    """Whoever asks the step for its outcome, or an optimizer for its state, completes it first."""
+    """Whoever asks the step for its outcome completes it first."""
     if engine.current.unread:
         on_reading(step, engine.current.settle)
-        for bound in engine.optimizers:
-            bound.settle = engine.current.settle
 
 
 def _release_other_ranks(engine: Engine) -> None:

@@ -227,6 +227,11 @@ class States(dict[Tensor, ParameterState]):
                 state.forget_loads()
 
 
+def stored_extras(states: Iterable[ParameterState]) -> list[Tensor | None]:
+    """As they are held, without the checks of `extra`."""
+    return [state._extra for state in states]
+
+
 def read_masters(states: Iterable[ParameterState]) -> dict[ParameterState, Tensor]:
     """Of those that have one, in few launches. Each is a leaf that can take its weight's place."""
     extras = {state: extra for state in states if (extra := state.extra()) is not None}

@@ -6,7 +6,6 @@ chunk gets the address of its row, the elements [start, stop), and the address o
 
 import functools
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,8 @@ from halfstep.kernels import bounds, reference
 from halfstep.kernels.cpu import threads, update_loops
 from halfstep.kernels.cpu.compiler import compiled, span_of
 from halfstep.kernels.cpu.threads import RESULT, blank_calls, call_span, make_calls, pointer
-from halfstep.kernels.formats import FP32, KINDS
-from halfstep.kernels.layout import Slot, addresses, is_dense
+from halfstep.kernels.formats import KINDS
+from halfstep.kernels.layout import Slot, addresses, sum_table
 from halfstep.kernels.rules import Rule, trace
 
 _SPAN, _SIZE = range(2)  # the first columns of a launch table
@@ -58,10 +57,6 @@ def _driver(parallel: bool) -> Any:
     return compiled(njit, _SIGNATURE, drive, parallel, nogil=True, parallel=parallel)
 
 
-def _table(rows: list[tuple[int, ...]]) -> np.ndarray:
-    return np.fromiter(chain.from_iterable(rows), np.int64).reshape(len(rows), -1)
-
-
 def _launch(table: np.ndarray, scalars: tuple[float, ...] = (), before: int = 0) -> np.ndarray:
     """Returns the sum of what each row's span returned. The span `before` first gets each row."""
     sums, shared = np.zeros(len(table)), sum(table[:, _SIZE].tolist()) >= _LEAST_TO_SHARE
@@ -70,19 +65,17 @@ def _launch(table: np.ndarray, scalars: tuple[float, ...] = (), before: int = 0)
 
 
 def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
-    packed = [tensor if is_dense(tensor) else tensor.contiguous() for tensor in tensors]
-    dtypes = [tensor.dtype for tensor in packed]
-    span = {d: span_of(update_loops.sum_squares, KINDS.get(d, FP32)).address for d in set(dtypes)}
-    rows: list[tuple[int, ...]] = []
-    others = []  # of other dtypes, or subclasses that only wrap their values
-    for tensor, dtype in zip(packed, dtypes, strict=True):
-        if (address := tensor.data_ptr()) and dtype in KINDS:
-            rows.append((span[dtype], tensor.numel(), address))
+    packed, rows = sum_table(tensors)
+    table, kinds = np.array(rows, order="C"), rows[:, 0]
+    found = set(kinds.tolist())
+    for kind in found:
+        if kind < 0:
+            table[kinds < 0] = 0
         else:
-            others.append(len(rows))
-            rows.append((0, 0, 0))
-    sums = torch.from_numpy(_launch(_table(rows)))
-    if others:
+            table[kinds == kind, _SPAN] = span_of(update_loops.sum_squares, kind).address
+    sums = torch.from_numpy(_launch(table))
+    if -1 in found:
+        others = np.flatnonzero(kinds < 0).tolist()
         sums[others] = reference.sum_squares([packed[index] for index in others])
     return sums
 
@@ -91,12 +84,13 @@ def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tenso
     if not (slots and applied.item()):
         return
     formula, numbers = trace(rule)
-    dense, rows, scattered = addresses(slots)
+    dense, (rows, dtypes), scattered = addresses(slots)
     if dense:
         body = update_loops.exact if dense[0].seed is None else update_loops.compact
-        dtypes = [(slot.weight.dtype, slot.grad.dtype) for slot in dense]
-        span = {key: span_of(body, formula, *map(KINDS.get, key)).address for key in set(dtypes)}
-        table = _table([(span[key], *row) for key, row in zip(dtypes, rows, strict=True)])
+        table = np.empty((len(dense), 1 + rows.shape[1]), np.int64)
+        table[:, 1:] = rows
+        for key, places in dtypes.items():
+            table[places, _SPAN] = span_of(body, formula, *map(KINDS.get, key)).address
         advance = 0 if dense[0].step is None else span_of(update_loops.advance_step).address
         _launch(table, (multiplier.item(), *numbers), advance)
         # Lets autograd notice a graph that still needs the old weights.

@@ -1,8 +1,6 @@
 """Turn tensors into tables of addresses on the device, and launch. The host never waits."""
 
 import functools
-import operator
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,12 +13,10 @@ from torch import Tensor
 from halfstep.kernels import reference
 from halfstep.kernels.formats import KINDS
 from halfstep.kernels.gpu import programs
-from halfstep.kernels.layout import Slot, addresses, is_dense
+from halfstep.kernels.layout import Slot, addresses, sum_table
 from halfstep.kernels.rules import OPERATORS, Formula, Rule, Term, evaluate, trace
 
 OPTIONS = {"enable_fp_fusion": False}  # a fused multiply-add would round unlike the other back ends
-
-Row = tuple[int, ...]  # from SIZE on
 
 
 def is_interpreted() -> bool:
@@ -31,16 +27,17 @@ def is_interpreted() -> bool:
 def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
     device = tensors[0].device
     sums = torch.zeros(len(tensors), dtype=torch.float64, device=device)
-    dense = [tensor if is_dense(tensor) else tensor.contiguous() for tensor in tensors]
-    launches: dict[tuple[int, bool], list[Row]] = defaultdict(list)
-    for index, tensor in enumerate(dense):
-        size, address = tensor.numel(), tensor.data_ptr()
-        if tensor.dtype not in KINDS or (size and not address):  # a subclass may only wrap values
-            sums[index] = reference.sum_squares([tensor])[0]
-        elif size:
-            launches[KINDS[tensor.dtype], _aligned(size, address)].append((size, address, index))
+    dense, found = sum_table(tensors)
+    kinds, all_rows = found[:, 0], np.column_stack([found[:, 1:], np.arange(len(found))])
+    for index in np.flatnonzero(kinds < 0).tolist():
+        sums[index] = reference.sum_squares([dense[index]])[0]
+    launches = [
+        ((kind, aligned), rows)
+        for kind in sorted(set(kinds.tolist()) - {-1})
+        for aligned, rows in _by_alignment(all_rows[(kinds == kind) & (found[:, 1] > 0)], [0, 1])
+    ]
     with _launching_on(device):
-        for variant, rows in launches.items():
+        for variant, rows in launches:
             table, chunks = _table(rows, programs.SUM_WIDTH.value, device)
             partial = sums.new_empty(chunks)
             programs.sum_chunks[(chunks,)](table, len(rows), partial, *variant, num_warps=8)
@@ -50,13 +47,15 @@ def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
 
 def update(rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor) -> None:
     formula, numbers = trace(rule)
-    dense, all_rows, scattered = addresses(slots)
-    launches: dict[tuple[Any, ...], list[Row]] = defaultdict(list)
-    for slot, row in zip(dense, all_rows, strict=True):
-        kinds = KINDS[slot.weight.dtype], KINDS[slot.grad.dtype]
-        launches[*kinds, _aligned(*row[:4], *row[6:])].append(row)
+    dense, (all_rows, by_dtypes), scattered = addresses(slots)
+    columns = [0, 1, 2, 3, *range(6, all_rows.shape[-1])]  # all but the step and the seed
+    launches = [
+        ([KINDS[dtype] for dtype in key], aligned, rows)
+        for key, places in by_dtypes.items()
+        for aligned, rows in _by_alignment(all_rows[places], columns)
+    ]
     with _launching_on(applied.device):
-        for (*dtypes, aligned), rows in launches.items():
+        for dtypes, aligned, rows in launches:
             scalars, elements, width, codecs = translate(formula, dense[0].seed is not None)
             table, chunks = _table(rows, width, applied.device, numbers)
             blocks = triton.cdiv(len(rows), programs.ROWS_AT_ONCE.value)
@@ -101,14 +100,16 @@ def translate(formula: Formula, compact: bool) -> tuple[Any, Any, int, str | Non
     )
 
 
-def _aligned(*sizes_and_addresses: int) -> bool:
-    return functools.reduce(operator.or_, sizes_and_addresses) % 16 == 0
+def _by_alignment(rows: np.ndarray, columns: list[int]) -> list[tuple[bool, np.ndarray]]:
+    """Those whose sizes and addresses, in `columns`, are all multiples of 16, and the others."""
+    aligned = np.bitwise_or.reduce(rows[:, columns], axis=1) % 16 == 0
+    return [(kind, rows[aligned == kind]) for kind in set(aligned.tolist())]
 
 
 def _table(
-    rows: list[Row], width: int, device: torch.device, numbers: Sequence[float] = ()
+    rows: np.ndarray, width: int, device: torch.device, numbers: Sequence[float] = ()
 ) -> tuple[Tensor, int]:
-    """Also returns the number of chunks."""
+    """Of rows that start at SIZE. Also returns the number of chunks."""
     size = len(rows) * width
     # Torch reuses pinned memory only once the copy from it has finished.
     pinned = device.type == "cuda"
