@@ -53,7 +53,7 @@ for step in range(1, args.steps + 1):
     if generator_run.step().applied:
         masters = generator_run.export()
         for name, weight in average.named_parameters():
-            weight.lerp_(masters[name], 0.02)
+            weight.lerp_(masters[name].to(weight.device), 0.02)
 
     if step % 100 == 0:
         radii = average(torch.randn(1000, 2)).norm(dim=1)

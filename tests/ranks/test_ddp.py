@@ -291,6 +291,30 @@ def case_sums_that_operations_add_to_are_reduced(rank):
                 model.zero_grad()
 
 
+def case_ranks_that_load_one_file_draw_alike_only_if_they_were_seeded_alike(rank):
+    for seed in (0, rank):
+        run, _ = replicated("bf16", 0)
+        torch.manual_seed(seed)
+        first = torch.rand(4).tolist()
+        if rank == 0:
+            run.save("random.pt")
+        dist.barrier()
+        following = torch.rand(4).tolist()
+        torch.manual_seed(seed)
+        run.load("random.pt")
+        drawn = from_all_ranks(torch.rand(4).tolist())
+        assert first not in drawn and (drawn[0] == drawn[1]) == (from_all_ranks(seed)[1] == 0)
+        assert drawn[rank] == following or seed
+
+
+def case_fp64_is_summed_over_a_device_that_lacks_it(rank):
+    ranks, values = Ranks(), torch.tensor([1e80, 1e-80, torch.nan, 1 / 3], dtype=torch.float64)
+    ranks.enlist([dist.group.WORLD], torch.device("cpu"), ())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(halfstep.devices, "lacks_fp64", lambda _: True)
+        assert_same(ranks.sum(values * (1 + rank)), values + values * 2)
+
+
 def case_wrong_set_ups_are_refused(rank):
     right_form = r"then `model = DistributedDataParallel\(model\)`"
     wrapped = DDP(Net())

@@ -173,6 +173,19 @@ def test_export_and_state_dict_are_copies(precision):
     assert_same(taken, expected)
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_file_that_names_the_owner_of_its_random_state_still_loads(rank, monkeypatch):
+    """Rank 0 of a run with seed 5 saved it, with its next draw as `extra`. Never write it again."""
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: rank)
+    path, run = Path(__file__).parent / "data" / "version_1_random.pt", prepare(dot())
+    assert torch.load(path)["random"].keys() == {"cpu", "cuda", "rank", "devices"}
+    for seed in (5, 6):
+        torch.manual_seed(seed)
+        following = run.load(path)
+        assert torch.equal(torch.rand(4, device="cpu"), following) == (rank == 0 or seed == 5)
+
+
 def test_a_file_of_format_version_1_still_loads_and_trains():
     """It holds three bf16 steps of the run that is built here. Never write it again."""
 

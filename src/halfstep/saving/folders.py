@@ -53,8 +53,15 @@ def save(engine: Engine, path: files.PathLike, extra: Any) -> None:
 
     _together(engine, write_own)
     writer: Any = dcp.FileSystemWriter(folder)  # type: ignore[attr-defined]
-    # Here, because an error loses its cause on the way to the other ranks.
-    writer.write_data = files.saving_to(path)(writer.write_data)
+    start_writing = writer.write_data
+
+    def write_shards(*args: Any) -> Any:
+        with files.saving_to(path):  # here, as an error loses its cause on the way to other ranks
+            written = start_writing(*args)
+            written.wait()  # torch 2.16 raises only now
+        return written
+
+    writer.write_data = write_shards
     with _plain_errors(), devices.made_current(engine.ranks.device):
         dcp.save(split, storage_writer=writer)  # type: ignore[attr-defined]
     _together(engine, publish)
