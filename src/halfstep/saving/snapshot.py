@@ -111,7 +111,11 @@ def collect(engine: Engine) -> dict[str, Any]:
             "state": scale_of(engine.scaler).state_dict(),
         },
         "unfinished_step": {
-            "gradients": {n: w.grad.detach() for w, n in names.items() if w.grad is not None},
+            "gradients": {
+                name: engine.gradients.remainders.whole(weight.grad).detach()
+                for weight, name in names.items()
+                if weight.grad is not None
+            },
             "overflows": {names[w]: v for w, v in step.overflows.items() if w in names},
             "scale": step.scale,
             "unscaled": step.phase is Phase.UNSCALED,
