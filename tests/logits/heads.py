@@ -8,14 +8,15 @@ from torch import nn
 
 import halfstep
 from halfstep.ops.deferred import expressions
-from halfstep.precision import head_rules, loss_rules
+from halfstep.precision import head_rules, loss_rules, shortcuts
 
 CLASSES, WIDTH, BATCH, LENGTH = 96, 8, 3, 14
 NEVER_WHOLE = "logits: deferred, never made whole"
 
 
 def shrink(monkeypatch):
-    monkeypatch.setattr(head_rules, "LEAST_CLASSES", CLASSES)
+    for module in (head_rules, shortcuts):
+        monkeypatch.setattr(module, "LEAST_CLASSES", CLASSES)
     for module in (head_rules, loss_rules):
         monkeypatch.setattr(module, "LEAST_LOGITS", 16 * CLASSES)
     monkeypatch.setattr(expressions, "rows_in_a_tile", lambda device, width: 16)

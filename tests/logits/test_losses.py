@@ -24,6 +24,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import halfstep
+from halfstep.ops import sums
+from halfstep.weights.fp32_sums import graph_of
 
 IDS, TARGET = tokens(), tokens(1)
 PADDED = TARGET.masked_fill(tokens(2) < 20, -100)
@@ -72,6 +74,7 @@ LOSSES = {
     "options": lambda x: entropy_of(
         x, TARGET, weight=BY_CLASS.to(x.dtype), ignore_index=int(TARGET[0, 0]), label_smoothing=0.1
     ),
+    "weighted": lambda x: entropy_of(x, weight=BY_CLASS.to(x.dtype)),
     "soft": lambda x: entropy_of(x, SOFT.to(x.dtype), label_smoothing=0.1),
     "classes second": lambda x: nn.CrossEntropyLoss()(x.transpose(1, 2), PADDED),
     "shifted": lambda x: entropy_of(x[:, :-1].contiguous(), PADDED[:, 1:]),
@@ -148,6 +151,24 @@ def test_every_precision(precision, arithmetic, monkeypatch):
     model = Language(tied=True, bias=True)
     run = assert_as_exact_as_real_logits(model, lambda m: entropy_of(m(IDS)), precision)
     assert verdict(run) == NEVER_WHOLE
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+@pytest.mark.parametrize("name", ["mean", "by token"])
+@pytest.mark.parametrize("precision", ["bf16", "bf16-mixed", "fp16"])
+def test_a_tied_head_adds_straight_into_its_sum(precision, name, batches, monkeypatch):
+    monkeypatch.setattr(sums, "LEAST", 1)
+    found, exact = [], Language(tied=True)
+    for model, run in with_and_without(exact, precision):
+        for seed in range(batches):
+            run.backward(loss := LOSSES[name](model(tokens(seed))))
+        run.unscale()
+        found.append(gradients(model))
+        heads = [node for node in graph_of(loss) if "Project" in node.name()]
+        assert [len(sums.summed_by(node)) for node in heads] == [1] * (len(found) == 1)
+    sum(LOSSES[name](exact.double()(tokens(seed))) for seed in range(batches)).backward()
+    ours, real = (relative_error(each, gradients(exact)) for each in found)
+    assert ours < 1.25 * real
 
 
 DISTANCES = {

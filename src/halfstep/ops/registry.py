@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from halfstep import internals
-from halfstep.kernels import Kernels, attention, linear
+from halfstep.kernels import Kernels, attention, cross_entropy, linear
 from halfstep.ops import places
 
 _library = torch.library.Library("halfstep", "FRAGMENT")
@@ -38,6 +38,12 @@ _define(
     "(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale)"
     " -> (Tensor, Tensor)",
     _attention_blanks,
+)
+_define(
+    "cross_entropy",
+    "forward",
+    "(Tensor logits, Tensor target, Tensor? weight, int ignore_index) -> (Tensor, Tensor)",
+    cross_entropy.forward,
 )
 _define(
     "linear", "forward", "(Tensor input, Tensor weight, Tensor? bias) -> Tensor", linear.forward

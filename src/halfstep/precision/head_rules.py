@@ -100,7 +100,8 @@ class HeadRules:
             kernel = self._kernels.operation("linear") if is_wide else None
             add_product = partial(sums.add_product, kernel=kernel)
         self._has_deferred = True
-        arithmetic = deferred.Arithmetic(linear, add_product, self._note_whole)
+        loss_kernel = self._kernels.operation("cross_entropy") if weight.is_cpu else None
+        arithmetic = deferred.Arithmetic(linear, add_product, loss_kernel, self._note_whole)
         return deferred.project(input, weight, bias, dtype, arithmetic)
 
     def _is_head(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -37,7 +37,7 @@ def _pitch(width: Any) -> Any:
     return (width + (COLUMNS - 1)) // COLUMNS * COLUMNS
 
 
-def _exp(x: Value) -> Value:
+def exp(x: Value) -> Value:
     """For x <= 0, to fp32's precision; zero where the result would be too small to count."""
     negligible, rounder = x < -69, 1.5 * 2**23 + 127
     x = where(negligible, 0, x)
@@ -227,11 +227,11 @@ def _attend(kind: int, *given: Value) -> None:
                         score = scores[j * QUERIES + i, LANES]
                         top.value = where(score > top.value, score, top.value)
                     tops[i], shift = top.value, where(top.value == -math.inf, 0, top.value)
-                    decay = _exp(earlier - shift)
+                    decay = exp(earlier - shift)
                     running = Variable(sums[i, LANES] * decay)
                     for j in loop(0, count):
                         at = j * QUERIES + i
-                        scores[at] = weight = _exp(scores[at, LANES] - shift)
+                        scores[at] = weight = exp(scores[at, LANES] - shift)
                         running.value += weight
                     sums[i] = running.value
                     for d in loop(0, head.width):
@@ -285,7 +285,7 @@ def _attend_back(kind: int, grouped: bool, *given: Value) -> None:
                     part = Variable(constant(i.builder, F32, 0).spread(LANES))
                     for j in loop(0, count):
                         at = j * QUERIES + i
-                        scores[at] = weight = _exp(scores[at, LANES] - shift) * share
+                        scores[at] = weight = exp(scores[at, LANES] - shift) * share
                         part.value = fma(weight, slopes[at, LANES], part.value)
                     means[i] = means[i, LANES] + part.value
                 for block in (scores, slopes):

@@ -34,7 +34,7 @@ def plainly() -> Iterator[None]:
 
 
 def _index(rows: Rows, device: torch.device) -> Any:
-    if rows[-1] - rows[0] + 1 == len(rows) and (np.diff(rows) == 1).all():
+    if rows[-1] - rows[0] + 1 == len(rows) and (rows[1:] > rows[:-1]).all():
         return slice(int(rows[0]), int(rows[-1]) + 1)
     return torch.from_numpy(rows).to(device, non_blocking=True)
 
@@ -133,6 +133,13 @@ class Mapped(Expression):
 
     def compute(self, rows: Rows, values: list[Tensor]) -> Tensor:
         return self._function(*values)
+
+
+class Cast(Mapped):
+    """Another expression in another dtype."""
+
+    def __init__(self, source: Expression, dtype: torch.dtype) -> None:
+        super().__init__(lambda values: values.to(dtype), [source], source.width, dtype)
 
 
 class Selected(Expression):

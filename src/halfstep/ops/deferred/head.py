@@ -39,6 +39,7 @@ class Arithmetic(NamedTuple):
 
     linear: Callable[..., Tensor]  # `F.linear`, as the policy runs it
     add_product: Callable[[Tensor, Tensor, Tensor], None]  # `total += first.T @ second`
+    loss_kernel: Any  # on a CPU, the module of `Kernels.operation("cross_entropy")`
     note_whole: Callable[[str], None]  # is told which call needed all the logits at once
 
 
@@ -128,25 +129,26 @@ class _Project(torch.autograd.Function):
                 linear = head.arithmetic.linear
                 found = definition.backward(d_out * 1, input, weight, False, head.wanted[2], linear)
                 return *(found.pop(0) if wanted else None for wanted in head.wanted), None, None
-            into = sums.find(ctx, 1, ctx.source) if head.wanted[1] else None
-            total = None if into is None else into.in_fp32(start=False)
+            into = sums.find(ctx, 1, ctx.source) if head.wanted[1] else sums.Sum()
             if ahead is not None and (slope := _slope(d_out, ahead[0])) is not None:
-                grads = [each if each is None else each.mul_(slope) for each in ahead[1]]
-                if total is not None:
-                    total += grads[1]
+                d_input, d_weight, d_bias = (t if t is None else t.mul_(slope) for t in ahead[1])
             else:
                 del ahead
-                grads = _from_tiles(head, d_out, input, weight, total)
-            d_input, d_weight, d_bias = grads
-            if into is not None and d_weight is not None:
-                d_weight = into.hand_over(d_weight.to(ctx.dtype)) if total is None else None
-            return (
-                None if d_input is None else d_input.view(ctx.shape),
-                d_weight,
-                d_bias,
-                None,
-                None,
-            )
+                total = into.in_fp32()
+                d_input, d_weight, d_bias = _from_tiles(head, d_out, input, weight, total)
+                d_weight = d_weight if total is None else None
+            d_input = None if d_input is None else d_input.view(ctx.shape)
+            return d_input, _hand_over(d_weight, into, ctx.dtype), d_bias, None, None
+
+
+def _hand_over(grad: Tensor | None, into: sums.Sum, dtype: torch.dtype) -> Tensor | None:
+    """An fp32 gradient becomes the parameter's sum, or joins it, or is rounded to `dtype`."""
+    if grad is None or into.hand_over(grad) is None:
+        return None
+    if (total := into.in_fp32()) is None:
+        return into.hand_over(grad.to(dtype))
+    total += grad
+    return None
 
 
 _NODE = f"{_Project.__name__}Backward"

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.internals.subclasses import legacy_reduction
+from halfstep.ops import operators
 from halfstep.ops.deferred.reductions import by_rows, serves
 from halfstep.ops.deferred.tensor import expression_of
 
@@ -26,9 +27,10 @@ def cross_entropy(
         targets = targets.to(dtype) if soft else targets[:, 0]
         return loss(rows.to(dtype), targets, weight, reduction="none", **options)
 
-    total = by_rows(
-        losses, logits, target if soft else target[..., None], summed=reduction != "none"
-    )
+    is_plain = loss is F.cross_entropy and not (soft or options.get("label_smoothing"))
+    fused = _fused(logits, weight, options["ignore_index"]) if is_plain else None
+    targets = target if soft else target[..., None]
+    total = by_rows(losses, logits, targets, summed=reduction != "none", fused=fused)
     if reduction != "mean":
         return total.to(dtype)
     if soft:
@@ -38,6 +40,19 @@ def cross_entropy(
     # With nothing counted the loss is NaN and its gradient zero, as in torch.
     some = counted.any()
     return (total / count.where(some, 1) + torch.where(some, 0, torch.nan)).to(dtype)
+
+
+def _fused(logits: Tensor, weight: Tensor | None, ignore_index: int) -> Any:
+    """The plain loss on our kernel, if the head's device has it."""
+    expression = expression_of(logits)
+    if expression is None or not expression.products or logits.dtype is not torch.float32:
+        return None
+    kernel = expression.products[0].head.arithmetic.loss_kernel
+    if kernel is None or (weight is not None and weight.shape != logits.shape[-1:]):
+        return None
+    return lambda rows, targets: operators.call(
+        "cross_entropy", kernel.forward, rows, targets[:, 0], weight, ignore_index
+    )
 
 
 @serves(F.cross_entropy, F.nll_loss)

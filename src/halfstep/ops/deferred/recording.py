@@ -14,6 +14,7 @@ from torch import Tensor
 from halfstep import internals
 from halfstep.internals import subclasses
 from halfstep.ops.deferred.expressions import (
+    Cast,
     Expression,
     Given,
     Mapped,
@@ -190,7 +191,7 @@ def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if dtype.is_complex:
         return NotImplemented
     if dtype is not source.dtype:
-        source = Mapped(lambda values: values.to(dtype), [source], source.width, dtype)
+        source = Cast(source, dtype)
         source.slopes = {0: lambda grad, result, values: grad} if _is_tracked(tensor) else {}
     return (
         Deferred.of(source, tensor.shape, order) if order else _result(source, tensor.shape, args)

@@ -7,7 +7,7 @@ deferred logits not even then: it returns a deferred gradient.
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from halfstep import internals
 from halfstep.internals import subclasses
 from halfstep.ops.deferred import recording  # noqa: F401 (it fills the table of operations)
 from halfstep.ops.deferred.expressions import (
+    Cast,
     Expression,
     Given,
     Mapped,
@@ -51,25 +52,34 @@ def _results(result: Any) -> tuple[Tensor, ...]:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
+class _Job(NamedTuple):
+    """The arguments of `by_rows`, and whether the heads' gradients may be made in forward."""
+
+    function: Callable[..., Any]
+    summed: bool
+    fused: Callable[..., tuple[Tensor, Tensor]] | None
+    early: bool
+
+
 class _Reduce(torch.autograd.Function):
     """Applies a function of matrices to tensors that share all dimensions but the last."""
 
     @staticmethod
     @internals.never_compiled
-    def forward(ctx: Any, function: Any, summed: bool, early: bool, *tensors: Tensor) -> Any:
+    def forward(ctx: Any, job: _Job, *tensors: Tensor) -> Any:
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         with plainly():
             roots = [rows_of(tensor, "a loss") for tensor in tensors]
-            ahead = Ahead.plan(tensors[0].grad_fn, *roots) if early else None
-            outputs = _by_pieces(function, roots, tensors[0].shape[:-1], ahead)
-            if summed:
+            ahead = Ahead.plan(tensors[0].grad_fn, *roots) if job.early else None
+            outputs = _by_pieces(job, roots, tensors[0].shape[:-1], ahead)
+            if job.summed:
                 wide = torch.promote_types(outputs[0].dtype, torch.float32)
                 outputs = [outputs[0].sum(dtype=wide)]
-        for root, wanted in zip(roots, ctx.needs_input_grad[3:], strict=True):
+        for root, wanted in zip(roots, ctx.needs_input_grad[1:], strict=True):
             for product in root.products if wanted else ():
                 product.head.is_reduced = True
-        ctx.function, ctx.summed, ctx.token = function, summed, ahead and ahead.token
+        ctx.function, ctx.summed, ctx.token = job.function, job.summed, ahead and ahead.token
         ctx.dtype = outputs[0].dtype
         ctx.mark_non_differentiable(*(t for t in outputs if not t.is_floating_point()))
         return tuple(outputs)
@@ -77,13 +87,13 @@ class _Reduce(torch.autograd.Function):
     @staticmethod
     @internals.never_compiled
     def backward(ctx: Any, slope: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
         if slope is None:
             return (None,) * len(ctx.needs_input_grad)
         with internals.disable_function_modes(), internals.disable_autocast():
             usual = isinstance(slope, Deferred) or internals.has_own_memory(slope)
             if torch.is_grad_enabled() or not usual:  # second derivatives, or a batch
-                return None, None, None, *_at_once(ctx, tensors, slope)
+                return None, *_at_once(ctx, tensors, slope)
             leading = tensors[0].shape[:-1]
             slopes = slope.expand(leading) if ctx.summed else slope
             roots = [_lasting(each) for each in (*tensors, slopes.reshape(*leading, -1))]
@@ -95,7 +105,7 @@ class _Reduce(torch.autograd.Function):
                 grads[place] = make(gradient, tensor.shape)
             if ctx.token is not None and isinstance(grads[0], Deferred):
                 grads[0].ticket = Ticket(ctx.token, subclasses.backward_id(), slope)
-        return None, None, None, *grads
+        return None, *grads
 
 
 def _gradient(function: Callable[..., Any], place: int, *values: Tensor) -> Tensor:
@@ -109,16 +119,21 @@ def _lasting(tensor: Tensor) -> Expression:
 
 
 def _by_pieces(
-    function: Callable[..., Any], roots: list[Expression], leading: torch.Size, ahead: Ahead | None
+    job: _Job, roots: list[Expression], leading: torch.Size, ahead: Ahead | None
 ) -> list[Tensor]:
     outputs: list[Tensor] = []
+    first = roots[0]
+    widens = isinstance(first, Cast) and first.inputs[0].dtype in HALF
+    if ahead is not None and job.fused is not None and widens:
+        roots = [first.inputs[0], *roots[1:]]
+    with_gradient = job.fused or (lambda *values: _with_slope(job.function, 0, values, None))
     for tile in tiles(*roots):
         for rows in tile.pieces():
             values = [tile.value(root, rows) for root in roots]
             if ahead is None:
-                results = _results(function(*values))
+                results = _results(job.function(*values))
             else:
-                result, grad = _with_slope(function, 0, values, None)
+                result, grad = with_gradient(*values)
                 ahead.pull(tile, roots[0], rows, grad)
                 results = (result,)
             outputs = outputs or [t.new_empty((*leading, *t.shape[1:])) for t in results]
@@ -134,7 +149,7 @@ def _by_pieces(
 
 def _at_once(ctx: Any, tensors: Sequence[Tensor], slope: Tensor) -> list[Tensor | None]:
     """Torch's own backward, on whole tensors."""
-    wanted, again = ctx.needs_input_grad[3:], torch.is_grad_enabled()
+    wanted, again = ctx.needs_input_grad[1:], torch.is_grad_enabled()
     with torch.enable_grad():
         matrices = [tensor.reshape(-1, tensor.shape[-1]) for tensor in tensors]
         result = _results(ctx.function(*matrices))[0]
@@ -149,10 +164,13 @@ def _at_once(ctx: Any, tensors: Sequence[Tensor], slope: Tensor) -> list[Tensor 
     ]
 
 
-def by_rows(function: Callable[..., Any], *tensors: Tensor, summed: bool = False) -> Any:
+def by_rows(
+    function: Callable[..., Any], *tensors: Tensor, summed: bool = False, fused: Any = None
+) -> Any:
     """The results of `function` with the tensors' leading dimensions, or the first one's sum.
 
-    Only the first result may have a gradient. A sum is in at least fp32.
+    Only the first result may have a gradient. A sum is in at least fp32. `fused` is a faster way
+    to an fp32 function's result and to the gradient of its sum, which also reads 16 bits.
     """
     tracking = torch.is_grad_enabled()
     # A clone is free, and keeps these values whatever happens to the original.
@@ -164,7 +182,7 @@ def by_rows(function: Callable[..., Any], *tensors: Tensor, summed: bool = False
     )
     # A checkpoint is there to keep nothing, and would make the gradients twice.
     early = early and not (internals.in_backward() or any(internals.checkpoint_replays()))
-    results = _Reduce.apply(function, summed, early, *tensors)
+    results = _Reduce.apply(_Job(function, summed, fused, early), *tensors)
     return results[0] if len(results) == 1 else results
 
 
