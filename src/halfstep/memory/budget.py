@@ -48,6 +48,7 @@ class Footprint(NamedTuple):
     gradients: int
     update: int  # temporaries
     in_fp32: tuple[int, int, int]  # the parameters, the moments and the gradients
+    widening: int  # beyond the gradients in fp32, while one is converted
     accumulating: bool  # whether there are gradients now
     tensors: Sequence[Tensor]  # the weights, buffers and state that exist
 
@@ -63,8 +64,8 @@ class Footprint(NamedTuple):
 
     @property
     def accumulated(self) -> int:
-        """The gradients, when several backward calls add up."""
-        return self.in_fp32[2]
+        """The gradients, when several backward calls add up. Sums of 24 bits take less."""
+        return self.in_fp32[2] + self.widening
 
 
 @dataclass(eq=False)

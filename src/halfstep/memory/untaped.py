@@ -90,10 +90,8 @@ class Untaped:
 
     @internals.never_compiled
     def _pack(self, tensor: Tensor) -> Saved:
-        stretch = self._stretches[-1]
-        with internals.disable_function_modes():
-            saved = _Kept(tensor.detach(), self._name)
-            stretch.sizes.append(size_of_saved(tensor))
+        stretch, saved = self._stretches[-1], _Kept(tensor.detach(), self._name)
+        stretch.sizes.append(size_of_saved(tensor))
         stretch.saved.append(weakref.ref(saved))
         return saved
 

@@ -9,6 +9,7 @@ from halfstep.kernels import Kernels
 from halfstep.memory.budget import Footprint
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.tensors import HALF, size_of, tensors_in, total_bytes
+from halfstep.weights.gradients import bytes_to_widen
 from halfstep.weights.state import ParameterState
 
 
@@ -49,6 +50,7 @@ def count(
         gradients=total_bytes(trained),
         update=update,
         in_fp32=(sum(map(_in_fp32, weights)), unpacked, sum(map(_in_fp32, trained))),
+        widening=bytes_to_widen(trained),
         accumulating=any(state.parameter.grad is not None for state in states),
         tensors=[*weights, *buffers, *extras, *moments],
     )
