@@ -91,6 +91,27 @@ FAMILIES = {
 }
 
 
+# The settings of each model, and some of what a careful user would recompute.
+LAYOUTS = {
+    "Wav2Vec2Model": ({}, ["feature_extractor.conv_layers.1", "encoder.layers.0"]),
+    "MobileNetV1Model": ({}, ["layer.3"]),
+    "RegNetModel": ({"depths": [1, 2, 2, 2]}, ["encoder.stages.1.layers.0"]),
+    "AlbertModel": ({}, ["encoder.albert_layer_groups.0.albert_layers.0"]),
+    "SwitchTransformersEncoderModel": (
+        {"num_layers": 2, "num_sparse_encoder_layers": 1},
+        ["encoder.block.0", "encoder.block.1"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_stacks_are_opened_and_blocks_stay_whole(name):
+    kind, (config, expected) = getattr(transformers, name), LAYOUTS[name]
+    with torch.device("meta"):
+        model = kind(kind.config_class(**config))
+    assert {found.name for found in find_regions(model).values()} >= set(expected)
+
+
 def trained(family, steps=3, **options):
     torch.manual_seed(0)
     model, loss = FAMILIES[family][0]()

@@ -7,7 +7,7 @@ with its norm is only a *layer*. Blocks stay whole, and what runs many in a row 
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -175,7 +175,7 @@ def _called(module: nn.Module) -> list[nn.Module]:
     return [part for _, part in _parts("", module)]
 
 
-def _kind(module: nn.Module) -> Hashable:
+def _kind(module: nn.Module) -> tuple[type, torch.Size | None]:
     """Layers of one stack have the same class and width. Stages differ in width."""
     return type(module), next((weight.shape for weight in _matrices(module)), None)
 

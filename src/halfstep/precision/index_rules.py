@@ -6,7 +6,7 @@ then says in its own words.
 """
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -84,8 +84,8 @@ def _reads_little(name: str, args: Args) -> bool:
         return False
     source, size, reads = args[0], args[0].numel(), 0
     for item in args[1] if type(args[1]) is tuple else args[1:]:
-        if isinstance(item, (Tensor, list)) or getattr(item, "ndim", 0):
-            count = item.numel() if isinstance(item, Tensor) else getattr(item, "size", len(item))
+        if isinstance(item, (Tensor, list)) or getattr(item, "ndim", 0) > 0:
+            count = len(item) if isinstance(item, list) else math.prod(item.shape)
             reads = count * max(reads, 1)
     width = 1 if name in ("gather", "take") else size // max(1, min(source.shape, default=1))
     return reads > 0 and not is_large(source, max(size, reads * width))
@@ -137,7 +137,7 @@ def _along(tensor: Tensor, dim: Any, index: Any, ndim: int) -> Places | None:
     return places if all(a <= b or each == places.dim for each, (a, b) in sizes) else None
 
 
-def _is_index(value: Any) -> bool:
+def _is_index(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype in _INDICES and internals.has_own_memory(value)
 
 

@@ -33,10 +33,11 @@ def expose(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
 
 def saved_in_fp32(value: Any) -> Tensor | None:
     """The large result that this is, or is an unedited cast of, if backward holds that anyway."""
-    if type(value) is not Tensor or (node := value.grad_fn) is None:
+    last: Any = value.grad_fn if type(value) is Tensor else None
+    if (node := last) is None:
         return None
     if (name := node.name()) == "ToCopyBackward0" and value.dtype in HALF:
-        name = (node := node.next_functions[0][0]).name()  # type: ignore[union-attr]
+        name = (node := node.next_functions[0][0]).name()
     if name not in _SAVING_THEIR_RESULT or not internals.has_own_memory(value):
         return None
     # A checkpoint or a region holds neither, and has its own handle in the result's place.
@@ -49,7 +50,7 @@ def saved_in_fp32(value: Any) -> Tensor | None:
     result = wide.packed_source(next(internals.saved_by(node), None))
     if type(result) is not Tensor or result.dtype is not torch.float32:
         return None
-    if _EXPOSED in node.metadata or _EXPOSED in value.grad_fn.metadata:
+    if any(_EXPOSED in each.metadata for each in (node, last)):
         return None
     return result if (result.device, result.stride()) == (value.device, value.stride()) else None
 
