@@ -66,3 +66,24 @@ def test_buffers_take_the_same_launches_however_many_they_are():
         return counted.launches
 
     assert launches(53) == launches(2)
+
+
+@pytest.mark.simulated
+def test_tritons_kept_tables_follow_the_gradients(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("HALFSTEP_KERNELS")
+
+    def trained(device):
+        model = Calls(lambda m: None, a=torch.ones(32), b=torch.ones(5)).to(device)
+        run, held = prepare(model, torch.optim.SGD(model.parameters(), 0.1), "fp32"), []
+        for step in range(3):  # the last lies at an address that is not aligned
+            for weight in model.parameters():
+                values = torch.arange(step, step + 40.0).to(device)
+                weight.grad = values[step // 2 :][: len(weight)]
+                held.append(values)
+            held.append(run.step())
+        return run.export(), held[-1].grad_norm
+
+    with simulated.triton():
+        found = trained("cuda")
+    assert_same(found, trained("cpu"))

@@ -11,8 +11,9 @@ from support import Calls, assert_same, dot, loss_of, mlp, prepare
 from torch.optim import lr_scheduler as schedules
 
 import halfstep
+from halfstep.integrations.driver import Driver
 from halfstep.scaling import history
-from halfstep.stepping import outsiders
+from halfstep.stepping import Options, outsiders
 
 SKIPS = (False, True, False, False, True, True, False, True, False, False)
 
@@ -168,6 +169,7 @@ def test_ruined_weights_are_found_late_but_never_saved(then):
     assert run.export()["w"] == 1
 
 
+@pytest.mark.simulated
 def test_checks_that_are_read_late_still_warn():
     model = Calls(lambda m, x: (m.w * x).sum(), w=torch.randn(64)).cuda()
     model.w.register_hook(lambda grad: grad.clamp(-1, 1))
@@ -192,3 +194,26 @@ def test_a_skipped_step_restores_buffers_of_every_kind():
         run.step()
     assert_same(run.export(), before)
     assert before["1.num_batches_tracked"] == 1 and before["total"].eq(1).all()
+
+
+def test_a_trainers_scheduler_moves_only_with_applied_steps_and_does_not_wait():
+    model, optimizer, scheduler = scheduled(SCHEDULES["chained"])
+    driver = Driver(Options("fp32", "exact", None, None, None))
+    driver.attach(model, [optimizer])
+    for index, skip in enumerate(SKIPS):
+        with simulated.never_waiting() if index else nullcontext():
+            driver.backward(feed(model, skip))
+            driver.step(optimizer)
+            driver.unless_skipped(scheduler, scheduler.step)
+    found = model.w.item(), optimizer.param_groups[0]["lr"], scheduler.last_epoch
+    assert found == pytest.approx(stock(SCHEDULES["chained"]), rel=1e-6)
+
+
+@pytest.mark.simulated
+def test_rounding_is_sampled_without_waiting():
+    model = Calls(lambda m, x: m.layer(x).sin(), layer=torch.nn.Linear(4, 4)).cuda()
+    prepare(model)
+    x = torch.full((8, 4), 1e4).cuda()
+    with pytest.warns(UserWarning, match="angles so large"), simulated.never_waiting():
+        for _ in range(3):
+            model(x)

@@ -21,7 +21,7 @@ from halfstep.scaling.scaler import scale_of
 from halfstep.stepping import Engine
 from halfstep.stepping.state import Phase
 from halfstep.tensors import HALF, map_nested, tensors_in
-from halfstep.weights import quantised
+from halfstep.weights import masters, quantised
 from halfstep.weights.attachment import parameter_names
 from halfstep.weights.state import ParameterState
 
@@ -112,7 +112,7 @@ def collect(engine: Engine) -> dict[str, Any]:
         },
         "unfinished_step": {
             "gradients": {
-                name: engine.gradients.remainders.whole(weight.grad).detach()
+                name: _gradient(engine, weight.grad)
                 for weight, name in names.items()
                 if weight.grad is not None
             },
@@ -124,6 +124,12 @@ def collect(engine: Engine) -> dict[str, Any]:
         "random": generators.saved_state(*random_owner(engine)),
     }
     return plain_numbers(state)
+
+
+def _gradient(engine: Engine, grad: Tensor) -> Tensor:
+    """A compact sum is put together in fp32, on the host."""
+    low = engine.gradients.remainders.of(grad)
+    return grad.detach() if low is None else masters.read(grad.detach().cpu(), low.cpu())
 
 
 def restore(engine: Engine, state: Any) -> None:

@@ -35,16 +35,20 @@ class Schedulers(list[Any]):
 
     def advance(self, idle: Container[object], applied: Tensor, later: Readings) -> Any:
         """All but those of the `idle` optimizers. Returns the error of one that refuses."""
-        refusal = None
+        refusals: list[Exception] = []
         for scheduler in self:
             if getattr(scheduler, "optimizer", None) not in idle:
+                step, known = partial(self._step, scheduler, refusals), len(refusals)
                 try:
-                    self.unless_skipped(scheduler, partial(self._step, scheduler), applied, later)
+                    self.unless_skipped(scheduler, step, applied, later)
                 except Exception as error:
-                    refusal = error
-        return refusal
+                    if error not in refusals:  # ours, so the step is not whole
+                        raise
+                else:
+                    del refusals[known:]  # of a step that was skipped
+        return refusals[-1] if refusals else None
 
-    def _step(self, scheduler: Any) -> None:
+    def _step(self, scheduler: Any, refusals: list[Exception]) -> None:
         position = getattr(scheduler, "last_epoch", None)
         left_at, overtaken = self._positions.get(id(scheduler), (None, 0))
         overtaken = overtaken + 1 if left_at is not None and position == left_at + 1 else 0
@@ -55,6 +59,9 @@ class Schedulers(list[Any]):
                     f"{type(scheduler).__name__} moves twice for each update: run.step() steps "
                     "it, and so does your loop. Remove the `scheduler.step()`."
                 )
+        except Exception as error:
+            refusals.append(error)
+            raise
         finally:
             self._positions[id(scheduler)] = getattr(scheduler, "last_epoch", None), overtaken
 

@@ -82,13 +82,14 @@ class StepState:
         `quietly`: if it turns out to have ruined the weights, only the phase says so.
         """
         while self.unread:
-            try:
-                with uninterrupted():
+            with uninterrupted():
+                try:
                     self.unread.finish()
-            except FloatingPointError:
-                self.fail(Phase.TORN, "step")
-                if not quietly:
-                    raise
+                except BaseException as error:
+                    if not isinstance(error, Warning):  # a filter has raised it, at the very end
+                        self.fail(Phase.TORN, "step")
+                    if not (quietly and isinstance(error, FloatingPointError)):
+                        raise
 
     def check_not_torn(self) -> None:
         if self.phase is Phase.TORN:
