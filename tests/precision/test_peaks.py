@@ -1,5 +1,7 @@
 """Operations that run in fp32 must not make a 16-bit model larger than an fp32 one."""
 
+import ctypes
+
 import pytest
 import torch
 from memory.watching import Alive, allocator_peak
@@ -50,6 +52,7 @@ def test_attention_holds_its_probabilities_once(name, arithmetic):
         lambda p: p[:].data.zero_(),
         lambda p: setattr(p, "data", torch.zeros_like(p)),
         lambda p: p.detach().numpy().fill(0),
+        lambda p: ctypes.memset(p.data_ptr(), 0, p.nbytes),
     ],
 )
 def test_probabilities_that_were_edited_are_not_made_again(edit):
@@ -75,3 +78,21 @@ def test_a_large_reduction_is_in_fp32_and_takes_no_more_than_that(name):
     assert allocator_peak(lambda: step(narrow)) <= 1.02 * allocator_peak(lambda: step(wide))
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(narrow.grad, wide.grad.bfloat16())
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda total, index, ones: total.put_(index, ones, accumulate=True),
+        lambda total, index, ones: total.put_(index, ones, True),
+        lambda total, index, ones: total.put(index, ones, True),
+        lambda total, index, ones: total.scatter_(0, index, 1.0, reduce="add"),
+        lambda total, index, ones: total.scatter(0, index, 1.0, reduce="add"),
+    ],
+)
+def test_the_older_sums_by_index_do_not_stop_at_256(add):
+    with prepare(nn.Identity(), None, "bf16").autocast():
+        total = add(
+            torch.zeros(2).bfloat16(), torch.zeros(1024).long(), torch.ones(1024).bfloat16()
+        )
+    assert total.tolist() == [1024, 0]

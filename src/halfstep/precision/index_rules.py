@@ -104,6 +104,18 @@ def accumulate(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Na
     return target.copy_(func(*args, **kwargs))
 
 
+def may_accumulate(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    """For `put` and `scatter`, in place or not, which sum only if an option says so."""
+    name = func.__name__
+    positional = name.startswith("put") and len(args) > 3 and args[3]
+    sums = positional or kwargs.get("accumulate") or kwargs.get("reduce")
+    if not (sums and args and args[0].dtype in HALF) or "out" in kwargs:
+        return (write if name.endswith("_") else plain)(func, args, kwargs, dtype, native)
+    widened, kwargs = cast_call(args, kwargs, torch.float32)
+    result = func(*widened, **kwargs)
+    return args[0].copy_(result) if name.endswith("_") else result.to(args[0].dtype)
+
+
 def scatter(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
     """The same out of place, where the result is in fp32, as that of every sum is."""
     result = _in_pieces(func.__name__, args, kwargs, False) if dtype is torch.float32 else None

@@ -36,6 +36,7 @@ _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
     (table.WRITE, (cast_rules.write, None)),
     (table.ACCUMULATE, (index_rules.accumulate, None)),
     (tuple(name[:-1] for name in table.ACCUMULATE), (index_rules.scatter, torch.float32)),
+    (table.MAY_ACCUMULATE, (index_rules.may_accumulate, None)),
     (table.GATHER, (index_rules.gather, None)),
     (table.WINDOWS, (cast_rules.windows, None)),
     (table.LOOKUP, (cast_rules.lookup, None)),

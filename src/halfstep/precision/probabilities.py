@@ -19,7 +19,7 @@ from halfstep.tensors import HALF
 _SAVING_THEIR_RESULT = ("SoftmaxBackward0", "ExpBackward0")
 _EXPOSED = "halfstep.exposed"
 # Edits through these leave no trace in a tensor's version.
-UNTRACKED = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
+UNTRACKED = (Tensor.data.__get__, Tensor.data.__set__, Tensor.data_ptr)  # type: ignore[attr-defined]
 
 
 def expose(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:

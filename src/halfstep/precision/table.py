@@ -66,17 +66,19 @@ SATURATING = _names("sigmoid expit tanh erf erfc ndtr softsign atan arctan cos")
 
 # In the widest dtype among the inputs: these refuse a mixture, or treat it differently by device.
 PROMOTE = _names("""
-    cat concat concatenate stack lerp cross addcmul addcdiv atan2 arctan2 prelu index_copy scatter
+    cat concat concatenate stack lerp cross addcmul addcdiv atan2 arctan2 prelu index_copy
     masked_scatter allclose isclose heaviside
     max_unpool2d max_unpool3d
 """)
 
 # In place: the other operands take the dtype of the tensor that is written.
 WRITE = _names("""
-    __setitem__ index_copy_ masked_scatter_ scatter_ put_ lerp_ addmm_ addmv_ addr_ baddbmm_ addbmm_
+    __setitem__ index_copy_ masked_scatter_ lerp_ addmm_ addmv_ addr_ baddbmm_ addbmm_
 """)
 # The same, but repeats are summed in fp32 and rounded once.
 ACCUMULATE = _names("index_add_ index_put_ index_reduce_ scatter_add_ scatter_reduce_")
+# As `PROMOTE` or `WRITE`; with an option that makes them sum, in fp32 and rounded once.
+MAY_ACCUMULATE = _names("put put_ scatter scatter_")
 # In the source's dtype, with the gradients of repeated entries summed in fp32.
 GATHER = _names("__getitem__ index_select gather take take_along_dim repeat_interleave")
 # The same, where windows overlap or an edge is repeated.
