@@ -214,3 +214,19 @@ def test_a_region_on_its_own_never_waits_and_changes_no_bit():
         for each in (model, plain):
             loss_of(each).backward()
     assert_same(gradients(model), gradients(plain))
+
+
+def test_a_forward_that_is_replaced_is_still_recomputed_and_checked():
+    def other(self, x):
+        return Block.forward(self, x).sin()
+
+    model = blocks()
+    run = prepared(model)
+    for block in model:
+        block.forward = other.__get__(block)
+    run.backward(loss_of(model))
+    model[1].faulty = True
+    with pytest.raises(RuntimeError, match=WRONG):
+        for _ in range(2):
+            run.backward(loss_of(model))
+            torch.cuda.synchronize()

@@ -31,3 +31,8 @@ def test_no_dispatch_mode_sees_an_unseen_detach_and_edits_still_show():
     assert alias.stride() == original.stride() and alias.data_ptr() == original.data_ptr()
     original.detach().add_(1)
     assert alias._version == 1
+
+
+def test_the_saved_version_counts_edits():
+    tensor = torch.zeros(2)
+    assert [replays.saved_version(each.add_(1)) for each in (tensor, tensor[:1])] == [1, 2]

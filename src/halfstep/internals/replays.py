@@ -1,6 +1,7 @@
 """The private calls that spare the tape and its replays some layers of the dispatcher."""
 
 import functools
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -13,6 +14,9 @@ from halfstep.internals.assumptions import assumption
 below_autograd: Callable[[], AbstractContextManager[None]] = (
     torch._C._AutoDispatchBelowADInplaceOrView
 )
+
+# Quicker than `version`. Autograd never saves an inference tensor, for which this would raise.
+saved_version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 # `detach` of a plain tensor that no dispatch mode sees, in half the time of switching them off.
 detach_unseen: Callable[[Tensor], Tensor] = functools.partial(Tensor._make_subclass, Tensor)

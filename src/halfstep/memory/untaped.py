@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from torch import Tensor, UntypedStorage
 
 from halfstep import internals
+from halfstep.internals.replays import saved_version
 from halfstep.memory import storages
 from halfstep.memory.replay import Saved
 
@@ -27,6 +28,14 @@ class _Kept(Saved):
     """A saved tensor of an untaped region."""
 
     reason = "chosen by the plan"
+    __init__ = object.__init__  # its hooks are most of what an untaped region costs
+
+    def unpack(self) -> Tensor:
+        if (tensor := self.tensor) is not None:
+            with internals.disable_function_modes():
+                if saved_version(tensor) == self.version:
+                    return tensor
+        return super().unpack()
 
 
 class Stretch:
@@ -76,7 +85,7 @@ class Untaped:
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Call `forward`."""
         try:
-            with internals.hooking_saved_tensors(self._pack, Saved.unpack):
+            with internals.hooking_saved_tensors(self._pack, _Kept.unpack):
                 result = forward(*args, **kwargs)
             self.cut(result)
             return result
@@ -90,7 +99,9 @@ class Untaped:
 
     @internals.never_compiled
     def _pack(self, tensor: Tensor) -> Saved:
-        stretch, saved = self._stretches[-1], _Kept(tensor.detach(), self._name)
+        stretch, saved = self._stretches[-1], _Kept()
+        saved.tensor, saved.version = tensor.detach(), saved_version(tensor)
+        saved.region = self._name
         stretch.sizes.append(size_of_saved(tensor))
         stretch.saved.append(weakref.ref(saved))
         return saved
