@@ -168,6 +168,18 @@ def test_a_branch_that_is_thrown_away_does_not_hide_a_fault():
         model.state_dict()
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_layer_that_starts_at_zero_does_not_hide_a_fault(device):
+    model = nn.Sequential(Block(), nn.GELU()).to(device)
+    nn.init.zeros_(model[0].down.weight), nn.init.zeros_(model[0].down.bias)
+    halfstep.recompute(model)
+    loss_of(model).backward()
+    model[0].faulty = True  # changes the gradient of that layer, and nothing after it
+    with pytest.raises(RuntimeError, match=WRONG):
+        loss_of(model).backward()
+        model.state_dict()
+
+
 @pytest.mark.parametrize("shape", [(7,), (3, 61), (64, 122), (128, 1024), (61, 67, 6)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_checksum_sees_edits_that_leave_a_sum_alone(shape, dtype):

@@ -352,6 +352,7 @@ def test_an_edit_before_backward_gives_the_original_gradient_or_an_error(rows, t
     edit(x if target == "input" else getattr(model.mlp[0], target))
     try:
         loss.backward()
+        model.state_dict()  # waits for the check of a replay on a device
     except RuntimeError as error:
         assert "modified" in str(error)
     else:
@@ -369,6 +370,7 @@ def test_edits_that_leave_sums_alone_are_caught(edit, kernels):
     edit(x)
     with pytest.raises(RuntimeError, match="other values than its forward pass"):
         loss.backward()
+        layer.state_dict()
 
 
 @pytest.mark.parametrize("noise", [F.dropout, lambda h: h * torch.randn(64) * torch.randint(9, ())])

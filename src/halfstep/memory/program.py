@@ -181,11 +181,12 @@ class Program:
                         waiting.append(self.producers[value])
         return sorted(chosen), starts
 
-    def last_results(self, order: Sequence[int], targets: Container[int]) -> list[int]:
-        """Targets that, between them, depend on all the operations in `order`.
+    def first_results(self, values: Iterable[int]) -> list[int]:
+        """Those that are their operation's first: later ones may be workspaces with unset bytes."""
+        return [v for v in values if self.operations[self.producers[v]].results()[0] == v]
 
-        Only an operation's first result counts: later ones may be workspaces with unset bytes.
-        """
+    def last_results(self, order: Sequence[int], targets: Container[int]) -> list[int]:
+        """First results among the targets that, between them, depend on all of `order`."""
         upstream: set[int] = set()
         found = []
         for index in reversed(order):

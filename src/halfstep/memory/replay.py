@@ -129,6 +129,8 @@ class Replayer:
         earlier, self.dropped = self.dropped, self.dropped.union(values)
         schedule = self._analysis.schedule(self.program, self.dropped, self.holders)
         checked = self.program.last_results(schedule.order, values) if earlier else schedule.checked
+        if self._analysis.wary:
+            checked = self.program.first_results(values)
         self._schedule = schedule
         for value in checked:
             self._checksums[value] = self._verifier.checksum(originals[value])

@@ -22,6 +22,7 @@ Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]  # offset, si
 PLAIN = (Tensor, nn.Parameter)
 RECOMPUTED, OFFLOADED = "recomputed", "offloaded"  # what the report calls bytes that are not kept
 _MARK = "halfstep.offload"
+_PIECE = 1 << 20  # bytes that are looked at at once
 _SEARCH = 256  # backward nodes between two regions, at most
 
 is_plain = internals.has_own_memory  # a storage and a layout then say all there is to say
@@ -70,7 +71,7 @@ def private_copy(storage: UntypedStorage, tensor: Tensor) -> "Resident":
     is_all = is_plain(tensor) and tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
     if not is_all or tensor.untyped_storage() is not storage:
         return Resident(copy_of(storage))
-    return Resident(tensor.clone().untyped_storage())
+    return Resident(tensor.detach().clone().untyped_storage())
 
 
 def same_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
@@ -78,6 +79,12 @@ def same_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
     parts = (torch.int64, 0, (words,), (1,)), (torch.uint8, 8 * words, (rest,), (1,))
     same_size = first.nbytes() == second.nbytes()
     return same_size and all(torch.equal(view(first, part), view(second, part)) for part in parts)
+
+
+def is_zero(storage: UntypedStorage) -> bool:
+    """Whether it has bytes, and all are 0 or a float's sign."""
+    data = as_bytes(storage)
+    return bool(len(data)) and not any((piece << 1).any() for piece in data.split(_PIECE))
 
 
 class unobserved:

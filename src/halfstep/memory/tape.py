@@ -105,7 +105,7 @@ class Tape:
             source.weight or tensor.requires_grad or source.nbytes > _WORTH_A_COPY
         )
         if value in self._state or is_small_buffer:
-            return storages.private_copy(source.storage, source.tensor)
+            return storages.private_copy(source.storage, tensor)
         return source
 
     def _own_cell(self, tensor: Tensor) -> _Cell | None:

@@ -14,6 +14,7 @@ from halfstep.memory.schedule import Schedule, Values, storage_of
 from halfstep.memory.storages import Resident
 
 _MOST_ANALYSES, _MOST_SCHEDULES = 256, 8
+_WHILE_ZEROS_LAST = 256  # calls, by when a layer that starts at zero has had an update
 
 
 class Analysis:
@@ -23,10 +24,12 @@ class Analysis:
         structure: A hash of what those calls have in common.
         differing: The saved values that a replay did not give to the bit.
         starts: What a replay of all the others starts from.
+        wary: For so many more calls, every value gets a checksum and not just the last ones.
     """
 
-    def __init__(self, structure: int, differing: set[int], starts: set[int]) -> None:
+    def __init__(self, structure: int, differing: set[int], starts: set[int], wary: int) -> None:
         self.structure, self.differing, self.starts = structure, differing, starts
+        self.wary = wary
         self._schedules: dict[frozenset[int], Schedule] = {}
 
     def schedule(self, program: Program, dropped: frozenset[int], held: Iterable[int]) -> Schedule:
@@ -53,10 +56,14 @@ class Verifier:
         if (analysis := self._analyses.get(key)) is None:
             if len(self._analyses) >= _MOST_ANALYSES:
                 del self._analyses[next(iter(self._analyses))]
-            differing = _verify(region, program, held, set(saved))
+            differing, met_zeros = _verify(region, program, held, set(saved))
             rest = set(saved) - differing
             _, starts = program.needed(rest, held.keys() - rest)
-            analysis = self._analyses[key] = Analysis(hash(key), differing, starts)
+            # Zeros can hide a fault from this replay, and from the last values of the next ones.
+            wary = _WHILE_ZEROS_LAST if met_zeros else 0
+            analysis = self._analyses[key] = Analysis(hash(key), differing, starts, wary)
+        elif analysis.wary:
+            analysis.wary -= 1
         return analysis
 
     @functools.cached_property
@@ -85,13 +92,19 @@ class Verifier:
             self.checks.add(pairs)
 
 
-def _verify(region: str, program: Program, held: dict[int, Resident], values: set[int]) -> set[int]:
-    """Replay while the originals are still here, and return the values that come out otherwise."""
+def _verify(
+    region: str, program: Program, held: dict[int, Resident], values: set[int]
+) -> tuple[set[int], bool]:
+    """Replay while the originals are still here.
+
+    Returns the values that come out otherwise, and whether any result was all zeros.
+    """
     differing: set[int] = set()
-    blamed = []
+    blamed, zeros = [], []
 
     def compare(index: int, alive: Values) -> None:
         func, results = str(program.operations[index].func), program.operations[index].results()
+        zeros.extend(storages.is_zero(storage_of(alive[value])) for value in results[:1])
         for value in values.intersection(results):
             if func == "aten.mkldnn_rnn_layer.default" and results.index(value) == 3:
                 continue  # a workspace with unset bytes, so two runs cannot be compared
@@ -113,4 +126,4 @@ def _verify(region: str, program: Program, held: dict[int, Resident], values: se
             "so gradients are right and less memory is saved.",
             stacklevel=1,
         )
-    return differing
+    return differing, any(zeros)
