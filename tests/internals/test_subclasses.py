@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from halfstep.internals import subclasses
+from halfstep.internals import TorchDispatchMode, subclasses
 
 aten = torch.ops.aten
 
@@ -76,3 +76,22 @@ def test_a_schema_says_what_is_written():
 def test_the_old_arguments_of_a_loss_name_a_reduction():
     with pytest.warns(UserWarning, match="size_average"):
         assert subclasses.legacy_reduction(False, None) == "sum"
+
+
+def test_the_private_operators_are_those_that_public_calls_become():
+    seen, x = set(), torch.ones(2, 3, requires_grad=True)
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(func.overloadpacket)
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
+        x.double().softmax(1).log_softmax(1).t().reshape(6).sum().backward()
+    assert seen >= {subclasses.TO_COPY, subclasses.UNSAFE_VIEW, subclasses.SOFTMAX}
+    assert seen >= {
+        subclasses.SOFTMAX_BACKWARD,
+        subclasses.LOG_SOFTMAX,
+        subclasses.LOG_SOFTMAX_BACKWARD,
+    }
+    assert subclasses.NEGATED_VIEW(x).is_neg()

@@ -1,11 +1,14 @@
 """Unedited models and training code of other libraries never hold their logits."""
 
+import copy
+
 import pytest
 import torch
 from logits.heads import (
     CLASSES,
     NEVER_WHOLE,
     assert_as_exact_as_real_logits,
+    policy,
     shrink,
     tokens,
     verdict,
@@ -108,3 +111,27 @@ def test_generation(beams):
         found.append([result.sequences, result.logits, verdict(run)])
     assert_same(found[0][:2], found[1][:2])
     assert found[0][2] == NEVER_WHOLE
+
+
+def test_the_trainer_trains_and_evaluates(tmp_path):
+    from halfstep.integrations.transformers import prepare_trainer
+
+    def accuracy(results):
+        return {"right": (results.predictions.argmax(-1) == results.label_ids).mean()}
+
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=2, per_device_train_batch_size=2, per_device_eval_batch_size=2,
+        use_cpu=True, save_strategy="no", report_to=[], disable_tqdm=True,
+    )  # fmt: skip
+    data, found = [{"input_ids": ids, "labels": ids} for ids in (*IDS, *IDS.flip(1))], []
+    start = build("llama")
+    for defers in (True, False):
+        trainer = transformers.Trainer(
+            copy.deepcopy(start), arguments, train_dataset=data, eval_dataset=data,
+            compute_metrics=accuracy,
+        )  # fmt: skip
+        run = prepare_trainer(trainer, precision=policy("bf16", defer_logits=defers))
+        loss, metrics = trainer.train().training_loss, trainer.evaluate()
+        found.append([loss, metrics["eval_loss"], metrics["eval_right"]])
+        assert (verdict(run) is not None) is defers
+    assert found[0] == pytest.approx(found[1], rel=1e-3)

@@ -171,6 +171,19 @@ def test_a_tied_head_adds_straight_into_its_sum(precision, name, batches, monkey
     assert ours < 1.25 * real
 
 
+def test_a_cpu_without_our_kernels(monkeypatch):
+    monkeypatch.setenv("HALFSTEP_ARITHMETIC", "wide")
+    monkeypatch.setattr(halfstep.internals, "cpu_suits_our_kernels", lambda: False)
+    assert_as_exact_as_real_logits(Language(bias=True), lambda model: entropy_of(model(IDS)))
+
+
+def test_with_nothing_to_count_the_loss_is_torchs():
+    model = Language()
+    run = prepare(model)
+    run.backward(loss := entropy_of(model(IDS), torch.full_like(TARGET, -100)))
+    assert loss.isnan() and not any(grad.any() for grad in gradients(model).values())
+
+
 DISTANCES = {
     "kl": lambda s, t: F.kl_div((s / 2).log_softmax(-1), (t / 2).softmax(-1), reduction="sum"),
     "logs": lambda s, t: F.kl_div(

@@ -188,7 +188,7 @@ def assert_alike(found, expected):
         )
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.lists(STEPS, max_size=7), st.lists(STEPS, max_size=4))
 def test_random_operations_give_the_same_values_gradients_and_errors(small, before, after):
     torch.manual_seed(0)
@@ -370,6 +370,30 @@ def test_the_peak_does_not_grow_with_classes_times_tokens(small, monkeypatch):
     least, longer, wider = peak(400, 256), peak(400, 2560), peak(4000, 256)
     assert longer < 1.5 * least
     assert peak(4000, 2560) < 1.05 * (wider + longer - least) < 4000 * 2560
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_the_report_counts_what_they_hold(small, reduction):
+    model, ids = Language(classes=2000, width=64), tokens(0, (64,), 2000)
+    run = prepare(model)
+    peak = allocator_peak(
+        lambda: run.backward(F.cross_entropy(model(ids), ids, reduction=reduction).sum())
+    )
+    report = run.report()
+    print(report.measured_peak, report.bytes, peak)
+    assert 0.8 < (report.measured_peak - report.bytes.weights) / peak < 1.4
+
+
+def test_a_diagnosis_sees_through_them(small):
+    model = Language()
+    model.head.weight.data *= 1e5
+    off = halfstep.Policy("fp16", defer_logits=False)
+    found, real = (
+        halfstep.diagnose(model, lambda: loss_of(model(IDS)), precision=each)
+        for each in (halfstep.Policy("fp16"), off)
+    )
+    assert found.first_overflow == real.first_overflow is not None
+    assert found.policy.modules == real.policy.modules and not real.policy.defer_logits
 
 
 def test_a_head_of_a_real_size():

@@ -60,7 +60,7 @@ def diagnose(
     optimizers = checks.check_owned(optimizer, weights)
     devices = {weight.device for weight in weights}
     policy = _policy_of(models) if precision is None else resolve_precision(precision, devices)
-    casts = PolicyAttachment(models, policy)
+    casts = PolicyAttachment(models, policy, defers=False)
     scaler = checks.check_scaler(scaler) or LossScaler(enabled=torch.float16 in casts.dtypes)
     comparison = Comparison(models, closure, scaler)
 

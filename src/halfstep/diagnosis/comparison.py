@@ -50,7 +50,7 @@ class Comparison:
         self._first_scale = self._floor = scaler.get_scale()
         if scaler.is_enabled() and scaler.get_backoff_factor() < 1:
             self._floor = scaler.state_dict()["min_scale"]
-        self._fp32 = PolicyAttachment(models, _FP32)
+        self._fp32 = PolicyAttachment(models, _FP32, defers=False)
         self.reference = self._run(self._fp32, reference=True)
 
     @cached_property

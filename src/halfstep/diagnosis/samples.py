@@ -12,6 +12,7 @@ from torch import Tensor
 
 from halfstep import internals
 from halfstep.memory import storages
+from halfstep.ops.deferred import Deferred
 
 _SAMPLE = 1024
 _MOST_SAMPLES = 4  # of one module, which may be called in a loop
@@ -47,6 +48,8 @@ def extremes(tensor: Tensor) -> tuple[float, float]:
 
 
 def summarise(tensor: Tensor) -> Summary | None:
+    if isinstance(tensor, Deferred):  # from a model of another run
+        return None
     with storages.unobserved():
         tensor = tensor.detach()
         if tensor.layout is not torch.strided and not tensor.is_nested:

@@ -86,7 +86,7 @@ class Search:
         return best
 
     def _attempt(self, wide: set[str], tracked: bool = False) -> Trial:
-        casts = PolicyAttachment(self._models, self._policy(wide))
+        casts = PolicyAttachment(self._models, self._policy(wide), defers=False)
         return self._comparison.attempt(casts, tracked=tracked)
 
     def _policy(self, wide: set[str]) -> Policy:

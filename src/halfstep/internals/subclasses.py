@@ -9,6 +9,12 @@ from torch import Tensor
 
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_aten = torch.ops.aten
+
+# The operators that `to`, `reshape` and the softmaxes become.
+TO_COPY, UNSAFE_VIEW, NEGATED_VIEW = _aten._to_copy, _aten._unsafe_view, _aten._neg_view
+SOFTMAX, SOFTMAX_BACKWARD = _aten._softmax, _aten._softmax_backward_data
+LOG_SOFTMAX, LOG_SOFTMAX_BACKWARD = _aten._log_softmax, _aten._log_softmax_backward_data
 
 disable_subclass_functions: Callable[[], AbstractContextManager[None]] = (
     _C.DisableTorchFunctionSubclass

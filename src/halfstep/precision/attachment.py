@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -29,12 +30,13 @@ class PolicyAttachment:
         pinned: The modules that compute in fp32 because the model says so, and not the policy.
     """
 
-    def __init__(self, models: Sequence[nn.Module], policy: Policy) -> None:
+    def __init__(self, models: Sequence[nn.Module], policy: Policy, *, defers: bool = True) -> None:
+        """Without `defers` logits are real whatever the policy says, so that they can be read."""
         self.policy = policy
         self.dtypes = compute_dtypes(policy)
         self.casts = self.dtypes != {torch.float32}
         self._models = models
-        self._mode = CastMode(policy, models)
+        self._mode = CastMode(policy if defers else replace(policy, defer_logits=False), models)
         self._computes_in: dict[nn.Module, torch.dtype] = {}
         self._boundaries: set[nn.Module] = set()
         self._overridden: set[nn.Module] = set()

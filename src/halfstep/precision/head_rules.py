@@ -21,6 +21,7 @@ from halfstep.tensors import CASTABLE, HALF
 
 LEAST_CLASSES, LEAST_LOGITS = 4096, 1 << 22
 _WIDER = 4  # times its input; an MLP's first layer is often just so wide
+_AT_ONCE = 2048  # rows that are widened
 _MOST_CAUSES = 4
 _LIBRARIES = ("torch", "halfstep")
 
@@ -141,4 +142,5 @@ class HeadRules:
 
 def _add_in_fp32(total: Tensor, d_out: Tensor, input: Tensor) -> None:
     """Where torch would emulate a 16-bit product, and our kernel does not run."""
-    sums.add_product(total, d_out.float(), input.float(), None)
+    for slopes, features in zip(d_out.split(_AT_ONCE), input.split(_AT_ONCE), strict=True):
+        total.addmm_(slopes.float().t(), features.float())

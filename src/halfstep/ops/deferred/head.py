@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from halfstep import internals
+from halfstep.devices.tiles import rows_in_a_tile
 from halfstep.internals import subclasses
 from halfstep.kernels import linear as definition
 from halfstep.kernels.pages import in_huge_pages
@@ -52,7 +53,7 @@ class Ticket(NamedTuple):
 
 
 class _Gradients:
-    """Of a head's input, weight and bias, added up over tiles. The last two are in fp32."""
+    """Of a head's input, weight and bias, added up over tiles in fp32."""
 
     def __init__(self, head: "_Head", input: Any, weight: Any, total: Tensor | None = None) -> None:
         self._arithmetic, self._input, self._weight = head.arithmetic, input, weight
@@ -70,7 +71,9 @@ class _Gradients:
 
     def add(self, rows: Rows, d_out: Tensor) -> None:
         if self.input is not None:
-            put(self.input, rows, self._arithmetic.linear(d_out, self._weight.t(), None))
+            part = self.input.new_zeros(len(rows), self.input.shape[1])
+            self._arithmetic.add_product(part, d_out.t(), self._weight)
+            put(self.input, rows, part)
         if self.weight is not None:
             self._arithmetic.add_product(self.weight, d_out, take(self._input, rows))
         if self.bias is not None:
@@ -130,6 +133,8 @@ class _Project(torch.autograd.Function):
                 found = definition.backward(d_out * 1, input, weight, False, head.wanted[2], linear)
                 return *(found.pop(0) if wanted else None for wanted in head.wanted), None, None
             into = sums.find(ctx, 1, ctx.source) if head.wanted[1] else sums.Sum()
+            count, width, depth = head.sizes
+            ctx.scratch_bytes = 4 * width * min(count, rows_in_a_tile(head.device, width))
             if ahead is not None and (slope := _slope(d_out, ahead[0])) is not None:
                 d_input, d_weight, d_bias = (t if t is None else t.mul_(slope) for t in ahead[1])
             else:
@@ -137,6 +142,7 @@ class _Project(torch.autograd.Function):
                 total = into.in_fp32()
                 d_input, d_weight, d_bias = _from_tiles(head, d_out, input, weight, total)
                 d_weight = d_weight if total is None else None
+                ctx.scratch_bytes += 0 if d_weight is None else 4 * width * depth
             d_input = None if d_input is None else d_input.view(ctx.shape)
             return d_input, _hand_over(d_weight, into, ctx.dtype), d_bias, None, None
 

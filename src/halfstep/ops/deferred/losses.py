@@ -20,26 +20,35 @@ def cross_entropy(
     loss: Callable[..., Tensor] = F.cross_entropy, **options: Any,
 ) -> Tensor:  # fmt: skip
     """In `dtype`, of deferred or real logits with their classes last. `loss` may be `nll_loss`."""
-    soft = target.is_floating_point()
+    soft, ignore_index = target.is_floating_point(), options["ignore_index"]
     weight = None if weight is None else weight.to(dtype, copy=True)  # backward reads it again
+    count: Any = target.shape[:-1].numel() if reduction == "mean" else 1
+    blank: Any = 0
+    if reduction == "mean" and not soft:
+        counted = target != ignore_index
+        count = counted.sum() if weight is None else _weights(weight, target, counted).sum()
+        # With nothing counted the loss is NaN and its gradient zero, as in torch.
+        some = counted.any()
+        count, blank = count.where(some, 1), torch.where(some, 0, torch.nan)
+        if expression_of(logits) and dtype is torch.float32:
+            # Gradients that are made ahead are then rounded just as backward would round them.
+            ones = torch.ones(logits.shape[-1], dtype=dtype, device=target.device)
+            weight, count = (ones if weight is None else weight) / count, 1
 
     def losses(rows: Tensor, targets: Tensor) -> Tensor:
         targets = targets.to(dtype) if soft else targets[:, 0]
         return loss(rows.to(dtype), targets, weight, reduction="none", **options)
 
     is_plain = loss is F.cross_entropy and not (soft or options.get("label_smoothing"))
-    fused = _fused(logits, weight, options["ignore_index"]) if is_plain else None
+    fused = _fused(logits, weight, ignore_index) if is_plain else None
     targets = target if soft else target[..., None]
     total = by_rows(losses, logits, targets, summed=reduction != "none", fused=fused)
-    if reduction != "mean":
-        return total.to(dtype)
-    if soft:
-        return (total / target.shape[:-1].numel()).to(dtype)
-    counted = target != options["ignore_index"]
-    count = counted.sum() if weight is None else (weight[target * counted] * counted).sum()
-    # With nothing counted the loss is NaN and its gradient zero, as in torch.
-    some = counted.any()
-    return (total / count.where(some, 1) + torch.where(some, 0, torch.nan)).to(dtype)
+    return (total / count + blank if reduction == "mean" else total).to(dtype)
+
+
+def _weights(weight: Tensor, target: Tensor, counted: Tensor) -> Tensor:
+    """Of each target. One that is out of range is left for the loss to refuse."""
+    return weight.flatten()[target.clamp(0, weight.numel() - 1)] * counted
 
 
 def _fused(logits: Tensor, weight: Tensor | None, ignore_index: int) -> Any:

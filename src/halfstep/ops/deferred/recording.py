@@ -171,7 +171,7 @@ def _slope(name: str, place: int, count: int, arguments: Callable[..., list[Any]
     return (lambda grad, result, values: -grad) if name in ("neg", "sub") else None
 
 
-@_serves(aten.clone.default, aten._to_copy.default)
+@_serves(aten.clone.default, subclasses.TO_COPY.default)
 def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensor, form = args[0], kwargs.get("memory_format") or torch.preserve_format
     order = None
@@ -198,8 +198,8 @@ def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     )
 
 
-@_serves(aten._log_softmax.default, aten._softmax.default)
-@_serves(aten._log_softmax_backward_data.default, aten._softmax_backward_data.default)
+@_serves(subclasses.LOG_SOFTMAX.default, subclasses.SOFTMAX.default)
+@_serves(subclasses.LOG_SOFTMAX_BACKWARD.default, subclasses.SOFTMAX_BACKWARD.default)
 def _softmax(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     *tensors, dim, option = args
     inputs: list[Any] = list(map(_rows, tensors))
@@ -212,8 +212,8 @@ def _softmax(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if (sample := _try(function, inputs)) is None:
         return NotImplemented
     mapped = Mapped(function, inputs, inputs[0].width, sample.dtype)
-    if func is aten._log_softmax.default and _is_tracked(tensors[0]):
-        back = aten._log_softmax_backward_data
+    if func is subclasses.LOG_SOFTMAX.default and _is_tracked(tensors[0]):
+        back = subclasses.LOG_SOFTMAX_BACKWARD
         mapped.slopes = {0: lambda grad, result, values: back(grad, result, 1, values[0].dtype)}
     return _result(mapped, tensors[0].shape, args)
 

@@ -67,7 +67,6 @@ class _Reduce(torch.autograd.Function):
     @staticmethod
     @internals.never_compiled
     def forward(ctx: Any, job: _Job, *tensors: Tensor) -> Any:
-        ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         with plainly():
             roots = [rows_of(tensor, "a loss") for tensor in tensors]
@@ -80,14 +79,16 @@ class _Reduce(torch.autograd.Function):
             for product in root.products if wanted else ():
                 product.head.is_reduced = True
         ctx.function, ctx.summed, ctx.token = job.function, job.summed, ahead and ahead.token
-        ctx.dtype = outputs[0].dtype
+        ctx.dtype, ctx.count = outputs[0].dtype, len(tensors)
+        # Budgets and the report count what a node saves. Hooks would move it, or make it again.
+        ctx.save_for_backward(*tensors, *([] if internals.saved_tensor_hooks() else _held(roots)))
         ctx.mark_non_differentiable(*(t for t in outputs if not t.is_floating_point()))
         return tuple(outputs)
 
     @staticmethod
     @internals.never_compiled
     def backward(ctx: Any, slope: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        tensors, wanted = ctx.saved_tensors[: ctx.count], ctx.needs_input_grad[1:]
         if slope is None:
             return (None,) * len(ctx.needs_input_grad)
         with internals.disable_function_modes(), internals.disable_autocast():
@@ -106,6 +107,15 @@ class _Reduce(torch.autograd.Function):
             if ctx.token is not None and isinstance(grads[0], Deferred):
                 grads[0].ticket = Ticket(ctx.token, subclasses.backward_id(), slope)
         return None, *grads
+
+
+def _held(roots: list[Expression]) -> list[Tensor]:
+    """The heads' copies, and the gradients made ahead, which backward will scale in place."""
+    held: list[Tensor | None] = []
+    for product in dict.fromkeys(product for root in roots for product in root.products):
+        held += product.input, product.weight, *(product.head.ahead or (None, ()))[1]
+    with plainly():
+        return [each.data for each in held if each is not None]
 
 
 def _gradient(function: Callable[..., Any], place: int, *values: Tensor) -> Tensor:

@@ -182,7 +182,7 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = subclasses.decomposed(func, args, kwargs)
         if result is not NotImplemented:
             return result
-    func = aten.view.default if func is aten._unsafe_view.default else func
+    func = aten.view.default if func is subclasses.UNSAFE_VIEW.default else func
     is_builtin = func.namespace == "aten"
     if is_ours and is_builtin and func.is_view and func not in _REINTERPRETING:
         return _view(func, first, args[1:], kwargs)
@@ -197,7 +197,7 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _on_real_tensors(func, args, kwargs)
 
 
-_REINTERPRETING = (aten.view.dtype, aten._neg_view.default, aten.view_as_complex.default)
+_REINTERPRETING = (aten.view.dtype, subclasses.NEGATED_VIEW.default, aten.view_as_complex.default)
 
 
 def _view(func: Any, source: Deferred, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -252,9 +252,15 @@ def _store_of(values: Tensor) -> Store:
 _PASSING = {aten.index_put.default: 2} | {
     getattr(packet, overload): 0
     for packet in (
-        *(aten._to_copy, aten.clone, aten._unsafe_view, aten.slice_backward, aten.select_backward),
+        *(
+            subclasses.TO_COPY,
+            aten.clone,
+            subclasses.UNSAFE_VIEW,
+            aten.slice_backward,
+            aten.select_backward,
+        ),
         *(aten.neg, aten.mul, aten.div, aten.masked_fill),
-        *(aten.tanh_backward, aten._log_softmax_backward_data),
+        *(aten.tanh_backward, subclasses.LOG_SOFTMAX_BACKWARD),
     )
     for overload in packet.overloads()
 }
