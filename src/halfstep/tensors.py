@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -114,13 +115,30 @@ def _with_entries(container: Any, changed: dict[Any, Any]) -> Any:
         items = [changed.get(index, item) for index, item in enumerate(container)]
         make = getattr(container, "_make", type(container))
         return make(items)
-    is_builtin = type(container) in (list, dict)  # torch.compile cannot follow their `copy`
-    result = type(container)(container) if is_builtin else copy.copy(container)
+    result = _copy_of(container)
     for key, item in changed.items():
         if isinstance(result, (dict, list)):
             result[key] = item
         else:
             object.__setattr__(result, key, item)  # frozen dataclasses too
+    return result
+
+
+def _copy_of(container: Any) -> Any:
+    """`copy.copy`, in terms that torch.compile follows."""
+    kind = type(container)
+    if kind in (list, dict):
+        return kind(container)
+    if not (isinstance(container, dict) and torch.compiler.is_compiling()):
+        return copy.copy(container)
+    result: Any
+    if dataclasses.is_dataclass(container):  # as the outputs of transformers are
+        fields = dataclasses.fields(container)
+        result = kind(**{field.name: getattr(container, field.name) for field in fields})
+    else:
+        result = OrderedDict() if kind is OrderedDict else copy.copy(container)
+    for key, item in container.items():  # the `copy` that torch 2.13 traces leaves them out
+        result[key] = item
     return result
 
 

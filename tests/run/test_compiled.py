@@ -1,6 +1,7 @@
 """torch.compile, before or after `prepare`: whole graphs, right gradients, compiled once."""
 
 import copy
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -85,6 +86,21 @@ def test_one_whole_graph(make, loss, precision, arithmetic, memory, compile_firs
         assert run.step().applied
     assert backend.frame_count == 1
     assert run.export().keys() == plain.state_dict().keys()
+
+
+class Entries(dict):
+    """A model's own kind of output."""
+
+
+@pytest.mark.parametrize("kind", [OrderedDict, Entries, "CausalLMOutput"])
+def test_widening_an_output_keeps_its_other_entries(kind):
+    if isinstance(kind, str):
+        kind = getattr(pytest.importorskip("transformers.modeling_outputs"), kind)
+    model = Calls(lambda m, x: kind(loss=x.sum(), logits=m.layer(x)), layer=nn.Linear(2, 2))
+    with_sgd(model, "bf16")
+    found = torch.compile(model, backend="eager", fullgraph=True)(torch.ones(2))
+    assert type(found) is kind and list(found) == ["loss", "logits"]
+    assert found["loss"] == 2 and found["logits"].dtype is torch.float32
 
 
 @pytest.mark.parametrize("memory", [None, "min"])
