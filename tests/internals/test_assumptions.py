@@ -167,6 +167,7 @@ def test_every_name_in_internals_is_used_by_a_test_here():
 
 
 def test_no_private_name_of_torchs_is_used_outside_internals():
+    """Apart from ATen's operators, which a dispatch must name. A missing one raises at import."""
     owners = (torch.Tensor, nn.Module, nn.Module(), torch.autograd.graph.Node)
     owners += (nn.parallel.DistributedDataParallel, torch.optim.SGD([LEAF()]))
     members = {name for owner in owners for name in dir(owner)}
@@ -175,7 +176,7 @@ def test_no_private_name_of_torchs_is_used_outside_internals():
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
                 owner = ast.unparse(node.value)
-                from_torch = re.match(r"(torch|nn|F|dist|aten)\b", owner)
+                from_torch = re.match(r"(torch|nn|F|dist)\b", owner)
                 if from_torch or (node.attr in members and not re.match(r"self|super", owner)):
                     found.append((file.name, ast.unparse(node)))
             elif isinstance(node, ast.Import | ast.ImportFrom):

@@ -64,7 +64,8 @@ def test_a_view_of_a_view_names_the_first_base():
 
 
 def test_an_uncoalesced_tensor_shows_its_values_as_they_are_stored():
-    sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    with torch.sparse.check_sparse_tensor_invariants():
+        sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,))
     internals.sparse_values(sparse).mul_(2)
     assert internals.sparse_values(sparse).tolist() == [4, 6]
     assert sparse.to_dense().tolist() == [0, 10]
