@@ -7,7 +7,7 @@ from support import gradients, relative_error, true_gradients, with_sgd
 from torch import nn
 
 import halfstep
-from halfstep.ops.deferred import expressions
+from halfstep.ops.deferred import expressions, head
 from halfstep.precision import head_rules, loss_rules, shortcuts
 
 CLASSES, WIDTH, BATCH, LENGTH = 96, 8, 3, 14
@@ -19,7 +19,8 @@ def shrink(monkeypatch):
         monkeypatch.setattr(module, "LEAST_CLASSES", CLASSES)
     for module in (head_rules, loss_rules):
         monkeypatch.setattr(module, "LEAST_LOGITS", 16 * CLASSES)
-    monkeypatch.setattr(expressions, "rows_in_a_tile", lambda device, width: 16)
+    for module in (expressions, head):
+        monkeypatch.setattr(module, "rows_in_a_tile", lambda device, width: 16)
     monkeypatch.setattr(expressions, "rows_in_a_piece", lambda device, width: 9)
 
 

@@ -380,7 +380,6 @@ def test_the_report_counts_what_they_hold(small, reduction):
         lambda: run.backward(F.cross_entropy(model(ids), ids, reduction=reduction).sum())
     )
     report = run.report()
-    print(report.measured_peak, report.bytes, peak)
     assert 0.8 < (report.measured_peak - report.bytes.weights) / peak < 1.4
 
 
