@@ -97,7 +97,7 @@ def addresses(slots: Sequence[Slot]) -> tuple[Sequence[Slot], Table, list[Slot]]
     if kept:
         kept[0].rows[:, 1] = [slot[2].data_ptr() for slot in slots]
         return slots, kept[0], []
-    dense, rows, scattered, as_they_are = [], [], [], True
+    dense, rows, scattered, as_they_are = list[Slot](), [], [], True
     places = defaultdict(list)
     for slot in slots:
         weight, extra, grad, moments, step, seed = slot

@@ -126,7 +126,7 @@ class Bypasses:
             "as clip_grad_norm_'s was far too tight. Call run.unscale() before editing, or "
             "pass clip_norm= to halfstep.prepare."
         )
-        self.unread.add(finite, lambda was: was and errors.warn(message))
+        self.unread.add(finite, lambda was: errors.warn(message) if was else None)
 
     def _warn_if(self, found: Tensor, subject: str, message: str) -> None:
         def warn(is_so: Tensor) -> None:

@@ -7,7 +7,7 @@ exact. One that is trained must keep its dtype, and gets a warning.
 
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import islice
 from types import FunctionType
@@ -70,7 +70,8 @@ class EditWatch:
         self._needs_marks = self._were_written = self._evaluated = False
         self._readings: dict[str, Reading] = {}
         self._steps = self._checks = self._strikes = self._struck_at = 0
-        self._has_warned_of_resting = False
+        self._suspected_until = 0  # a step; a GPU's late answer has shown a write to trained ones
+        self._has_warned_of_resting = self._waits_for_resting = False
 
     def attach(self, group: ModelGroup, changes: Changes, *, training: bool) -> None:
         models, plain = group.models, (w for w in group.names if w not in group.quantised)
@@ -91,11 +92,16 @@ class EditWatch:
 
     def before_update(self) -> None:
         self.check()
+        if (late := self._readings.get("trained")) is not None and late.has_arrived():
+            del self._readings["trained"]
+            if late.result():  # what it was can no longer be told, so watch for the next
+                self._suspected_until = self._steps + _PATIENCE
         before, self._trained = self._trained, {}
         if before:  # nothing is probed once the warning has been given
             edited = self._edited_among_trained(before)
             if edited:
-                self._strikes, self._struck_at = self._strikes + 1, self._steps
+                earlier = self._strikes or int(self._is_suspicious())  # a late answer was one too
+                self._strikes, self._struck_at = earlier + 1, self._steps
             elif self._steps - self._struck_at >= _PATIENCE:
                 self._strikes = 0
             if self._strikes == _STRIKES:
@@ -113,7 +119,7 @@ class EditWatch:
             self._undecided = []
         for weight in updated if self._resting else ():
             self._resting.pop(self._states[weight], None)
-        due = self._strikes or steps & (steps - 1) == 0 or steps % _PROBE_EVERY == 0
+        due = self._is_suspicious() or steps & (steps - 1) == 0 or steps % _PROBE_EVERY == 0
         if (due or steps in _ALSO_PROBED) and self._strikes < _STRIKES:
             watched = (s for s in self._states.values() if s.name and s.extra() is not None)
             self._trained = _look(s for s in watched if s not in self._resting)
@@ -122,6 +128,9 @@ class EditWatch:
             names = _names_in_callers() if self._trained else set()
             self._needs_marks = "data" in names and "resize_" not in names
             self.set_marks()
+
+    def _is_suspicious(self) -> bool:
+        return self._strikes > 0 or self._steps < self._suspected_until
 
     def set_marks(self) -> None:
         """During a probe, where the user's code is about to run: after a step or a backward."""
@@ -153,8 +162,9 @@ class EditWatch:
             in_turn = dict(islice(self._resting.items(), None if everything else _AT_ONCE))
             for state in in_turn:
                 self._resting[state] = self._resting.pop(state)  # to the back of the queue
-            if self._may_differ("resting", in_turn, wait=everything):
-                self._judge_resting()
+            late = "resting" in self._readings  # then a step has passed since the question
+            if self._may_differ("resting", in_turn, wait=everything or self._waits_for_resting):
+                self._judge_resting(late)
 
     def _may_differ(self, kind: str, seen: dict[ParameterState, _Seen], *, wait: bool) -> bool:
         """From a GPU, unless it may `wait`, the answer is to an earlier question."""
@@ -162,7 +172,7 @@ class EditWatch:
             return True
         if not all(_is_narrow(state.weight) for state in seen):
             return True
-        if wait or (reading := self._readings.pop(kind, None)) is None:
+        if (reading := self._readings.pop(kind, None)) is None or wait:
             now = _bits([sample_of(state.weight) for state in seen])
             then = _bits([old.values for old in seen.values()])
             if now.shape != then.shape or now.device != then.device:
@@ -174,7 +184,7 @@ class EditWatch:
             self._readings[kind] = reading
         return bool(result)
 
-    def _judge_resting(self) -> None:
+    def _judge_resting(self, late: bool) -> None:
         writers = {state: state.writer for state in self._resting}
         before, self._resting, edited = self._resting, _look(self._resting), []
         for state, now in self._resting.items():
@@ -186,7 +196,10 @@ class EditWatch:
             masked = not changed and not now.values.all()
             if masked or (changed and _is_exact_edit(now.values, old.values)):
                 continue
-            if writers[state] == "halfstep" or self._is_copy(state, now):
+            if writers[state] == "halfstep" or self._is_copy(state, now, _same):
+                continue
+            if late and changed and self._is_copy(state, now, is_near):
+                self._waits_for_resting = True  # its original has moved on, so see the next in time
                 continue
             strikes = 1 + old.strikes * (self._checks - old.struck_at <= _STRIKES)
             strikes = strikes if writers[state] or not changed else _STRIKES
@@ -196,11 +209,11 @@ class EditWatch:
         if edited:
             self._widen_around(edited)
 
-    def _is_copy(self, state: ParameterState, now: _Seen) -> bool:
+    def _is_copy(self, state: ParameterState, now: _Seen, matches: Callable[..., bool]) -> bool:
         """As after the hard update of a target network."""
         others = (s.weight for s in self._states.values() if s not in self._resting)
         alike = (w for w in others if w.shape == state.weight.shape and _is_narrow(w))
-        return any(_same(sample_of(weight), now.values) for weight in alike)
+        return any(matches(sample_of(weight), now.values) for weight in alike)
 
     def _widen_around(self, edited: list[ParameterState]) -> None:
         """With their whole resting module, whose other weights may have lost every write so far."""
@@ -229,7 +242,7 @@ class EditWatch:
 
     def _edited_among_trained(self, before: dict[ParameterState, _Seen]) -> list[str]:
         written = self._were_written
-        if not (written or self._may_differ("trained", before, wait=self._strikes > 0)):
+        if not (written or self._may_differ("trained", before, wait=self._is_suspicious())):
             return []
         edited, unmoved, explained = [], [], False
         renormed = {
