@@ -100,7 +100,8 @@ def _verify(
     Returns the values that come out otherwise, and whether any result was all zeros.
     """
     differing: set[int] = set()
-    blamed, zeros = [], []
+    blamed: list[str] = []
+    zeros: list[bool] = []
 
     def compare(index: int, alive: Values) -> None:
         func, results = str(program.operations[index].func), program.operations[index].results()
