@@ -1,10 +1,12 @@
 """Under compact state a large bf16 gradient adds up in 24 bits, and `.grad` shows the first 16."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from memory.watching import allocated
-from support import Calls, assert_same, gradients, relative_error, tolerance, with_sgd
+from support import Calls, assert_same, gradients, prepare, relative_error, tolerance, with_sgd
 from tied import Tied, exact_gradients, loss_of, lower_thresholds
 
 WIDTH = 104  # so that every matrix is large enough for compact state
@@ -118,3 +120,17 @@ def test_fp16_sums_stay_in_fp32():
     for seed in range(2):
         run.backward(loss_of(model, seed))
     assert {grad.dtype for grad in gradients(model).values()} == {torch.float32}
+
+
+def test_a_step_that_is_saved_halfway_resumes_to_the_bit():
+    def started():
+        model = Tied(WIDTH)
+        return prepare(model, torch.optim.AdamW(model.parameters()), state="compact"), model
+
+    runs = [started(), started()]
+    for seed in range(3):
+        runs[0][0].backward(loss_of(runs[0][1], seed))
+    runs[1][0].load_state_dict(copy.deepcopy(runs[0][0].state_dict()))
+    for run, model in runs:
+        run.backward(loss_of(model, 3))
+    assert_same(*(gradients(model) for _, model in runs))

@@ -374,6 +374,8 @@ class Engine:
                 self.gradients.widen(weight)
                 grad = true_gradient(grad, factor)
             weight.grad = grad.to(weight.device, copy=True)
+            if factor is None and not (unscaled and scaling):
+                self.gradients.resume_in_24_bits(weight)
         if grads:
             scale = torch.ones(()) if scale is None else scale.clone()
             self.current.enter(
