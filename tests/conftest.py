@@ -37,7 +37,8 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if not (item.get_closest_marker("slow") or item.get_closest_marker("network")):
                 cases[item.nodeid.partition("[")[0]].append(item)
-        chosen = list(map(random.Random(config.getoption("seed")).choice, cases.values()))
+        seed = config.getoption("seed")  # with the name, so that a new test moves no other's choice
+        chosen = [random.Random(f"{seed} {name}").choice(each) for name, each in cases.items()]
         config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
         items[:] = chosen
     children = [item for item in items if item.path == TESTS / "simulated/test_suites.py"]

@@ -1,10 +1,13 @@
 """The same promises on a GPU."""
 
+import pytest
 import simulated
 import torch
 from support import (
+    Calls,
     assert_learns_like_fp32,
     assert_same,
+    gradients,
     loss_of,
     mlp,
     prepare,
@@ -12,6 +15,8 @@ from support import (
     train,
 )
 from torch import nn
+
+import halfstep
 
 
 def start(precision, **options):
@@ -53,3 +58,19 @@ def test_a_resumed_run_is_bit_identical(precision, tmp_path):
     resumed.load(tmp_path / "run.pt")
     train(resumed, twin, [2])
     assert_same(resumed.export(), run.export())
+
+
+@pytest.mark.parametrize("device", ["cuda:0", pytest.param("cuda:1", marks=pytest.mark.two_gpus)])
+def test_a_replay_draws_the_same_numbers_from_any_generator(device):
+    def trained(wrap):
+        def noisy(model, x):
+            hidden = model.inner(x)
+            return (hidden * torch.empty_like(hidden).bernoulli_(generator=own)).sin()
+
+        own = torch.Generator(device).manual_seed(3)
+        model = wrap(Calls(noisy, inner=mlp(dropout=0.5)).to(device))
+        for seed in range(3):
+            loss_of(model, seed).backward()
+        return gradients(model), own.get_state(), torch.cuda.get_rng_state(device)
+
+    assert_same(trained(halfstep.recompute), trained(lambda model: model))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from halfstep.kernels.formats import KINDS
 from simulated import library
 
 _aten = torch.library.Library("aten", "IMPL")
@@ -72,6 +73,8 @@ class _CpuBackend:
         def launch(*args):
             device = _device_in(args)
             with as_kernel(device, launches=3):  # Triton's copies a table and runs two kernels
+                if name == "sum_squares":  # it leaves these to plain torch, and mixes the results
+                    args = ([t if t.numel() and t.dtype in KINDS else t.cpu() for t in args[0]],)
                 return tree_map_only(torch.Tensor, lambda t: t.to(device), function(*args))
 
         return launch

@@ -101,6 +101,9 @@ def install():
     vars(proxy).update(autocast=_autocast, from_numpy=_result_on_device(torch.from_numpy))
     # Tests mix exported weights, which are on the host, with their own tensors.
     halfstep.Run.export = _result_on_device(halfstep.Run.export)
+    # A run keeps `step` beside its weight, and a stock optimizer on the host.
+    close = functools.partial(torch.testing.assert_close, check_device=False)
+    vars(proxy)["testing"] = types.SimpleNamespace(**{**vars(torch.testing), "assert_close": close})
     as_array = torch.Tensor.__array__  # for pytest.approx
     torch.Tensor.__array__ = lambda t, *args: as_array(t.cpu() if _moving else t, *args)
 

@@ -1,12 +1,14 @@
 """Runs tests on the simulated device. It has to be loaded before torch, hence a new process."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 import simulated
+from simulated import suites
 
 pytestmark = [
     pytest.mark.slow,
@@ -29,7 +31,13 @@ def passes(config, *arguments):
     if done.returncode:
         again = " ".join(["scripts/test", *arguments])
         pytest.fail(f"{done.stdout}\nExit status {done.returncode}. Repeat: {again}", pytrace=False)
+    launched, passed = re.search(r"(\d+) of the (\d+) tests that passed", done.stdout).groups()
+    assert int(launched) > 0.85 * int(passed), "the tests did not use the device"
 
 
 def test_the_gpu_tests_pass(pytestconfig):
     passes(pytestconfig, "tests/gpu")
+
+
+def test_a_sample_of_the_other_suites_passes(pytestconfig):
+    passes(pytestconfig, "--quick", *suites.SUITES, *(f"--deselect={each}" for each in suites.LONG))

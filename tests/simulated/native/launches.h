@@ -167,6 +167,7 @@ class Launch {
                 "cuda:", device, " and ", tensor.device(), ", in ", kernel.op.schema().name());
     TORCH_CHECK(tensor.storage().data() || !tensor.numel(),
                 "The tensor has a non-zero number of elements, but its data is not allocated yet.");
+    if (writes) tensor.storage().mutable_data();  // which ends copy-on-write
     kernel.uses.push_back(use_of(tensor, writes));
     Tensor view;
     c10::Storage storage;  // shared, so that the kernel can refuse arguments that overlap
@@ -287,6 +288,7 @@ inline void copy(const Tensor& to, const Tensor& from, bool non_blocking) {
   TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
   if (to.is_meta() || to.is_same(from)) return;
   Hidden hidden;
+  to.storage().mutable_data();
   Tensor target = host_view(to), source = host_view(from).expand(to.sizes());
   if (!to.numel()) return;
   TORCH_CHECK(to.storage().data() && from.storage().data(),
