@@ -7,6 +7,7 @@
 #include <bit>
 #include <bitset>
 #include <map>
+#include <unordered_map>
 
 #include "streams.h"
 
@@ -44,6 +45,8 @@ struct Usage {
   int64_t held, peak;
 };
 inline Usage usage[DEVICES];
+// By address: copy-on-write needs a `DataPtr` whose context is its address, as CUDA's is.
+inline auto& live_blocks = *new std::unordered_map<const void*, Handle>;
 inline auto& pinned_blocks = *new std::map<const void*, Block*>;
 inline auto& awaited = *new std::vector<std::weak_ptr<Block>>;
 // Other streams' uses of memory that was freed too early. The next block of the stream reuses it.
@@ -73,10 +76,10 @@ inline void count(const Block& block, int sign) {
   panel.peak = std::max(panel.peak, panel.held += change);
 }
 
-inline void release(void* context) {
+inline void release(void* address) {
   Lock lock(mutex);
-  std::unique_ptr<Handle> handle(static_cast<Handle*>(context));
-  Block& block = **handle;
+  Handle handle = std::move(live_blocks.extract(address).mapped());
+  Block& block = *handle;
   count(block, -1);
   if (block.owner == PINNED) return void(pinned_blocks.erase(block.begin()));
   block.freed = now(block.owner);
@@ -86,7 +89,9 @@ inline void release(void* context) {
 }
 
 inline Handle block_of(const c10::DataPtr& data) {
-  return data.get_deleter() == release ? *static_cast<Handle*>(data.get_context()) : nullptr;
+  Lock lock(mutex);
+  auto found = live_blocks.find(data.get());
+  return found == live_blocks.end() ? nullptr : found->second;
 }
 
 // Turns memory of the host into memory of a stream's device, or into pinned memory.
@@ -108,7 +113,8 @@ inline c10::DataPtr adopt(c10::DataPtr memory, size_t bytes, int owner) {
     block->accesses.push_back({owner, now(owner)[owner], nullptr, nullptr, true});
     for (Access& access : block->accesses) access.begin = begin, access.end = begin + bytes;
   }
-  return {begin, new Handle(block), release, device};
+  live_blocks[begin] = block;
+  return {begin, begin, release, device};
 }
 
 inline c10::DataPtr allocate(size_t bytes, int owner) {
