@@ -78,6 +78,8 @@ LOSSES = {
     "soft": lambda x: entropy_of(x, SOFT.to(x.dtype), label_smoothing=0.1),
     "classes second": lambda x: nn.CrossEntropyLoss()(x.transpose(1, 2), PADDED),
     "shifted": lambda x: entropy_of(x[:, :-1].contiguous(), PADDED[:, 1:]),
+    "one part": lambda x: entropy_of(x.split(2)[0], PADDED[:2]),
+    "one sequence": lambda x: F.cross_entropy(x.unbind()[1], PADDED[1]),
     "masked": lambda x: F.cross_entropy(x[KEPT], TARGET[KEPT]),
     "time first": lambda x: entropy_of(x.transpose(0, 1), PADDED.t()),
     "fewer classes": lambda x: entropy_of(x[..., 3:90], TARGET % 87),
@@ -250,7 +252,7 @@ def test_a_summed_loss_computes_the_logits_once(kind, name, products, monkeypatc
     run = prepare(model)
     with FlopCounterMode(display=False) as forward:
         loss = LOSSES[name](model(IDS))
-    with torch.profiler.profile() as backward:  # a dispatch mode would change backward's way
+    with torch.profiler.profile(acc_events=True) as backward:  # a dispatch mode would be seen
         run.backward(loss)
     late = sum(event.name == "aten::mm" for event in backward.events())
     early = forward.get_total_flops() / (2 * BATCH * LENGTH * CLASSES * WIDTH)

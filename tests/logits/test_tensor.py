@@ -188,14 +188,20 @@ def assert_alike(found, expected):
         )
 
 
-@settings(max_examples=80)
-@given(st.lists(STEPS, max_size=7), st.lists(STEPS, max_size=4))
-def test_random_operations_give_the_same_values_gradients_and_errors(small, before, after):
-    torch.manual_seed(0)
+@pytest.fixture
+def pair(small):
+    """One for all examples, since a run's first steps are slow."""
     start = Language(bias=True, tied=True)
     start.tokens.weight.data /= 2
+    return [(model, run, copy.deepcopy(run.state_dict())) for model, run in with_and_without(start)]
+
+
+@settings(max_examples=80)
+@given(st.lists(STEPS, max_size=7), st.lists(STEPS, max_size=4))
+def test_random_operations_give_the_same_values_gradients_and_errors(pair, before, after):
     sides = []
-    for model, run in with_and_without(start):
+    for model, run, start in pair:
+        run.load_state_dict(start)
         tensors = [model(IDS)]
         loss, errors = loss_of(tensors[0]), apply(before, tensors)
         try:
@@ -373,7 +379,8 @@ def test_the_peak_does_not_grow_with_classes_times_tokens(small, monkeypatch):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_the_report_counts_what_they_hold(small, reduction):
+def test_the_report_counts_what_they_hold(small, reduction, monkeypatch):
+    monkeypatch.setenv("HALFSTEP_KERNELS", "numba")  # the reference widens whole operands
     model, ids = Language(classes=2000, width=64), tokens(0, (64,), 2000)
     run = prepare(model)
     peak = allocator_peak(

@@ -99,7 +99,8 @@ class Given(Expression):
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor.shape[:-1].numel(), tensor.shape[-1], tensor.dtype, tensor.device)
-        self._tensor, self._version = tensor.detach(), internals.version(tensor)
+        self._tensor = tensor.detach()  # below autograd, this has a version counter of its own
+        self._version = internals.version(self._tensor)
         try:
             self._matrix: Tensor | None = self._tensor.view(self.count, self.width)
         except RuntimeError:

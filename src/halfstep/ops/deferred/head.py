@@ -195,11 +195,11 @@ def project(
     operands: list[Any] = [each if each is None else each.to(dtype) for each in given]
     head = _Head(arithmetic, *operands)
     with plainly():
-        rows, *rest = (
+        copies: list[Any] = [
             None if new is None else new.detach().clone() if new is old else new.detach()
             for new, old in zip(operands, given, strict=True)
-        )
-        product = Product(rows.reshape(-1, input.shape[-1]), *rest, head)  # type: ignore[union-attr,call-arg,arg-type]
+        ]
+        product = Product(copies[0].reshape(-1, input.shape[-1]), copies[1], copies[2], head)
     return _Project.apply(*operands, product, source)
 
 

@@ -176,7 +176,7 @@ def _readable(tensor: Deferred, cause: str) -> Tensor:
 
 
 def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    first = args[0] if args else None
+    first: Any = args[0] if args else None
     is_ours = isinstance(first, Deferred)
     if torch.is_inference_mode_enabled() or (is_ours and first.is_inference()):
         result = subclasses.decomposed(func, args, kwargs)
