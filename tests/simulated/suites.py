@@ -24,10 +24,6 @@ LEFT_OUT = {
         "compact/test_runs.py::test_nothing_is_ever_held_in_fp32_at_full_size",
         "memory/test_recompute.py::test_forward_mode",  # it counts what the CPU's dropout saves
         "compact/test_gradient_sums.py",
-        "run/test_gradient_sums.py::test_sums_are_as_accurate",  # tests/gpu has their like
-        "run/test_gradient_sums.py::test_the_plain_back_end",
-        "run/test_gradient_sums.py::test_hooks_see_the_whole_term",
-        "run/test_gradient_sums.py::test_flops_are_counted",
         "run/test_gradient_sums.py::test_no_second_gradient_is_made_at_real_sizes",
     ],
     "it measures the host's allocator, which also serves the simulated kernels' temporaries": [
@@ -35,6 +31,7 @@ LEFT_OUT = {
         "precision/test_peaks.py::test_a_large_reduction",
     ],
     "autograd's device thread may hold the last graph a little longer": [
+        "memory/test_recompute.py::test_backward_inside_a_region",
         "run/test_weights.py::test_a_dropped_run_is_freed",
     ],
     "it expects at once what a GPU reports later": [
@@ -46,8 +43,6 @@ LEFT_OUT = {
         "scaling/test_late_counts.py",
         "scaling/test_scaler.py::TestSchedule",
         "run/test_gradients.py::test_clipping_scaled_gradients_by_hand_is_warned_about",
-        "memory/test_recompute.py::test_an_edit_before_backward_gives",
-        "memory/test_recompute.py::test_edits_that_leave_sums_alone_are_caught",
     ],
     "it names the CPU, or works on NumPy's memory": [
         "compat/test_lightning_lite.py::test_a_step",
@@ -56,6 +51,7 @@ LEFT_OUT = {
         "memory/test_offload.py::test_inputs_leave_the_device",
         "memory/test_recompute.py::test_every_source_of_randomness_is_drawn_once[<lambda>2]",
         "run/test_replaced_forward.py::test_code_around_the_old_method",
+        "memory/test_recompute.py::test_an_edit_before_backward_gives*<lambda>2",
         "saving/test_faults.py::test_no_flipped_bit",
     ],
     "its sample file holds the CPU's tensors or random numbers": [
@@ -73,12 +69,7 @@ LEFT_OUT = {
         "saving/test_other_processes.py",
         "compat/test_ranks.py",
     ],
-    "KNOWN FAULTS: on a GPU, edits of weights are judged after the evidence has gone": [
-        "run/test_outside_writes.py::test_edits_that_lose_nothing*hard_update",
-        "run/test_outside_writes.py::test_a_trained_weight_that_is_edited_again*after-5",
-    ],
     "KNOWN FAULTS: the values are right, but a GPU holds more memory than a CPU": [
-        "memory/test_recompute.py::test_backward_inside_a_region",
         "precision/test_indexing.py::test_a_region_holds_one_total",
         "precision/test_peaks.py::test_attention_holds_its_probabilities_once",
     ],
