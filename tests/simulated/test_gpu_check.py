@@ -48,7 +48,7 @@ def test_it_tests_measures_and_says_that_it_is_simulated(tmp_path):
     assert 0.7 * free < float(stock[4]) < free and float(least[4]) < float(stock[4])
     assert float(least[5]) == pytest.approx(float(stock[5]), abs=0.02)
     assert overfull["stock:autocast=bf16"][0] == "out of memory"
-    assert float(overfull["halfstep:precision=bf16,memory=85%"][4]) <= 1.05 * 0.85 * free
+    assert 0 < float(overfull["halfstep:precision=bf16,memory=min"][4]) < free
 
 
 @pytest.mark.slow
