@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from halfstep.ops import sums
+from halfstep.precision import shortcuts
 from halfstep.weights import gradients
 from halfstep.weights.fp32_sums import graph_of
 
@@ -61,6 +62,7 @@ def lower_thresholds(assign):
     assign(gradients, "_LARGE", 200)
     assign(sums, "_TILE_ON_CPU", 200)
     assign(sums, "LARGE_ON_DEVICE", 200)
+    assign(shortcuts, "LARGE_ON_DEVICE", 200)
 
 
 def summed_directly(model, loss):
