@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from halfstep import internals
-from halfstep.ops import indexing
+from halfstep.ops import indexing, lookups
 from halfstep.ops.casts import cast_call
 from halfstep.ops.places import Places, is_large, is_sparse
 from halfstep.precision.cast_rules import (
@@ -50,6 +50,9 @@ def gather(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     if not (learns_in_half(source) and _may_repeat(func, args, kwargs)):
         return func(*args, **kwargs)
     name = func.__name__
+    index: Any = args[1] if name == "__getitem__" else None
+    if type(index) is Tensor and index.dtype is torch.long and lookups.adds_rows(index, source):
+        return lookups.embedding(torch.where(index < 0, index + len(source), index), source)
     named = None if _reads_little(name, args) else _by_name(name, args, kwargs)
     if named is not None and not named.get("sparse_grad"):
         if args:  # reading needs no fp32, and has torch check the call
