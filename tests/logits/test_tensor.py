@@ -374,7 +374,7 @@ def test_the_peak_does_not_grow_with_classes_times_tokens(small, monkeypatch):
         return peak
 
     least, longer, wider = peak(400, 256), peak(400, 2560), peak(4000, 256)
-    assert longer < 1.5 * least
+    assert (longer - least) / (2560 - 256) < 80  # bytes a token; its fp32 logits would take 1,600
     assert peak(4000, 2560) < 1.05 * (wider + longer - least) < 4000 * 2560
 
 
