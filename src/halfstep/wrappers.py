@@ -263,7 +263,11 @@ class Copier:
                 "the first one's weights. Use one process for each device."
             )
         attributes = vars(module)
-        ours = {k: v for k, v in attributes.items() if isinstance(v, Wrapper | Copier)}
+        ours = {  # under another name, a wrapper is a method that somebody has kept
+            name: value
+            for name, value in attributes.items()
+            if isinstance(value, Copier) or (isinstance(value, Wrapper) and value.name == name)
+        }
         try:
             for name, value in ours.items():
                 if isinstance(value, Copier):

@@ -1,6 +1,8 @@
 """A `forward` that is assigned after `prepare` runs as if it had been assigned before."""
 
+import copy
 import functools
+import pickle
 from types import MethodType
 
 import pytest
@@ -116,3 +118,21 @@ def test_the_old_method_can_be_put_back():
         model.forward = forward
         found = gradients(run, model)
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+def doubled(module, x):
+    return 2 * module.old_forward(x)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize("called", [False, True])
+def test_a_copy_has_its_own_of_a_method_that_was_kept(duplicate, called):
+    model, x = nn.Sequential(nn.Linear(8, 8)), torch.ones(1, 8)
+    prepared(model, precision="bf16", memory="min")
+    for module in (model, model[0]):  # as Accelerate's hooks do
+        module.old_forward, module.forward = module.forward, functools.partial(doubled, module)
+    if called:
+        model(x)
+    twin = duplicate(model)
+    nn.init.normal_(twin[0].weight)
+    assert torch.equal(twin(x), 4 * nn.functional.linear(x, twin[0].weight, twin[0].bias))
