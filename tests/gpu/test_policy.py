@@ -136,6 +136,15 @@ def test_a_layer_that_can_branch_stays_under_the_mode(kind):
     assert torch.equal(model(x), x.float().mean(-1, keepdim=True))
 
 
+def test_a_function_that_is_patched_later_gets_the_table(monkeypatch):
+    model, x = nn.Sequential(nn.GELU(), Calls(lambda x: x)).cuda(), torch.full((4,), 7.0).cuda()
+    halfstep.prepare(model, precision="bf16")
+    model(x.bfloat16()), model(x.bfloat16())
+    monkeypatch.setattr(F, "gelu", lambda input, approximate: input.sigmoid())
+    model(x.bfloat16())
+    assert torch.equal(model[1].result, x.sigmoid())
+
+
 @pytest.mark.parametrize("guarded", [True, False])
 @pytest.mark.parametrize("moved", [True, False])
 def test_host_arithmetic_in_a_model_on_the_device_keeps_its_bits(guarded, moved):

@@ -46,6 +46,7 @@ class StraightEntry(PolicyEntry):
         is_straight = usual and names is not None and not any(hasattr(kind, n) for n in names)
         self._function: Any = function if is_straight else None
         self._names = names or ()
+        self._globals = _lookups(self._function) if is_straight else ()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         mode = self.mode
@@ -79,6 +80,9 @@ class StraightEntry(PolicyEntry):
         dtype, mode, own = input.dtype, self.mode, self.wrapper.module.__dict__
         if mode.saturated and dtype is torch.float32:
             return None
+        for namespace, name, value in self._globals:  # a program may patch `F.gelu` at any time
+            if namespace.get(name) is not value:
+                return None
         casting = torch.is_autocast_enabled(mode.flags.kinds[1])
         call: Any = self._function, casting, dtype, input.shape, input.layout, input.is_cpu
         parameters = internals.member_tables(self.wrapper.module)[0]
@@ -102,6 +106,17 @@ def attributes_read(function: FunctionType) -> tuple[str, ...] | None:
     if found is None or not all(_is_torchs(function.__globals__, path) for path in found[1]):
         return None
     return found[0]
+
+
+def _lookups(function: FunctionType) -> list[tuple[dict[str, Any], str, Any]]:
+    """Where such a method finds each of torch's functions, and what is there now."""
+    found = []
+    for *modules, last in (_read(function.__code__) or ((), []))[1]:
+        namespace = function.__globals__
+        for name in modules:
+            namespace = vars(namespace[name])
+        found.append((namespace, last, namespace[last]))
+    return found
 
 
 @functools.lru_cache(maxsize=256)
