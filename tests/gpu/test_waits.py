@@ -1,5 +1,6 @@
 """A step does not make the host wait, and what is read late has the same effect as on a CPU."""
 
+import copy
 import itertools
 import pickle
 from contextlib import nullcontext
@@ -123,6 +124,27 @@ def test_a_first_edit_right_after_a_skipped_step_is_kept_with_a_warning():
     with pytest.warns(UserWarning, match="lr.* was set after a skipped step"):
         found = ours(SCHEDULES["chained"], assign)
     assert found == pytest.approx(stock(SCHEDULES["chained"], assign), rel=1e-6)
+
+
+class SavesItself(schedules.StepLR):
+    def state_dict(self):
+        return {"last_epoch": self.last_epoch}
+
+
+@pytest.mark.parametrize("make", [SCHEDULES["nested"], lambda o: SavesItself(o, 2)])
+@pytest.mark.parametrize(
+    "duplicate", [None, copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))]
+)
+def test_a_scheduler_that_is_saved_first_has_not_moved_with_a_skipped_step(make, duplicate):
+    model, optimizer, scheduler = scheduled(make)
+    run = prepare(model, optimizer, "fp32", scheduler=scheduler)
+    with simulated.lagging():
+        run.backward(feed(model, skip=False))
+        assert run.step().applied
+        before = copy.deepcopy(scheduler.state_dict())
+        run.backward(feed(model, skip=True))
+        run.step()
+        assert_same((duplicate(scheduler) if duplicate else scheduler).state_dict(), before)
 
 
 LOOKS = {

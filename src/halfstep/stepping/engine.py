@@ -68,7 +68,7 @@ class Engine:
         self.groups: list[ModelGroup] = []
         self.shards: Shards | None = None
         self.optimizers: list[BoundOptimizer] = []
-        self.schedulers = Schedulers()
+        self.schedulers = Schedulers(self.current.settle)
         self.detached = False
         self._changes = Changes()
         self._unchecked: list[nn.Module] = []  # models that have had no backward yet

@@ -6,6 +6,7 @@ the next update if it was skipped. Where that might not restore everything, the 
 
 import copy
 import dis
+import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from functools import lru_cache, partial
 from types import CodeType
@@ -24,7 +25,8 @@ _ABSENT = object()
 class Schedulers(list[Any]):
     """Steps them after an update, and notices a loop that steps them too."""
 
-    def __init__(self) -> None:
+    def __init__(self, settle: Callable[[], None]) -> None:
+        self._settle = weakref.WeakMethod(settle)
         self._positions: dict[int, tuple[int | None, int]] = {}
         self._left: dict[int, _Place] = {}  # by the id of a scheduler: where it last was
         self._is_alone: dict[int, bool] = {}  # by the same: whether nothing else sets its rates
@@ -91,6 +93,9 @@ class Schedulers(list[Any]):
             go_back()
         else:
             self._left[id(scheduler)] = _Place(scheduler)
+            for part in _with_parts(scheduler):
+                if getattr(vars(part), "settle", None) is not self._settle:
+                    part.__dict__ = _Attributes(vars(part), self._settle)
             later.add(applied, lambda was: was or go_back())
 
     def _is_undisturbed(self, scheduler: Any) -> bool:
@@ -123,6 +128,25 @@ class Schedulers(list[Any]):
                 "it is one step ahead too if you computed it from the old one. Read "
                 "`step.applied` before you read or set it."
             )
+
+
+class _Attributes(dict[str, Any]):
+    """A scheduler's `__dict__`, which completes the last step before it is saved or copied.
+
+    Schedulers take no hooks, and their `state_dict` would save a method that we gave the instance.
+    """
+
+    def __init__(self, entries: dict[str, Any], settle: Callable[[], Any]) -> None:
+        super().__init__(entries)
+        self.settle = settle  # a weak reference
+
+    def items(self) -> Any:
+        if (settle := self.settle()) is not None:
+            settle()
+        return super().items()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
 
 
 class _Place:
@@ -177,7 +201,7 @@ def _same(first: Any, second: Any) -> bool:
 
 
 def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in attributes.items()}
+    return {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in dict.items(attributes)}
 
 
 def _with_parts(scheduler: Any) -> list[Any]:
@@ -197,6 +221,8 @@ def _can_go_back(scheduler: Any) -> bool:
         return False
     for part in _with_parts(scheduler):
         if "step" in vars(part) or type(part).step.__module__ != LRScheduler.__module__:
+            return False
+        if type(part).state_dict.__module__ != LRScheduler.__module__:  # we would not see it saved
             return False
         formulas = [*getattr(part, "lr_lambdas", ()), *filter(callable, vars(part).values())]
         if type(part).get_lr.__module__ != LRScheduler.__module__:
