@@ -108,7 +108,7 @@ def attributes_read(function: FunctionType) -> tuple[str, ...] | None:
     return found[0]
 
 
-def _lookups(function: FunctionType) -> list[tuple[dict[str, Any], str, Any]]:
+def _lookups(function: Any) -> list[tuple[dict[str, Any], str, Any]]:
     """Where such a method finds each of torch's functions, and what is there now."""
     found = []
     for *modules, last in (_read(function.__code__) or ((), []))[1]:
