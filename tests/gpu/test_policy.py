@@ -232,3 +232,12 @@ def test_recurrent_weights_arrive_in_the_buffer_that_torch_would_make(options, p
     assert len({weight.untyped_storage().data_ptr() for weight in seen[0]}) == 1
     for ours, theirs in zip(model.parameters(), exact.parameters(), strict=True):
         assert (ours.grad.cpu() - theirs.grad).norm() < 0.05 * theirs.grad.norm()
+
+
+def test_attention_by_hand_holds_its_probabilities_once():
+    scores, values = (torch.randn(16, 256, n).bfloat16().cuda().requires_grad_() for n in (256, 4))
+    model = Calls(lambda: scores.softmax(-1) @ values)
+    halfstep.prepare(model, precision="bf16-mixed")
+    before = torch.cuda.memory_allocated()
+    model()
+    assert 4 <= (torch.cuda.memory_allocated() - before) / scores.numel() < 4.2

@@ -39,9 +39,12 @@ def may_be_in_checkpoint() -> bool:
 def check_checkpoints_show() -> bool:
     """For a mode to call when it is made. It leaves out `checkpoint`, which loads the compiler."""
     signs = []
-    checkpoint.CheckpointFunction.apply(
-        lambda x: signs.append(may_be_in_checkpoint()) or x.exp(), False, trial_leaf()
-    )
+
+    def body(leaf: Any) -> Any:
+        signs.append(may_be_in_checkpoint())
+        return leaf.exp()
+
+    checkpoint.CheckpointFunction.apply(body, False, trial_leaf())
     return signs == [True] and hasattr(torch.ops.higher_order, COMPILED_CHECKPOINT)
 
 

@@ -29,7 +29,8 @@ def new_settings(kind: type) -> dict[str, object]:
 
 def refuse_new_settings(optimizer: Optimizer) -> None:
     """The fused update would ignore them. Left at its default, one changes nothing."""
-    for name, default in new_settings(type(optimizer)).items():
+    kind: type = type(optimizer)
+    for name, default in new_settings(kind).items():
         if any(group.get(name, default) != default for group in optimizer.param_groups):
             raise broken(f"{type(optimizer).__name__} has no {name}, or it is left at {default!r}")
 

@@ -112,7 +112,9 @@ def _is_fused(func: Func, device: torch.device, dtype: torch.dtype, cudnn: bool)
         internals.disable_dispatch_modes(),
         torch.inference_mode(False),
         torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(id, id),  # or a checkpoint would count these
+        internals.hooking_saved_tensors(
+            Tensor.detach, Tensor.detach
+        ),  # or a checkpoint would count these
         warnings.catch_warnings(action="ignore"),
     ):
         steps = torch.zeros(2, 1, 8, dtype=dtype, device=device)

@@ -124,7 +124,9 @@ def _read(code: CodeType) -> tuple[tuple[str, ...], list[list[str]]] | None:
     """The attributes of `self`, and the dotted global names."""
     if code.co_exceptiontable or code.co_argcount != 2:
         return None
-    this, attributes, paths, owner = code.co_varnames[0], {}, [], None
+    this, owner = code.co_varnames[0], None
+    attributes: dict[str, None] = {}
+    paths: list[list[str]] = []
     for step in dis.get_instructions(code):
         name, value = step.opname, step.argval
         refused = step.opcode in _JUMPS or any(word in name for word in _REFUSED)

@@ -192,11 +192,11 @@ def project(
     to the weight later can change the logits: no step, load or edit, and not FSDP's freeing it.
     """
     source, given = sums.source_of(weight), (input, weight, bias)
-    operands: list[Any] = [each if each is None else each.to(dtype) for each in given]
+    operands: Any = [each if each is None else each.to(dtype) for each in given]
     head = _Head(arithmetic, *operands)
     with plainly():
         copies: list[Any] = [
-            None if new is None else new.detach().clone() if new is old else new.detach()
+            None if old is None else old.detach().clone() if new is old else new.detach()
             for new, old in zip(operands, given, strict=True)
         ]
         product = Product(copies[0].reshape(-1, input.shape[-1]), copies[1], copies[2], head)

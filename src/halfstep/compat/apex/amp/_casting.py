@@ -205,8 +205,8 @@ def listed_patches(allow_banned: bool, emulated: bool) -> Iterator[Patch]:
     for name, message in functional_overrides.BANNED_FUNCS:
         ban = functools.partial(Caster.banned, message=message)
         yield Patch(F, name, Caster.single if allow_banned else ban)
-    for names, rule in ((_CELLS, Caster.half), (table.RECURRENT, Caster.recurrent)):
-        yield from (Patch(internals.RECURRENT_FUNCTIONS, name, rule) for name in names)
+    for layers, rule in ((_CELLS, Caster.half), (table.RECURRENT, Caster.recurrent)):
+        yield from (Patch(internals.RECURRENT_FUNCTIONS, name, rule) for name in layers)
     yield Patch(nn.RNNBase, "check_input", Caster.check_recurrent_input)
     # Attention's fused inference path needs one dtype throughout. Autocast turns it off too.
     yield Patch(torch.backends.mha, "get_fastpath_enabled", lambda *_: False)
