@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import math
 import pickle
+import random
 from contextlib import nullcontext
 
 import pytest
@@ -24,7 +26,41 @@ def counting_calls():
     return lambda _: 1 / (1 + next(calls))
 
 
+def through_a_helper():
+    count = counting_calls()
+    return lambda step: count(step)
+
+
+def drawing():
+    draw = random.Random(0).random
+    return lambda _: draw()
+
+
+class Counts(schedules.LRScheduler):
+    def __init__(self, optimizer):
+        self.rate = torch.ones(())
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [self.halved() for _ in self.base_lrs]
+
+    def halved(self):
+        return self.rate.mul_(0.5).item()
+
+
+class Cosine(schedules.LRScheduler):
+    def get_lr(self):
+        return [rate * self.factor() for rate in self.base_lrs]
+
+    def factor(self):
+        return math.cos(min(self.last_epoch / 8, 1))
+
+
 SCHEDULES = {
+    "helper": lambda o: schedules.LambdaLR(o, through_a_helper()),
+    "random": lambda o: schedules.LambdaLR(o, drawing()),
+    "method": Counts,
+    "subclass": Cosine,
     "chained": lambda o: schedules.CosineAnnealingLR(o, 8),
     "ends": lambda o: schedules.OneCycleLR(o, 0.5, total_steps=SKIPS.count(False)),
     "nested": lambda o: schedules.SequentialLR(
@@ -96,6 +132,16 @@ def test_no_step_waits(precision, first_scale, monkeypatch):
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_updates_use_the_rates_of_a_loop_that_leaves_out_the_skipped_steps(name):
     assert ours(SCHEDULES[name]) == pytest.approx(stock(SCHEDULES[name]), rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["formula", "subclass"])
+def test_a_formula_without_state_does_not_wait(name):
+    model, optimizer, scheduler = scheduled(SCHEDULES[name])
+    run = prepare(model, optimizer, "fp32", scheduler=scheduler)
+    with simulated.never_waiting():
+        for skip in SKIPS:
+            run.backward(feed(model, skip))
+            run.step()
 
 
 def test_so_they_do_beside_another_scheduler_or_a_loop_that_sets_the_rate():

@@ -5,11 +5,9 @@ the next update if it was skipped. Where that might not restore everything, the 
 """
 
 import copy
-import dis
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
-from functools import lru_cache, partial
-from types import CodeType
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from halfstep import errors
 from halfstep.devices.late import Readings
 from halfstep.internals.optim import alive
+from halfstep.stepping.formulas import may_keep_state
 
 _ABSENT = object()
 
@@ -226,24 +225,7 @@ def _can_go_back(scheduler: Any) -> bool:
             return False
         formulas = [*getattr(part, "lr_lambdas", ()), *filter(callable, vars(part).values())]
         if type(part).get_lr.__module__ != LRScheduler.__module__:
-            formulas.append(type(part).get_lr)
-        if any(map(_may_keep_state, formulas)):
+            formulas.append(part.get_lr)
+        if any(map(may_keep_state, formulas)):
             return False
     return not any(isinstance(group["lr"], Tensor) for group in scheduler.optimizer.param_groups)
-
-
-def _may_keep_state(formula: Any) -> bool:
-    """It is asked twice about the step after a skipped one, and must not count its calls."""
-    while isinstance(formula, partial):
-        formula = formula.func
-    code = getattr(formula, "__code__", None)
-    return code is None or _writes(code)
-
-
-@lru_cache(maxsize=64)
-def _writes(code: CodeType) -> bool:
-    stores = {"STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"}
-    return not {"next", "pop", "popleft", "append", "send"}.isdisjoint(code.co_names) or any(
-        each.opname in stores or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
-        for each in dis.get_instructions(code)
-    )
