@@ -280,11 +280,36 @@ def edited(x):
     return entropy_of(x)
 
 
+def hooked_under_vmap(x):
+    x.register_hook(torch.vmap(lambda grad: grad * 3))
+    return entropy_of(x)
+
+
+def hooked_with_a_backward(x):
+    start = torch.zeros(x.shape, dtype=x.dtype, requires_grad=True)
+    end = start * 3
+    x.register_hook(lambda grad: torch.autograd.grad(end, start, grad)[0])
+    return entropy_of(x)
+
+
+def straight_through(x):
+    later, grads = x * 3, []
+    later.register_hook(grads.append)
+    x.register_hook(lambda grad: grads[0])
+    return entropy_of(later)
+
+
+def edited_through_an_alias(x):
+    twin = x.clone()
+    twin.detach().mul_(0.5)
+    return entropy_of(x.detach().requires_grad_() * 3 + twin)
+
+
 @pytest.mark.parametrize(
     "loss",
     [
-        hooked,
-        edited,
+        *(hooked, hooked_under_vmap, hooked_with_a_backward, straight_through),
+        *(edited, edited_through_an_alias),
         lambda x: entropy_of(Reroute.apply(x * 3, x)),
         lambda x: entropy_of(x + (x * 3 - x).detach()),
         lambda x: entropy_of(x * x),

@@ -25,6 +25,7 @@ from logits.heads import (
 from memory.watching import allocator_peak
 from support import Calls, gradients, prepare, probe, relative_error, with_sgd
 from torch import nn
+from torch.autograd import forward_ad
 
 import halfstep
 from halfstep.ops.deferred import expressions
@@ -259,6 +260,19 @@ def test_their_gradient_can_be_kept_hooked_and_asked_for(small):
     torch.testing.assert_close(*found)
 
 
+def with_a_tangent(x):
+    with forward_ad.dual_level():
+        scale = forward_ad.make_dual(torch.tensor(2.0), torch.tensor(1.0))
+        return forward_ad.unpack_dual(loss_of(x * scale)).tangent
+
+
+def test_the_model_can_assign_them_to_a_tensors_data(small):
+    kept = torch.zeros(1), torch.zeros(1)
+    for (model, _), each in zip(with_and_without(Language()), kept, strict=True):
+        model(IDS, lambda x, each=each: setattr(each, "data", x))
+    assert torch.equal(*kept)
+
+
 def test_they_print_pickle_and_convert_as_a_tensor(small):
     (model, _), (twin, _) = with_and_without(Language())
     with torch.no_grad():
@@ -269,6 +283,9 @@ def test_they_print_pickle_and_convert_as_a_tensor(small):
             *(saved_and_loaded, copy.deepcopy, copy.copy, torch.from_dlpack),
             lambda x: torch.from_numpy(np.asarray(x)),
             lambda x: x.as_subclass(torch.Tensor),
+            lambda x: torch.tensor([x[0, -1, 3], x[0, -1, 5]]),
+            lambda x: torch.tensor([[x.long()[0, 0, 0]], [(x > 0)[0, 0, 0]]]),
+            with_a_tangent,
             lambda x: torch.empty_like(x).copy_(x),
             lambda x: torch.vmap(lambda rows: rows.cumsum(-1))(x).diff(prepend=x[..., :1] * 0),
             lambda x: nn.Parameter(x).detach(),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from halfstep import internals
-from halfstep.ops import places, wide
+from halfstep.ops import deferred, places, wide
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Rule, Target
 from halfstep.tensors import HALF
 
@@ -28,6 +28,8 @@ def expose(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     base = internals.view_base(args[0]) if is_eager else None
     if base is not None and base.grad_fn is not None:
         base.grad_fn.metadata[_EXPOSED] = True  # type: ignore[index]
+    if isinstance(args[-1], deferred.Deferred) and len(args) == 2:  # torch asks only the target
+        args = args[0], args[1].data
     return func(*args, **kwargs)
 
 

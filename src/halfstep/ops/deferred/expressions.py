@@ -136,6 +136,11 @@ class Mapped(Expression):
         return self._function(*values)
 
 
+def unchanged(grad: Tensor, result: Tensor, values: list[Tensor]) -> Tensor:
+    """The slope of a sum or a cast, for which autograd does no arithmetic."""
+    return grad
+
+
 class Cast(Mapped):
     """Another expression in another dtype."""
 

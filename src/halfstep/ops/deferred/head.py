@@ -31,6 +31,7 @@ from halfstep.ops.deferred.expressions import (
     requests,
     take,
     tiles,
+    unchanged,
 )
 from halfstep.ops.deferred.tensor import Deferred, expression_of, real, rows_of
 
@@ -45,11 +46,19 @@ class Arithmetic(NamedTuple):
 
 
 class Ticket(NamedTuple):
-    """Says that a gradient is the one that `loss` foresaw, times `slope`."""
+    """Says that a gradient is the one that `loss` foresaw, times `slope`.
+
+    A hook's calls from Python take it away. Those of TorchScript, `vmap` or an inner backward look
+    like autograd's own, and a hook may return a later tensor's gradient. Both show in `steps`.
+    """
 
     loss: object
     task: int  # the backward pass in which that holds
     slope: Tensor
+    steps: int = 0  # the arithmetic operations that it has been through
+
+    def after(self, steps: int) -> "Ticket":
+        return self._replace(steps=self.steps + steps)
 
 
 class _Gradients:
@@ -90,7 +99,7 @@ class _Head:
         wanted: Whether the input, the weight and the bias need gradients.
         order: When its node was made, among those of the graph.
         is_reduced: Whether some loss depends on it already.
-        ahead: The loss that has made its gradients, and those.
+        ahead: The loss that has made its gradients, those, and the steps from that loss to here.
     """
 
     def __init__(self, arithmetic: Arithmetic, input: Tensor, weight: Tensor, bias: Any) -> None:
@@ -101,7 +110,7 @@ class _Head:
             tracking and t is not None and t.requires_grad for t in (input, weight, bias)
         ]
         self.order, self.is_reduced = 0, False
-        self.ahead: tuple[object, list[Tensor | None]] | None = None
+        self.ahead: tuple[object, list[Tensor | None], int] | None = None
 
 
 class _Project(torch.autograd.Function):
@@ -135,7 +144,7 @@ class _Project(torch.autograd.Function):
             into = sums.find(ctx, 1, ctx.source) if head.wanted[1] else sums.Sum()
             count, width, depth = head.sizes
             ctx.scratch_bytes = 4 * width * min(count, rows_in_a_tile(head.device, width))
-            if ahead is not None and (slope := _slope(d_out, ahead[0])) is not None:
+            if ahead is not None and (slope := _slope(d_out, ahead[0], ahead[2])) is not None:
                 d_input, d_weight, d_bias = (t if t is None else t.mul_(slope) for t in ahead[1])
             else:
                 del ahead
@@ -160,10 +169,11 @@ def _hand_over(grad: Tensor | None, into: sums.Sum, dtype: torch.dtype) -> Tenso
 _NODE = f"{_Project.__name__}Backward"
 
 
-def _slope(d_out: Tensor, loss: object) -> Tensor | None:
+def _slope(d_out: Tensor, loss: object, steps: int) -> Tensor | None:
     if isinstance(d_out, Deferred) and expression_of(d_out) and not d_out.store.edited:
         ticket = d_out.ticket
-        if ticket is not None and ticket.loss is loss and ticket.task == subclasses.backward_id():
+        expected = loss, subclasses.backward_id(), steps
+        if ticket is not None and (ticket.loss, ticket.task, ticket.steps) == expected:
             return ticket.slope
     return None
 
@@ -211,22 +221,25 @@ class Ahead:
     a second loss takes away.
     """
 
-    def __init__(self, heads: list[Product]) -> None:
-        self.token = object()
+    def __init__(self, heads: list[Product], steps: dict[Expression, int]) -> None:
+        self.token, self._steps = object(), {product: steps[product] for product in heads}
         self._gradients = {p: _Gradients(p.head, p.input, p.weight) for p in heads}
 
     @staticmethod
     def plan(node: Any, logits: Expression, *others: Expression) -> "Ahead | None":
         """If the way to each head is known, is the only one, and takes each row once."""
         heads: list[Product] = []
-        waiting = [logits]
+        waiting, steps = [logits], {logits: 0}
         for expression in waiting:
             if isinstance(expression, Product):
                 heads += [expression] * any(expression.head.wanted)
             elif isinstance(expression, Selected):
                 waiting += expression.inputs
+                steps[waiting[-1]] = steps[expression]
             elif isinstance(expression, Mapped) and expression.slopes is not None:
-                waiting += [expression.inputs[place] for place in expression.slopes]
+                for place, slope in expression.slopes.items():
+                    waiting.append(expression.inputs[place])
+                    steps[waiting[-1]] = steps[expression] + (slope is not unchanged)
             else:
                 return None
             if len(waiting) > 64:
@@ -239,7 +252,7 @@ class Ahead:
             # In fp16 a gradient needs the loss scale, which only backward knows.
             if product.head.is_reduced or product.dtype is torch.float16:
                 return None
-        return Ahead(heads) if heads and _has_only_torchs_nodes(node, heads) else None
+        return Ahead(heads, steps) if heads and _has_only_torchs_nodes(node, heads) else None
 
     def pull(self, tile: Tile, expression: Expression, rows: Rows, grad: Tensor) -> None:
         """Write a piece's gradients over the heads' results, which have had their last use."""
@@ -269,7 +282,7 @@ class Ahead:
 
     def finish(self) -> None:
         for product, gradients in self._gradients.items():
-            product.head.ahead = self.token, gradients.results()
+            product.head.ahead = self.token, gradients.results(), self._steps[product]
 
 
 def _has_only_torchs_nodes(last: Any, heads: list[Product]) -> bool:

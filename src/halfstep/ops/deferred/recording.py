@@ -23,6 +23,7 @@ from halfstep.ops.deferred.expressions import (
     plainly,
     selected,
     tiles,
+    unchanged,
 )
 from halfstep.ops.deferred.tensor import (
     OPERATIONS,
@@ -131,7 +132,8 @@ def _pointwise(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tracked = [i for i in lazy if _is_tracked(args[i])]
     name, count = name.rstrip("_"), len(args) + len(kwargs)
     slopes = {order.index(i): _slope(name, i, count, arguments) for i in tracked}
-    mapped.slopes = slopes if all(slopes.values()) else None
+    is_unseen = in_place and 0 not in tracked  # a gradient may still pass through an alias
+    mapped.slopes = slopes if all(slopes.values()) and not is_unseen else None
     if not in_place:
         return _result(mapped, shape, args)
     args[0].store.expression, args[0].store.edited = mapped, True
@@ -167,7 +169,7 @@ def _slope(name: str, place: int, count: int, arguments: Callable[..., list[Any]
     if name == "tanh":
         return lambda grad, result, values: aten.tanh_backward(grad, result)
     if name == "add" or (name == "sub" and place == 0):
-        return lambda grad, result, values: grad
+        return unchanged
     return (lambda grad, result, values: -grad) if name in ("neg", "sub") else None
 
 
@@ -192,7 +194,7 @@ def _copy(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     if dtype is not source.dtype:
         source = Cast(source, dtype)
-        source.slopes = {0: lambda grad, result, values: grad} if _is_tracked(tensor) else {}
+        source.slopes = {0: unchanged} if _is_tracked(tensor) else {}
     return (
         Deferred.of(source, tensor.shape, order) if order else _result(source, tensor.shape, args)
     )

@@ -30,6 +30,8 @@ _ONLY_SHAPE = {
 } | {aten.new_empty_strided.default}
 # These read or hand out memory without going through an operator.
 _READERS = {Tensor.__repr__, Tensor.__format__, Tensor.tolist}
+# `torch.tensor` calls these for the entries of a list, with the dispatch to subclasses off.
+_READERS |= {getattr(Tensor, f"__{name}__") for name in "float int index bool complex".split()}  # noqa: SIM905
 _SHARERS = {Tensor.data.__get__} | {  # type: ignore[attr-defined]
     getattr(Tensor, name, None)
     for name in """
@@ -189,8 +191,10 @@ def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     rule = OPERATIONS.get(func)
     if rule is None and is_builtin and torch.Tag.pointwise in func.tags:
         rule = OPERATIONS[torch.Tag.pointwise]
-    if rule is not None and (result := rule(func, args, kwargs)) is not NotImplemented:
-        return result
+    if rule is not None and not internals.needs_stock_operations():
+        result = rule(func, args, kwargs)
+        if result is not NotImplemented:
+            return result
     if is_ours and func in _ONLY_SHAPE and is_in_order(first):
         blank = torch.empty((), dtype=first.dtype, device=first.device).expand(first.shape)
         return func(blank, *args[1:], **kwargs)
@@ -249,27 +253,21 @@ def _store_of(values: Tensor) -> Store:
 
 
 # What autograd's own nodes do to a gradient on the ways that `head.Ahead` follows, and its place.
+_MOVES = {subclasses.TO_COPY, subclasses.UNSAFE_VIEW, aten.clone}
+_MOVES |= {aten.slice_backward, aten.select_backward}
+_STEPS = {aten.neg, aten.mul, aten.div, aten.masked_fill}
+_STEPS |= {aten.tanh_backward, subclasses.LOG_SOFTMAX_BACKWARD}
 _PASSING = {aten.index_put.default: 2} | {
-    getattr(packet, overload): 0
-    for packet in (
-        *(
-            subclasses.TO_COPY,
-            aten.clone,
-            subclasses.UNSAFE_VIEW,
-            aten.slice_backward,
-            aten.select_backward,
-        ),
-        *(aten.neg, aten.mul, aten.div, aten.masked_fill),
-        *(aten.tanh_backward, subclasses.LOG_SOFTMAX_BACKWARD),
-    )
-    for overload in packet.overloads()
+    getattr(packet, overload): 0 for packet in _MOVES | _STEPS for overload in packet.overloads()
 }
 
 
 def _ticket_after(func: Any, args: Any) -> Any:
     place = 0 if func.is_view else _PASSING.get(func)
     given = None if place is None else args[place]
-    return given.ticket if isinstance(given, Deferred) and not given.store.edited else None
+    if not isinstance(given, Deferred) or given.ticket is None or given.store.edited:
+        return None
+    return given.ticket.after(func.overloadpacket in _STEPS)
 
 
 class _Plain(torch.autograd.Function):
