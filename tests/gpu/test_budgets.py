@@ -174,3 +174,18 @@ def test_offloading_pins_little_more_than_it_moves(rows):
         layer(x).sum().backward()
     assert x.nbytes <= counted.pinned <= 1.07 * x.nbytes
     torch.testing.assert_close(layer.weight.grad[0], x.sum(0), atol=1e-3, rtol=0)
+
+
+def test_a_budget_counts_what_backward_makes_from_a_16_bit_copy():
+    class Saturating(Block):
+        def forward(self, x):
+            return x + self.down(self.up(x).tanh())
+
+    model, limit = nn.Sequential(*(Saturating() for _ in range(6))).cuda(), 12000 * KIB
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    run = halfstep.prepare(model, optimizer, precision="bf16", memory=limit)
+    with simulated.counting() as counted:
+        for _ in range(2):
+            run.backward(loss_of(model, 4096))
+            run.step()
+    assert counted.peak <= ROUNDING * limit

@@ -89,27 +89,32 @@ class Meter(internals.TorchDispatchMode):
     def watch_backward(self, loss: Tensor, hooks: ExitStack) -> None:
         """Take a sample after each backward node, until `hooks` closes."""
         for node in fp32_sums.graph_of(loss):
-            self.track_all(internals.saved_by(node))  # the loss is computed outside the model
+            saved = list(internals.saved_by(node))
+            self.track_all(saved)  # the loss is computed outside the model
             if isinstance(node, internals.AccumulateGrad):
                 hooks.enter_context(node.register_prehook(self._accumulate))  # type: ignore[attr-defined]
             else:
                 kind = node.name().partition("Backward")[0]
-                hooks.enter_context(node.register_hook(partial(self._after_node, kind)))
+                remade = sum(map(wide.remade_bytes, saved))
+                hooks.enter_context(node.register_hook(partial(self._after_node, kind, remade)))
         self.sample()
 
-    def _after_node(self, kind: str, made: tuple[Any, ...], given: tuple[Any, ...]) -> None:
+    def _after_node(
+        self, kind: str, remade: int, made: tuple[Any, ...], given: tuple[Any, ...]
+    ) -> None:
         with internals.disable_function_modes():
             self.track_all((*made, *given))
             node = internals.running_node()
             self._count_sums(sums.summed_by(node))
             if kind in _LEAN_NODES:
-                self.sample()
+                scratch = 0
             elif kind in _PRODUCT_NODES:  # operands that were widened or made contiguous
-                self.sample(_bytes(made))
+                scratch = _bytes(made)
             elif kind == "Convolution":
-                self.sample(_bytes(made) + _bytes(given))
+                scratch = _bytes(made) + _bytes(given)
             else:  # one of our own functions may say what more it needs
-                self.sample(max(_bytes(made), _bytes(given)) + getattr(node, "scratch_bytes", 0))
+                scratch = max(_bytes(made), _bytes(given)) + getattr(node, "scratch_bytes", 0)
+            self.sample(max(scratch, remade))  # what a recipe made is freed by now
 
     def _count_sums(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:

@@ -47,6 +47,7 @@ class _Saved(NamedTuple):
     unpack: Callable[[Any], Tensor]
     make: Callable[[Tensor], Tensor] | None = None
     view: tuple[Any, ...] = ()  # where the saved tensor lay in what is made
+    made_bytes: int = 0
 
 
 def _unpack(saved: _Saved) -> Tensor:
@@ -59,6 +60,14 @@ def packed_source(packed: Any) -> Any:
     while isinstance(packed, _Saved):
         packed = packed.packed[0] if packed.unpack is _take else packed.packed
     return packed
+
+
+def remade_bytes(packed: Any) -> int:
+    """The size of what backward makes, for one node, of something that a graph has saved."""
+    size = 0
+    while isinstance(packed, _Saved):
+        size, packed = size + packed.made_bytes, packed.packed
+    return size
 
 
 class _Widening:
@@ -106,7 +115,8 @@ class _Widening:
         pack, unpack = self._outer
         if recipe is None:
             return _Saved(pack(saved), unpack)
-        return _Saved(pack(recipe.source), unpack, recipe.make, _view_of(saved))
+        size = max(saved.untyped_storage().nbytes(), 4 * recipe.source.numel())  # made in fp32
+        return _Saved(pack(recipe.source), unpack, recipe.make, _view_of(saved), size)
 
 
 def _view_of(tensor: Tensor) -> tuple[Any, ...]:
