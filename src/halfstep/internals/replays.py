@@ -21,6 +21,9 @@ saved_version: Callable[[Tensor], int] = operator.attrgetter("_version")
 # `detach` of a plain tensor that no dispatch mode sees, in half the time of switching them off.
 detach_unseen: Callable[[Tensor], Tensor] = functools.partial(Tensor._make_subclass, Tensor)
 
+# What `torch.nn.functional.silu` calls.
+silu: Callable[[Tensor], Tensor] = torch._C._nn.silu  # type: ignore[attr-defined]
+
 
 @assumption("a tensor that is detached unseen shares its version counter")
 def check_detaching() -> bool:

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from halfstep import internals
+from halfstep.memory.bindings import BINDINGS
 from halfstep.memory.storages import Layout
 
 SOURCE = -1  # the producer of a value that cannot be replayed, and has to be held
+CONSTANTS = frozenset({int, float, bool, str, type(None), torch.dtype})  # the usual arguments
 
 
 def _names(text: str) -> frozenset[str]:
@@ -38,6 +40,7 @@ _HIDDEN_WRITERS = _names("""
 """)
 
 Argument = tuple[int, str]  # position and name
+Pairs = tuple[tuple[int, int], ...]
 
 
 class Traits(NamedTuple):
@@ -45,6 +48,7 @@ class Traits(NamedTuple):
 
     operation: Any  # held, so that nothing else takes its identity
     call: Any  # does the same, faster
+    binding: Any  # faster still, if there is one; only for calls that no mode or subclass sees
     view: bool  # touches no data, so the tape need not see it
     ordinary: bool = False  # makes tensors from its arguments, and none of the below applies
     replayable: bool = False
@@ -86,7 +90,7 @@ def traits_of(operation: Any) -> Traits:
 
 def _work_out_traits(operation: Any) -> Traits:
     if not hasattr(operation, "is_view"):  # such as `torch.cond`: its results count as inputs
-        return Traits(operation, call=operation, view=True)
+        return Traits(operation, call=operation, binding=None, view=True)
     schema = internals.schema(operation)
     name = schema.name.partition("::")[2].removesuffix("_")
     # Other libraries' operations are users' code, which runs once.
@@ -103,6 +107,7 @@ def _work_out_traits(operation: Any) -> Traits:
     traits = Traits(
         operation,
         call=internals.direct_call(operation),
+        binding=BINDINGS.get(str(operation)),
         view=builtin and (operation.is_view or reshapes or name == "_unsafe_view"),
         replayable=builtin and name not in _UNREPEATABLE,
         only_on_cpu=name in _UNREPEATABLE_ON_DEVICES,
@@ -120,11 +125,7 @@ def _work_out_traits(operation: Any) -> Traits:
     return traits._replace(ordinary=ordinary)
 
 
-class Ref(NamedTuple):
-    """A tensor argument."""
-
-    value: int
-    layout: Layout
+Ref = tuple  # a tensor argument, as its value and its layout; a named tuple is slower to make
 
 
 class Shape(NamedTuple):
@@ -140,9 +141,9 @@ class Operation(NamedTuple):
     func: Any
     args: list[Any]
     kwargs: dict[str, Any]
-    inputs: list[int]
-    outputs: list[tuple[int, int]]  # place among the results, and value
-    writes: Sequence[tuple[int, int]]  # value before, and after
+    inputs: tuple[int, ...]
+    outputs: Pairs  # place among the results, and value
+    writes: Pairs  # value before, and after
     random: tuple[torch.Generator, Tensor] | None  # with its state before
 
     def results(self) -> list[int]:
@@ -160,10 +161,10 @@ class Program:
 
     def wiring(self) -> tuple[Any, ...]:
         """The operations and the values between them. Sizes and other arguments play no part."""
-        parts: list[Any] = [len(self.producers)]
-        for func, _, _, inputs, outputs, writes, _ in self.operations:
-            parts += id(func), *inputs, *outputs, None, *writes
-        return tuple(parts)
+        if not self.operations:
+            return ()
+        funcs, _, _, inputs, outputs, writes, _ = zip(*self.operations, strict=True)
+        return tuple(map(id, funcs)), inputs, outputs, writes
 
     def needed(self, targets: Iterable[int], held: Container[int]) -> tuple[list[int], set[int]]:
         """The operations that make `targets`, in order, and the values that they start from."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from torch import Tensor, UntypedStorage
+from torch.overrides import has_torch_function, has_torch_function_unary
 
 from halfstep import internals
 from halfstep.internals.replays import check_detaching, detach_unseen
@@ -17,6 +18,7 @@ from halfstep.memory.verifier import Verifier
 from halfstep.tensors import tensors_in
 
 _NEGLIGIBLE = 128  # times smaller than a region's largest tensor
+_NO_KEYWORDS: dict[str, Any] = {}  # shared, and never written
 
 
 class Chooser(Keeper, Protocol):
@@ -45,6 +47,7 @@ class Recorder(internals.QuickDispatchMode):
         self.verifier, self.layers_called = verifier, 0
         self._name, self._chooser, self._offload = name, chooser, offload
         self._outer: Recorder | None = internals.top_dispatch_mode(Recorder)
+        self._is_watched = bool(internals.has_dispatch_modes())
         self._start_tape()
         if self._outer is not None:
             self._outer._sizes = None
@@ -62,18 +65,24 @@ class Recorder(internals.QuickDispatchMode):
     @internals.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         traits = known_traits(id(func)) or traits_of(func)
+        call = traits.binding
+        if call is None or types or self._is_watched or has_torch_function(args):
+            call = traits.call
         if traits.view:
-            return traits.call(*args, **kwargs) if kwargs else traits.call(*args)
-        return self._tape.record(func, traits, args, kwargs or {})
+            return call(*args, **kwargs) if kwargs else call(*args)
+        return self._tape.record(traits, call, args, kwargs or _NO_KEYWORDS)
 
     def _pack(self, tensor: Tensor) -> Saved:
+        is_subclass = type(tensor) not in storages.PLAIN
+        if not is_subclass and has_torch_function_unary(tensor):
+            with internals.disable_function_modes():
+                return self._pack(tensor)
         if self._sizes is not None:
             self._sizes.append(size_of_saved(tensor))
-        if type(tensor) not in storages.PLAIN:  # its own dispatch must stay on
+        if is_subclass:  # its own dispatch must stay on
             return Saved(tensor.detach(), self._name)
-        with internals.disable_function_modes():
-            saved = Saved(detach_unseen(tensor), self._name)
-            self._tape.note_saved(saved, tensor)
+        saved = Saved(detach_unseen(tensor), self._name)
+        self._tape.note_saved(saved, tensor)
         return saved
 
     def cut(self, outputs: Any) -> None:

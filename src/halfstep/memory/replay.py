@@ -8,7 +8,7 @@ from typing import Protocol
 from torch import Tensor, UntypedStorage
 
 from halfstep import errors, internals
-from halfstep.internals.replays import below_autograd
+from halfstep.internals.replays import below_autograd, saved_version
 from halfstep.memory import storages
 from halfstep.memory.program import Program
 from halfstep.memory.schedule import Schedule, Values, storage_of, tensor_of
@@ -31,7 +31,7 @@ class Saved:
     def __init__(self, detached: Tensor, region: str) -> None:
         """An output that was not detached would make a cycle with its node."""
         self.tensor: Tensor | None = detached
-        self.version, self.region = internals.version(detached), region
+        self.version, self.region = saved_version(detached), region
 
     def keep(self, reason: str) -> "Saved":
         """Note why no replay will take over."""
@@ -41,8 +41,8 @@ class Saved:
     def give_up(self, holder: Holder | None = None) -> None:
         """Free the tensor, and rely on the holder, or else on the replayer."""
         tensor = self.tensor
-        if tensor is not None and internals.version(tensor) == self.version:  # else it will raise
-            self.layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()  # type: ignore[assignment]
+        if tensor is not None and saved_version(tensor) == self.version:  # else it will raise
+            self.layout = storages.layout_of(tensor)
             self.tensor, self.holder = None, holder
 
     def unpack(self) -> Tensor:

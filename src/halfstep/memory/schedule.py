@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from halfstep import internals
 from halfstep.internals.replays import below_autograd
 from halfstep.memory import storages
-from halfstep.memory.program import Operation, Program, Ref, Shape, flatten, traits_of
+from halfstep.memory.program import CONSTANTS, Operation, Program, Ref, Shape, flatten, traits_of
 
 # Each value's storage, or better any tensor on it, from which a view is quicker to make.
 Values = dict[int, Tensor | UntypedStorage]
@@ -48,7 +48,8 @@ class Schedule:
             touched = {*operation.inputs, *operation.results()}
             freed = [value for value in touched - wanted if last_use.get(value, index) == index]
             copied = [old for old, _ in operation.writes if old in self.starts or old not in freed]
-            self._steps.append(_Step(index, traits_of(operation.func).call, copied, freed))
+            traits = traits_of(operation.func)
+            self._steps.append(_Step(index, traits.binding or traits.call, copied, freed))
 
     def run(
         self, program: Program, alive: Values, inspect: Callable[[int, Values], None] | None = None
@@ -67,7 +68,7 @@ class Schedule:
                     for before, after in writes:
                         alive.setdefault(after, place[before])
                 args = _filled(args, place)
-                if kwargs:
+                if kwargs and not CONSTANTS.issuperset(map(type, kwargs.values())):
                     kwargs = dict(zip(kwargs, _filled([*kwargs.values()], place), strict=True))
                 if random is None:
                     result = call(*args, **kwargs)
@@ -104,7 +105,7 @@ def _filled(described: list[Any], values: Values) -> list[Any]:
     for position, item in enumerate(described):
         kind = type(item)
         if kind is Ref:
-            items[position] = tensor_of(values, *item)
+            items[position] = tensor_of(values, item[0], item[1])
         elif kind is list:
             items[position] = _filled(item, values)
         elif kind is Shape:

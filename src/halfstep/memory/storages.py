@@ -43,7 +43,13 @@ def is_weight(tensor: Tensor) -> bool:
 
 
 def layout_of(tensor: Tensor) -> Layout:
-    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()  # type: ignore[return-value]
+    return _shared(tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+@functools.lru_cache(1024)
+def _shared(*layout: Any) -> Layout:
+    """Most layouts are equal, and copies that live until backward burden the garbage collector."""
+    return layout
 
 
 def view(storage: UntypedStorage, layout: Layout) -> Tensor:

@@ -8,16 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from halfstep import devices, internals
+from halfstep import devices
 from halfstep.devices import streams
+from halfstep.internals.replays import saved_version
 from halfstep.memory import storages
-from halfstep.memory.program import SOURCE, Operation, Program, Ref, Shape, Traits, flatten
+from halfstep.memory.program import (
+    CONSTANTS,
+    SOURCE,
+    Operation,
+    Pairs,
+    Program,
+    Ref,
+    Shape,
+    Traits,
+    flatten,
+)
 from halfstep.memory.replay import Replayer, Saved
 from halfstep.memory.storages import Resident, is_plain, layout_of
 from halfstep.memory.verifier import Verifier
 
 _WORTH_A_COPY = 1 << 14  # bytes; buffers this small are copied, so later edits do no harm
-_CONSTANTS = frozenset({int, float, bool, str, type(None), torch.dtype})
 _make: Any = tuple.__new__  # a named tuple's own constructor is slow Python
 
 
@@ -68,7 +78,7 @@ class Tape:
         for ref, cell in self._saved:
             if (saved := ref()) is None or (tensor := saved.tensor) is None:
                 continue
-            if internals.version(tensor) != saved.version:
+            if saved_version(tensor) != saved.version:
                 continue
             # As without us, backward sees the storage as it is now, even after a write to `.data`.
             value, storage = cell.value, tensor.untyped_storage()
@@ -127,22 +137,30 @@ class Tape:
             cell.value, cell.outside = self._new_value(SOURCE, storage, tensor, True), True
         return cell
 
-    def record(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+    def record(self, traits: Traits, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operation, and add it to the program if it can be replayed."""
+        func = traits.operation
         if not traits.ordinary or self._timed:
             return self._record_any(func, traits, args, kwargs)
         inputs: list[int] = []
         self._describable = True
         described = self._describe(args, inputs)
         named = self._describe_named(kwargs, inputs) if kwargs else kwargs
-        result = traits.call(*args, **kwargs)
-        if self._describable:
-            operations = self._program.operations
-            outputs = self._note_outputs(result, len(operations))
-            operations.append(_make(Operation, (func, described, named, inputs, outputs, (), None)))
-            self._read.update(inputs)
-        else:
+        result = call(*args, **kwargs) if kwargs else call(*args)
+        if not self._describable:
             self._note_outputs(result, SOURCE)
+            return result
+        operations, producers = self._program.operations, self._program.producers
+        if call is traits.binding and not kwargs:  # its result is plain, and new
+            storage = result.untyped_storage()
+            cell = self._cells[id(storage)] = _Cell(storage)
+            cell.value, cell.outside = len(producers), False
+            producers.append(len(operations))
+            outputs: Pairs = ((0, cell.value),)
+        else:
+            outputs = self._note_outputs(result, len(operations))
+        operations.append(_make(Operation, (func, described, named, (*inputs,), outputs, (), None)))
+        self._read.update(inputs)
         return result
 
     def _record_any(self, func: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -176,9 +194,9 @@ class Tape:
 
         index = len(self._program.operations) if recorded else SOURCE
         writes = [self._after_write(cell, tensor, index) for cell, tensor in written.items()]
-        outputs = self._note_outputs(result, index) if traits.makes_tensors else []
+        outputs = self._note_outputs(result, index) if traits.makes_tensors else ()
         if recorded and described is not None:
-            operation = Operation(func, *described, inputs, outputs, writes, random)
+            operation = Operation(func, *described, tuple(inputs), outputs, tuple(writes), random)
             self._program.operations.append(operation)
             if traits.uninitialised:
                 self._blank.update(value for _, value in outputs)
@@ -206,6 +224,8 @@ class Tape:
         return described, self._describe_named(kwargs, inputs)
 
     def _describe_named(self, kwargs: dict[str, Any], inputs: list[int]) -> dict[str, Any]:
+        if CONSTANTS.issuperset(map(type, kwargs.values())):
+            return kwargs
         return dict(zip(kwargs, self._describe(kwargs.values(), inputs), strict=True))
 
     def _describe(self, items: Iterable[Any], inputs: list[int]) -> list[Any]:
@@ -213,18 +233,19 @@ class Tape:
         described = []
         for item in items:
             kind = type(item)
-            if kind in _CONSTANTS:
+            if kind in CONSTANTS:
                 pass
-            elif kind is list:
-                item = self._describe(item, inputs) if item and type(item[0]) is not int else item
+            elif kind is list or kind is Ref:
+                item = (
+                    self._describe(item, inputs) if item and type(item[0]) is not int else [*item]
+                )
             elif (kind is Tensor and (cell := self._own_cell(item))) or (
                 is_plain(item) and (cell := self._cell_of(item))
             ):
                 if not cell.outside and (cell.value in self._blank or not cell().resizable()):  # type: ignore[union-attr]
                     cell.value = self._written_unseen(item.untyped_storage(), item)
                 inputs.append(cell.value)
-                layout = item.dtype, item.storage_offset(), item.shape, item.stride()
-                item = _make(Ref, (cell.value, layout))
+                item = cell.value, layout_of(item)
             elif isinstance(item, Tensor):
                 item, self._describable = None, False
             described.append(item)
@@ -257,7 +278,7 @@ class Tape:
             self._state.add(cell.value)
         return before, cell.value
 
-    def _note_outputs(self, result: Any, index: int) -> list[tuple[int, int]]:
+    def _note_outputs(self, result: Any, index: int) -> Pairs:
         outputs, cells, producers = [], self._cells, self._program.producers
         for position, tensor in enumerate((result,) if type(result) is Tensor else flatten(result)):
             if is_plain(tensor):
@@ -271,7 +292,7 @@ class Tape:
                     else:
                         producers.append(index)
                     outputs.append((position, cell.value))
-        return outputs
+        return tuple(outputs)
 
     def _new_value(
         self, producer: int, storage: UntypedStorage, tensor: Tensor | None, outside: bool = False
