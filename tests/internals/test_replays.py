@@ -33,6 +33,11 @@ def test_no_dispatch_mode_sees_an_unseen_detach_and_edits_still_show():
     assert alias._version == 1
 
 
+def test_silu_is_that_of_the_functional_module():
+    x = torch.randn(5)
+    assert torch.equal(replays.silu(x), torch.nn.functional.silu(x))
+
+
 def test_the_saved_version_counts_edits():
     tensor = torch.zeros(2)
     assert [replays.saved_version(each.add_(1)) for each in (tensor, tensor[:1])] == [1, 2]

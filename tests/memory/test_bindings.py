@@ -12,7 +12,7 @@ from halfstep.memory.bindings import BINDINGS
 
 def every_operator(x, w):
     y = (x.transpose(0, 1) @ w.t()).permute(1, 0, 2).clone(memory_format=torch.contiguous_format)
-    y = nn.functional.linear(y, w, w[0]) + torch.addmm(w, w, w, beta=2, alpha=0.5).mean(0)
+    y = nn.functional.linear(y, w, w[0]) + torch.addmm(w, w, w, beta=2, alpha=0.5).mm(w).mean(0)
     y = torch.bmm(y, w.unsqueeze(0).expand(2, -1, -1)).clone().add(x, alpha=3) - 2
     y = (1 - y.relu().pow(2) / 3).tanh() * (-y).sigmoid().rsqrt().mean(-1, True, dtype=torch.double)
     y = nn.functional.gelu(y, approximate="tanh") / nn.functional.silu(y.float()).sigmoid()

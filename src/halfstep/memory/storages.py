@@ -47,9 +47,9 @@ def layout_of(tensor: Tensor) -> Layout:
 
 
 @functools.lru_cache(1024)
-def _shared(*layout: Any) -> Layout:
+def _shared(dtype: torch.dtype, offset: int, sizes: torch.Size, strides: tuple[int, ...]) -> Layout:
     """Most layouts are equal, and copies that live until backward burden the garbage collector."""
-    return layout
+    return dtype, offset, tuple(sizes), strides
 
 
 def view(storage: UntypedStorage, layout: Layout) -> Tensor:
