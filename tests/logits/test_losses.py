@@ -293,10 +293,15 @@ def hooked_with_a_backward(x):
 
 
 def straight_through(x):
-    later, grads = x * 3, []
+    later, grads = x[[2, 1, 0]], []
     later.register_hook(grads.append)
     x.register_hook(lambda grad: grads[0])
     return entropy_of(later)
+
+
+def hooked_at_the_node(x):
+    x.grad_fn.register_prehook(torch.vmap(lambda grads: (grads[0] * 3,)))
+    return entropy_of(x)
 
 
 def edited_through_an_alias(x):
@@ -309,7 +314,7 @@ def edited_through_an_alias(x):
     "loss",
     [
         *(hooked, hooked_under_vmap, hooked_with_a_backward, straight_through),
-        *(edited, edited_through_an_alias),
+        *(hooked_at_the_node, edited, edited_through_an_alias),
         lambda x: entropy_of(Reroute.apply(x * 3, x)),
         lambda x: entropy_of(x + (x * 3 - x).detach()),
         lambda x: entropy_of(x * x),

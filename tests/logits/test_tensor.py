@@ -260,6 +260,17 @@ def test_their_gradient_can_be_kept_hooked_and_asked_for(small):
     torch.testing.assert_close(*found)
 
 
+def test_a_kept_gradient_notices_an_edit_of_a_teacher_that_was_made_whole(small):
+    model = Language()
+    prepare(model)
+    logits, teacher = model(IDS), model(TARGET).detach()
+    teacher.cumsum(-1)
+    (grad,) = torch.autograd.grad(F.mse_loss(logits, teacher), logits)
+    teacher.zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        grad.sum()
+
+
 def with_a_tangent(x):
     with forward_ad.dual_level():
         scale = forward_ad.make_dual(torch.tensor(2.0), torch.tensor(1.0))

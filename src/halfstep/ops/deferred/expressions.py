@@ -95,12 +95,16 @@ class Product(Expression):
 
 
 class Given(Expression):
-    """A real tensor, whose last dimension holds the columns. It is not copied."""
+    """A real tensor, whose last dimension holds the columns. It is not copied.
 
-    def __init__(self, tensor: Tensor) -> None:
+    `owner` is the deferred tensor whose memory it is, if that may yet be edited.
+    """
+
+    def __init__(self, tensor: Tensor, owner: Tensor | None = None) -> None:
         super().__init__(tensor.shape[:-1].numel(), tensor.shape[-1], tensor.dtype, tensor.device)
         self._tensor = tensor.detach()  # below autograd, this has a version counter of its own
-        self._version = internals.version(self._tensor)
+        self._owner = self._tensor if owner is None else owner.detach()
+        self._version = internals.version(self._owner)
         try:
             self._matrix: Tensor | None = self._tensor.view(self.count, self.width)
         except RuntimeError:
@@ -108,7 +112,7 @@ class Given(Expression):
 
     def compute(self, rows: Rows, values: list[Tensor]) -> Tensor:
         tensor = self._tensor
-        if internals.version(tensor) != self._version:
+        if internals.version(self._owner) != self._version:
             raise errors.edited("a loss", tensor.shape)
         if self._matrix is not None:
             return take(self._matrix, rows)

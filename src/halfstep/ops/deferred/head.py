@@ -48,8 +48,8 @@ class Arithmetic(NamedTuple):
 class Ticket(NamedTuple):
     """Says that a gradient is the one that `loss` foresaw, times `slope`.
 
-    A hook's calls from Python take it away. Those of TorchScript, `vmap` or an inner backward look
-    like autograd's own, and a hook may return a later tensor's gradient. Both show in `steps`.
+    Calls from Python take it away, and so does a tensor's hook that returns another gradient. In
+    a node's hook, TorchScript, `vmap` or an inner backward look like autograd, but add to `steps`.
     """
 
     loss: object

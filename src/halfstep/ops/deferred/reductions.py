@@ -26,7 +26,7 @@ from halfstep.ops.deferred.expressions import (
     tiles,
 )
 from halfstep.ops.deferred.head import Ahead, Ticket
-from halfstep.ops.deferred.tensor import FUNCTIONS, Deferred, expression_of, rows_of
+from halfstep.ops.deferred.tensor import FUNCTIONS, Deferred, expression_of, real, rows_of
 from halfstep.tensors import HALF
 
 _NARROW = 256  # columns; a deferred gradient copies such operands, which the user may edit later
@@ -125,7 +125,7 @@ def _gradient(function: Callable[..., Any], place: int, *values: Tensor) -> Tens
 def _lasting(tensor: Tensor) -> Expression:
     if type(tensor) is Tensor and tensor.shape[-1] <= _NARROW:
         return Given(tensor.clone(memory_format=torch.contiguous_format))
-    return rows_of(tensor, "backward")
+    return expression_of(tensor) or Given(real(tensor, "backward"), tensor)
 
 
 def _by_pieces(

@@ -6,6 +6,7 @@ a `Store` stands for the storage, and a view is sizes and strides into that, as 
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,8 @@ class Deferred(Tensor):
                 return _on_memory(func, args, kwargs)
             elif func == Tensor.data.__set__:  # type: ignore[attr-defined]
                 return _assign_data(*args)
+            elif func is Tensor.register_hook:
+                return func(args[0], partial(_through_hook, *args[1:], *kwargs.values()))
             return func(*args, **kwargs)
 
     @classmethod
@@ -268,6 +271,14 @@ def _ticket_after(func: Any, args: Any) -> Any:
     if not isinstance(given, Deferred) or given.ticket is None or given.store.edited:
         return None
     return given.ticket.after(func.overloadpacket in _STEPS)
+
+
+def _through_hook(hook: Callable[[Tensor], Any], grad: Tensor) -> Any:
+    """What a hook puts in a gradient's place is not what a loss foresaw, however it was made."""
+    result = hook(grad)
+    if isinstance(result, Deferred) and result is not grad:
+        result.ticket = None
+    return result
 
 
 class _Plain(torch.autograd.Function):
