@@ -211,6 +211,7 @@ def test_state_is_adopted_and_given_back(stored, kind):
     assert_moved_alike(model.state_dict(), plainly_trained(kind, 12)[0].state_dict(), 0.05)
 
 
+@pytest.mark.filterwarnings("ignore:Something edits")  # a clamp and a mask together look lossy
 def test_edits_reach_the_master(stored):
     run, model, _ = start(stored)
     weight, kept = model[2].weight, torch.rand(65, 65) < 0.5

@@ -531,3 +531,23 @@ def test_without_gradients_or_when_suspended_it_is_a_plain_call():
 def test_bad_arguments(arguments, message):
     with pytest.raises(TypeError, match=message):
         halfstep.recompute(**arguments)
+
+
+@pytest.mark.parametrize("memory", ["min", "1GiB"])
+def test_another_librarys_kernel_in_python_keeps_its_autocast(memory):
+    library = torch.library.Library("halfstep_tests", "FRAGMENT")
+    library.define("project(Tensor x) -> Tensor")
+    library.impl("project", lambda x: (x @ x.t()).float(), "CompositeExplicitAutograd")
+
+    class Projects(nn.Linear):
+        def forward(self, x):
+            self.found = torch.ops.halfstep_tests.project(x)
+            return super().forward(self.found)
+
+    x, model = torch.randn(8, 8), nn.Sequential(Projects(8, 8))
+    halfstep.prepare(model, precision="bf16-mixed", memory=memory)
+    model(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(model[0].found, torch.ops.halfstep_tests.project(x))
+    assert not torch.equal(model[0].found, x @ x.t())
+    library._destroy()

@@ -17,7 +17,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from halfstep import internals
 from halfstep.memory import storages
-from halfstep.memory.program import flatten
+from halfstep.memory.program import flatten, traits_of
 from halfstep.memory.replay import Replayer, Saved
 from halfstep.memory.storages import OFFLOADED, RECOMPUTED, Holder
 from halfstep.ops import sums, wide
@@ -50,7 +50,7 @@ class Meter(internals.TorchDispatchMode):
         self._tracked: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        result = traits_of(func).call(*args, **(kwargs or {}))
         made = self.track_all(flatten(result))
         # oneDNN and cuDNN convert a convolution's operands to layouts of their own.
         self.sample(made + _bytes(args[:2]) if "convolution" in str(func) else 0)

@@ -3,13 +3,14 @@
 A value is one state of one storage, known by its number. Writing to a storage makes a new value.
 """
 
-from collections.abc import Container, Iterable, Sequence
+import functools
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from halfstep import internals
+from halfstep import devices, internals
 from halfstep.memory.bindings import BINDINGS
 from halfstep.memory.storages import Layout
 
@@ -88,6 +89,20 @@ def traits_of(operation: Any) -> Traits:
     return traits
 
 
+def _under_autocast(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A dispatch mode runs with autocast off, but a kernel written in Python would have had it."""
+    with torch.overrides.enable_reentrant_dispatch():
+        kinds = list(filter(torch.is_autocast_enabled, devices.kinds()))
+    kinds = [kind for kind in kinds if not torch.is_autocast_enabled(kind)]
+    try:
+        for kind in kinds:
+            torch.set_autocast_enabled(kind, True)
+        return call(*args, **kwargs)
+    finally:
+        for kind in kinds:
+            torch.set_autocast_enabled(kind, False)
+
+
 def _work_out_traits(operation: Any) -> Traits:
     if not hasattr(operation, "is_view"):  # such as `torch.cond`: its results count as inputs
         return Traits(operation, call=operation, binding=None, view=True)
@@ -103,10 +118,11 @@ def _work_out_traits(operation: Any) -> Traits:
         flag = arguments.get("training")
     elif operation.namespace == "c10d":  # collectives declare nothing
         written = list(arguments)
+    call = internals.direct_call(operation)
     reshapes = torch.Tag.inplace_view in operation.tags and not name.startswith("resize")
     traits = Traits(
         operation,
-        call=internals.direct_call(operation),
+        call=call if builtin else functools.partial(_under_autocast, call),
         binding=BINDINGS.get(str(operation)),
         view=builtin and (operation.is_view or reshapes or name == "_unsafe_view"),
         replayable=builtin and name not in _UNREPEATABLE,
