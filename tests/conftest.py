@@ -29,18 +29,31 @@ settings.load_profile("repeatable")
 def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=0, help="Try others to find a test that is lucky.")
     parser.addoption("--quick", action="store_true", help="One case of each test that is not slow.")
+    parser.addoption("--all", action="store_true", help="Also what CI has no time for.")
+
+
+def _chosen(config, name, cases):
+    """The cases of one test that run."""
+    marks = {mark.name for mark in cases[0].iter_markers()}
+    # Seeded with the name, so that a new test moves no other's choice.
+    draw = random.Random(f"{config.getoption('seed')} {name}")
+    if config.getoption("quick"):
+        fast = [c for c in cases if not any(map(c.get_closest_marker, ("slow", "network", "long")))]
+        return [draw.choice(fast)] if fast else []
+    if config.getoption("all") or any("::" in argument for argument in config.args):
+        return cases
+    if "long" in marks:
+        return []
+    return draw.sample(cases, -(-len(cases) // 3)) if "sampled" in marks else cases
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("quick"):
-        cases = defaultdict(list)
-        for item in items:
-            if not (item.get_closest_marker("slow") or item.get_closest_marker("network")):
-                cases[item.nodeid.partition("[")[0]].append(item)
-        seed = config.getoption("seed")  # with the name, so that a new test moves no other's choice
-        chosen = [random.Random(f"{seed} {name}").choice(each) for name, each in cases.items()]
-        config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
-        items[:] = chosen
+    tests = defaultdict(list)
+    for item in items:
+        tests[item.nodeid.partition("[")[0]].append(item)
+    chosen = {case for name, cases in tests.items() for case in _chosen(config, name, cases)}
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
     children = [item for item in items if item.path == TESTS / "simulated/test_suites.py"]
     if children and not (torch.cuda.is_available() or simulated.obstacle()):
         theirs = [item for item in items if item.path.is_relative_to(TESTS / "gpu")]

@@ -60,6 +60,7 @@ def test_a_killed_fine_tune_resumes_bit_for_bit(tmp_path):
     assert not torch.equal(matrix, matrix.bfloat16().float())
 
 
+@pytest.mark.long
 def test_the_gans_moving_average_draws_the_whole_ring(tmp_path):
     lines = run("examples/gan.py", tmp_path / "average.pt")
     assert 0 < float(lines[-1].split()[3]) < 10  # the penalty, unscaled

@@ -45,6 +45,7 @@ def test_the_demo_learns_what_fp32_does_in_less_memory(tmp_path):
     assert memory < 0.9 * stock_memory
 
 
+@pytest.mark.long
 def test_a_memory_setting_is_shown_beside_stock_checkpoints(capsys):
     assert main(["demo", "--steps", "2", "--precision", "fp32", "--memory", "min"]) == 0
     rows = {name: figures for name, *figures in ROW.findall(capsys.readouterr().out)}

@@ -25,6 +25,7 @@ def test_apexs_parallel_package():
     assert python(*TORCHRUN.split(), *RUN.split(), checks).count("checked") == 2
 
 
+@pytest.mark.long
 def test_the_example_resumes_and_ends_within_one_percent_of_o0(tmp_path):
     def train(level, steps):
         options = (tmp_path / level, "--opt-level", level, "--steps", steps)
@@ -38,6 +39,7 @@ def test_the_example_resumes_and_ends_within_one_percent_of_o0(tmp_path):
     assert mixed == pytest.approx(exact, rel=0.01)
 
 
+@pytest.mark.long
 def test_the_benchmark_trains_one_model_at_every_level():
     table = python(ROOT / "benchmarks/apex_step.py", "tiny", "--rounds", 1).splitlines()
     exact, *mixed = (float(row.split("|")[-2]) for row in table[-3:])

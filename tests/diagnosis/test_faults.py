@@ -48,6 +48,7 @@ def worst_gradient(model, policy):
         (planted.rounding, "rounding", "2", 1),
     ],
 )
+@pytest.mark.sampled
 def test_a_fault_is_named_and_cured(build, kind, module, most_entries, precision, arithmetic):
     model = build()
     diagnosis = diagnose(model, precision)

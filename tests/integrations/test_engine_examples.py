@@ -19,6 +19,7 @@ def assert_learns(output):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+@pytest.mark.sampled
 def test_on_two_ranks(engine, tmp_path):
     assert_learns(torchrun(2, EXAMPLES / "ranks.py", engine, tmp_path / "saved").stdout)
     assert (tmp_path / "saved").exists()

@@ -41,3 +41,9 @@ def test_silu_is_that_of_the_functional_module():
 def test_the_saved_version_counts_edits():
     tensor = torch.zeros(2)
     assert [replays.saved_version(each.add_(1)) for each in (tensor, tensor[:1])] == [1, 2]
+
+
+def test_to_copy_copies_even_if_nothing_changes():
+    original = torch.arange(3.0)
+    copy = replays.to_copy(original)
+    assert torch.equal(copy, original) and copy.data_ptr() != original.data_ptr()

@@ -111,6 +111,7 @@ def on_cpu(value):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rule", "state"), CASES)
+@pytest.mark.sampled
 def test_awkward_tensors(rule, state, dtype, device):
     pairs = awkward(DTYPES[dtype], device)
     slots = [slot_for(RULES[rule], state, *pair, seed) for seed, pair in enumerate(pairs)]

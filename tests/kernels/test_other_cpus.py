@@ -39,6 +39,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("cpu", ["other width", "generic"])
+@pytest.mark.sampled
 def test_they_give_the_same_results(cpu, tmp_path):
     saved = []
     for name, arguments in CASES:

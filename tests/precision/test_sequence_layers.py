@@ -62,6 +62,7 @@ def test_cells(kind, narrow, arithmetic):
 
 
 @pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+@pytest.mark.sampled
 def test_a_long_sequence_sums_its_gradients_in_fp32(kind, narrow, arithmetic):
     x = torch.ones(1000, 1, 2)
     assert_learns_like_fp32(kind(2, 4), lambda m: m(x)[0].mean() * 8, narrow)

@@ -103,7 +103,8 @@ def test_measuring_changes_no_gradient_and_holds_no_activation():
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16-mixed", "bf16"])
 def test_a_tied_weights_sum_is_counted_and_costs_no_copy(precision, monkeypatch):
-    monkeypatch.setenv("HALFSTEP_ARITHMETIC", "native")
+    # With so little else, the buffer of a bf16 product that torch emulates would be the peak.
+    monkeypatch.setenv("HALFSTEP_ARITHMETIC", "wide" if precision == "bf16" else "native")
     model = nn.Sequential(nn.Embedding(4096, 128), nn.Linear(128, 4096, bias=False))
     model[1].weight, tokens = model[0].weight, torch.arange(4)
     run, peaks = with_sgd(model, precision), []

@@ -75,6 +75,7 @@ def test_the_data_is_strict_json(results):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_terminal_gets_the_rows_that_matter_and_a_page_gets_all():
     layers = [nn.Sequential(planted.linear(), nn.LayerNorm(16)) for _ in range(100)]
     layers[77] = nn.Sequential(planted.linear(1e3), planted.linear(2e3), nn.LayerNorm(16))

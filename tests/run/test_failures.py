@@ -62,6 +62,7 @@ def bind(function, argument):
 @pytest.mark.parametrize(
     ("name", "kind"), [*((name, "AdamW") for name in CALLS), ("step", "RMSprop")]
 )
+@pytest.mark.sampled
 def test_a_failure_at_any_call_leaves_a_whole_state_or_a_refusal(name, kind, fail):
     run, model = full_run("fp16", kind=getattr(torch.optim, kind))
     other = run.state_dict()

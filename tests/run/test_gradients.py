@@ -52,6 +52,7 @@ def test_one_backward_keeps_gradients_in_16_bits_also_after_a_long_sum(stored):
     [lambda m, x: x @ m.w, lambda m, x: x * m.w, lambda m, x: x @ m.w.t()],
     ids=["matmul", "product", "view"],
 )
+@pytest.mark.sampled
 def test_a_weight_used_1001_times_has_gradient_1001(use, narrow, arithmetic):
     model = Calls(lambda m, x: sum(use(m, x).sum() for _ in range(1001)), w=torch.ones(1, 1))
     run = with_sgd(model, narrow)

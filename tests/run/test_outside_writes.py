@@ -52,6 +52,7 @@ def flat(module):
 @pytest.mark.parametrize("rate", [4e-3, 1e-4])
 @pytest.mark.parametrize("place", ["frozen", "not stepped", "its own run"])
 @pytest.mark.parametrize("update", [through_data, by_assignment, by_foreach, by_loading])
+@pytest.mark.sampled
 def test_a_momentum_teacher_follows_its_student(update, place, rate):
     model = pair(frozen=place != "not stepped")
     optimizer = torch.optim.Adam(model.student.parameters(), 2e-3)

@@ -47,6 +47,7 @@ def test_prepare_keeps_class_objects_names_and_every_bit(precision):
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam])
+@pytest.mark.sampled
 def test_small_updates_add_up_and_a_zero_gradient_moves_nothing(kind, precision, kernels):
     model, plain = dot(1.0, 2), dot(1.0, 2)
     ours, theirs = (kind(m.parameters(), lr=1e-3, weight_decay=0) for m in (model, plain))
@@ -314,6 +315,7 @@ def test_a_detached_model_can_be_cast_and_trained(dtype, precision):
 
 
 @pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.sampled
 def test_a_dropped_run_is_freed(bare, precision, arithmetic):
     def use():
         model = mlp(norm=True)

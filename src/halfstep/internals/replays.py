@@ -24,6 +24,9 @@ detach_unseen: Callable[[Tensor], Tensor] = functools.partial(Tensor._make_subcl
 # What `torch.nn.functional.silu` calls.
 silu: Callable[[Tensor], Tensor] = torch._C._nn.silu  # type: ignore[attr-defined]
 
+# The operator behind `Tensor.to`, which always copies.
+to_copy: Callable[..., Tensor] = torch.ops.aten._to_copy.default
+
 
 @assumption("a tensor that is detached unseen shares its version counter")
 def check_detaching() -> bool:

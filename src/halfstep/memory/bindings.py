@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.internals.replays import silu
+from halfstep.internals.replays import silu, to_copy
 
 
 def _to_copy(source: Tensor | float, **options: Any) -> Tensor:
     if len(options) == 1 and (dtype := options.get("dtype")) and isinstance(source, Tensor):
         return source.to(dtype, copy=True)
-    return torch.ops.aten._to_copy.default(source, **options)
+    return to_copy(source, **options)
 
 
 BINDINGS: dict[str, Callable[..., Any]] = {
