@@ -101,6 +101,12 @@ def arithmetic(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def our_products(monkeypatch):
+    """Wide arithmetic by our kernel, also on a CPU where torch's would be chosen."""
+    monkeypatch.setattr("halfstep.internals.cpu_suits_our_kernels", lambda: True)
+
+
 @pytest.fixture(params=["numba", "reference"])
 def kernels(request, monkeypatch):
     if not (simulated.is_running() and request.param == "numba"):  # there it stands in for Triton

@@ -9,6 +9,8 @@ from memory.watching import allocated
 from support import Calls, assert_same, gradients, prepare, relative_error, tolerance, with_sgd
 from tied import Tied, exact_gradients, loss_of, lower_thresholds
 
+pytestmark = pytest.mark.usefixtures("our_products")
+
 WIDTH = 104  # so that every matrix is large enough for compact state
 USES = {
     "linear": lambda w, n: F.linear(torch.ones(n, 64), w),

@@ -407,7 +407,8 @@ def test_the_peak_does_not_grow_with_classes_times_tokens(small, monkeypatch):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_the_report_counts_what_they_hold(small, reduction, monkeypatch):
+def test_the_report_counts_what_they_hold(small, reduction, our_products, monkeypatch):
+    monkeypatch.setenv("HALFSTEP_ARITHMETIC", "wide")  # torch's products have buffers of their own
     monkeypatch.setenv("HALFSTEP_KERNELS", "numba")  # the reference widens whole operands
     model, ids = Language(classes=2000, width=64), tokens(0, (64,), 2000)
     run = prepare(model)
