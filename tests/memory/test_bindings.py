@@ -16,7 +16,7 @@ def every_operator(x, w):
     y = torch.bmm(y, w.unsqueeze(0).expand(2, -1, -1)).clone().add(x, alpha=3) - 2
     y = (1 - y.relu().pow(2) / 3).tanh() * (-y).sigmoid().rsqrt().mean(-1, True, dtype=torch.double)
     y = nn.functional.gelu(y, approximate="tanh") / nn.functional.silu(y.float()).sigmoid()
-    return torch.where(y > 0, 0.5, y.to("cpu", torch.half)) * (torch.arange(4) * 2.0 + True)
+    return torch.where(y > 0, 0.5, y.to(y.device, torch.half)) * (torch.arange(4) * 2.0 + True)
 
 
 class Operators(TorchDispatchMode):
