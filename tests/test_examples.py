@@ -29,6 +29,7 @@ def table(lines):
     return {row[0]: dict(zip(rows[0], row, strict=True)) for row in rows[2:]}
 
 
+@pytest.mark.long
 def test_a_killed_fine_tune_resumes_bit_for_bit(tmp_path):
     from safetensors.torch import load_file
     from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel

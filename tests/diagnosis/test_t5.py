@@ -26,6 +26,7 @@ class Products(TorchDispatchMode):
         return result
 
 
+@pytest.mark.long
 def test_flan_t5_trains_in_fp16_with_the_cure(monkeypatch):
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(NAME, dtype=torch.float32)
     batch = transformers.AutoTokenizer.from_pretrained(NAME)(
