@@ -1,0 +1,47 @@
+"""What a step holds besides its activations. `stepping/footprint.py` counts it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Footprint(NamedTuple):
+    """The bytes of a step apart from its activations."""
+
+    parameters: int
+    buffers: int
+    masters: int
+    moments: int
+    to_come: int  # masters and moments that the first update will make
+    gradients: int
+    update: int  # temporaries
+    in_fp32: tuple[int, int, int]  # the parameters, the moments and the gradients
+    widening: int  # beyond the gradients in fp32, while one is converted
+    accumulating: bool  # whether there are gradients now
+    tensors: Sequence[Tensor]  # the weights, buffers and state that exist
+
+    @property
+    def weights(self) -> int:
+        """Buffers count twice, since a skipped step needs their old values."""
+        return self.parameters + 2 * self.buffers
+
+    @property
+    def state(self) -> int:
+        """The master weights and the optimizer's state, once they all exist."""
+        return self.masters + self.moments + self.to_come
+
+    @property
+    def accumulated(self) -> int:
+        """The gradients, when several backward calls add up. Sums of 24 bits take less."""
+        return self.in_fp32[2] + self.widening
+
+    @property
+    def summed(self) -> int:
+        """The gradients, as the backward of this pass will leave them."""
+        return self.accumulated if self.accumulating else self.gradients
+
+    @property
+    def at_update(self) -> int:
+        """All that the optimizer's step holds. No batch is small enough to need less."""
+        return self.weights + self.state + self.summed + self.update

@@ -1,0 +1,140 @@
+"""A pass in progress, and the profile that a measured one leaves.
+
+A pass is all the forward calls up to a backward.
+"""
+
+import math
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from torch import Tensor
+
+from halfstep import internals
+from halfstep.memory import planner, storages
+from halfstep.memory.footprint import Footprint
+from halfstep.memory.profiler import Profiler
+from halfstep.memory.replay import Replayer
+from halfstep.memory.untaped import Stretch
+from halfstep.weights import fp32_sums
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+@dataclass(eq=False)
+class Profile:
+    """The measurement of one pass, and the plans that were made from it."""
+
+    shapes: list[Shapes]  # of the inputs of each forward call
+    calls: dict[Any, planner.Call]  # by region, and the number of its call
+    with_gradients: list[int]
+    without_gradients: list[int]
+    loss_bytes: int  # what is saved for backward after the last forward call
+    loss_stretch: int
+    plans: dict[tuple[bool, int], planner.Plan] = field(default_factory=dict)
+    followed: int = 0  # by so many passes, from start to end
+
+    @cached_property
+    def droppable(self) -> int:
+        """The bytes that a plan can keep at most."""
+        return sum(sum(call.sizes.values()) for call in self.calls.values())
+
+    def is_kept_whole(self, key: Hashable, kept: planner.Plan) -> bool:
+        """Whether a plan replays nothing of this call."""
+        return len(kept[key]) == len(self.calls[key].sizes)
+
+    def covers(self, call: int, shapes: Shapes) -> bool:
+        """Whether no input of this forward call is larger than it was."""
+        if call >= len(self.shapes) or len(shapes) != len(self.shapes[call]):
+            return False
+        return all(
+            len(new) == len(old) and all(a <= b for a, b in zip(new, old, strict=True))
+            for new, old in zip(shapes, self.shapes[call], strict=True)
+        )
+
+    def peaks(self, footprint: Footprint) -> tuple[int, list[int]]:
+        """The bytes that are there all through the pass, and the peaks on top of them."""
+        fixed = footprint.weights + footprint.state
+        if footprint.accumulating:
+            return fixed + footprint.accumulated, self.without_gradients
+        return fixed, self.with_gradients
+
+    def least(self, footprint: Footprint) -> int:
+        """The smallest budget that the step fits."""
+        fixed, peaks = self.peaks(footprint)
+        return max(fixed + max(peaks), footprint.at_update)
+
+
+@dataclass
+class Pass:
+    """The pass in progress. It has a profile to follow, or a profiler, or has given up on both."""
+
+    footprint: Footprint
+    profile: Profile | None = None
+    profiler: Profiler | None = None
+    kept: planner.Plan = field(default_factory=dict)
+    shapes: list[Shapes] = field(default_factory=list)
+    counts: Counter[Hashable] = field(default_factory=Counter)  # of each region's calls
+    replayers: dict[Hashable, weakref.ref[Replayer]] = field(default_factory=dict)
+    graphs: list[weakref.ref[Any]] = field(default_factory=list)
+    untaped: set[Hashable] = field(default_factory=set)  # regions, of which the plan keeps all
+    stretches: dict[Hashable, weakref.ref[Stretch]] = field(default_factory=dict)
+
+    def next_key(self, region: object) -> Hashable:
+        """For a call that has just ended."""
+        self.counts[region] += 1
+        return region, self.counts[region]
+
+    def note_outputs(self, outputs: Iterable[Tensor]) -> None:
+        """Of a call. The loss is whatever the graph has after them."""
+        for node in {t.grad_fn for t in outputs} - {None}:
+            token = node.metadata.setdefault(_Token, _Token())  # type: ignore[union-attr]
+            self.graphs.append(weakref.ref(token))
+
+    def is_alive(self) -> bool:
+        """Whether a backward could still reach any of it."""
+        refs = chain(self.graphs, self.replayers.values(), self.stretches.values())
+        return any(ref() for ref in refs)
+
+    def follow(self, profile: Profile | None, kept: planner.Plan) -> bool:
+        """Change plans, and free what the regions so far have kept beyond the new one.
+
+        Returns whether anything had to go to the host for that.
+        """
+        self.profile, self.kept, self.untaped = profile, kept, set()
+        for key, ref in self.replayers.items():
+            if (replayer := ref()) is not None:
+                replayer.drop(replayer.sizes.keys() - kept.get(key, ()))
+        leaving = [k for k in self.stretches if not (profile and profile.is_kept_whole(k, kept))]
+        if leaving:
+            plain = filter(storages.has_storage, self.footprint.tensors)
+            resident = {id(tensor.untyped_storage()) for tensor in plain}
+        for key in leaving:
+            if (stretch := self.stretches[key]()) is not None:
+                stretch.move_to_host(resident)
+        return bool(leaving)
+
+
+class _Token:
+    """Lives as long as the graph of a call."""
+
+
+def saved_by_loss(loss: Tensor) -> int:
+    """The bytes that the graph holds between the models' outputs and the loss."""
+    nodes = fp32_sums.graph_of(loss, stops_at=lambda node: _Token in node.metadata)
+    sizes = {
+        saved.data_ptr(): 0 if storages.is_weight(saved) else saved.nbytes
+        for node in nodes
+        if _Token not in node.metadata
+        for saved in internals.saved_by(node)
+        if isinstance(saved, Tensor) and storages.has_storage(saved)
+    }
+    return sum(sizes.values())
+
+
+def volume(shapes: Shapes) -> int:
+    return max((math.prod(shape) for shape in shapes), default=0)
