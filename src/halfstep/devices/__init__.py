@@ -107,6 +107,26 @@ def capacity(device: torch.device, root: Path = Path("/")) -> int:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_limits(root)])
 
 
+def named(device: object) -> torch.device:
+    """The device that a `device=` argument names, with its index. It must be there."""
+    if isinstance(device, bool) or not isinstance(device, str | int | torch.device):
+        raise TypeError(f"device must be a torch.device or a name such as 'cuda', not {device!r}.")
+    try:
+        found = torch.device(device.strip().lower() if isinstance(device, str) else device)
+    except RuntimeError as error:
+        raise ValueError(f"Unknown device {device!r}. Use 'cpu', 'cuda' or 'cuda:N'.") from error
+    if found.type == "cpu":
+        return torch.device("cpu")
+    count = torch.accelerator.device_count() if found.type in kinds() else 0
+    if (found.index or 0) >= count:
+        raise ValueError(
+            f"There is no device {str(found)!r} to compute on: torch {torch.__version__} finds "
+            f"{count} of that kind. Name one that this machine has, or leave out device=."
+        )
+    index = torch.accelerator.current_device_index() if found.index is None else found.index
+    return torch.device(found.type, index)
+
+
 def _own_memory(device: torch.device) -> int | None:
     if device.type in ("cuda", "xpu"):
         return getattr(torch, device.type).get_device_properties(device).total_memory

@@ -23,9 +23,12 @@ from halfstep.wrappers import has_forward
 class MemoryAttachment:
     """The regions, budget and survey of some models. Only `attach` changes the models."""
 
-    def __init__(self, models: Sequence[nn.Module], memory: object) -> None:
+    def __init__(
+        self, models: Sequence[nn.Module], memory: object, device: torch.device | None = None
+    ) -> None:
+        """`device`: where the models are about to be moved, if they are."""
         self._models, self._memory = models, memory
-        self.device, self._first_device = _home(models), _first_device(models)
+        self.device, self._first_device = device or _home(models), device or _first_device(models)
         self._weight_bytes: int | None = None
         self.checks = Checks()
         word = memory.strip().lower() if isinstance(memory, str) else None

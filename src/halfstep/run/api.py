@@ -29,6 +29,7 @@ def prepare(
     clip_norm: float | None = None,
     scheduler: Any = None,
     scaler: LossScaler | None = None,
+    device: str | int | torch.device | None = None,
 ) -> "Run":
     """Take over a model's precision, loss scaling and update, in place.
 
@@ -49,6 +50,7 @@ def prepare(
         clip_norm: The limit on the norm of all gradients that are stepped. None and 0 mean none.
         scheduler: One or a list, stepped once for each update that is applied.
         scaler: A `LossScaler`. By default losses are scaled only where fp16 is in use.
+        device: Where to compute. The model is moved there once its weights have their dtypes.
 
     Example:
         >>> run = halfstep.prepare(model, optimizer, precision="bf16", clip_norm=1.0)
@@ -60,7 +62,8 @@ def prepare(
     optimizers = checks.check_optimizers(optimizer, parameter_names(models))
     schedulers = checks.check_schedulers(scheduler, optimizers)
     limit = checks.check_clip_norm(clip_norm)
-    engine = Engine(Options(precision, state, memory, limit, checks.check_scaler(scaler)))
+    options = Options(precision, state, memory, limit, checks.check_scaler(scaler), device=device)
+    engine = Engine(options)
     engine.schedulers.take_on(schedulers)
     run = Run(engine, (model, optimizer))
     engine.add_models(models, optimizers, training=bool(optimizers))

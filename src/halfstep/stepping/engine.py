@@ -24,7 +24,7 @@ from halfstep.ranks.fsdp import SHARD_FIRST, Shards
 from halfstep.scaling import LossScaler
 from halfstep.scaling.history import ScaleHistory
 from halfstep.scaling.scaler import SCALED, scale_of
-from halfstep.stepping import footprint
+from halfstep.stepping import footprint, moving
 from halfstep.stepping.buffers import Buffers
 from halfstep.stepping.bypasses import Bypasses
 from halfstep.stepping.edits import EditWatch
@@ -108,20 +108,22 @@ class Engine:
             if training:
                 self.buffers.attach(models, changes)
             self.replicas.attach(models, changes)
-            self.edits.attach(group, changes, training=training)
             self.outsiders.attach(models, changes)
             for model in models:
                 if not isinstance(model, torch.jit.ScriptModule):
                     changes.wrap(model, RefusesIfTorn(self.current), internals.SAVE_METHOD)
                     if has_forward(model) and (group.casts.casts or group.memory.setting):
                         changes.wrap(model, HoldsSignals())
-            self.replacements.attach(models, changes)
             if group.shards.weights:
                 self.shards = group.shards
                 group.shards.enlist(self.ranks, self.gradients, changes)
                 self._share_scale(self.ranks.groups)
             for optimizer in optimizers:
                 self._bind(optimizer, optimizer in group.compact)
+            if group.device is not None:  # after binding, so that an optimizer's state follows
+                moving.move(models, group.device, states, changes)
+            self.edits.attach(group, changes, training=training)
+            self.replacements.attach(models, changes)
             changes.add(undo=partial(setattr, self, "groups", list(self.groups)))
             self.groups.append(group)
             self._unchecked += models

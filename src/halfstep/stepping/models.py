@@ -1,5 +1,6 @@
 """The options of a run, and all that they put on the models of one call."""
 
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,12 +8,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from halfstep import devices
 from halfstep.memory.attachment import MemoryAttachment
 from halfstep.optim.binding import check_steppable, keeps_compact
 from halfstep.optim.optimizers import is_compact
 from halfstep.precision import Policy, PolicyAttachment, resolve_precision
 from halfstep.ranks.fsdp import Shards
 from halfstep.scaling import LossScaler
+from halfstep.stepping.moving import check_movable
 from halfstep.stepping.sharded import check_shardable
 from halfstep.weights.attachment import WeightAttachment, parameter_names
 from halfstep.weights.quantised import quantised_in
@@ -26,6 +29,8 @@ class Options(NamedTuple):
     memory: str | float | None
     clip_norm: float | None
     scaler: LossScaler | None
+    offload: str | os.PathLike[str] | None = None
+    device: str | int | torch.device | None = None
 
 
 class ModelGroup:
@@ -35,7 +40,10 @@ class ModelGroup:
         self, models: list[nn.Module], optimizers: Sequence[Optimizer], options: Options
     ) -> None:
         self.models, self.names = models, parameter_names(models)
-        self.devices = {weight.device for weight in self.names}
+        self.device = None if options.device is None else devices.named(options.device)
+        self.devices = {self.device or weight.device for weight in self.names}
+        if self.device is not None:
+            check_movable(models, self.device)
         asked = is_compact(options.state)
         self.compact = [each for each in optimizers if keeps_compact(each, asked)]
         half_weights = asked or bool(self.compact)
@@ -50,4 +58,4 @@ class ModelGroup:
             if self.shards.weights:
                 check_shardable(each)
             check_steppable(each, self.weights.changing)
-        self.memory = MemoryAttachment(models, options.memory)
+        self.memory = MemoryAttachment(models, options.memory, self.device)
