@@ -14,7 +14,7 @@ from logits.heads import (
     verdict,
     with_and_without,
 )
-from support import prepare, relative_error
+from support import prepare, relative_error, with_sgd
 
 LOSSES = {
     "mean": lambda x, ids: F.cross_entropy(x.flatten(0, 1), ids.flatten()),
@@ -59,3 +59,25 @@ def test_real_logits_get_the_chunked_loss():
     assert "cross_entropy: halfstep's" in run.report().operations
     (expected,) = torch.autograd.grad(F.cross_entropy(logits, target), logits)
     assert relative_error(found, expected) < 1e-6
+
+
+def test_a_write_that_the_host_cannot_see_gives_nan_and_then_an_error():
+    model, ids = Language().cuda(), tokens().cuda()
+    run = with_sgd(model, "bf16")
+    logits = model(ids)
+    model.head.weight.data.neg_()
+    with simulated.never_waiting():
+        loss = LOSSES["mean"](logits, ids)
+    assert loss.isnan()
+    with pytest.raises(RuntimeError, match="found out late"):
+        model(ids)
+    logits, expected = model(ids), model(ids).data
+    run.backward(LOSSES["mean"](logits, ids))
+    with simulated.never_waiting():
+        run.step()
+        after = logits.argmax(-1)
+    assert torch.equal(after, expected.argmax(-1))
+    logits = model(ids)
+    torch.nn.init.zeros_(model.head.weight)
+    with pytest.raises(RuntimeError, match="edited in place"):
+        logits.argmax(-1)

@@ -9,6 +9,7 @@ from torch import nn
 import halfstep
 from halfstep.ops.deferred import expressions, head
 from halfstep.precision import head_rules, loss_rules, shortcuts
+from halfstep.stepping import lending
 
 CLASSES, WIDTH, BATCH, LENGTH = 96, 8, 3, 14
 NEVER_WHOLE = "logits: deferred, never made whole"
@@ -22,6 +23,7 @@ def shrink(monkeypatch):
     for module in (expressions, head):
         monkeypatch.setattr(module, "rows_in_a_tile", lambda device, width: 16)
     monkeypatch.setattr(expressions, "rows_in_a_piece", lambda device, width: 9)
+    monkeypatch.setattr(lending, "LEAST_LENT", 0)
 
 
 class Language(nn.Module):

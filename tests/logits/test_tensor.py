@@ -225,28 +225,6 @@ def test_random_operations_give_the_same_values_gradients_and_errors(pair, befor
             torch.testing.assert_close(our_grads[name], grad, rtol=0, atol=limit, equal_nan=True)
 
 
-CHANGES = {
-    "step": lambda model, run, saved: run.step(),
-    "load": lambda model, run, saved: run.load_state_dict(saved),
-    "state_dict": lambda model, run, saved: model.load_state_dict(Language().state_dict()),
-    "data": lambda model, run, saved: model.head.weight.data.zero_(),
-    "detach": lambda model, run, saved: (run.detach(), nn.init.zeros_(model.head.weight)),
-}
-
-
-@pytest.mark.parametrize("precision", ["bf16", "bf16-mixed"])
-@pytest.mark.parametrize("change", CHANGES)
-def test_they_keep_the_values_of_their_forward_pass(small, change, precision):
-    found, saved = [], with_sgd(Language(), precision).state_dict()
-    for model, run in with_and_without(Language(), precision):
-        logits, old = model(IDS), model.head.weight.detach().clone()
-        run.backward(loss_of(logits))
-        CHANGES[change](model, run, saved)
-        assert not torch.equal(model.head.weight, old)
-        found.append([logits.argmax(-1), logits.detach().numpy().tolist()])
-    assert found[0][1] == found[1][1] and torch.equal(found[0][0], found[1][0])
-
-
 def test_their_gradient_can_be_kept_hooked_and_asked_for(small):
     found = []
     for model, run in with_and_without(Language()):

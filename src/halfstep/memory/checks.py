@@ -6,7 +6,6 @@ skips its steps on the device, and whatever saves the weights waits for the resu
 """
 
 import functools
-import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,12 +16,11 @@ from torch import Tensor, UntypedStorage, nn
 
 from halfstep import devices, errors, internals
 from halfstep.devices.streams import Reading
+from halfstep.kernels import checksums
 from halfstep.memory import storages
 from halfstep.wrappers import Layer
 
 _COLLECTED = "halfstep.replay_checksums"
-_WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
-_FEWEST_COLUMNS, _MOST_COLUMNS = 61, 4093
 _AFTERMATH = (
     " On a GPU this is found out late. run.step() has skipped every step since, but an optimizer "
     "that steps by itself has used those gradients: go back to the last checkpoint then."
@@ -30,28 +28,8 @@ _AFTERMATH = (
 
 
 def checksum_on_device(storage: UntypedStorage) -> Tensor:
-    """The sums of the columns of its words, which wrap around and so are exact in any order."""
-    return storages.view(storage, layout := _columns(storage.nbytes())).sum(0, dtype=layout[0])
-
-
-@functools.lru_cache(1024)
-def _columns(size: int) -> storages.Layout:
-    """The rows overlap a little, so that they end where the storage does.
-
-    Their distance is a prime that divides no dimension, so moved values land in other columns.
-    Their number is prime too, so neither a repeating pattern nor flipped signs cancel.
-    """
-    dtype = next(word for word in _WORDS if size % word.itemsize == 0)
-    words = size // dtype.itemsize
-    step = min(max(math.isqrt(words), _FEWEST_COLUMNS), _MOST_COLUMNS)
-    while not _is_prime(step) or (words and words % step == 0):
-        step += 1
-    rows = next((n for n in range(words // step, 2, -1) if _is_prime(n)), 1)
-    return dtype, 0, (rows, words - (rows - 1) * step), (step, 1)
-
-
-def _is_prime(number: int) -> bool:
-    return all(number % factor for factor in range(2, math.isqrt(number) + 1))
+    layout = checksums.columns(0, storage.nbytes())
+    return storages.view(storage, layout).sum(0, dtype=layout[0])
 
 
 def mismatch(region: str, aftermath: str = "") -> RuntimeError:

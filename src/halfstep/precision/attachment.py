@@ -13,6 +13,7 @@ from halfstep.changes import Changes
 from halfstep.precision import table
 from halfstep.precision.amplified import amplified
 from halfstep.precision.entry import Fp32Entry, PolicyEntry
+from halfstep.precision.head_rules import Lend
 from halfstep.precision.mode import CastMode, active_mode
 from halfstep.precision.pins import pinned
 from halfstep.precision.policy import Policy, compute_dtypes, selects
@@ -100,6 +101,10 @@ class PolicyAttachment:
     def fast_paths(self) -> tuple[str, ...]:
         """Whose code has served the calls of `FastPaths` so far, and why if it was torch's."""
         return (*self._mode.fast_paths.taken(), *self._mode.heads.taken())
+
+    def borrow_through(self, lend: Lend) -> None:
+        """Let deferred heads ask for their weights, which they otherwise copy."""
+        self._mode.heads.lend = lend
 
     def is_native(self, dtype: torch.dtype, device: torch.device) -> bool:
         """Whether matrix products run in that dtype itself, and not in wide arithmetic."""

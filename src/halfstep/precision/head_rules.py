@@ -1,7 +1,7 @@
 """Recognise the linear layer that makes a model's logits, and defer its result."""
 
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,9 @@ from halfstep.precision import cast_rules
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.tensors import CASTABLE, HALF
+from halfstep.weights.loans import Loan
+
+Lend = Callable[[Tensor], Loan | None]
 
 LEAST_CLASSES, LEAST_LOGITS = 4096, 1 << 22
 _WIDER = 4  # times its input; an MLP's first layer is often just so wide
@@ -27,10 +30,15 @@ _LIBRARIES = ("torch", "halfstep")
 
 
 class HeadRules:
-    """The cast rules of the products that may be a head. All other calls go to `FastPaths`."""
+    """The cast rules of the products that may be a head. All other calls go to `FastPaths`.
+
+    Attributes:
+        lend: Gives a loan of a weight, or None if the head must copy it.
+    """
 
     def __init__(self, fast_paths: FastPaths, defers: bool) -> None:
         self._fast_paths, self._defers, self._kernels = fast_paths, defers, Kernels()
+        self.lend: Lend = lambda weight: None
         self._hidden_widths: set[int] = set()
         self._has_deferred = False
         self._causes: dict[str, None] = {}
@@ -103,7 +111,8 @@ class HeadRules:
         self._has_deferred = True
         loss_kernel = self._kernels.operation("cross_entropy") if weight.is_cpu else None
         arithmetic = deferred.Arithmetic(linear, add_product, loss_kernel, self._note_whole)
-        return deferred.project(input, weight, bias, dtype, arithmetic)
+        loan = self.lend(weight) if weight.dtype is dtype else None  # a cast is a copy
+        return deferred.project(input, weight, bias, dtype, arithmetic, loan)
 
     def _is_head(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         operands = (input, weight) if bias is None else (input, weight, bias)
@@ -119,7 +128,7 @@ class HeadRules:
             and width > _WIDER * depth
             and width not in self._hidden_widths
             and rows * width >= LEAST_LOGITS
-            and 2 * rows >= depth  # else the logits are smaller than the weight that we would keep
+            and 2 * rows >= depth  # else the logits are smaller than the weight that we may keep
             and (bias is None or bias.shape == (width,))
             and not devices.is_capturing(weight.device)
         )

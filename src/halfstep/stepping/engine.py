@@ -24,7 +24,7 @@ from halfstep.ranks.fsdp import SHARD_FIRST, Shards
 from halfstep.scaling import LossScaler
 from halfstep.scaling.history import ScaleHistory
 from halfstep.scaling.scaler import SCALED, scale_of
-from halfstep.stepping import footprint, moving
+from halfstep.stepping import footprint, lending, moving
 from halfstep.stepping.buffers import Buffers
 from halfstep.stepping.bypasses import Bypasses
 from halfstep.stepping.edits import EditWatch
@@ -101,6 +101,7 @@ class Engine:
             for weight in group.names if asked and training else compact:
                 states[weight].make_compact()
             group.weights.attach(states, changes, training=training)
+            lending.attach(group, states, self.steps, changes)
             group.casts.attach(changes)
             group.memory.attach(changes, self.footprint)
             for weight, name in group.names.items():
@@ -145,6 +146,9 @@ class Engine:
 
     def bound(self, optimizer: Optimizer) -> BoundOptimizer | None:
         return next((each for each in self.optimizers if each.optimizer is optimizer), None)
+
+    def steps(self, weight: Tensor) -> bool:
+        return any(each is weight for bound in self.optimizers for each in bound.weights)
 
     def remove_optimizer(self, optimizer: Optimizer) -> None:
         if (bound := self.bound(optimizer)) is not None:

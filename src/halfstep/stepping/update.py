@@ -138,6 +138,8 @@ def _measure(engine: Engine, chosen: list[BoundOptimizer]) -> Verdict:
     edited = (stamps.get(w) not in (None, stamp(w.grad)) for w in weights)
     if stamps and len(weights) > 1 and all(edited):
         engine.bypasses.note_edit_of_all(verdict.finite)
+    for weight in weights:
+        engine.states[weight].loans.recall()
     return verdict
 
 

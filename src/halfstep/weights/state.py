@@ -12,6 +12,7 @@ from halfstep.kernels import Slot, formats
 from halfstep.kernels.rules import Rule
 from halfstep.tensors import CASTABLE, HALF, laid_out_like
 from halfstep.weights import masters, moments
+from halfstep.weights.loans import Loans
 from halfstep.weights.masters import FORMATS, SavedExtra
 
 _LEAST_COMPACT = 4096  # elements; biases and gains are too small to be worth any rounding
@@ -31,6 +32,7 @@ class ParameterState:
         widened: Whether its gradient has left the weight's dtype until the step ends.
         stays_wide: Whether the weight has gone back to fp32 for good, because others write to it.
         writer: Who has written it since its edits were last looked for, if that is known.
+        loans: Of its weight to deferred logits. Recall them before its memory is written or freed.
     """
 
     def __init__(self, parameter: Tensor) -> None:
@@ -38,6 +40,7 @@ class ParameterState:
         self.name = ""
         self.compact = self.widened = self.stays_wide = False
         self.writer: Literal["load", "halfstep"] | None = None
+        self.loans = Loans()
         self._extra: Tensor | None = None
         self._offered: SavedExtra | None = None
         self._displaced: SavedExtra | None = None
@@ -98,6 +101,7 @@ class ParameterState:
         return self.read_to_host() if type(weight) is Tensor else weight.to("cpu", copy=True)
 
     def write(self, master: Tensor) -> None:
+        self.loans.recall()
         masters.write(self.weight.detach(), self.extra(), master.detach())
         self.writer = "halfstep"
 
@@ -105,6 +109,7 @@ class ParameterState:
         """Write the master that a 16-bit value and its extra make, whatever their format."""
         # Torch's loading may have cast the extra.
         low = low.to(FORMATS[high.dtype, low.dtype is formats.COMPACT_EXTRA].dtype)
+        self.loans.recall()
         masters.write(self.weight.detach(), self.ensure_master(), high, low)
 
     def store_as(
@@ -196,6 +201,7 @@ class ParameterState:
         self._shown = True
 
     def before_load(self) -> None:
+        self.loans.recall()
         if self._shown and self._displaced is None and (saved := self.saved_extra()):
             self._displaced = saved._replace(extra=saved.extra.to("cpu", copy=True))
 
@@ -251,7 +257,9 @@ def write_masters(values: Mapping[ParameterState, Tensor]) -> None:
 @contextmanager
 def holding_masters(states: Iterable[ParameterState]) -> Iterator[None]:
     """For code that edits weights and needs no gradients: each parameter holds its master."""
-    swapped = {}
+    swapped, states = {}, list(states)
+    for state in states:
+        state.loans.recall()
     try:
         for state, master in read_masters(states).items():
             internals.swap_contents(state.weight, master)

@@ -1,13 +1,13 @@
 """Matrices that are described row by row, and the loop that computes them a few rows at a time.
 
-An expression never changes, and neither do the tensors in it. Row numbers are NumPy arrays, so that
-choosing rows never waits for a device.
+An expression never changes, and a change to a tensor in it is an error. Row numbers are NumPy
+arrays, so that choosing rows never waits for a device.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from halfstep.kernels.pages import in_huge_pages
 
 Rows = np.ndarray
 Need = tuple["Expression", Rows]
+_PIECES_AT_ONCE = 4  # the logits, their log-softmax, and the gradients of both
 
 
 @contextmanager
@@ -64,7 +65,7 @@ class Expression:
         self.count, self.width, self.dtype, self.device = count, width, dtype, device
         self.inputs = inputs
         self.depth: int = 1 + max((each.depth for each in inputs), default=0)
-        self._products = tuple({product: None for each in inputs for product in each.products})
+        self._products = products_of(inputs)
 
     @property
     def products(self) -> tuple["Product", ...]:
@@ -79,12 +80,34 @@ class Expression:
         raise NotImplementedError
 
 
-class Product(Expression):
-    """The result of a linear layer, from operands that nothing else can write to."""
+class Borrowed(Protocol):
+    """The side of `weights.loans.Loan` that a product uses."""
 
-    def __init__(self, input: Tensor, weight: Tensor, bias: Tensor | None, head: Any) -> None:
-        super().__init__(len(input), len(weight), weight.dtype, weight.device)
-        self.input, self.weight, self.bias, self.head = input, weight, bias, head
+    weight: Tensor
+
+    def check(self, input: Tensor) -> None: ...
+
+
+class Product(Expression):
+    """The result of a linear layer. Its operands are its own, but for a borrowed weight."""
+
+    def __init__(
+        self, input: Tensor, weight: Tensor | Borrowed, bias: Tensor | None, head: Any
+    ) -> None:
+        self.input, self._weight, self.bias, self.head = input, weight, bias, head
+        super().__init__(len(input), len(self.weight), input.dtype, input.device)
+
+    @property
+    def weight(self) -> Tensor:
+        return self._weight if isinstance(self._weight, Tensor) else self._weight.weight
+
+    def copies(self) -> list[Tensor]:
+        """The matrices that it holds beside the model's."""
+        return [each for each in (self.input, self._weight) if isinstance(each, Tensor)]
+
+    def check(self) -> None:
+        if not isinstance(self._weight, Tensor):
+            self._weight.check(self.input)
 
     @property
     def products(self) -> tuple["Product", ...]:
@@ -204,6 +227,10 @@ class Placed(Expression):
         return total
 
 
+def products_of(roots: Sequence[Expression]) -> tuple[Product, ...]:
+    return tuple({product: None for root in roots for product in root.products})
+
+
 def requests(roots: Sequence[Expression], rows: Rows) -> dict[Product, list[Rows]]:
     """The rows of each head that these rows of the roots ask for."""
     found, seen = defaultdict(list), set()
@@ -258,14 +285,27 @@ class Tile:
 
 def tiles(*roots: Expression) -> Iterator[Tile]:
     """Use it under `plainly`. The size of a tile depends only on shapes and the kind of device."""
-    count, device = roots[0].count, roots[0].device
-    width = max(each.width for root in roots for each in (root, *root.products))
+    count, device, width = roots[0].count, roots[0].device, _widest(roots)
+    for product in products_of(roots):
+        product.check()
     tile_count = -(-count // rows_in_a_tile(device, width))
     for index in range(tile_count):  # even ones, since a short product is a slow one
         start, stop = (count * i // tile_count for i in (index, index + 1))
         tile = Tile(roots, start, stop, rows_in_a_piece(device, width))
         yield tile
         tile.products.clear()  # before the next are made
+
+
+def working_bytes(roots: Sequence[Expression]) -> int:
+    """About the most that `tiles` holds at once: each head's tile, and a few pieces in fp32."""
+    count, device, width = roots[0].count, roots[0].device, _widest(roots)
+    row = sum(product.width * product.dtype.itemsize for product in products_of(roots))
+    piece = 4 * width * min(count, rows_in_a_piece(device, width))
+    return row * min(count, rows_in_a_tile(device, width)) + _PIECES_AT_ONCE * piece
+
+
+def _widest(roots: Sequence[Expression]) -> int:
+    return max(each.width for each in (*roots, *products_of(roots)))
 
 
 def evaluate(expression: Expression, shape: Sequence[int]) -> Tensor:

@@ -20,6 +20,7 @@ from halfstep.kernels import linear as definition
 from halfstep.kernels.pages import in_huge_pages
 from halfstep.ops import sums
 from halfstep.ops.deferred.expressions import (
+    Borrowed,
     Expression,
     Mapped,
     Product,
@@ -194,23 +195,28 @@ def _from_tiles(head: _Head, d_out: Tensor, input: Any, weight: Any, total: Any)
 
 
 def project(
-    input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arithmetic: Arithmetic
-) -> Tensor:
-    """`F.linear` in `dtype`, deferred.
+    input: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, arithmetic: Arithmetic,
+    loan: Borrowed | None,
+) -> Tensor:  # fmt: skip
+    """`F.linear` in `dtype`, deferred. The expression reads the weight through `loan`, if given.
 
-    The expression gets copies of the operands, unless a cast has made one. So nothing that happens
-    to the weight later can change the logits: no step, load or edit, and not FSDP's freeing it.
+    It gets copies of the other operands, so that nothing which happens to them changes the logits.
     """
-    source, given = sums.source_of(weight), (input, weight, bias)
-    operands: Any = [each if each is None else each.to(dtype) for each in given]
+    source = sums.source_of(weight)
+    operands: Any = [each if each is None else each.to(dtype) for each in (input, weight, bias)]
     head = _Head(arithmetic, *operands)
     with plainly():
-        copies: list[Any] = [
-            None if old is None else old.detach().clone() if new is old else new.detach()
-            for new, old in zip(operands, given, strict=True)
-        ]
-        product = Product(copies[0].reshape(-1, input.shape[-1]), copies[1], copies[2], head)
+        product = Product(
+            _own(operands[0], input).reshape(-1, input.shape[-1]),
+            loan or _own(operands[1], weight),
+            None if bias is None else _own(operands[2], bias),
+            head,
+        )
     return _Project.apply(*operands, product, source)
+
+
+def _own(cast: Tensor, given: Tensor) -> Tensor:
+    return cast.detach().clone() if cast is given else cast.detach()
 
 
 class Ahead:

@@ -22,8 +22,10 @@ from halfstep.ops.deferred.expressions import (
     Mapped,
     evaluate,
     plainly,
+    products_of,
     put,
     tiles,
+    working_bytes,
 )
 from halfstep.ops.deferred.head import Ahead, Ticket
 from halfstep.ops.deferred.tensor import FUNCTIONS, Deferred, expression_of, real, rows_of
@@ -80,6 +82,7 @@ class _Reduce(torch.autograd.Function):
                 product.head.is_reduced = True
         ctx.function, ctx.summed, ctx.token = job.function, job.summed, ahead and ahead.token
         ctx.dtype, ctx.count = outputs[0].dtype, len(tensors)
+        ctx.forward_bytes = working_bytes(roots)
         # Budgets and the report count what a node saves. Hooks would move it, or make it again.
         ctx.save_for_backward(*tensors, *([] if internals.saved_tensor_hooks() else _held(roots)))
         ctx.mark_non_differentiable(*(t for t in outputs if not t.is_floating_point()))
@@ -112,8 +115,8 @@ class _Reduce(torch.autograd.Function):
 def _held(roots: list[Expression]) -> list[Tensor]:
     """The heads' copies, and the gradients made ahead, which backward will scale in place."""
     held: list[Tensor | None] = []
-    for product in dict.fromkeys(product for root in roots for product in root.products):
-        held += product.input, product.weight, *(product.head.ahead or (None, ()))[1]
+    for product in products_of(roots):
+        held += *product.copies(), *(product.head.ahead or (None, ()))[1]
     with plainly():
         return [each.data for each in held if each is not None]
 
