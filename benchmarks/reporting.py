@@ -17,6 +17,15 @@ def proc_field(file: str, name: str) -> str | None:
     return None
 
 
+def status_bytes(name: str) -> int:
+    """Of this process: `VmRSS` is its resident memory, and `VmHWM` the peak of that."""
+    return 1024 * int(proc_field("self/status", name).removesuffix("kB"))
+
+
+def forget_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")  # see proc(5)
+
+
 def machine() -> str:
     cpu = proc_field("cpuinfo", "model name") or platform.processor() or platform.machine()
     flags = (proc_field("cpuinfo", "flags") or proc_field("cpuinfo", "Features") or "").split()

@@ -19,13 +19,12 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import median
 from time import perf_counter
 
 import setups
 import workloads
-from reporting import print_table, proc_field
+from reporting import forget_peak, print_table, status_bytes
 
 _UNTIMED_ROUNDS = 3
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
@@ -81,7 +80,7 @@ def _peak_bytes_here(workload: str, set_up: str) -> int:
         gc.collect()
         if glibc:
             libc.malloc_trim(0)
-        return _status_bytes("VmRSS")
+        return status_bytes("VmRSS")
 
     start = setups.parse(set_up)
     # Load the libraries and the kernels first: their size does not grow with the model.
@@ -90,13 +89,9 @@ def _peak_bytes_here(workload: str, set_up: str) -> int:
     idle = settle()
     trainer = start(workloads.build(workload))
     settle()
-    Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far; see proc(5)
+    forget_peak()
     _train(trainer, 4)
-    return _status_bytes("VmHWM") - idle
-
-
-def _status_bytes(name: str) -> int:
-    return 1024 * int(proc_field("self/status", name).removesuffix("kB"))
+    return status_bytes("VmHWM") - idle
 
 
 def _train(trainer: setups.Trainer, steps: int) -> None:

@@ -66,9 +66,10 @@ def count(option: str, value: object) -> int:
 
 
 def warn(message: str) -> None:
-    """A warning that points at the user's line, however deep in halfstep it arises."""
+    """A warning that points at the user's line, however deep in halfstep or torch it arises."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    ours = itertools.takewhile(lambda f: f.f_globals.get("__name__", "")[:9] == "halfstep.", frames)
+    names = (frame.f_globals.get("__name__", "") for frame in frames)
+    ours = itertools.takewhile(lambda name: name.startswith(("halfstep.", "torch.")), names)
     warnings.warn(message, stacklevel=1 + len(list(ours)))
 
 

@@ -94,7 +94,8 @@ def test_the_peak_is_within_the_budget_and_near_it(step, precision, budget):
     "optimizer", [torch.optim.SGD, torch.optim.Adafactor, torch.optim.Adamax, torch.optim.AdamW]
 )
 def test_an_impossible_budget_names_the_least_that_will_do(optimizer):
-    model, run = start(optimizer, memory="2MiB")
+    with pytest.warns(UserWarning, match="cannot be met with any batch"):
+        model, run = start(optimizer, memory="2MiB")
     before = run.state_dict()
     with pytest.raises(torch.OutOfMemoryError, match=r"Weights take .* activations") as refusal:
         plain(model, run, 0)

@@ -181,7 +181,8 @@ def test_a_stock_checkpoint_makes_the_peak_partial():
 
 def test_the_errors_point_to_a_report_that_then_works():
     model = ByteTransformer(64, 4, 64)
-    run = prepare(model, torch.optim.AdamW(model.parameters()), memory="2MiB")
+    with pytest.warns(UserWarning, match="cannot be met with any batch"):
+        run = prepare(model, torch.optim.AdamW(model.parameters()), memory="2MiB")
     assert run.report().measured_peak is None and "No step" in str(run.report())
     with pytest.raises(torch.OutOfMemoryError, match=r"run\.report\(\)"):
         run.backward(next_byte_loss(model, WINDOWS))

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import warnings
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -71,7 +72,8 @@ def execute(options: argparse.Namespace) -> int:
     console.say(f"Model: a transformer with {millions:.1f}M parameters, on the CPU")
     console.say("Measuring memory, then training. The first run also compiles the kernels.")
     try:
-        with training_progress(console, options.steps) as on_step:
+        with warnings.catch_warnings(), training_progress(console, options.steps) as on_step:
+            warnings.filterwarnings("ignore", "The memory budget")  # the error says more
             results = compare(set_ups, model, corpus, options.steps, on_step)
     except (FloatingPointError, torch.OutOfMemoryError) as error:
         raise CommandError(str(error)) from None

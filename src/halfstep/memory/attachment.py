@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from halfstep import errors, internals
 from halfstep.changes import Changes
 from halfstep.internals import fsdp
-from halfstep.memory.budget import Budget, Entry, Footprint
+from halfstep.memory import refusals
+from halfstep.memory.budget import Budget, Entry
 from halfstep.memory.checks import Checks, WarnsBeforeSaving
+from halfstep.memory.footprint import Footprint
 from halfstep.memory.meter import Survey
 from halfstep.memory.regions import Cut, Region, check_within_unit, region_of
 from halfstep.memory.search import find_regions
@@ -30,7 +32,7 @@ class MemoryAttachment:
         self._models, self._memory = models, memory
         self.device, self._first_device = device or _home(models), device or _first_device(models)
         self._weight_bytes: int | None = None
-        self.checks = Checks()
+        self.checks, self._has_warned = Checks(), False
         word = memory.strip().lower() if isinstance(memory, str) else None
         self._on = memory is not None and word != "none"
         minimal = word in ("min", "minimum", "minimal")
@@ -44,7 +46,12 @@ class MemoryAttachment:
         self.setting = "min" if minimal else self._limit
         self.survey = Survey(models, self.device)
 
-    def attach(self, changes: Changes, footprint: Callable[[torch.device], Footprint]) -> None:
+    def attach(
+        self,
+        changes: Changes,
+        footprint: Callable[[torch.device], Footprint],
+        refuse: Callable[[Exception], None],
+    ) -> None:
         """Wrap the regions, and put them under the budget if there is one."""
         regions = []
         for model in self._models if self._on else ():
@@ -57,13 +64,23 @@ class MemoryAttachment:
                 regions.append(region)
         self._take_over_checks(changes)
         if self._limit is not None:
-            self.budget = Budget(self._limit, self.device, partial(self._footprint, footprint))
+            self.budget = Budget(
+                self._limit, self.device, partial(self._footprint, footprint), refuse
+            )
             for region in regions:
                 changes.add(partial(setattr, region, "chooser", None))
                 region.chooser = self.budget
             modules = dict.fromkeys([*(each.wrapper.module for each in regions), *self._models])
             for module in filter(has_forward, modules):
                 changes.wrap(module, Entry(self.budget))
+
+    def check_state(self, footprint: Callable[[torch.device], Footprint], trains: bool) -> None:
+        """Warn, once, if no batch could be small enough for the budget."""
+        if self.budget is not None and not self._has_warned:
+            message = refusals.state_is_over(self.budget.limit, footprint(self.device), trains)
+            if message is not None:
+                self._has_warned = True
+                errors.warn(message)
 
     def _take_over_checks(self, changes: Changes) -> None:
         changes.add(self.checks.close)

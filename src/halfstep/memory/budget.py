@@ -3,19 +3,32 @@
 A pass that is measured keeps nothing, so the budget holds from the first step on.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from halfstep import errors, internals
 from halfstep.memory import planner, refusals, storages
+from halfstep.memory.evaluation import Evaluations
 from halfstep.memory.footprint import Footprint
-from halfstep.memory.passes import Pass, Profile, Shapes, saved_by_loss, volume
-from halfstep.memory.profiler import Profiler
+from halfstep.memory.guard import Guard, far_over
+from halfstep.memory.heap import Heap
+from halfstep.memory.passes import (
+    Pass,
+    Profile,
+    Shapes,
+    inputs_of,
+    saved_by_loss,
+    scratch_of_loss,
+    volume,
+)
 from halfstep.memory.regions import can_record
 from halfstep.memory.replay import Replayer
 from halfstep.memory.untaped import Stretch
@@ -33,11 +46,22 @@ class Budget:
     """Chooses what each region keeps, so that a pass stays within `limit` bytes."""
 
     def __init__(
-        self, limit: int, device: torch.device, footprint: Callable[[Footprint | None], Footprint]
+        self,
+        limit: int,
+        device: torch.device,
+        footprint: Callable[[Footprint | None], Footprint],
+        refuse: Callable[[Exception], None],
     ) -> None:
-        """`footprint` counts, or hands back an earlier count if the model has not moved since."""
-        self.limit, self._device, self._footprint = limit, device, footprint
-        self._profiles: list[Profile] = []
+        """Nothing is counted yet.
+
+        Args:
+            footprint: Counts, or hands back an earlier count if the model has not moved since.
+            refuse: Discards the step, for an error that a forward pass is about to raise.
+        """
+        self._footprint, self._refuse = footprint, refuse
+        self.move(limit, device)
+        self.stops_early = True
+        self._stopped: Exception | None = None  # for the latest backward
         self.measurements = 0
         self.has_met_a_pass = False
         self._pass: Pass | None = None
@@ -47,20 +71,28 @@ class Budget:
         self._followed: tuple[Profile, planner.Plan, Footprint] | None = None
 
     def move(self, limit: int, device: torch.device) -> None:
-        """The weights are now on another device, for which no measurement holds."""
-        self.limit, self._device, self._profiles = limit, device, []
+        """The weights are now on this device, for which no measurement holds."""
+        self.limit, self._device = limit, device
+        self._profiles: list[Profile] = []
+        self._heap = Heap(limit, on_host=device.type == "cpu")
+        self._evaluations = Evaluations(limit, device, self._heap, partial(self._footprint, None))
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a model or a region as a part of the current pass."""
-        if self._is_inside or not can_record() or internals.in_backward():
+        if internals.is_transforming() or internals.in_backward() or torch.jit.is_tracing():
+            return forward(*args, **kwargs)
+        if not (self._is_inside or torch.is_grad_enabled()):
+            return self._evaluations.call(forward, args, kwargs)
+        if self._is_inside or not can_record():
+            self._heap.check()
             return forward(*args, **kwargs)
         self.has_met_a_pass = True
+        inputs, shapes = inputs_of(args, kwargs)
         with storages.unobserved():
-            inputs = tensors_in((args, kwargs))
-            shapes = tuple(tuple(tensor.shape) for tensor in inputs if not tensor.is_nested)
             current = self._pass
             if current is None or not current.is_alive():
                 current = self._pass = self._begin(shapes)
+                self._heap.begin(current.footprint.existing)
             if current.profile and not current.profile.covers(len(current.shapes), shapes):
                 self._give_up_plan(current)
             current.shapes.append(shapes)
@@ -68,12 +100,21 @@ class Budget:
                 current.profiler.track_all(inputs)
         self._is_inside = True
         try:
-            with current.profiler or nullcontext():
-                result = forward(*args, **kwargs)
+            if not current.is_stopped:
+                with current.profiler or self._heap.watching_forward():
+                    result = forward(*args, **kwargs)
+        except Exception:
+            if not current.is_stopped:
+                raise
         finally:
             self._is_inside = False
+        if current.is_stopped:  # raised here, so that no traceback holds the activations
+            self._pass = result = None
+            self._refuse(self._stop(current))
+            raise self._stop(current)
         with storages.unobserved():
             current.note_outputs(tensors_in(result))
+        self._heap.check(current.profile.loss_bytes if current.profile else 0)
         return result
 
     def _begin(self, shapes: Shapes) -> Pass:
@@ -94,7 +135,21 @@ class Budget:
                     current.untaped = {region for region, _ in profile.calls} - taped
                 return current
         footprint = self._footprint(None) if footprint is earlier else footprint
-        return Pass(footprint, profiler=Profiler(self._device, footprint.tensors))
+        return Pass(footprint, profiler=self._guard(footprint))
+
+    def _guard(self, footprint: Footprint) -> Guard:
+        # A rank that left its pass would leave the others waiting in a collective.
+        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        ceiling = far_over(self.limit) if self.stops_early and not has_peers else math.inf
+        given = footprint.tensors, self._heap, footprint.fixed, ceiling, _leave_pass
+        guard = Guard(self._device, *given, with_gradients=not footprint.accumulating)
+        guard.peak = max(guard.peak, footprint.at_update)
+        return guard
+
+    def _stop(self, current: Pass) -> Exception:
+        assert current.profiler is not None
+        peak = current.profiler.peak
+        return refusals.cannot_be_met(self.limit, peak, current.footprint, whole=False)
 
     def _plan(self, profile: Profile, footprint: Footprint) -> planner.Plan:
         fixed, peaks = profile.peaks(footprint)
@@ -141,6 +196,8 @@ class Budget:
         replayer.drop(sizes.keys() - current.kept.get(key, ()))
         if current.profiler is not None:
             current.profiler.add_call(key, replayer, sizes).saved = saved
+        elif self._heap.is_near:
+            replayer.observers.append(weakref.ref(self._heap))
 
     def _give_up_plan(self, current: Pass) -> None:
         """The pass has outgrown its measurement: free all now, and measure the next one."""
@@ -171,7 +228,7 @@ class Budget:
     @contextmanager
     def backward(self, loss: Tensor, retained: bool) -> Iterator[None]:
         """The context for the backward that ends the pass."""
-        current, self._pass, self._followed = self._pass, None, None
+        current, self._pass, self._followed, self._stopped = self._pass, None, None, None
         if current is None:
             yield
             return
@@ -179,11 +236,20 @@ class Budget:
             with storages.unobserved():
                 loss_bytes, profiler = saved_by_loss(loss), current.profiler
                 if profiler is not None:
-                    stretch = profiler.mark()
-                    profiler.watch_backward(loss, hooks)
-                elif current.profile is not None and loss_bytes > current.profile.loss_bytes:
-                    self._make_room_for_loss(current, current.profile, loss_bytes)
-            yield
+                    stretch = profiler.begin_backward(loss, scratch_of_loss(loss), hooks)
+                else:
+                    if current.profile is not None and loss_bytes > current.profile.loss_bytes:
+                        self._make_room_for_loss(current, current.profile, loss_bytes)
+                    self._heap.check(2 * loss_bytes)
+                    self._heap.watch_backward(loss, hooks)
+            try:
+                yield
+            except Exception:
+                if not current.is_stopped:
+                    raise
+        if current.is_stopped:
+            self._stopped = self._stop(current)
+            return
         if profiler is not None:
             for call in profiler.calls.values() if retained else ():
                 call.end = None
@@ -218,7 +284,8 @@ class Budget:
     def refusal(self) -> Exception | None:
         """The error for the latest pass, if no plan could have made it fit."""
         if self._followed is None:
-            return None
+            stopped, self._stopped = self._stopped, None
+            return stopped
         profile, _, footprint = self._followed
         if (least := profile.least(footprint)) <= self.limit:
             return None
@@ -234,6 +301,12 @@ class Budget:
                 "so every step recomputes all that it can. Replace `loss.backward()` with it.",
             )
         self._pass = None
+        if self._followed is not None:
+            self._heap.check(self._followed[2].update + self._followed[2].to_come)
+
+
+def _leave_pass() -> None:
+    raise torch.OutOfMemoryError("This pass is far over its memory budget.")
 
 
 class Entry(Layer):

@@ -37,6 +37,17 @@ class Footprint(NamedTuple):
         return self.in_fp32[2] + self.widening
 
     @property
+    def existing(self) -> int:
+        """What there is between two passes."""
+        gradients = self.gradients * self.accumulating
+        return self.parameters + self.buffers + self.masters + self.moments + gradients
+
+    @property
+    def fixed(self) -> int:
+        """What is counted all through a pass."""
+        return self.weights + self.state + self.accumulated * self.accumulating
+
+    @property
     def summed(self) -> int:
         """The gradients, as the backward of this pass will leave them."""
         return self.accumulated if self.accumulating else self.gradients

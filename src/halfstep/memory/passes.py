@@ -17,9 +17,10 @@ from torch import Tensor
 from halfstep import internals
 from halfstep.memory import planner, storages
 from halfstep.memory.footprint import Footprint
-from halfstep.memory.profiler import Profiler
+from halfstep.memory.guard import Guard
 from halfstep.memory.replay import Replayer
 from halfstep.memory.untaped import Stretch
+from halfstep.tensors import tensors_in
 from halfstep.weights import fp32_sums
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -58,10 +59,8 @@ class Profile:
 
     def peaks(self, footprint: Footprint) -> tuple[int, list[int]]:
         """The bytes that are there all through the pass, and the peaks on top of them."""
-        fixed = footprint.weights + footprint.state
-        if footprint.accumulating:
-            return fixed + footprint.accumulated, self.without_gradients
-        return fixed, self.with_gradients
+        peaks = self.without_gradients if footprint.accumulating else self.with_gradients
+        return footprint.fixed, peaks
 
     def least(self, footprint: Footprint) -> int:
         """The smallest budget that the step fits."""
@@ -75,7 +74,7 @@ class Pass:
 
     footprint: Footprint
     profile: Profile | None = None
-    profiler: Profiler | None = None
+    profiler: Guard | None = None
     kept: planner.Plan = field(default_factory=dict)
     shapes: list[Shapes] = field(default_factory=list)
     counts: Counter[Hashable] = field(default_factory=Counter)  # of each region's calls
@@ -83,6 +82,11 @@ class Pass:
     graphs: list[weakref.ref[Any]] = field(default_factory=list)
     untaped: set[Hashable] = field(default_factory=set)  # regions, of which the plan keeps all
     stretches: dict[Hashable, weakref.ref[Stretch]] = field(default_factory=dict)
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether it has gone so far over the budget that it was not left to finish."""
+        return self.profiler is not None and self.profiler.peak > self.profiler.ceiling
 
     def next_key(self, region: object) -> Hashable:
         """For a call that has just ended."""
@@ -123,17 +127,32 @@ class _Token:
     """Lives as long as the graph of a call."""
 
 
+def inputs_of(args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], Shapes]:
+    """The tensors that a call is given, and their shapes."""
+    with storages.unobserved():
+        inputs = tensors_in((args, kwargs))
+        return inputs, tuple(tuple(tensor.shape) for tensor in inputs if not tensor.is_nested)
+
+
 def saved_by_loss(loss: Tensor) -> int:
     """The bytes that the graph holds between the models' outputs and the loss."""
-    nodes = fp32_sums.graph_of(loss, stops_at=lambda node: _Token in node.metadata)
     sizes = {
         saved.data_ptr(): 0 if storages.is_weight(saved) else saved.nbytes
-        for node in nodes
-        if _Token not in node.metadata
+        for node in _nodes_of(loss)
         for saved in internals.saved_by(node)
         if isinstance(saved, Tensor) and storages.has_storage(saved)
     }
     return sum(sizes.values())
+
+
+def scratch_of_loss(loss: Tensor) -> int:
+    """The most that a loss outside the models has held and freed again, as far as it says so."""
+    return max((getattr(node, "forward_bytes", 0) for node in _nodes_of(loss)), default=0)
+
+
+def _nodes_of(loss: Tensor) -> list[Any]:
+    nodes = fp32_sums.graph_of(loss, stops_at=lambda node: _Token in node.metadata)
+    return [node for node in nodes if _Token not in node.metadata]
 
 
 def volume(shapes: Shapes) -> int:

@@ -6,21 +6,60 @@ from halfstep.memory.footprint import Footprint
 from halfstep.tensors import size_name
 
 _HEADROOM = 1.005  # on the size that a refusal recommends, for step counts and the like
+_PLAN = (
+    "halfstep.plan(), or the command `halfstep plan` for a Hugging Face model, says what would fit."
+)
 
 
-def cannot_be_met(limit: int, least: int, footprint: Footprint) -> Exception:
-    """The error for a step that needs `least` bytes."""
-    gradients = footprint.summed
+def cannot_be_met(limit: int, least: int, footprint: Footprint, whole: bool = True) -> Exception:
+    """The error for a step that needs `least` bytes, or more if its pass was not run `whole`."""
+    if whole:
+        need = f"at least {size_name(least * _HEADROOM, round_up=True)}"
+        gradients = footprint.summed
+    else:
+        need = f"more than {size_name(least)}, so it was stopped before it took them"
+        gradients = footprint.summed if least == footprint.at_update else 0
     rest = least - footprint.weights - footprint.state - gradients
+    parts = (
+        f"gradients {size_name(gradients)}, and activations and temporaries"
+        if gradients
+        else "and gradients, activations and temporaries"
+    )
     # Accelerate and Lightning go by the words of the last sentence, not by the type.
     return torch.OutOfMemoryError(
-        f"The memory budget of {size_name(limit)} cannot be met: this step needs at "
-        f"least {size_name(least * _HEADROOM, round_up=True)}. Weights take "
-        f"{size_name(footprint.weights)}, masters and optimizer state "
-        f"{size_name(footprint.state)}, gradients {size_name(gradients)}, and activations "
-        f"and temporaries {size_name(rest)} more. No weight was changed, and the gradients "
-        "are discarded. Raise memory=, use smaller batches, or choose a 16-bit precision. "
-        "print(run.report()) shows where the bytes go, and what each region has to keep. "
-        "The limit is the budget's and not the device's, but batch-size finders treat it like "
-        "'CUDA out of memory.'"
+        f"The memory budget of {size_name(limit)} cannot be met: this step needs {need}. "
+        f"Weights take {size_name(footprint.weights)}, masters and optimizer state "
+        f"{size_name(footprint.state)}, {parts} {size_name(rest)} more. No weight was changed, "
+        "and the gradients are discarded. Raise memory=, use smaller batches, or choose a 16-bit "
+        f"precision. {_PLAN} print(run.report()) shows where the bytes go, and what each region "
+        "has to keep. The limit is the budget's and not the device's, but batch-size finders "
+        "treat it like 'CUDA out of memory.'"
+    )
+
+
+def state_is_over(limit: int, footprint: Footprint, trains: bool) -> str | None:
+    """The warning for a model that does not fit with a batch of any size."""
+    least = footprint.at_update if trains else footprint.weights
+    if least <= limit:
+        return None
+    parts = f"the weights take {size_name(footprint.weights)}"
+    if trains:
+        parts += (
+            f", masters and optimizer state {size_name(footprint.state)}, and gradients and the "
+            f"update {size_name(footprint.summed + footprint.update)}"
+        )
+    return (
+        f"The memory budget of {size_name(limit)} cannot be met with any batch: {parts}. Raise "
+        f"memory= above {size_name(least, round_up=True)}, train fewer parameters, or use "
+        f"precision='bf16' and state='compact'. {_PLAN}"
+    )
+
+
+def evaluation_is_over(limit: int, peak: int, fixed: int) -> str:
+    """The warning for a pass without gradients."""
+    return (
+        f"An evaluation pass goes over the memory budget of {size_name(limit)}: it needs at least "
+        f"{size_name(peak)}, of which the weights and the training state take {size_name(fixed)}. "
+        "A pass without gradients has nothing to recompute, so use smaller or shorter batches for "
+        "it, or raise memory=."
     )

@@ -103,7 +103,7 @@ class Engine:
             group.weights.attach(states, changes, training=training)
             lending.attach(group, states, self.steps, changes)
             group.casts.attach(changes)
-            group.memory.attach(changes, self.footprint)
+            group.memory.attach(changes, self.footprint, self._refuse)
             for weight, name in group.names.items():
                 self.gradients.watch(states[weight], name, changes)
             if training:
@@ -127,6 +127,7 @@ class Engine:
             self.replacements.attach(models, changes)
             changes.add(undo=partial(setattr, self, "groups", list(self.groups)))
             self.groups.append(group)
+            group.memory.check_state(self.footprint, bool(optimizers))
             self._unchecked += models
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
@@ -135,6 +136,7 @@ class Engine:
         compact = keeps_compact(optimizer, is_compact(self.options.state))
         with self._changes.all_or_nothing():
             self._bind(optimizer, compact)
+            self.groups[0].memory.check_state(self.footprint, trains=True)
 
     def _bind(self, optimizer: Optimizer, compact: bool) -> None:
         kind = BoundOptimizer if self.shards is None else ShardedOptimizer
@@ -247,10 +249,14 @@ class Engine:
                     current.fail(Phase.SPOILED, "backward")
             raise
         if (refusal := self.groups[0].memory.refusal()) is not None:
-            self.discard()
-            current.refusal = refusal
+            self._refuse(refusal)
             if not self.ranks.groups:  # else the others would wait for this rank for ever
                 raise refusal
+
+    def _refuse(self, refusal: Exception) -> None:
+        with uninterrupted():
+            self.discard()
+            self.current.refusal = refusal
 
     def _before_backward(self) -> None:
         # A torn rank refuses in its step, where the others hear of it and do not wait.

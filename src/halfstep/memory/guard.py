@@ -1,0 +1,117 @@
+"""Notice that a measured pass is going far over its budget, before it has the memory.
+
+A pass that is only a little over runs to its end, so that its error can say what would be enough.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.memory import storages
+from halfstep.memory.heap import Heap
+from halfstep.memory.profiler import Profiler
+from halfstep.memory.program import flatten, traits_of
+from halfstep.tensors import map_nested, total_bytes
+
+_SHARE, _BYTES = 0.15, 32 << 20
+
+
+def far_over(limit: int) -> int:
+    """The count of bytes at which a pass is not left to finish."""
+    return int((1 + _SHARE) * limit) + _BYTES
+
+
+class Guard(Profiler):
+    """A profiler that raises the alarm, and has the heap checked as it goes.
+
+    Attributes:
+        peak: The most bytes so far, with the `fixed` ones.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        resident: Iterable[Tensor],
+        heap: Heap,
+        fixed: int,
+        ceiling: float,
+        alarm: Callable[[], None],
+        with_gradients: bool = False,
+    ) -> None:
+        """`alarm` is called at every sample once `peak` has passed `ceiling`."""
+        super().__init__(device, resident)
+        self.peak, self.ceiling = fixed, ceiling
+        self._heap, self._fixed, self._alarm = heap, fixed, alarm
+        self._with_gradients, self._latest = with_gradients, 0
+        self._foreseen: dict[str, int] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A device refuses what it does not have. The host grants it, and then kills the process.
+        if self.device.type == "cpu" and (coming := self._foresee(func, args, kwargs or {})):
+            self._note(coming)
+            self._heap.check()
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def sample(self, scratch: int = 0) -> None:
+        super().sample(scratch)
+        self._note(scratch)
+        self._latest = self.live + self.gradients
+        self._heap.check()
+
+    def begin_backward(self, loss: Tensor, scratch: int, hooks: ExitStack) -> int:
+        """Count the loss, which took `scratch` more for a while. Returns its stretch's number.
+
+        The alarm waits for the first node, from where an error unwinds the backward pass.
+        """
+        ceiling, self.ceiling = self.ceiling, math.inf
+        stretch = self.mark()
+        self.watch_backward(loss, hooks)
+        self.sample(scratch)
+        self.ceiling = ceiling
+        if loss.grad_fn is not None:
+            hooks.enter_context(loss.grad_fn.register_prehook(lambda _: self.sample()))
+        return stretch
+
+    def _note(self, more: int) -> None:
+        self.peak = max(
+            self.peak, self._fixed + self.live + more + self.gradients * self._with_gradients
+        )
+        if self.peak > self.ceiling:
+            self._alarm()
+        rise = self.live + self.gradients + more - self._latest
+        self._heap.largest = max(self._heap.largest, rise)
+
+    def _foresee(self, func: Any, args: Any, kwargs: dict[str, Any]) -> int:
+        """The bytes that an operation will return, if its arguments' shapes say that."""
+        traits = traits_of(func)
+        if traits.view or traits.writes or not (traits.replayable and traits.makes_tensors):
+            return 0
+        given = flatten([*args, *kwargs.values()])
+        if kwargs.get("device") not in (None, self.device):
+            return 0
+        with storages.unobserved():
+            tensors = (each for each in given if isinstance(each, Tensor))
+            if not all(storages.is_plain(each) and each.is_cpu for each in tensors):
+                return 0
+            key = repr((func, [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in given]))
+            if key not in self._foreseen:
+                self._foreseen[key] = _on_meta(func, args, kwargs)
+            return self._foreseen[key]
+
+
+def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    args, kwargs = map_nested(lambda each: torch.empty_like(each, device="meta"), (args, kwargs))
+    given = {id(x.untyped_storage()) for x in flatten([*args]) if isinstance(x, Tensor)}
+    others = {"device": torch.device("meta"), "generator": None}
+    if not given and "device" not in kwargs:
+        return 0
+    try:
+        result = func(*args, **{name: others.get(name, value) for name, value in kwargs.items()})
+    except Exception:  # the size depends on values, or the real call is about to say what is wrong
+        return 0
+    made = (x for x in flatten([result]) if isinstance(x, Tensor) and storages.has_storage(x))
+    return total_bytes(x for x in made if id(x.untyped_storage()) not in given)

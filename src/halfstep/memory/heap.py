@@ -1,0 +1,128 @@
+"""Hand freed host memory back to the system, when the process is about to outgrow its budget.
+
+glibc keeps freed blocks of up to 32 MiB, and tensors of other sizes often cannot use them. Its
+settings for that cannot be restored once they are changed, so the heap is trimmed instead. Trimmed
+pages must be faulted in again, so that happens only near the limit.
+"""
+
+import ctypes
+import functools
+import mmap
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from halfstep import internals
+from halfstep.memory.program import traits_of
+from halfstep.weights import fp32_sums
+
+_TOLERANCE, _SPARE = 0.05, 12 << 20  # the share of the budget, and the bytes, that may lie unused
+_LEAST_GAIN = 4 << 20  # bytes of growth since the last trim, below which another is not worth it
+_PAUSE = 2e-4  # seconds between two looks; no more than a few MiB can be touched in that time
+_BETWEEN_BASES = 16  # passes
+
+
+@functools.cache
+def _malloc_trim() -> Callable[[Any], int] | None:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def trim() -> None:
+    """Give the heap's free pages back. With a C library other than glibc this does nothing."""
+    if (release := _malloc_trim()) is not None:
+        release(ctypes.c_size_t(0))
+
+
+def _resident() -> int:
+    file = os.open("/proc/self/statm", os.O_RDONLY)
+    try:
+        return int(os.read(file, 128).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(file)
+
+
+class Heap:
+    """Keeps resident memory near `limit` bytes above what the process holds for other purposes.
+
+    Attributes:
+        largest: The most bytes that one operation is known to add. Room is kept for that.
+    """
+
+    def __init__(self, limit: int, on_host: bool) -> None:
+        self._limit, self.largest = limit, 0
+        self._on = on_host and _malloc_trim() is not None and os.path.exists("/proc/self/statm")
+        self._base: int | None = None  # resident bytes that the budget does not count
+        self._lowest = 0  # resident bytes since the last trim
+        self._passes, self._near_until = 0, -1
+        self._next_look = 0.0
+
+    @property
+    def is_near(self) -> bool:
+        """Whether this pass or the last came close, so that every operation needs a look."""
+        return self._passes <= self._near_until
+
+    def begin(self, held: int) -> None:
+        """A pass starts, and `held` of the budget's bytes exist."""
+        self._passes += 1
+        # The first steps load libraries and kernels, and later the program may grow or shrink.
+        is_due = self.is_near and (self._passes <= 3 or self._passes % _BETWEEN_BASES == 0)
+        if self._on and (self._base is None or is_due):
+            trim()
+            self._lowest = _resident()
+            self._base = self._lowest - held
+
+    def check(self, coming: int = 0) -> None:
+        """Trim if the next operation, or `coming` more bytes, could pass the limit."""
+        if self._base is None or (not coming and time.monotonic() < self._next_look):
+            return
+        now = _resident()
+        self._lowest = min(self._lowest, now)
+        expected = now - self._base + max(coming, self.largest) - _SPARE
+        if 2 * expected > self._limit:
+            self._near_until = self._passes + 1
+        if expected > (1 + _TOLERANCE) * self._limit and now - self._lowest >= _LEAST_GAIN:
+            trim()
+            self._lowest = _resident()
+        self._next_look = time.monotonic() + _PAUSE
+
+    def watching_forward(self) -> AbstractContextManager[object]:
+        """Check after each operation, if the limit is near."""
+        return _Checking(self) if self.is_near else nullcontext()
+
+    def watch_backward(self, loss: Tensor, hooks: ExitStack) -> None:
+        """Check before each backward node until `hooks` closes, if the limit is near."""
+        for node in fp32_sums.graph_of(loss) if self.is_near else ():
+            if not isinstance(node, internals.AccumulateGrad):
+                hooks.enter_context(node.register_prehook(self.before_replay))
+
+    def before_replay(self, _: object) -> None:
+        """As the observer of a replay."""
+        self.check()
+
+    def during_replay(self, *_: object) -> None:
+        """As the observer of a replay."""
+        self.check()
+
+
+class _Checking(internals.QuickDispatchMode):
+    """Has the heap checked before each operation of a forward pass."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, heap: Heap) -> None:
+        super().__init__()
+        self._heap = heap
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @internals.never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._heap.check()
+        return traits_of(func).call(*args, **(kwargs or {}))
