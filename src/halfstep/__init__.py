@@ -3,8 +3,9 @@
 from halfstep import compat, optim
 from halfstep.diagnosis import Diagnosis, diagnose
 from halfstep.memory import recompute
+from halfstep.planning import plan
 from halfstep.precision import Policy
-from halfstep.report import Report
+from halfstep.report import Plan, Report
 from halfstep.run import Run, prepare
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Step
@@ -12,6 +13,7 @@ from halfstep.stepping import Step
 __all__ = [
     "Diagnosis",
     "LossScaler",
+    "Plan",
     "Policy",
     "Report",
     "Run",
@@ -19,6 +21,7 @@ __all__ = [
     "compat",
     "diagnose",
     "optim",
+    "plan",
     "prepare",
     "recompute",
 ]

@@ -14,6 +14,7 @@ import torch
 from halfstep.devices.generators import default_generator as default_generator
 from halfstep.devices.generators import forked_random_state as forked_random_state
 from halfstep.devices.generators import random_state as random_state
+from halfstep.devices.stand_ins import planned
 
 # Whether `sdpa_kernel` allows fused attention. The flag governs the CPU's kernel too.
 allows_fused_attention = torch.backends.cuda.flash_sdp_enabled
@@ -22,7 +23,8 @@ allows_fused_attention = torch.backends.cuda.flash_sdp_enabled
 def kinds() -> tuple[str, ...]:
     """The CPU, and the accelerator that torch was built for. Asking starts no driver."""
     accelerator = torch.accelerator.current_accelerator()
-    return ("cpu",) if accelerator is None else ("cpu", accelerator.type)
+    # The stand-in for a GPU follows the CPU's autocast flags, which checkpoints restore for it.
+    return ("cpu",) if accelerator is None or planned() else ("cpu", accelerator.type)
 
 
 def is_absent(kind: str) -> bool:
@@ -74,6 +76,8 @@ def piece(device: torch.device) -> int:
     On the CPU the temporaries should stay in cache. Elsewhere each piece costs launches, and a
     larger device is also a faster one.
     """
+    if not torch.compiler.is_compiling() and (plan := planned()) and plan.piece:
+        return plan.piece
     if device.type == "cpu":
         return 1 << 17
     share = (_own_memory(device) or 0) >> 12
@@ -130,7 +134,7 @@ def named(device: object) -> torch.device:
 def _own_memory(device: torch.device) -> int | None:
     if device.type in ("cuda", "xpu"):
         return getattr(torch, device.type).get_device_properties(device).total_memory
-    return None
+    return plan.capacity if device.type == "meta" and (plan := planned()) else None
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:

@@ -13,7 +13,7 @@ _KINDS = ("cuda", "xpu", "mps")
 def default_generator(device: torch.device) -> torch.Generator | None:
     """The one that random operations draw from, if it can be rewound."""
     if device.type not in ("cuda", "xpu"):
-        return torch.default_generator if device.type == "cpu" else None
+        return torch.default_generator if device.type in ("cpu", "meta") else None
     module = getattr(torch, device.type)
     module.init()
     index = module.current_device() if device.index is None else device.index

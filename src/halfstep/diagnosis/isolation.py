@@ -5,7 +5,7 @@ of its tensors, and afterwards gets all its attributes back.
 """
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -38,14 +38,25 @@ def isolated(
         return copies[tensor]
 
     with ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(devices.forked_random_state({weight.device for weight in weights}))
-        stack.enter_context(internals.uncompiled())
-        stack.enter_context(set_aside(modules, lambda x: x.inherited and type(x) is not Region))
         for weight in weights:  # out of reach of a `zero_grad` in the closure
             stack.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
+        stack.enter_context(borrowed(modules, copy_of))
+        casts.attach(Changes())
+        _recompute_as_before(layers)
+        yield weights
+
+
+@contextmanager
+def borrowed(modules: Sequence[nn.Module], copy_of: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """The modules have copies of their tensors, and no run's layers. Host generators are forked."""
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.enter_context(internals.uncompiled())
+        stack.enter_context(set_aside(modules, lambda x: x.inherited and type(x) is not Region))
         for module in modules:
             stack.callback(_restore, module, dict(vars(module)))
             internals.replace_tensors(module, copy_of)
@@ -53,9 +64,7 @@ def isolated(
                 _rewind_later(value, stack)
                 if type(value) is Tensor and not value.requires_grad:  # an unregistered buffer
                     vars(module)[name] = copy_of(value)
-        casts.attach(Changes())
-        _recompute_as_before(layers)
-        yield weights
+        yield
 
 
 def _restore(module: nn.Module, attributes: dict[str, object]) -> None:

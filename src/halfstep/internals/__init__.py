@@ -12,6 +12,7 @@ from halfstep.internals.checkpoints import (
     hooking_saved_tensors,
     may_be_in_checkpoint,
 )
+from halfstep.internals.fakes import disable_dispatch_modes, faking_mode
 from halfstep.internals.graphs import (
     AccumulateGrad,
     accumulation_hook_table,
@@ -32,7 +33,6 @@ from halfstep.internals.modes import (
     TorchDispatchMode,
     direct_call,
     disable_autocast,
-    disable_dispatch_modes,
     disable_function_modes,
     has_dispatch_modes,
     schema,

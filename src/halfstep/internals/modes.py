@@ -13,7 +13,6 @@ from halfstep.internals.assumptions import broken
 
 _C: Any = torch._C
 disable_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
-disable_dispatch_modes: Callable[[], AbstractContextManager[None]] = _C._DisableTorchDispatch
 disable_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 has_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from halfstep.internals.assumptions import assumption, trial_leaf
-from halfstep.internals.modes import disable_dispatch_modes
+from halfstep.internals.fakes import disable_dispatch_modes, faking_mode
 
 _C: Any = torch._C
 _PLAIN = (Tensor, nn.Parameter)
@@ -122,7 +122,8 @@ def has_own_memory(tensor: Tensor) -> bool:
         type(tensor) in _PLAIN
         and tensor.layout is torch.strided
         and _C._has_storage(tensor)
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+        and not (tensor.is_nested or tensor.is_quantized)
+        and not (tensor.is_meta and faking_mode() is None)  # in a plan it stands for a GPU's
         and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
     )
 

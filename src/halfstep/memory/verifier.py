@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 
 from torch import Tensor, UntypedStorage
 
+from halfstep import internals
 from halfstep.kernels import Kernels
 from halfstep.memory import storages
 from halfstep.memory.checks import Checks, Pair, checksum_on_device, mismatch
@@ -72,6 +73,8 @@ class Verifier:
 
     def checksum(self, storage: UntypedStorage) -> int | Tensor:
         """A number on the CPU. On a device it is a tensor, and stays there."""
+        if internals.faking_mode() is not None:  # there are no values
+            return 0
         if storage.device.type == "cpu":
             return self._checksum_on_cpu(storage)
         self.has_met_a_device = True
@@ -105,6 +108,9 @@ def _verify(
 
     def compare(index: int, alive: Values) -> None:
         func, results = str(program.operations[index].func), program.operations[index].results()
+        if internals.faking_mode() is not None:  # a plan counts the replay's memory alone
+            alive.update({value: held[value].storage for value in values.intersection(results)})
+            return
         zeros.extend(storages.is_zero(storage_of(alive[value])) for value in results[:1])
         for value in values.intersection(results):
             if func == "aten.mkldnn_rnn_layer.default" and results.index(value) == 3:

@@ -33,7 +33,8 @@ class _Attention(torch.autograd.Function):
                 and [each.shape for each in operands] == ctx.shapes
             )
             if as_saved and not torch.is_grad_enabled():
-                grads = ctx.kernel.backward(d_out, *operands, mask, stats, *ctx.options)
+                given = d_out, *operands, mask, stats, *ctx.options
+                grads = operators.call("attention_backward", ctx.kernel.backward, *given)
             else:
                 grads = _by_autograd(d_out, [*operands, mask], ctx.options)
         return None, *grads, None, None, None

@@ -40,6 +40,13 @@ _define(
     _attention_blanks,
 )
 _define(
+    "attention",
+    "backward",
+    "(Tensor d_out, Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor stats,"
+    " bool causal, float scale) -> Tensor[]",
+    lambda d_out, *rest: [t.new_empty(t.transpose(1, 2).shape).transpose(1, 2) for t in rest[:3]],
+)
+_define(
     "cross_entropy",
     "forward",
     "(Tensor logits, Tensor target, Tensor? weight, int ignore_index) -> (Tensor, Tensor)",

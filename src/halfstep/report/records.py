@@ -4,6 +4,7 @@ Pickles name these classes, so they must stay in this module.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from functools import partial
 
@@ -98,7 +99,7 @@ class Report(Presentable):
 
 
 def _set_up(report: Report) -> list[Block]:
-    memory = _size(report.memory) if isinstance(report.memory, int) else str(report.memory)
+    memory = size_text(report.memory) if isinstance(report.memory, int) else str(report.memory)
     rows = [
         ("Precision", repr(report.policy)),
         ("State", report.state),
@@ -115,15 +116,15 @@ def _memory(report: Report) -> list[Block]:
     ours, stock = astuple(report.bytes), astuple(report.stock_bytes)
     pairs = [*zip(_KINDS, ours, stock, strict=True)]
     pairs.append(("sum", sum(filter(None, ours)), sum(filter(None, stock))))
-    rows = [(k, _size(a), _size(b), f"{a / b:.2f}x" if b else "-") for k, a, b in pairs]
+    rows = [(k, size_text(a), size_text(b), f"{a / b:.2f}x" if b else "-") for k, a, b in pairs]
     blocks: list[Block] = [Heading("Memory"), Table(("", "This run", "Stock fp32", "Ratio"), rows)]
     if report.measured_peak is None:
         return [*blocks, Paragraph("Activations and the peak are known after a run.backward().")]
-    peak = f"Peak of a step: {_size(report.measured_peak)} measured"
+    peak = f"Peak of a step: {size_text(report.measured_peak)} measured"
     if report.planned_peak is not None:
-        peak += f", {_size(report.planned_peak)} planned"
+        peak += f", {size_text(report.planned_peak)} planned"
     if isinstance(report.memory, int):
-        peak += f", with a budget of {_size(report.memory)}"
+        peak += f", with a budget of {size_text(report.memory)}"
     note = (
         "Activations are what waits for backward as it begins; stock's are an estimate. The peak "
         "is not the sum: gradients grow as activations are freed, and temporaries come on top."
@@ -133,26 +134,27 @@ def _memory(report: Report) -> list[Block]:
             " Other saved-tensor hooks, such as a stock checkpoint's, hide some tensors, so the "
             "true figures are higher."
         )
-    plot = Plot(partial(_memory_plot, report))
+    plot = Plot(
+        partial(memory_plot, report.timeline, report.bytes, report.measured_peak, report.memory)
+    )
     return [*blocks, Paragraph(peak + "."), plot, Paragraph(note, "note")]
 
 
-def _memory_plot(report: Report) -> str:
+def memory_plot(timeline: Sequence[Level], fixed: Bytes, peak: int, memory: object) -> str:
     spans = {"forward": (0.0, 0.36), "backward": (0.36, 0.92), "update": (0.92, 1.0)}
     places, levels = [], []
     for phase, (start, end) in spans.items():
-        part = [level for level in report.timeline if level.phase == phase]
+        part = [level for level in timeline if level.phase == phase]
         for index, level in enumerate(part):
             places += [start + (end - start) * (index + edge) / len(part) for edge in (0, 1)]
             levels += [level, level]
-    peak = report.measured_peak or 1
+    peak = peak or 1
     # A budget far above the peak would squash the curve.
-    budget = report.memory if isinstance(report.memory, int) and report.memory < 2 * peak else 0
+    budget = memory if isinstance(memory, int) and memory < 2 * peak else 0
     top = 1.1 * max(peak, budget)
     chart = charts.Chart("Memory through the step", (0, 1), (0, top))
     unit = 1024 ** int(math.log(max(top / 4, 1), 1024))
-    chart.grid((tick * unit, _size(tick * unit)) for tick in charts.ticks(0, top / unit))
-    fixed = report.bytes
+    chart.grid((tick * unit, size_text(tick * unit)) for tick in charts.ticks(0, top / unit))
     layers = (
         ("weights", charts.BLUE, [fixed.weights] * len(levels)),
         ("masters", charts.SKY, [fixed.masters] * len(levels)),
@@ -170,9 +172,9 @@ def _memory_plot(report: Report) -> str:
         chart.line([(start, 0), (start, top)], charts.GREY)
     chart.labels(((start + end) / 2, phase) for phase, (start, end) in spans.items())
     if budget:
-        chart.limit(budget, f"budget {_size(budget)}", charts.RED)
+        chart.limit(budget, f"budget {size_text(budget)}", charts.RED)
     else:
-        chart.limit(peak, f"peak {_size(peak)}", charts.GREY)
+        chart.limit(peak, f"peak {size_text(peak)}", charts.GREY)
     return chart.svg()
 
 
@@ -186,8 +188,8 @@ def _regions(report: Report) -> list[Block]:
     rows = [
         (
             "(outside regions)" if region.name is None else module_label(region.name),
-            *map(_size, (region.kept, region.recomputed, region.offloaded)),
-            ", ".join(f"{why} {_size(count)}" for why, count in region.reasons.items()),
+            *map(size_text, (region.kept, region.recomputed, region.offloaded)),
+            ", ".join(f"{why} {size_text(count)}" for why, count in region.reasons.items()),
         )
         for region in regions
     ]
@@ -234,7 +236,7 @@ def _scale_plot(report: Report, lowest: float, highest: float) -> str:
     return chart.svg()
 
 
-def _size(count: float | None) -> str:
+def size_text(count: float | None) -> str:
     return "-" if count is None else size_name(count) if count else "0"
 
 

@@ -175,3 +175,8 @@ class Run:
         if self._engine.detached:
             raise RuntimeError("This run has been detached. Call halfstep.prepare for a new one.")
         return self._engine
+
+
+def engine_of(run: Run) -> Engine:
+    """For the packages above this one."""
+    return run._attached()

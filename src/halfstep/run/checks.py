@@ -40,7 +40,7 @@ def _as_list(option: str, given: Any, kind: type, wanted: str) -> list[Any]:
     return items
 
 
-def check_usable(model: Any) -> list[nn.Module]:
+def check_usable(model: Any, *, needs_values: bool = True) -> list[nn.Module]:
     """The models as a list, whether they are prepared or not."""
     models = _as_list("model", model, nn.Module, "a torch.nn.Module")
     models = [internals.inside_compiled(each) for each in models]
@@ -60,7 +60,8 @@ def check_usable(model: Any) -> list[nn.Module]:
                     f"The model is wrapped in {type(module).__name__}, which halfstep.prepare "
                     f"cannot take. {_WRAPPERS[kind.__name__]}"
                 )
-    if unready := [n for w, n in names.items() if nn.parameter.is_lazy(w) or w.is_meta]:
+    unready = [n for w, n in names.items() if nn.parameter.is_lazy(w) or w.is_meta]
+    if unready and needs_values:
         raise ValueError(
             f"{errors.listing(unready, 3)} have no values yet. Run one forward pass for lazy "
             "modules, or load the weights of a model on the meta device, before halfstep.prepare."
@@ -75,7 +76,7 @@ def _refuse_foreign(owners: Sequence[object]) -> None:
 
 
 def check_models(model: Any) -> list[nn.Module]:
-    models = check_usable(model)
+    models = check_usable(model, needs_values=internals.faking_mode() is None)
     modules = [module for root in models for module in root.modules()]
     _refuse_foreign(modules)
     if any(states_of(module) is not None for module in modules) or any(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import nn
 
+from halfstep.devices import stand_ins
 from halfstep.kernels import Kernels
 from halfstep.memory.budget import Footprint
 from halfstep.optim.binding import BoundOptimizer
@@ -37,7 +38,9 @@ def count(
                     unpacked += int(weight.numel() * moment_bytes)
                     # Its own code gets a true gradient and a master, and makes a temporary or two.
                     temporaries += weight.numel() * (12 if weight.dtype in HALF else 8)
-        update = max(update, kernels.temporaries(stepped) if bound.is_fused() else temporaries)
+        if bound.is_fused():  # the stand-in for a GPU has Triton's kernels, which need none
+            temporaries = 0 if device == stand_ins.META else kernels.temporaries(stepped)
+        update = max(update, temporaries)
     weights = [state.weight for state in states]
     trained = [weight for weight in weights if weight.requires_grad]
     extras = [extra for state in states if (extra := state.extra()) is not None]
