@@ -74,4 +74,4 @@ def fused_attention(
 def attention_is_fused(*operands: Tensor | None, dropout: float, grouped: bool) -> bool:
     """For a real query, key, value and mask. It launches nothing."""
     chosen = torch._fused_sdp_choice(*operands, dropout, False, enable_gqa=grouped)  # type: ignore[arg-type,call-arg,misc]
-    return chosen != int(torch.nn.attention.SDPBackend.MATH)
+    return chosen != torch.nn.attention.SDPBackend.MATH.value

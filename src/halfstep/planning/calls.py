@@ -101,9 +101,9 @@ class FakeCalls(TorchFunctionMode):
             args, kwargs = cast_call(args, kwargs, self._casts[func])
         if func is F.scaled_dot_product_attention:
             return _attention(cast_rules.attention_arguments(args, kwargs))
-        if func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1:
-            if not kwargs["inplace"]:  # a GPU keeps a boolean mask, where others keep the noise
-                return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        drops = func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1
+        if drops and not kwargs["inplace"]:  # a GPU keeps a boolean mask, and not the noise
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]
         return func(*args, **kwargs)
 
 

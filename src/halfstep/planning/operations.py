@@ -17,8 +17,16 @@ from halfstep.planning import assumptions
 from halfstep.planning.fakes import CPU, Ledger, Record, blank_storage, is_small, on
 from halfstep.planning.shapes import Shaped, Shapes, with_tensors
 
-_NO_DATA = ("set_", "is_set_to", "is_same_size", "record_stream", "is_pinned", "_fused_sdp_choice")
-_NO_DATA += ("unsafe_split", "unsafe_split_with_sizes")
+_NO_DATA = (
+    "set_",
+    "is_set_to",
+    "is_same_size",
+    "record_stream",
+    "is_pinned",
+    "_fused_sdp_choice",
+    "unsafe_split",
+    "unsafe_split_with_sizes",
+)
 _LOOKUPS = ("index.Tensor", "index_select")
 _MASKS = (torch.bool, torch.uint8)
 # Under a dispatch mode backward calls these where it would otherwise write in place.
@@ -150,7 +158,7 @@ class FakeOperations(internals.TorchDispatchMode):
         return tensor
 
     def _grow(self, tensor: Tensor, size: int) -> None:
-        size += tensor.storage_offset() * tensor.element_size()
+        size += int(tensor.storage_offset()) * tensor.element_size()
         if size > tensor.untyped_storage().nbytes():
             tensor.set_(blank_storage(size, tensor.device), *layout_of(tensor)[1:])
             self.ledger.enter(tensor)
