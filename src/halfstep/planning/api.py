@@ -70,6 +70,8 @@ def plan(
             run = prepare(models, twins or None, **options)
         engine = engine_of(run)
         memory, fits = engine.groups[0].memory, True
+        if memory.budget is not None:  # so that a refusal knows the least that would do
+            memory.budget.stops_early = False
         # A budget measures its first step, and follows its plan from the second.
         for _ in range(1 if memory.budget is None else 2):
             engine.clear()
