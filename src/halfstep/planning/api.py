@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,7 +66,8 @@ def plan(
                 "'24GiB'."
             )
         options["memory"] = parse_size(memory, rehearsal.device)
-    with rehearsal.running(optimizers) as twins:
+    with rehearsal.running(optimizers) as twins, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The memory budget of")  # `fits` says so
         with rehearsal.setting_up():
             run = prepare(models, twins or None, **options)
         engine = engine_of(run)
