@@ -18,6 +18,7 @@ from halfstep.kernels.rules import Moment, Rule
 from halfstep.kernels.rules.adam import Adam
 from halfstep.kernels.rules.sgd import SGD
 from halfstep.tensors import laid_out_like
+from halfstep.weights.homes import IN_MEMORY, Home
 
 Entry = dict[str, Any]
 Kind = type[Rule] | None  # the optimizer's rule, if it has one
@@ -45,7 +46,7 @@ def step_count(entry: Entry, device: torch.device) -> Tensor:
     return step
 
 
-def exact(entry: Entry, rule: Rule, weight: Tensor) -> list[Tensor]:
+def exact(entry: Entry, rule: Rule, weight: Tensor, home: Home = IN_MEMORY) -> list[Tensor]:
     """The fp32 moments, laid out like the weight."""
     if ORDER_KEY in entry:
         unpack(entry, weight, type(rule))
@@ -53,7 +54,9 @@ def exact(entry: Entry, rule: Rule, weight: Tensor) -> list[Tensor]:
     for key, _ in rule.kept():
         moment = entry.get(key)
         if moment is None:
-            moment = entry[key] = torch.zeros_like(weight, dtype=torch.float32)
+            if (moment := home.for_state(weight, torch.float32)) is None:
+                moment = torch.zeros_like(weight, dtype=torch.float32)
+            entry[key] = moment
         elif not (
             moment.dtype is torch.float32
             and moment.shape == shape
@@ -72,9 +75,9 @@ def _lies_like(weight: Tensor, moment: Tensor) -> bool:
     )
 
 
-def packed(entry: Entry, rule: Rule, weight: Tensor) -> list[Tensor]:
+def packed(entry: Entry, rule: Rule, weight: Tensor, home: Home = IN_MEMORY) -> list[Tensor]:
     """The tensors of `kernels.moments.layout`."""
-    return _packed(entry, rule.kept(), weight, type(rule)) if rule.kept() else []
+    return _packed(entry, rule.kept(), weight, type(rule), home) if rule.kept() else []
 
 
 def pack(entry: Entry, weight: Tensor, kind: Kind) -> None:
@@ -142,12 +145,18 @@ def _moments_in(entry: Entry, kind: Kind) -> tuple[Moment, ...]:
     return ()
 
 
-def _packed(entry: Entry, kept: tuple[Moment, ...], weight: Tensor, kind: Kind) -> list[Tensor]:
+def _packed(
+    entry: Entry, kept: tuple[Moment, ...], weight: Tensor, kind: Kind, home: Home = IN_MEMORY
+) -> list[Tensor]:
     order, forms = layout.dim_order(weight), _forms(kept, weight.numel())
     keys = [moment.key for moment in kept]
     if entry.get(ORDER_KEY) != order or not entry.keys().isdisjoint(keys):
         unpack(entry, weight, kind)
-        made = _encoded([entry.get(key) for key in keys], keys, weight, order)
+        given = [entry.get(key) for key in keys]
+        is_new = all(moment is None for moment in given)
+        made: list[Any] = [home.for_state(weight, d, shape) for _, (shape, d) in forms if is_new]
+        if not made or made[0] is None:
+            made = _encoded(given, keys, weight, order)
         for key in keys:
             entry.pop(key, None)
         entry.update(zip(dict(forms), made, strict=True), **{ORDER_KEY: order})
