@@ -12,6 +12,7 @@ from halfstep.changes import Changes
 from halfstep.internals import fsdp
 from halfstep.kernels.formats import FP16_MAX
 from halfstep.tensors import HALF, overlapping
+from halfstep.weights import slices
 from halfstep.weights.quantised import quantised_in
 from halfstep.weights.state import ParameterState, States, sum_in
 from halfstep.wrappers import Layer, layers_of
@@ -74,6 +75,9 @@ class WeightAttachment:
         self._wrap(modules, states, changes)
         for weight, dtype in self._dtypes.items():
             _hold(states[weight], dtype, changes, trained=training and weight.requires_grad)
+        for weight in parameter_names(self._models):
+            if not (training and weight.requires_grad):
+                states[weight].note_origin()
         for module in modules:
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
@@ -149,8 +153,8 @@ def _copy_plainly(weight: Tensor) -> None:
 
 
 def _beyond_fp16(weight: Tensor) -> bool:
-    size = weight.detach().abs()
-    return bool(((size > FP16_MAX) & size.isfinite()).any())
+    sizes = (part.abs() for (part,) in slices.walk(weight, for_host=False))
+    return bool(sum(((size > FP16_MAX) & size.isfinite()).any() for size in sizes))
 
 
 def _widen_statistics(norm: nn.Module, changes: Changes) -> None:
@@ -202,7 +206,8 @@ class _Loader(_KeepsMasters):
             if prefix + name in given:
                 state.before_load()
         # `assign=True` would swap in parameters that are untied and that nothing steps.
-        self.inner(given, prefix, {**metadata, internals.ASSIGN_FLAG: False}, *args, **kwargs)
+        with slices.Copying():
+            self.inner(given, prefix, {**metadata, internals.ASSIGN_FLAG: False}, *args, **kwargs)
         for name, state in self.own().items():
             value = given.get(prefix + name)
             if isinstance(value, Tensor) and value.shape == state.parameter.shape:

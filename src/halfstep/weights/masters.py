@@ -1,8 +1,7 @@
 """The formats of a master weight, and converting between them a piece at a time."""
 
-import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from halfstep.kernels import formats
 from halfstep.kernels.formats import COMPACT_EXTRA
 from halfstep.kernels.pieces import Row, cut, pieces
+from halfstep.weights import slices
 
 
 class MasterFormat(NamedTuple):
@@ -36,10 +36,6 @@ class SavedExtra(NamedTuple):
     checksum: int  # of the weight: with any other, the extra is meaningless
 
 
-def checksum(weight: Tensor) -> int:
-    return zlib.crc32(weight.detach().cpu().contiguous().view(torch.int16).numpy().data)
-
-
 def read(weight: Tensor, extra: Tensor | None) -> Tensor:
     """A new fp32 tensor."""
     if extra is None:
@@ -56,17 +52,29 @@ def read_all(pairs: Sequence[tuple[Tensor, Tensor | None]]) -> list[Tensor]:
 
 def write(weight: Tensor, extra: Tensor | None, value: Tensor, low: Tensor | None = None) -> None:
     """Store the master that `value` makes, with the extra `low` of any format."""
-    if extra is None and low is None:
-        weight.copy_(value)
-    elif not weight.is_cpu and (value.is_cpu or (low is not None and low.is_cpu)):
-        # What is loaded is converted on the host, so that the device needs no room for it.
-        targets = [weight] if extra is None else [weight, extra]
-        made: list[Any] = [torch.empty_like(target, device="cpu") for target in targets]
-        write(made[0], None if extra is None else made[1], value.cpu(), _on("cpu", low))
-        for target, each in zip(targets, made, strict=True):
-            target.copy_(each)
-    else:
-        write_all([(weight, extra, value.to(weight.device), _on(weight.device, low))])
+    given = [each for each in (weight, extra, value, low) if each is not None]
+    if not any(each.is_cpu for each in given):  # a device has pieces of its own size
+        if extra is None and low is None:
+            weight.copy_(value)
+        else:
+            write_all([(weight, extra, value.to(weight.device), _on(weight.device, low))])
+        return
+    # What is loaded is converted on the host, so that a device needs no room for it.
+    for high, rest, part, part_low in slices.walk(weight, extra, value, low):
+        if rest is None and part_low is None:
+            slices.put(high, part)
+            continue
+        made = [t if t is None else torch.empty_like(t, device="cpu") for t in (high, rest)]
+        write_all([(*made, part.cpu(), _on("cpu", part_low))])
+        for target, each in zip((high, rest), made, strict=True):
+            if each is not None:
+                slices.put(target, each)
+
+
+def read_slices(weight: Tensor, extra: Tensor | None) -> Iterator[Tensor]:
+    """The master in row-major order, put together on the host. Without an extra, the weight."""
+    for high, low in slices.walk(weight, extra):
+        yield high.cpu() if low is None else read(high.cpu(), low.cpu())
 
 
 def write_all(rows: Sequence[Row]) -> None:
@@ -92,7 +100,9 @@ def way_back(original: Tensor, weight: Tensor, extra: Tensor | None) -> Callable
 
     if weight.dtype is torch.float32:
         return lambda: weight.to(dtype)
-    for old, high, low in cut((original, weight, extra)):
+    if slices.is_mapped(original):  # the file holds it
+        return lambda: original
+    for old, high, low in _pieces(original, weight, extra):
         gap = bits(old, None) - bits(high, low)
         near = gap.to(torch.int16)
         far = (gap != near).flatten().nonzero().flatten()  # few: values that fp16 cannot hold
@@ -100,9 +110,13 @@ def way_back(original: Tensor, weight: Tensor, extra: Tensor | None) -> Callable
 
     def rebuild() -> Tensor:
         result = torch.empty_like(weight, dtype=dtype)
-        for (part, high, low), gaps in zip(cut((result, weight, extra)), lost, strict=True):
+        for (part, high, low), gaps in zip(_pieces(result, weight, extra), lost, strict=True):
             gap = 0 if gaps is None else gaps[0].int().put_(*gaps[1:])
             part.copy_((bits(high, low) + gap).view(torch.float32))
         return result
 
     return rebuild
+
+
+def _pieces(*row: Tensor | None) -> Iterator[Row]:
+    return (piece for part in slices.walk(*row, for_host=False) for piece in cut(part))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from halfstep import errors, internals
 from halfstep.tensors import CASTABLE, HALF
+from halfstep.weights import slices
 
 _BESIDE_CODES = re.compile(r"(.*)(weight\..+|SCB|weight_format)")  # keys of bitsandbytes
 _TOO_SMALL = 2.0**-64  # for the largest value of a real weight
@@ -51,16 +52,16 @@ def _is_packed(weight: Tensor) -> bool:
     values = weight.detach()
     if not (internals.has_own_memory(values) and values.numel()):
         return False
-    largest = _largest(values)
+    largest = _largest(part for (part,) in slices.walk(values, for_host=False))
     if math.isinf(largest):  # as in an attention mask
-        largest = _largest(values.nan_to_num(math.nan, 0, 0))
+        largest = _largest(part.nan_to_num(math.nan, 0, 0) for (part,) in slices.walk(values))
     too_large = torch.finfo(weight.dtype).max ** 0.75
     return not (largest == 0 or _TOO_SMALL < largest < too_large)
 
 
-def _largest(values: Tensor) -> float:
+def _largest(parts: Iterable[Tensor]) -> float:
     """NaN if any is. Unlike `abs`, this allocates nothing."""
-    return torch.maximum(values.amax(), -values.amin()).item()
+    return torch.stack([torch.maximum(part.amax(), -part.amin()) for part in parts]).amax().item()
 
 
 def _is_scale(name: str, weight: Tensor) -> bool:
@@ -105,7 +106,7 @@ def check_loadable(ours: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
 
 def _same(ours: Tensor, saved: Tensor) -> bool:
     """By their bytes, since codes may read as NaN."""
-    first, second = (
-        t.detach().cpu().contiguous().view(-1).view(torch.uint8) for t in (ours, saved)
-    )
-    return torch.equal(first, second)
+    if ours.nbytes != saved.nbytes:
+        return False
+    flat = (t.detach().as_subclass(Tensor).reshape(-1).view(torch.uint8) for t in (ours, saved))
+    return all(torch.equal(first.cpu(), second.cpu()) for first, second in slices.walk(*flat))

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from halfstep import internals
+from halfstep import devices, internals
 from halfstep.kernels import Slot, formats
 from halfstep.kernels.rules import Rule
 from halfstep.tensors import CASTABLE, HALF, laid_out_like
-from halfstep.weights import masters, moments
+from halfstep.weights import masters, moments, slices
 from halfstep.weights.loans import Loans
 from halfstep.weights.masters import FORMATS, SavedExtra
 
@@ -45,6 +45,7 @@ class ParameterState:
         self._offered: SavedExtra | None = None
         self._displaced: SavedExtra | None = None
         self._shown = False
+        self._origin: object = None
 
     def extra(self) -> Tensor | None:
         """None if the weight is all there is: it is wide enough, or has never been trained."""
@@ -73,6 +74,25 @@ class ParameterState:
             self._extra = formats.blank_extra(self.weight.detach(), compact=self.compact)
         return self._extra
 
+    def blank(self, key: str, like: Tensor) -> Tensor:
+        """Room for a moment that is being loaded, in the place where it belongs."""
+        return torch.empty_like(like, device=self.weight.device)
+
+    def note_origin(self) -> None:
+        """Of a weight that arrives frozen. A write through `.data` would leave no other trace."""
+        self._origin = self._fingerprint()
+
+    def is_untouched(self) -> bool:
+        """Whether it has no master, and the bits that `note_origin` saw."""
+        return bool(self._origin) and self.extra() is None and self._fingerprint() == self._origin
+
+    def _fingerprint(self) -> object:
+        weight = self.weight.detach()
+        readable = internals.has_own_memory(weight) and not (weight.is_meta or devices.planned())
+        if not (readable and 0 < weight.nbytes <= weight.untyped_storage().nbytes()):
+            return None
+        return weight.dtype, weight.shape, slices.fingerprint(weight)
+
     def suits_compact(self) -> bool:
         return self.weight.numel() >= _LEAST_COMPACT and self.weight.dtype in CASTABLE
 
@@ -92,8 +112,11 @@ class ParameterState:
         """The same on the CPU. It is put together there, and takes no memory of the device."""
         weight, extra = self.weight.detach(), self.extra()
         if weight.dtype not in HALF:
-            return weight.to("cpu", copy=True)
-        return masters.read(weight.cpu(), None if extra is None else extra.cpu())
+            return slices.on_host(weight)
+        result = torch.empty_like(weight, dtype=torch.float32, device="cpu")
+        for part, high, low in slices.walk(result, weight, extra):
+            part.copy_(high.cpu() if low is None else masters.read(high.cpu(), low.cpu()))
+        return result
 
     def whole(self) -> Tensor:
         """The same for export, with every rank's part."""
@@ -182,7 +205,7 @@ class ParameterState:
 
     def saved_extra(self) -> SavedExtra | None:
         extra, weight = self.extra(), self.weight
-        return None if extra is None else SavedExtra(weight.dtype, extra, masters.checksum(weight))
+        return None if extra is None else SavedExtra(weight.dtype, extra, slices.checksum(weight))
 
     def offer(self, saved: SavedExtra) -> None:
         """Use `saved` if its weight is loaded now, or comes to be before the next step."""
@@ -203,7 +226,7 @@ class ParameterState:
     def before_load(self) -> None:
         self.loans.recall()
         if self._shown and self._displaced is None and (saved := self.saved_extra()):
-            self._displaced = saved._replace(extra=saved.extra.to("cpu", copy=True))
+            self._displaced = saved._replace(extra=slices.on_host(saved.extra))
 
     def load(self, value: Tensor) -> None:
         """Make `value`, which torch has just copied into the weight, the master."""
@@ -214,7 +237,7 @@ class ParameterState:
 
     def _complete(self, value: Tensor, saved: SavedExtra | None) -> bool:
         fits = saved and saved.dtype is value.dtype and saved.extra.shape == value.shape
-        if not (saved and fits and masters.checksum(value) == saved.checksum):
+        if not (saved and fits and slices.checksum(value) == saved.checksum):
             return False
         self.join(value, saved.extra)
         return True

@@ -1,0 +1,68 @@
+"""A walk sees every value, leaves no page of a mapped file resident, and loses no edit."""
+
+import zlib
+
+import pytest
+import torch
+from mappings import linux, resident
+
+from halfstep.weights import slices
+
+SIZE = 1 << 22
+
+
+def mapped(path, shared=False):
+    values = torch.randn(SIZE)
+    path.write_bytes(values.numpy().tobytes())
+    return torch.from_file(str(path), shared, SIZE), values
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (1, 1, 700_001), (3, 600_000), (1500, 1000)])
+def test_slices_are_small_and_in_row_major_order(shape):
+    values = torch.randn(shape[::-1]).permute(list(reversed(range(len(shape)))))
+    parts = [part for part, _ in slices.walk(values, None)]
+    assert max(part.numel() for part in parts) <= slices.SLICE
+    assert torch.equal(torch.cat([part.flatten() for part in parts]), values.flatten())
+    found = slices.checksum(values)
+    assert values.untyped_storage().resizable()
+    assert found == zlib.crc32(values.numpy().tobytes())
+
+
+@linux
+@pytest.mark.parametrize("shared", [False, True])
+def test_pages_go_back_and_edits_stay(shared, tmp_path):
+    tensor, values = mapped(tmp_path / "file", shared)
+    for each in (tensor, values):
+        each[:: SIZE // 8] = 7
+    tensor.sum()
+    assert resident(tmp_path) == tensor.nbytes
+    slices.hand_back(tensor)
+    peak = max(resident(tmp_path) for (part,) in slices.walk(tensor) if part.sum())
+    assert peak <= tensor.nbytes // 2
+    assert resident(tmp_path) <= 8 << 16
+    assert torch.equal(tensor, values)
+
+
+@linux
+def test_copying_equal_values_leaves_a_private_mapping_clean(tmp_path):
+    tensor, values = mapped(tmp_path / "file")
+    values[-1] = 7
+    slices.copy(tensor, values)
+    assert resident(tmp_path) <= 4 * slices.SLICE
+    assert torch.equal(tensor, values)
+
+
+@linux
+def test_small_tensors_hand_their_pages_back_too(tmp_path):
+    tensor, values = mapped(tmp_path / "file")
+    for start in range(0, SIZE, SIZE // 16):
+        assert slices.checksum(tensor[start:][:8]) == slices.checksum(values[start:][:8])
+    assert resident(tmp_path) == 0
+
+
+@pytest.mark.parametrize("size", [3, 700_001])
+def test_a_fingerprint_follows_the_values_and_not_their_place(size):
+    values = torch.randn(size + 1).bfloat16()[1:]
+    assert slices.fingerprint(values) == slices.fingerprint(values.clone())
+    for other in (-values, values.flip(0), torch.cat([values[:-1], values[-1:] * 2])):
+        assert slices.fingerprint(values) != slices.fingerprint(other)
