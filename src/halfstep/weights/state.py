@@ -12,6 +12,7 @@ from halfstep.kernels import Slot, formats
 from halfstep.kernels.rules import Rule
 from halfstep.tensors import CASTABLE, HALF, laid_out_like
 from halfstep.weights import masters, moments, slices
+from halfstep.weights.homes import IN_MEMORY, Home
 from halfstep.weights.loans import Loans
 from halfstep.weights.masters import FORMATS, SavedExtra
 
@@ -33,6 +34,7 @@ class ParameterState:
         stays_wide: Whether the weight has gone back to fp32 for good, because others write to it.
         writer: Who has written it since its edits were last looked for, if that is known.
         loans: Of its weight to deferred logits. Recall them before its memory is written or freed.
+        home: Where its tensors are made, and where they wait between uses.
     """
 
     def __init__(self, parameter: Tensor) -> None:
@@ -41,6 +43,7 @@ class ParameterState:
         self.compact = self.widened = self.stays_wide = False
         self.writer: Literal["load", "halfstep"] | None = None
         self.loans = Loans()
+        self.home: Home = IN_MEMORY
         self._extra: Tensor | None = None
         self._offered: SavedExtra | None = None
         self._displaced: SavedExtra | None = None
@@ -71,12 +74,20 @@ class ParameterState:
         if self.weight.dtype not in HALF:
             return None
         if self.extra() is None:
-            self._extra = formats.blank_extra(self.weight.detach(), compact=self.compact)
+            weight = self.weight.detach()
+            extra = self.home.for_state(weight, FORMATS[weight.dtype, self.compact].dtype)
+            if extra is None:
+                extra = formats.blank_extra(weight, compact=self.compact)
+            elif extra.is_floating_point():  # it is the master itself
+                slices.copy(extra, weight)
+            self._extra = extra
         return self._extra
 
-    def blank(self, key: str, like: Tensor) -> Tensor:
-        """Room for a moment that is being loaded, in the place where it belongs."""
-        return torch.empty_like(like, device=self.weight.device)
+    def blank(self, like: Tensor, dtype: torch.dtype) -> Tensor:
+        """Room for an extra or a moment, in the place where it belongs."""
+        room = self.home.for_state(like, dtype)
+        device = self.weight.device
+        return torch.empty_like(like, dtype=dtype, device=device) if room is None else room
 
     def note_origin(self) -> None:
         """Of a weight that arrives frozen. A write through `.data` would leave no other trace."""
@@ -127,6 +138,7 @@ class ParameterState:
         self.loans.recall()
         masters.write(self.weight.detach(), self.extra(), master.detach())
         self.writer = "halfstep"
+        self.home.put_away()
 
     def join(self, high: Tensor, low: Tensor) -> None:
         """Write the master that a 16-bit value and its extra make, whatever their format."""
@@ -134,6 +146,7 @@ class ParameterState:
         low = low.to(FORMATS[high.dtype, low.dtype is formats.COMPACT_EXTRA].dtype)
         self.loans.recall()
         masters.write(self.weight.detach(), self.ensure_master(), high, low)
+        self.home.put_away()
 
     def store_as(
         self, dtype: torch.dtype, *, with_master: bool, note_undo: Callable[..., Any] | None = None
@@ -141,9 +154,11 @@ class ParameterState:
         """Change the dtype, keeping the object. `note_undo` is first told how to go back."""
         weight = self.weight
         if weight.dtype is not dtype:
-            old, new, grad = weight.detach(), torch.empty_like(weight, dtype=dtype), weight.grad
+            old, new, grad = weight.detach(), self.home.for_weight(weight, dtype), weight.grad
+            if new is None:
+                new = torch.empty_like(weight, dtype=dtype)
             form = FORMATS.get((dtype, self.compact)) if with_master else None
-            extra = form and torch.empty_like(new, dtype=form.dtype)
+            extra = form and self.blank(new, form.dtype)
             masters.write(new, extra, old, self.extra())
             if note_undo is not None:
                 original = masters.way_back(old, new, extra)
@@ -186,7 +201,7 @@ class ParameterState:
     ) -> Slot:
         """The tensors for a kernel. Makes, converts or moves them first, if need be."""
         weight = self.weight
-        held = (moments.exact if seed is None else moments.packed)(entry, rule, weight)
+        held = (moments.exact if seed is None else moments.packed)(entry, rule, weight, self.home)
         step = moments.step_count(entry, weight.device) if counted or seed is not None else None
         if (extra := self.extra()) is None and weight.dtype is not torch.float32:
             extra = self.ensure_master()
@@ -234,6 +249,7 @@ class ParameterState:
         if not whole and self.extra() is not None and value.data_ptr() != self.weight.data_ptr():
             self.write(value)
         self.writer = "load"
+        self.home.put_away()
 
     def _complete(self, value: Tensor, saved: SavedExtra | None) -> bool:
         fits = saved and saved.dtype is value.dtype and saved.extra.shape == value.shape
