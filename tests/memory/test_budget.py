@@ -124,6 +124,31 @@ def test_a_loss_that_has_grown_is_planned_for():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("teachers", [0, 1])
+def test_the_least_budget_has_room_for_the_tiles_of_a_loss_outside_the_model(teachers):
+    def train(memory):
+        torch.manual_seed(0)
+        model = nn.Sequential(Block(16), nn.Linear(16, 8192, bias=False))
+        run = halfstep.prepare(
+            model, torch.optim.SGD(model.parameters()), precision="bf16", memory=memory
+        )
+        for _ in range(2):
+            with torch.no_grad():
+                others = [model(torch.randn(1024, 16)).log_softmax(-1) for _ in range(teachers)]
+            ours = model(torch.randn(1024, 16)).log_softmax(-1)
+            if others:
+                run.backward(F.kl_div(ours, *others, reduction="batchmean", log_target=True))
+            else:
+                run.backward(F.nll_loss(ours, torch.randint(8192, (1024,))))
+            run.step()
+
+    with pytest.raises(torch.OutOfMemoryError) as refusal:
+        train("3MiB")
+    least = float(re.search(r"at least ([\d.]+) MiB", str(refusal.value))[1]) * MIB
+    assert 0.6 * least < allocator_peak(lambda: train(least)) <= least
+
+
+@pytest.mark.slow
 def test_varying_lengths_are_measured_only_a_few_times():
     model, run = start(memory=8 * MIB)
     lengths = random.Random(0)

@@ -269,7 +269,6 @@ def two_refuse_wrong_set_ups(rank):
 
     refused(ValueError, "precision=", shard(Net(), mp_policy=MixedPrecisionPolicy(torch.bfloat16)))
     refused(TypeError, "use Adam", shard(Net()), torch.optim.Adafactor)
-    refused(ValueError, "memory='min'", shard(Net()), memory="1GiB")
     mixed = halfstep.Policy("bf16", "bf16", modules={nn.LayerNorm: "fp32"})
     refused(ValueError, "one FSDP unit", shard(Net()), precision=mixed)
     refused(ValueError, "one at a time", shard(halfstep.recompute(Net())))

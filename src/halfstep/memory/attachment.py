@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from halfstep import errors, internals
 from halfstep.changes import Changes
-from halfstep.internals import fsdp
 from halfstep.memory import refusals
 from halfstep.memory.budget import Budget, Entry
 from halfstep.memory.checks import Checks, WarnsBeforeSaving
@@ -38,8 +37,6 @@ class MemoryAttachment:
         minimal = word in ("min", "minimum", "minimal")
         self._limit = parse_size(memory, self.device) if self._on and not minimal else None
         modules = [module for model in models for module in model.modules()]
-        if self._limit is not None and any(map(fsdp.is_unit, modules)):
-            raise ValueError("A memory budget cannot count what FSDP gathers. Use memory='min'.")
         for module in filter(region_of, modules):
             check_within_unit(module)
         self.budget: Budget | None = None

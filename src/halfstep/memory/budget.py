@@ -138,12 +138,14 @@ class Budget:
         return Pass(footprint, profiler=self._guard(footprint))
 
     def _guard(self, footprint: Footprint) -> Guard:
-        # A rank that left its pass would leave the others waiting in a collective.
+        # A rank that left its pass would leave the others waiting in a collective, and FSDP
+        # with a unit that is still gathered.
         has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        ceiling = far_over(self.limit) if self.stops_early and not has_peers else math.inf
-        given = footprint.tensors, self._heap, footprint.fixed, ceiling, _leave_pass
-        guard = Guard(self._device, *given, with_gradients=not footprint.accumulating)
-        guard.peak = max(guard.peak, footprint.at_update)
+        may_stop = self.stops_early and not has_peers and not footprint.gathered
+        ceiling = far_over(self.limit) if may_stop else math.inf
+        least = footprint.smallest or footprint
+        guard = Guard(self._device, footprint, least.fixed, self._heap, ceiling, _leave_pass)
+        guard.peak = max(guard.peak, least.at_update)
         return guard
 
     def _stop(self, current: Pass) -> Exception:
@@ -160,9 +162,21 @@ class Budget:
             profile.plans[key] = planner.plan([*profile.calls.values()], peaks, self.limit - fixed)
         return profile.plans[key]
 
+    @property
+    def profiler(self) -> Guard | None:
+        """That of the forward pass that is being measured now."""
+        return self._pass.profiler if self._is_inside and self._pass is not None else None
+
     def wants_timings(self) -> bool:
         """Whether a pass is being measured."""
-        return self._is_inside and self._pass is not None and self._pass.profiler is not None
+        return self.profiler is not None
+
+    def peaks(self) -> tuple[int, int]:
+        """The most that any measured pass has added, with its gradients and without."""
+        return (
+            max((max(each.with_gradients) for each in self._profiles), default=0),
+            max((max(each.without_gradients) for each in self._profiles), default=0),
+        )
 
     def keeps_all(self, region: object) -> bool:
         """Whether the plan keeps all that the region saves, so that it needs no tape."""
@@ -219,6 +233,16 @@ class Budget:
         profile.loss_bytes = loss_bytes
         profile.plans.clear()
         current.footprint = self._footprint(None)
+        self._plan_again(current, profile)
+
+    def _make_room_for_gathering(self, current: Pass) -> None:
+        """FSDP may have been told since the forward pass to hold on to its gradients."""
+        if (footprint := self._footprint(None)).gathered > current.footprint.gathered:
+            current.footprint = footprint
+            if current.profile is not None:
+                self._plan_again(current, current.profile)
+
+    def _plan_again(self, current: Pass, profile: Profile) -> None:
         fixed, peaks = profile.peaks(current.footprint)
         if fixed + max(peaks) > self.limit:
             self._give_up_plan(current)
@@ -235,6 +259,8 @@ class Budget:
         with ExitStack() as hooks:
             with storages.unobserved():
                 loss_bytes, profiler = saved_by_loss(loss), current.profiler
+                if current.footprint.gathered:
+                    self._make_room_for_gathering(current)
                 if profiler is not None:
                     stretch = profiler.begin_backward(loss, scratch_of_loss(loss), hooks)
                 else:
@@ -287,7 +313,7 @@ class Budget:
             stopped, self._stopped = self._stopped, None
             return stopped
         profile, _, footprint = self._followed
-        if (least := profile.least(footprint)) <= self.limit:
+        if (least := profile.least(footprint.smallest or footprint)) <= self.limit:
             return None
         self._profiles = [each for each in self._profiles if each is not profile]
         return refusals.cannot_be_met(self.limit, least, footprint)

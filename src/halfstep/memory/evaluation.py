@@ -60,7 +60,8 @@ class Evaluations:
             with self._heap.watching_forward():
                 return forward(*args, **kwargs)
         footprint = self._footprint()
-        fixed = footprint.weights + footprint.state + footprint.accumulating * footprint.gradients
+        fixed = footprint.weights + footprint.state + footprint.gathered
+        fixed += footprint.accumulating * footprint.gradients
 
         def warn() -> None:
             if not self._has_warned:
@@ -69,7 +70,7 @@ class Evaluations:
 
         self._heap.begin(footprint.existing)
         ceiling = far_over(self._limit)
-        watch = _Watch(self._device, footprint.tensors, self._heap, fixed, ceiling, warn)
+        watch = _Watch(self._device, footprint, fixed, self._heap, ceiling, warn)
         watch.track_all(inputs)
         with watch:
             result = forward(*args, **kwargs)

@@ -20,6 +20,8 @@ class Footprint(NamedTuple):
     widening: int  # beyond the gradients in fp32, while one is converted
     accumulating: bool  # whether there are gradients now
     tensors: Sequence[Tensor]  # the weights, buffers and state that exist
+    gathered: int = 0  # room for FSDP's whole weights and gradients, and its buffers
+    smallest: "Footprint | None" = None  # the same, once all is offloaded that can be
 
     @property
     def weights(self) -> int:
@@ -45,7 +47,12 @@ class Footprint(NamedTuple):
     @property
     def fixed(self) -> int:
         """What is counted all through a pass."""
-        return self.weights + self.state + self.accumulated * self.accumulating
+        return self.weights + self.state + self.gathered + self.summed * self.has_all_gradients
+
+    @property
+    def has_all_gradients(self) -> bool:
+        """Whether `fixed` counts them. FSDP makes its shards where no meter sees it."""
+        return self.accumulating or bool(self.gathered)
 
     @property
     def summed(self) -> int:

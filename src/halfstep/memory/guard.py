@@ -4,14 +4,15 @@ A pass that is only a little over runs to its end, so that its error can say wha
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep.memory import storages
+from halfstep.memory.footprint import Footprint
 from halfstep.memory.heap import Heap
 from halfstep.memory.profiler import Profiler
 from halfstep.memory.program import flatten, traits_of
@@ -35,21 +36,22 @@ class Guard(Profiler):
     def __init__(
         self,
         device: torch.device,
-        resident: Iterable[Tensor],
-        heap: Heap,
+        footprint: Footprint,
         fixed: int,
+        heap: Heap,
         ceiling: float,
         alarm: Callable[[], None],
-        with_gradients: bool = False,
     ) -> None:
         """`alarm` is called at every sample once `peak` has passed `ceiling`."""
-        super().__init__(device, resident)
-        self.peak, self.ceiling = fixed, ceiling
-        self._heap, self._fixed, self._alarm = heap, fixed, alarm
-        self._with_gradients, self._latest = with_gradients, 0
+        super().__init__(device, footprint.tensors)
+        self.peak = self._fixed = fixed
+        self.ceiling, self._heap, self._alarm, self._latest = ceiling, heap, alarm, 0
+        self._with_gradients, self._gathers = not footprint.has_all_gradients, footprint.gathered
         self._foreseen: dict[str, int] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._gathers:
+            self._leave_out_weights(args)
         # A device refuses what it does not have. The host grants it, and then kills the process.
         if self.device.type == "cpu" and (coming := self._foresee(func, args, kwargs or {})):
             self._note(coming)
@@ -75,6 +77,14 @@ class Guard(Profiler):
         if loss.grad_fn is not None:
             hooks.enter_context(loss.grad_fn.register_prehook(lambda _: self.sample()))
         return stretch
+
+    def _leave_out_weights(self, args: Any) -> None:
+        """FSDP makes a unit's whole weights in its first call. The footprint has room for them."""
+        with storages.unobserved():
+            for weight in flatten([*args]):
+                if type(weight) is nn.Parameter:
+                    self._resident.add(key := id(weight.untyped_storage()))
+                    self._untrack(key)
 
     def _note(self, more: int) -> None:
         self.peak = max(

@@ -59,7 +59,7 @@ class Profile:
 
     def peaks(self, footprint: Footprint) -> tuple[int, list[int]]:
         """The bytes that are there all through the pass, and the peaks on top of them."""
-        peaks = self.without_gradients if footprint.accumulating else self.with_gradients
+        peaks = self.without_gradients if footprint.has_all_gradients else self.with_gradients
         return footprint.fixed, peaks
 
     def least(self, footprint: Footprint) -> int:

@@ -13,18 +13,22 @@ _PLAN = (
 
 def cannot_be_met(limit: int, least: int, footprint: Footprint, whole: bool = True) -> Exception:
     """The error for a step that needs `least` bytes, or more if its pass was not run `whole`."""
+    footprint = footprint.smallest or footprint
     if whole:
         need = f"at least {size_name(least * _HEADROOM, round_up=True)}"
         gradients = footprint.summed
     else:
         need = f"more than {size_name(least)}, so it was stopped before it took them"
         gradients = footprint.summed if least == footprint.at_update else 0
-    rest = least - footprint.weights - footprint.state - gradients
+    gathered = 0 if least == footprint.at_update else footprint.gathered
+    rest = least - footprint.weights - footprint.state - gradients - gathered
     parts = (
         f"gradients {size_name(gradients)}, and activations and temporaries"
         if gradients
         else "and gradients, activations and temporaries"
     )
+    if gathered:
+        parts = f"what FSDP gathers {size_name(gathered)}, {parts}"
     # Accelerate and Lightning go by the words of the last sentence, not by the type.
     return torch.OutOfMemoryError(
         f"The memory budget of {size_name(limit)} cannot be met: this step needs {need}. "
@@ -39,6 +43,7 @@ def cannot_be_met(limit: int, least: int, footprint: Footprint, whole: bool = Tr
 
 def state_is_over(limit: int, footprint: Footprint, trains: bool) -> str | None:
     """The warning for a model that does not fit with a batch of any size."""
+    footprint = footprint.smallest or footprint
     least = footprint.at_update if trains else footprint.weights
     if least <= limit:
         return None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from halfstep import errors
 from halfstep.changes import Changes
-from halfstep.internals import fsdp
+from halfstep.internals import fsdp, gathers
 from halfstep.ranks.agreement import Ranks
 from halfstep.tensors import HALF
 from halfstep.weights.attachment import parameter_names
@@ -72,6 +72,9 @@ class Shards:
     def __init__(self, models: Sequence[nn.Module]) -> None:
         modules = [module for model in models for module in model.modules()]
         self._units = list(dict.fromkeys(u for m in modules for u in fsdp.fsdp_groups(m)))
+        parents = filter(fsdp.spans_units, filter(fsdp.is_unit, modules))
+        self._outer = {unit for module in parents for unit in fsdp.fsdp_groups(module)}
+        self._modules = list(filter(fsdp.is_unit, modules))
         self.weights = [weight for unit in self._units for weight in fsdp.sharded_in(unit)]
         self._names = parameter_names(models)
         if any(weight not in self._names for weight in self.weights):
@@ -139,6 +142,33 @@ class Shards:
                 "Another run's backward has left gradients on this sharded model, and FSDP has "
                 "already added them. Freeze it meanwhile with requires_grad_(False)."
             )
+
+    def gathered(self) -> tuple[int, list[Tensor]]:
+        """The most bytes that FSDP holds in a pass beside the shards; and the whole weights.
+
+        A unit that runs has its weights and gradients whole. Beside them lie the buffers of the
+        units that are prefetched, and of the last one's reduction or the next one's gathering.
+        """
+        lasting = passing = 0
+        ahead = max(map(gathers.prefetched_by, self._modules))
+        for unit in self._units:
+            shards, deferred = fsdp.sharded_in(unit), gathers.defers_reduction(unit)
+            trained = [weight for weight in shards if weight.requires_grad]
+            weights = sum(weight.numel() * weight.element_size() for weight in shards)
+            count = sum(weight.numel() for weight in trained)
+            size = max((weight.element_size() for weight in trained), default=0)
+            sent = max(size, (gathers.reduction_dtype(unit) or torch.uint8).itemsize)
+            gradients, buffer = count * size, count * (max(sent, 4) if deferred else sent)
+            lasting += buffer * deferred
+            if unit in self._outer:  # its own buffers come and go before and after the others'
+                lasting += weights + gradients
+                passing = max(passing, weights, buffer)
+            elif gathers.stays_gathered(unit):
+                lasting += weights
+                passing = max(passing, max(weights, gradients) + max(weights, buffer))
+            else:
+                passing = max(passing, (1 + ahead) * weights + max(weights, gradients) + buffer)
+        return lasting + passing, [each for unit in self._units for each in fsdp.gathered_in(unit)]
 
     def before_backward(self) -> frozenset[Tensor]:
         """Have gradients add up in fp32, reduced or not. Returns the gathered weights."""

@@ -78,9 +78,13 @@ class Engine:
         return [model for group in self.groups for model in group.models]
 
     def footprint(self, device: torch.device) -> Footprint:
-        return footprint.count(
+        counted = footprint.count(
             self.models, self.gradients.watched.values(), self.optimizers, self.kernels, device
         )
+        if self.shards is None:
+            return counted
+        gathered, whole = self.shards.gathered()
+        return counted._replace(gathered=gathered, tensors=[*counted.tensors, *whole])
 
     def add_models(
         self, models: list[nn.Module], optimizers: Sequence[Optimizer], *, training: bool
