@@ -65,6 +65,7 @@ class Counts:
     launches: int = 0  # kernels and copies
     waits: int = 0  # of the host, for a device
     races: int = 0  # tasks that used memory in no fixed order with another stream
+    across: int = 0  # bytes of device tensors in pinned memory that torch's operators have used
     peak: int = 0  # bytes on both devices, above those held at the start
     pinned: int = 0  # the same for pinned memory
     synchronized: list[int] = dataclasses.field(default_factory=list)  # by torch.cuda.synchronize
@@ -80,7 +81,7 @@ def counting():
     try:
         yield counts
     finally:
-        for name in ("launches", "waits", "races"):
+        for name in ("launches", "waits", "races", "across"):
             setattr(counts, name, getattr(panel, name) - getattr(before, name))
         counts.peak, counts.pinned = panel.peak - before.held, panel.pinned_peak - before.pinned
         counts.synchronized = synchronized[first:]

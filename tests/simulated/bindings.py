@@ -1,5 +1,6 @@
 """What a CUDA build of torch has in `torch._C`, so that most of `torch.cuda` runs as it is."""
 
+import functools
 import types
 
 import torch
@@ -78,6 +79,12 @@ def _bytes_of(storage):
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def _storage_at(construct, address, device, size):
+    if device.type == "cuda" and size and not library.load().simulated_map(address):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    return construct(address, device, size)
+
+
 def install():
     panel, exchange, C = library.panel(), library.load().simulated_exchange_device, torch._C
     panel.capacity = 16 << 30
@@ -106,6 +113,9 @@ def install():
     }
     for name, function in functions.items():
         setattr(C, f"_cuda_{name}", function)
+    C._construct_storage_from_data_pointer = functools.partial(
+        _storage_at, C._construct_storage_from_data_pointer
+    )
 
     cuda = torch.cuda
     cuda._initialized = True

@@ -23,7 +23,7 @@ class Panel(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
         for name in (
-            *("launches", "waits", "races", "held", "peak", "pinned", "pinned_peak"),
+            *("launches", "waits", "races", "across", "held", "peak", "pinned", "pinned_peak"),
             *("capacity", "without_fp64", "lagging", "sync_debug_mode"),
         )
     )
@@ -84,6 +84,7 @@ def load():
         raise RuntimeError("Call simulated.start() before anything imports torch.")
     library = ctypes.CDLL(str(path))
     library.simulated_panel.restype = ctypes.POINTER(Panel)
+    library.simulated_map.argtypes, library.simulated_map.restype = [ctypes.c_void_p], ctypes.c_bool
     return library
 
 

@@ -54,6 +54,14 @@ int simulated_exchange_device(int index) {
   return index < 0 ? current_device : std::exchange(current_device, index);
 }
 
+// Kernels can address pinned memory, and no other memory of the host.
+bool simulated_map(const void* address) {
+  Lock lock(mutex);
+  Block* block = pinned_block_at(address);
+  if (block) block->mapped = true;
+  return block || live_blocks.contains(address);
+}
+
 // Between these two calls, host code stands in for kernels that reach memory by its address.
 void simulated_enter_kernel(int device, int launches) {
   Lock lock(mutex);

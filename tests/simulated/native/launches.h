@@ -306,7 +306,7 @@ inline void copy(const Tensor& to, const Tensor& from, bool non_blocking) {
   if (blocks) host_waits(now(stream));
   if (!inside_kernel) ++panel.launches;
   if (other != stream) order_after(stream, now(other));
-  bool arrives_late = to.is_cpu() && !blocks;
+  bool arrives_late = to.is_cpu() && !blocks && !writing.block->mapped;  // kernels may read that
   defer(stream, [=](const Task& task) {
     Hidden hidden;
     if (reading.block) deliver(*reading.block, task.clock);

@@ -33,6 +33,7 @@ struct Block {
   c10::DataPtr memory;
   int64_t size;  // as counted
   int owner;     // the stream that it was allocated on
+  bool mapped = false;  // pinned memory that tensors of a device lie in
   std::bitset<STREAMS> recorded;
   std::optional<Clock> freed;  // the owner's clock then
   std::vector<Access> accesses;
@@ -88,9 +89,18 @@ inline void release(void* address) {
       inherited[block.owner].push_back(access);
 }
 
+inline Block* pinned_block_at(const void* address) {
+  Lock lock(mutex);
+  auto after = pinned_blocks.upper_bound(address);
+  if (after == pinned_blocks.begin()) return nullptr;
+  Block* block = std::prev(after)->second;
+  return address < block->begin() + block->size ? block : nullptr;
+}
+
 inline Handle block_of(const c10::DataPtr& data) {
   Lock lock(mutex);
-  auto found = live_blocks.find(data.get());
+  Block* around = data.device().is_cuda() ? pinned_block_at(data.get()) : nullptr;
+  auto found = live_blocks.find(around ? around->begin() : data.get());
   return found == live_blocks.end() ? nullptr : found->second;
 }
 
@@ -128,15 +138,7 @@ inline c10::DataPtr allocate(size_t bytes, int owner) {
 
 inline void protect(const c10::DataPtr& data, int stream) {
   Lock lock(mutex);
-  if (Handle block = block_of(data)) block->recorded.set(stream);
-}
-
-inline Block* pinned_block_at(const void* address) {
-  Lock lock(mutex);
-  auto after = pinned_blocks.upper_bound(address);
-  if (after == pinned_blocks.begin()) return nullptr;
-  Block* block = std::prev(after)->second;
-  return address < block->begin() + block->size ? block : nullptr;
+  if (Handle block = block_of(data); block && !block->mapped) block->recorded.set(stream);
 }
 
 inline void deliver(Block& block, const Clock& clock) {
@@ -168,14 +170,19 @@ inline Use use_of(const at::Tensor& tensor, bool writes) {
   for (int d = 0; d < tensor.dim(); ++d) span += (tensor.size(d) - 1) * tensor.stride(d);
   auto* begin = static_cast<const char*>(tensor.storage().data());
   begin += tensor.storage_offset() * tensor.itemsize();
-  return {block_of(tensor.storage().data_ptr()), begin, begin + span * tensor.itemsize(), writes};
+  Handle block = block_of(tensor.storage().data_ptr());
+  if (block && block->mapped && tensor.is_cuda()) {
+    Lock lock(mutex);
+    panel.across += std::min(span, tensor.numel()) * tensor.itemsize();
+  }
+  return {block, begin, begin + span * tensor.itemsize(), writes};
 }
 
 // Notes a task's uses. True if a GPU could have run another use of those bytes at the same time.
 inline bool races(const Task& task, const std::vector<Use>& uses) {
   bool found = false;
   for (const Use& use : uses) {
-    if (!use.block || use.block->owner == PINNED) continue;
+    if (!use.block || (use.block->owner == PINNED && !use.block->mapped)) continue;
     Block& block = *use.block;
     found |= block.freed && (*block.freed)[task.stream] < task.number() &&
              !block.recorded[task.stream];
@@ -185,7 +192,8 @@ inline bool races(const Task& task, const std::vector<Use>& uses) {
       bool covered = use.begin <= old.begin && old.end <= use.end && use.writes >= old.writes;
       return ordered && covered;
     });
-    if (block.accesses.size() == 64) block.accesses.erase(block.accesses.begin());
+    size_t most = block.mapped ? 1024 : 64;  // many tensors share a mapped block
+    if (block.accesses.size() == most) block.accesses.erase(block.accesses.begin());
     block.accesses.push_back({task.stream, task.number(), use.begin, use.end, use.writes});
   }
   panel.races += found;

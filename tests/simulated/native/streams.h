@@ -16,7 +16,7 @@ constexpr int DEVICES = 2, STREAMS_EACH = 16, STREAMS = DEVICES * STREAMS_EACH;
 
 // Python reads and writes this. `Panel` in library.py has the same fields.
 struct Panel {
-  int64_t launches, waits, races;
+  int64_t launches, waits, races, across;
   int64_t held, peak, pinned, pinned_peak;
   int64_t capacity, without_fp64, lagging, sync_debug_mode;
 };
