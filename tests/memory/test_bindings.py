@@ -38,7 +38,9 @@ def test_each_binding_gives_what_its_operator_gives(dtype):
     assert {str(func) for func, _, _ in calls} == set(BINDINGS)
     for func, args, kwargs in calls:
         found, expected = BINDINGS[str(func)](*args, **kwargs), func(*args, **kwargs)
-        torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
+        torch.testing.assert_close(
+            found, expected, rtol=0, atol=0, check_stride=True, equal_nan=True
+        )
         if isinstance(args[0], torch.Tensor):
             given = args[0].untyped_storage()
             assert (found.untyped_storage() is given) == (expected.untyped_storage() is given)

@@ -28,6 +28,7 @@ LEFT_OUT = {
     ],
     "it measures the host's allocator, which also serves the simulated kernels' temporaries": [
         "precision/test_fast_paths.py::test_a_large_loss_adds_little",
+        "precision/test_indexing.py::test_bf16_takes_less_memory_than_fp32",
         "precision/test_peaks.py::test_a_large_reduction",
         "memory/test_overruns.py",
     ],
@@ -53,6 +54,7 @@ LEFT_OUT = {
         "memory/test_recompute.py::test_every_source_of_randomness_is_drawn_once[<lambda>2]",
         "run/test_replaced_forward.py::test_code_around_the_old_method",
         "memory/test_recompute.py::test_an_edit_before_backward_gives*<lambda>2",
+        "precision/test_peaks.py::test_probabilities_that_were_edited*<lambda>3",
         "saving/test_faults.py::test_no_flipped_bit",
     ],
     "its sample file holds the CPU's tensors or random numbers": [
