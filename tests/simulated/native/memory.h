@@ -31,6 +31,7 @@ struct Arrival {
 
 struct Block {
   c10::DataPtr memory;
+  size_t bytes;  // that it really has
   int64_t size;  // as counted
   int owner;     // the stream that it was allocated on
   bool mapped = false;  // pinned memory that tensors of a device lie in
@@ -94,7 +95,7 @@ inline Block* pinned_block_at(const void* address) {
   auto after = pinned_blocks.upper_bound(address);
   if (after == pinned_blocks.begin()) return nullptr;
   Block* block = std::prev(after)->second;
-  return address < block->begin() + block->size ? block : nullptr;
+  return address < block->begin() + block->bytes ? block : nullptr;
 }
 
 inline Handle block_of(const c10::DataPtr& data) {
@@ -113,6 +114,7 @@ inline c10::DataPtr adopt(c10::DataPtr memory, size_t bytes, int owner) {
   auto block = std::make_shared<Block>();
   block->memory = std::move(memory);
   block->owner = owner;
+  block->bytes = bytes;
   block->size = owner == PINNED ? std::bit_ceil(bytes) : (bytes + 511) & ~size_t(511);
   count(*block, +1);
   char* begin = block->begin();
