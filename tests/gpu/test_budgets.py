@@ -5,8 +5,10 @@ import simulated
 import torch
 from memory.watching import assert_same
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import halfstep
+from halfstep.internals.allocators import allocated
 
 KIB = 1024
 ROUNDING = 1.02  # the allocator gives the smallest tensor 512 bytes
@@ -21,6 +23,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         self.taped = bool(torch._C._len_torch_dispatch_stack())
+        self.hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
         hidden = self.up(x).repeat(self.repeats, 1, 1).sin().tanh()
         return x + self.down(hidden.mean(0))
 
@@ -97,6 +100,43 @@ def test_an_untaped_pass_that_outgrows_its_plan_stays_within_the_budget(build, g
     assert_same(found, expected)
 
 
+def far_wider_inside(model):
+    for layer in model:
+        layer.repeats = 40
+    return loss_of(model)
+
+
+def many_forwards(model):
+    return sum(loss_of(model) for _ in range(36))
+
+
+@pytest.mark.parametrize("grown", [far_wider_inside, many_forwards])
+def test_a_pass_without_hooks_that_outgrows_ample_room_stays_within_the_budget(grown):
+    limit, hooked = 32000 * KIB, []
+
+    def build():
+        model = blocks()
+        model[0].register_forward_hook(lambda block, *_: hooked.append(block.hooked))
+        return model
+
+    unbounded, _, expected = train(blocks, grown, None)
+    peak, _, found = train(build, grown, limit)
+    assert hooked[:4] == [True, True, False, False] and hooked[-1]
+    assert peak <= limit < unbounded
+    assert_same(found, expected)
+
+
+def test_a_region_keeps_its_hooks_inside_a_stock_checkpoint():
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False)
+
+    def build():
+        return Checkpointed(*blocks())
+
+    assert_same(train(build, loss_of, "1GiB")[2], train(build, loss_of, None)[2])
+
+
 def test_only_the_regions_that_keep_everything_are_untaped():
     torch.manual_seed(0)
     model = blocks().cuda()
@@ -109,9 +149,10 @@ def test_only_the_regions_that_keep_everything_are_untaped():
     assert [block.taped for block in model] == [True] * 2 + [False] * 6
 
 
-def test_an_edit_that_autograd_refuses_is_refused_without_the_tape():
+@pytest.mark.parametrize("memory", ["4MiB", "1GiB"])
+def test_an_edit_that_autograd_refuses_is_refused_without_the_tape(memory):
     model = blocks().cuda()
-    run = prepared(model, "1GiB")
+    run = prepared(model, memory)
     for _ in range(2):
         run.backward(loss_of(model))
         run.step()
@@ -189,3 +230,9 @@ def test_a_budget_counts_what_backward_makes_from_a_16_bit_copy():
             run.backward(loss_of(model, 4096))
             run.step()
     assert counted.peak <= ROUNDING * limit
+
+
+def test_the_quick_count_of_allocated_bytes_is_torchs_own():
+    device = torch.device("cuda", 0)
+    before, held = allocated(device), torch.empty(KIB, device=device)
+    assert allocated(device) == torch.cuda.memory_allocated(device) >= before + held.nbytes

@@ -130,9 +130,7 @@ class Budget:
             if not in_part or volume(shapes) >= _CLOSE_ENOUGH * volume(profile.shapes[0]):
                 current = Pass(footprint, profile, kept=kept)
                 if self._device.type != "cpu" and profile.followed >= self._trial:
-                    calls = profile.calls.items()
-                    taped = {key[0] for key, call in calls if key in in_part or call.saved is None}
-                    current.untaped = {region for region, _ in profile.calls} - taped
+                    current.leave_tape(in_part, self.limit, self._device)
                 return current
         footprint = self._footprint(None) if footprint is earlier else footprint
         return Pass(footprint, profiler=self._guard(footprint))
@@ -182,15 +180,23 @@ class Budget:
         """Whether the plan keeps all that the region saves, so that it needs no tape."""
         return self._is_inside and self._pass is not None and region in self._pass.untaped
 
-    def admit(self, region: object, stretch: Stretch) -> None:
+    def runs_bare(self, region: object) -> bool:
+        """Whether there is so much room that what it saves will never have to move."""
+        return self._pass is not None and region in self._pass.bare
+
+    def admit(self, region: object, stretch: Stretch | None) -> None:
         """Hold what an untaped region has just saved against what was measured."""
         current = self._pass
         if current is None:  # the region has called backward itself
             return
         key = current.next_key(region)
-        current.stretches[key] = weakref.ref(stretch)
         call = None if current.profile is None else current.profile.calls.get(key)
-        if call is None or not call.covers_untaped(stretch.sizes):
+        if stretch is None:
+            fits = call is not None and current.has_room(self._device)
+        else:
+            current.stretches[key] = weakref.ref(stretch)
+            fits = call is not None and call.covers_untaped(stretch.sizes)
+        if not fits:
             with storages.unobserved():
                 self._give_up_plan(current)
 

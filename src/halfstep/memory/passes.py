@@ -12,9 +12,11 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from halfstep import internals
+from halfstep.internals.allocators import allocated
 from halfstep.memory import planner, storages
 from halfstep.memory.footprint import Footprint
 from halfstep.memory.guard import Guard
@@ -24,6 +26,10 @@ from halfstep.tensors import tensors_in
 from halfstep.weights import fp32_sums
 
 Shapes = tuple[tuple[int, ...], ...]
+
+_AMPLE = 16  # times what a pass needs if it keeps everything
+_BARE_SHARE = 4  # bare calls may fill one such part of the room
+_TURNS = 16  # passes, in one of which a region has its hooks again
 
 
 @dataclass(eq=False)
@@ -82,11 +88,37 @@ class Pass:
     graphs: list[weakref.ref[Any]] = field(default_factory=list)
     untaped: set[Hashable] = field(default_factory=set)  # regions, of which the plan keeps all
     stretches: dict[Hashable, weakref.ref[Stretch]] = field(default_factory=dict)
+    bare: set[Hashable] = field(default_factory=set)  # those of them that need no hooks
+    most_allocated: int | None = None  # after a bare call, if the allocator keeps count
 
     @property
     def is_stopped(self) -> bool:
         """Whether it has gone so far over the budget that it was not left to finish."""
         return self.profiler is not None and self.profiler.peak > self.profiler.ceiling
+
+    def leave_tape(self, in_part: set[Hashable], limit: int, device: torch.device) -> None:
+        """Choose the regions that run untaped, and those that run bare.
+
+        Args:
+            in_part: The calls of which the plan replays something.
+        """
+        assert self.profile is not None
+        calls = self.profile.calls
+        taped = {key[0] for key, call in calls.items() if key in in_part or call.saved is None}
+        self.untaped = {region for region, _ in calls} - taped
+        fixed, peaks = self.profile.peaks(self.footprint)
+        room = limit - fixed
+        if _AMPLE * (max(peaks) + self.profile.droppable) > room:
+            return
+        # A cut finds its region by the hooks, so one with a second stretch needs them.
+        turns = enumerate(calls, self.profile.followed)
+        self.bare = {r for turn, (r, _) in turns if turn % _TURNS and (r, 2) not in calls} - taped
+        if (now := allocated(device)) is not None:
+            self.most_allocated = now + room // _BARE_SHARE
+
+    def has_room(self, device: torch.device) -> bool:
+        """For what the bare calls so far have saved."""
+        return self.most_allocated is None or (allocated(device) or 0) <= self.most_allocated
 
     def next_key(self, region: object) -> Hashable:
         """For a call that has just ended."""
@@ -107,9 +139,10 @@ class Pass:
     def follow(self, profile: Profile | None, kept: planner.Plan) -> bool:
         """Change plans, and free what the regions so far have kept beyond the new one.
 
-        Returns whether anything had to go to the host for that.
+        Returns whether untaped regions had kept any of that.
         """
-        self.profile, self.kept, self.untaped = profile, kept, set()
+        stays = profile is None and not self.bare.isdisjoint(self.counts)
+        self.profile, self.kept, self.untaped, self.bare = profile, kept, set(), set()
         for key, ref in self.replayers.items():
             if (replayer := ref()) is not None:
                 replayer.drop(replayer.sizes.keys() - kept.get(key, ()))
@@ -120,7 +153,7 @@ class Pass:
         for key in leaving:
             if (stretch := self.stretches[key]()) is not None:
                 stretch.move_to_host(resident)
-        return bool(leaving)
+        return stays or bool(leaving)
 
 
 class _Token:

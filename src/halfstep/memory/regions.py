@@ -16,7 +16,7 @@ from halfstep.internals import fsdp
 from halfstep.memory import storages
 from halfstep.memory.checks import Checks, RefusesToSave
 from halfstep.memory.recorder import Chooser, Recorder
-from halfstep.memory.untaped import Untaped
+from halfstep.memory.untaped import Untaped, run_untaped
 from halfstep.memory.verifier import Verifier
 from halfstep.tensors import size_of, tensors_in
 from halfstep.wrappers import Layer, Order, has_forward, layers_of, wrap
@@ -144,7 +144,7 @@ class Region(Layer):
         if not self._looked_inside:
             self._warn_of_compiled_parts()
         if self.chooser is not None and self.chooser.keeps_all(self.verifier):
-            return Untaped(self.label, self.verifier, self.chooser).run(self.inner, args, kwargs)
+            return run_untaped(self.label, self.verifier, self.chooser, self.inner, args, kwargs)
         offload = None
         if self.links is not None:
             with storages.unobserved():

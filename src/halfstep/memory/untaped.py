@@ -2,6 +2,9 @@
 
 Nothing can then be replayed. If the pass outgrows its plan, the saved tensors go to the host
 instead, so the budget holds all the same. That leaves out the CPU, where regions are always taped.
+
+The hooks that allow this are costly for the host. With ample room most regions run *bare*,
+without them: what such a region has saved cannot be moved, but there is room to leave it.
 """
 
 import weakref
@@ -63,8 +66,22 @@ class Keeper(Protocol):
     def keeps_all(self, region: object) -> bool:
         """Whether the call that begins now may run untaped."""
 
-    def admit(self, region: object, stretch: Stretch) -> None:
-        """Hear of a stretch that has ended."""
+    def runs_bare(self, region: object) -> bool:
+        """Whether such a call needs no hooks either."""
+
+    def admit(self, region: object, stretch: Stretch | None) -> None:
+        """Hear of a stretch that has ended, or with None of a bare call."""
+
+
+def run_untaped(
+    name: str, region: object, keeper: Keeper, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Call `forward`, with hooks only if the keeper needs them or they must hide others."""
+    if not keeper.runs_bare(region) or internals.saved_tensor_hooks() is not None:
+        return Untaped(name, region, keeper).run(forward, args, kwargs)
+    result = forward(*args, **kwargs)
+    keeper.admit(region, None)
+    return result
 
 
 class Untaped:
