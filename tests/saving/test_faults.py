@@ -15,9 +15,13 @@ from halfstep.saving import files
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
-def test_no_flipped_bit_in_the_archives_own_records_loads_wrong_values(tmp_path):
+@pytest.mark.parametrize("by_torch", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_no_flipped_bit_in_the_archives_own_records_loads_wrong_values(by_torch, tmp_path):
     path, values = tmp_path / "run.pt", torch.arange(1.0, 17.0)
     files.write(path, {"values": values})
+    if by_torch:  # as earlier releases wrote it
+        with path.open("wb") as file:
+            torch.save({"values": values}, file)
     content = path.read_bytes()
     with zipfile.ZipFile(path) as archive:
         entry = archive.getinfo("archive/data/0")
@@ -29,7 +33,7 @@ def test_no_flipped_bit_in_the_archives_own_records_loads_wrong_values(tmp_path)
         *range(entry.header_offset, entry.header_offset + 34 + name),
         *range(payload_end - 1, payload_end + 16),
         *range(listed, listed + 46 + name),
-        *range(content.rindex(b"PK\x06\x06"), len(content)),  # the zip64 and end records
+        *range(content.rindex(b"PK\x06\x06" if by_torch else b"PK\x05\x06"), len(content)),
     ]
     refused = 0
     with path.open("r+b", buffering=0) as file:
@@ -59,7 +63,7 @@ def test_running_out_of_memory_is_reported_as_that(tmp_path):
         text = "x" * (1 << 26)
         pages = int(open("/proc/self/statm").read().split()[0])
         resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + (16 << 20), -1))
-        with pytest.raises(RuntimeError, match="(?s)can't allocate memory.*Free memory"):
+        with pytest.raises(MemoryError, match="(?s)allocate memory.*Free memory"):
             run.load(path)
         with pytest.raises(MemoryError, match="Nothing was saved"):
             run.save(path, extra=text)

@@ -12,7 +12,7 @@ from halfstep.precision import Policy
 from halfstep.report import Report
 from halfstep.report.measurements import report_of
 from halfstep.run import checks
-from halfstep.saving import files, folders, snapshot
+from halfstep.saving import exports, files, folders, snapshot
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Engine, Options, Step, take_step
 from halfstep.stepping.sharded import SAVE_BY_RUN
@@ -128,28 +128,41 @@ class Run:
         """Resume. If the state does not fit this run, nothing changes."""
         snapshot.restore(self._whole(), state_dict)
 
-    def save(self, path: files.PathLike, extra: Any = None) -> None:
+    def save(self, path: files.PathLike, extra: Any = None, *, frozen: bool = True) -> None:
         """Write the state and `extra` to one file. An old file survives any failure.
 
-        A sharded run writes a folder, and every rank must call this.
+        With `frozen=False`, weights that were never trained or edited are left out, and `load`
+        checks that the model has them. A sharded run writes a folder; every rank must call this.
         """
+        if not isinstance(frozen, bool):
+            raise TypeError(f"frozen must be True or False, not {frozen!r}.")
         if (engine := self._attached()).shards is not None:
-            folders.save(engine, path, extra)
+            folders.save(engine, path, extra, frozen=frozen)
         else:
-            files.write(path, snapshot.plain_numbers({**snapshot.collect(engine), "extra": extra}))
+            state = snapshot.collect(engine, frozen=frozen)
+            files.write(path, snapshot.plain_numbers({**state, "extra": extra}))
 
     def load(self, path: files.PathLike) -> Any:
         """Resume from a file, running no code from it. Returns its `extra`."""
         if (engine := self._attached()).shards is not None:
             return folders.load(engine, path)
-        state = files.read(path)
+        state = files.read(path, mapped=snapshot.LARGE)
         snapshot.restore(engine, state)
         return state.get("extra")
 
-    def export(self) -> Any:
-        """The model's `state_dict` in fp32 on the CPU, from the masters; a list for a list."""
-        states = snapshot.export(self._attached())
-        return states[0] if isinstance(self._given[0], nn.Module) else states
+    def export(
+        self, path: files.PathLike | None = None, *, dtype: torch.dtype = torch.float32
+    ) -> Any:
+        """The model's `state_dict` on the CPU, from the masters; a list for a list.
+
+        With a path it is written as safetensors instead: to one file if the name ends so, else to
+        a folder of shards, which `from_pretrained` reads if the model is a Hugging Face one.
+        """
+        engine, listed = self._attached(), not isinstance(self._given[0], nn.Module)
+        if path is not None:
+            return exports.write(engine, path, dtype, listed=listed)
+        states = exports.in_memory(engine, dtype)
+        return states if listed else states[0]
 
     def report(self) -> Report:
         """Where the memory goes, what computes, and how the loss scale has moved."""

@@ -7,9 +7,8 @@ import pickle
 import re
 import secrets
 import shutil
-import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +16,8 @@ from typing import IO, Any
 import torch
 from torch.utils.serialization import config
 
-from halfstep.saving import arrays
+from halfstep.saving import archives, arrays
+from halfstep.weights import slices
 
 PathLike = str | os.PathLike[str]
 
@@ -30,49 +30,60 @@ _SHARD_HELPERS = {
 # Torch's CPU allocator, its zip library, pybind11 and C++ all raise a plain `RuntimeError`.
 _NO_MEMORY = re.compile(r"DefaultCPUAllocator|allocation failed|Could not allocate|bad_alloc")
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_FOLDER_ATTRIBUTE = 0x10  # of a zip entry
 
 
 def write(path: PathLike, state: dict[str, Any]) -> None:
     """Replace the file only with one that is on the disk, whole, and known to load."""
+    with replacing(path) as file:
+        try:
+            archives.write(file, arrays.encode(state))
+            file.flush()
+            torch.load(file.name, map_location="meta", weights_only=True)
+        except (pickle.PickleError, TypeError, AttributeError) as error:
+            raise TypeError(
+                "Nothing was saved, because the file could not be loaded safely: "
+                f"{_culprit(error)}. `extra`, and the state of the optimizer and the scheduler, "
+                "may hold only tensors, NumPy arrays, numbers, strings, None, and lists, tuples "
+                "and dicts of these. Of a random generator, save the state."
+            ) from error
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[IO[bytes]]:
+    """A new file, which takes the place of `path` once it is whole and on the disk."""
     target = Path(os.path.realpath(Path(path).expanduser()))  # keeps a link a link
     if target.is_dir():
         raise IsADirectoryError(f"{str(path)!r} is a folder. Give the name of a file in it.")
     if target.exists() and not target.is_file():
         raise OSError(f"{str(path)!r} is a device or a pipe. Give the name of a regular file.")
-    draft = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.partial")
+    draft = draft_beside(target)
     try:
         with saving_to(path):
             target.parent.mkdir(parents=True, exist_ok=True)
-            _write_draft(draft, state)
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
             if target.exists():
                 shutil.copymode(target, draft)
             os.replace(draft, target)
     finally:
         with suppress(OSError):
             draft.unlink()
-    with suppress(OSError):  # some systems cannot sync a folder, and the file is in place
-        folder = os.open(target.parent, os.O_RDONLY)
+    sync_folder(target.parent)
+
+
+def draft_beside(target: Path) -> Path:
+    return target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.partial")
+
+
+def sync_folder(path: Path) -> None:
+    with suppress(OSError):  # some systems cannot, and the files are in place
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
-
-
-def _write_draft(draft: Path, state: dict[str, Any]) -> None:
-    try:
-        with draft.open("xb") as file:
-            torch.save(arrays.encode(state), file)
-            file.flush()
-            os.fsync(file.fileno())
-        torch.load(draft, map_location="meta", weights_only=True)
-    except (pickle.PickleError, TypeError, AttributeError) as error:
-        raise TypeError(
-            f"Nothing was saved, because the file could not be loaded safely: {_culprit(error)}. "
-            "`extra`, and the state of the optimizer and the scheduler, may hold only tensors, "
-            "NumPy arrays, numbers, strings, None, and lists, tuples and dicts of these. Of a "
-            "random generator, save the state."
-        ) from error
 
 
 @contextmanager
@@ -96,18 +107,19 @@ def saving_to(path: PathLike) -> Iterator[None]:
         raise cause from None
 
 
-def read(path: PathLike) -> Any:
+def read(path: PathLike, mapped: Container[str] = ()) -> Any:
+    """The tensors under the keys `mapped` stay in the file, so nothing may keep them."""
     source = Path(path).expanduser()
     shown = repr(str(path))
     if not source.exists():
         raise FileNotFoundError(f"There is no file {shown}. Give a path that run.save() wrote.")
     with source.open("rb") as file:
         try:
-            _check_archive(file)
-            file.seek(0)
-            return arrays.decode(
-                torch.load(file, map_location="cpu", weights_only=True, mmap=False)
-            )
+            archives.check(file)
+            state = archives.load(file)
+            if isinstance(state, dict):
+                state.update(slices.deep_copy({k: v for k, v in state.items() if k not in mapped}))
+            return arrays.decode(state)
         except Exception as error:  # a damaged archive can fail in almost any way
             _raise_outside_cause(error, path)
             if isinstance(error, pickle.UnpicklingError):
@@ -135,6 +147,8 @@ def _outside_cause(error: BaseException) -> BaseException | None:
             return cause
         if isinstance(cause, RuntimeError) and _NO_MEMORY.search(str(cause)):
             return cause
+        if isinstance(cause, OSError) and cause.errno == errno.ENOMEM:  # no addresses to map it
+            return MemoryError(cause.strerror)
         # A seek to a damaged offset gives EINVAL.
         if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
             return cause
@@ -197,31 +211,11 @@ def are_intact(folder: Path, shards: Sequence[tuple[str, int, int]]) -> bool:
         with (folder / name).open("rb") as file:
             try:
                 file.seek(offset)
-                _check_archive(io.BytesIO(file.read(length)))
+                archives.check(io.BytesIO(file.read(length)))
             except Exception as error:  # a damaged archive can fail in almost any way
                 _raise_outside_cause(error, folder / name)
                 return False
     return True
-
-
-def _check_archive(file: IO[bytes]) -> None:
-    """Torch stores checksums but does not compare them, and a flipped bit would go unnoticed."""
-    if file.read(2) != b"PK":  # `zipfile` would take a file that cannot be read for another kind
-        raise zipfile.BadZipFile("no signature")
-    with zipfile.ZipFile(file) as archive:
-        entries = archive.infolist()
-        has_checksums = any(entry.CRC for entry in entries)
-        for entry in entries:
-            # `zipfile` ignores both. Torch would leave a folder's tensor uninitialised, and
-            # allocate whatever size it reads.
-            is_stored = entry.compress_type == zipfile.ZIP_STORED
-            if (entry.external_attr & _FOLDER_ATTRIBUTE and not entry.is_dir()) or (
-                is_stored and entry.file_size != entry.compress_size
-            ):
-                raise zipfile.BadZipFile(entry.filename)
-            with archive.open(entry) as record:
-                while has_checksums and record.read(1 << 20):
-                    pass
 
 
 def _culprit(error: Exception) -> str:

@@ -28,9 +28,11 @@ FORMAT, VERSION = "halfstep.sharded_run", 1
 _INDEX, _PREFIX = "index.pt", "halfstep-shards-"
 
 
-def save(engine: Engine, path: files.PathLike, extra: Any) -> None:
+def save(engine: Engine, path: files.PathLike, extra: Any, *, frozen: bool) -> None:
     import torch.distributed.checkpoint as dcp
 
+    if not frozen:
+        raise ValueError("A sharded run is saved with its frozen weights. Leave out frozen=False.")
     root, rank = Path(path).expanduser(), dist.get_rank()
     folder = root / engine.ranks.share(_PREFIX + secrets.token_hex(4), dist.group.WORLD)
     split: dict[str, Tensor] = {}
@@ -51,7 +53,7 @@ def save(engine: Engine, path: files.PathLike, extra: Any) -> None:
             for old in set(root.glob(f"{_PREFIX}*")) - {folder}:
                 shutil.rmtree(old, ignore_errors=True)
 
-    _together(engine, write_own)
+    together(engine, write_own)
     writer: Any = dcp.FileSystemWriter(folder)  # type: ignore[attr-defined]
     start_writing = writer.write_data
 
@@ -64,7 +66,7 @@ def save(engine: Engine, path: files.PathLike, extra: Any) -> None:
     writer.write_data = write_shards
     with _plain_errors(), devices.made_current(engine.ranks.device):
         dcp.save(split, storage_writer=writer)  # type: ignore[attr-defined]
-    _together(engine, publish)
+    together(engine, publish)
 
 
 def load(engine: Engine, path: files.PathLike) -> Any:
@@ -72,19 +74,19 @@ def load(engine: Engine, path: files.PathLike) -> Any:
 
     root = Path(path).expanduser()
     engine.current.settle(quietly=True)
-    folder, own, same_layout, intact = _together(engine, lambda: _read(engine, root))
+    folder, own, same_layout, intact = together(engine, lambda: _read(engine, root))
     if engine.ranks.sum(torch.tensor([float(not intact)])).item():
         raise ValueError(
             f"A shard in {str(folder)!r} is truncated or damaged. Copy the folder again, or load "
             "an earlier one."
         )
     states, owners = _states(engine), own["split"].items()
-    split = _together(engine, lambda: {key: _spread_blank(states[name]) for key, name in owners})
+    split = together(engine, lambda: {key: _spread_blank(states[name]) for key, name in owners})
     with _plain_errors(), devices.made_current(engine.ranks.device):
         dcp.load(split, checkpoint_id=folder)  # type: ignore[attr-defined]
     parts = {key: fsdp.local(value) for key, value in split.items()}
     with uninterrupted(), engine.current.replacing():
-        _together(engine, lambda: _restore(engine, own, parts, same_layout))
+        together(engine, lambda: _restore(engine, own, parts, same_layout))
     return own["extra"]
 
 
@@ -110,7 +112,7 @@ def _spread(state: ShardState, part: Tensor) -> Tensor:
     return state.spread(part).cpu()
 
 
-def _together(engine: Engine, work: Callable[[], Any]) -> Any:
+def together(engine: Engine, work: Callable[[], Any]) -> Any:
     """If `work` fails on one rank, all raise."""
     failed = torch.ones(1)
     try:

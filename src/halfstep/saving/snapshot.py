@@ -2,34 +2,36 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from halfstep import devices, errors
 from halfstep.devices import generators
 from halfstep.internals import fsdp
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels.formats import COMPACT_EXTRA
-from halfstep.optim.fused import weights_of
+from halfstep.saving import bases
+from halfstep.saving.optimizers import Incoming
 from halfstep.scaling.scaler import scale_of
 from halfstep.stepping import Engine
 from halfstep.stepping.state import Phase
-from halfstep.tensors import HALF, map_nested, tensors_in
-from halfstep.weights import masters, quantised
+from halfstep.tensors import HALF, map_nested
+from halfstep.weights import masters, quantised, slices
 from halfstep.weights.attachment import parameter_names
+from halfstep.weights.slices import Streamed
 from halfstep.weights.state import ParameterState
 
 FORMAT, VERSION = "halfstep.run", 1
+WITHOUT_BASE = 2  # the version of a file that has "frozen", which older releases must refuse
+LARGE = ("models", "remainders", "outside", "optimizers", "unfinished_step")  # `restore` copies
 
 
 def model_state(
-    engine: Engine, model: nn.Module, read: Callable[[ParameterState], Tensor]
+    engine: Engine, model: nn.Module, read: Callable[[ParameterState], Tensor | Streamed]
 ) -> dict[str, Any]:
     """The model's `state_dict`, with what `read` makes of each parameter's record. Ties stay."""
     state = model.state_dict(keep_vars=True)
@@ -44,36 +46,27 @@ def model_state(
     return state
 
 
-def _as_saved(state: ParameterState) -> Tensor:
+def _as_saved(state: ParameterState) -> Tensor | Streamed:
     """A weight with no master, or a compact one, stays as it is."""
-    as_it_is = state.compact or state.extra() is None
-    return state.weight.detach() if as_it_is else state.read_to_host()
+    return state.weight.detach() if state.compact else with_master(state)
 
 
-def export(engine: Engine) -> list[dict[str, Any]]:
-    """On the CPU: a device that trains a model need have no room for a copy of it."""
-    engine.current.settle()
-    engine.current.check_not_torn()
-    engine.edits.check(everything=True)
-    states = []
-    for model in engine.models:
-        copies: list[Tensor] = []
-        state = model_state(engine, model, partial(_exported, copies))
-        states.append(on_host(state, copies))
-    return states
+def with_master(state: ParameterState) -> Tensor | Streamed:
+    weight, extra = state.weight.detach(), state.extra()
+    return weight if extra is None else masters.streamed(weight, extra, torch.float32)
 
 
-def _exported(copies: list[Tensor], state: ParameterState) -> Tensor:
-    copies.append(state.whole())
-    return copies[-1]
+def on_host(state: Any) -> Any:
+    """A deep copy on the CPU, in which ties stay."""
+    memo: dict[int, Any] = {}
 
+    def note(value: Tensor | Streamed) -> Any:
+        if id(value) not in memo:
+            made = value.whole() if isinstance(value, Streamed) else slices.on_host(value)
+            memo[id(value)] = made
+        return value
 
-def on_host(state: Any, copies: Sequence[Tensor] = ()) -> Any:
-    """A deep copy on the CPU, in which ties stay. `copies` are tensors in it that need none."""
-    memo = {id(tensor): tensor for tensor in copies}
-    for tensor in tensors_in(state):
-        if id(tensor) not in memo:
-            memo[id(tensor)] = tensor.detach().to("cpu", copy=True)
+    map_nested(note, state, (Tensor, Streamed))
     return copy.deepcopy(state, memo)
 
 
@@ -83,21 +76,21 @@ def random_owner(engine: Engine) -> tuple[list[torch.device], int]:
     return used, dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
 
 
-def collect(engine: Engine) -> dict[str, Any]:
+def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
     """The result shares memory with the run."""
     engine.current.settle()
     engine.check_whole()
     engine.edits.check(everything=True)
     states, step = engine.states, engine.current
     names, outside = _names(engine)
-    state = {
+    state: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
         "models": [model_state(engine, m, _as_saved) for m in engine.models],
         "remainders": [_remainders(engine, model) for model in engine.models],
         "masters": [n for w, n in names.items() if states[w].extra() is not None],
         "widened": [n for w, n in names.items() if states[w].stays_wide],
-        "outside": {names[weight]: states[weight].read_to_host() for weight in outside},
+        "outside": {names[weight]: with_master(states[weight]) for weight in outside},
         "optimizers": [
             {**describe(bound.optimizer, names), "state": bound.state_dict()}
             for bound in engine.optimizers
@@ -123,57 +116,61 @@ def collect(engine: Engine) -> dict[str, Any]:
         },
         "random": generators.saved_state(*random_owner(engine)),
     }
+    if not frozen:
+        pairs = zip(engine.models, state["models"], strict=True)
+        left_out = [bases.leave_out(model, states, weights) for model, weights in pairs]
+        state.update(version=WITHOUT_BASE, frozen=left_out)
     return plain_numbers(state)
 
 
-def _gradient(engine: Engine, grad: Tensor) -> Tensor:
+def _gradient(engine: Engine, grad: Tensor) -> Tensor | Streamed:
     """A compact sum is put together in fp32, on the host."""
     low = engine.gradients.remainders.of(grad)
-    return grad.detach() if low is None else masters.read(grad.detach().cpu(), low.cpu())
+    return grad.detach() if low is None else masters.streamed(grad.detach(), low, torch.float32)
 
 
 def restore(engine: Engine, state: Any) -> None:
+    """Nothing of the run refers to `state` afterwards, so its tensors may lie in a mapped file."""
     _check_version(state)
     engine.current.settle(quietly=True)
     holders = [*(bound.optimizer for bound in engine.optimizers), *engine.schedulers]
     try:
         _check_fit(engine, state)
-        incoming = [part["state"] for part in (*state["optimizers"], *state["schedulers"])]
+        pairs = zip(engine.optimizers, state["optimizers"], strict=True)
+        loading = [Incoming(bound, engine.states, saved["state"]) for bound, saved in pairs]
+        incoming = [each.first for each in loading]
+        incoming += [slices.deep_copy(saved["state"]) for saved in state["schedulers"]]
+        step = state["unfinished_step"]
+        step = slices.deep_copy(step, shared=step["gradients"].values())
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(
             f"The saved run is incomplete ({error!r}). Load all that state_dict() returned."
         ) from error
-    # Others' code may still refuse. Loading replaces objects, so going back needs no copies.
-    earlier = [bound.state_dict() for bound in engine.optimizers]
-    earlier += [copy.copy(scheduler.state_dict()) for scheduler in engine.schedulers]
     with uninterrupted():
-        scale = scale_of(engine.scaler)
-        earlier_scale = scale.state_dict()
-        try:
-            for bound, part in zip(engine.optimizers, earlier, strict=False):
-                _make_room(bound.optimizer, part)
-            for holder, part in zip(holders, incoming, strict=True):
-                holder.load_state_dict(copy.deepcopy(part))
-            _load_scaler(engine, state["scaler"])
-        except BaseException:
-            for holder, part in zip(holders, earlier, strict=True):
-                holder.load_state_dict(part)
-            scale.set(**earlier_scale)
-            raise
+        _load_all_or_none(engine, holders, incoming, state["scaler"])
         with engine.current.replacing():
-            _load_tensors(engine, state)
+            engine.clear()
+            _load_tensors(engine, state, step)
+            for each in loading:
+                each.finish()
             generators.load_state(state["random"], *random_owner(engine))
 
 
-def _make_room(optimizer: Optimizer, earlier: Any) -> None:
-    """Move the state that is about to be replaced to the host, or a device would hold both."""
-    on_device = not all(weight.is_cpu for weight in weights_of(optimizer))
-    # Another class's way of loading may need the state that is there.
-    if on_device and type(optimizer).load_state_dict is Optimizer.load_state_dict:
-        entries = earlier["state"]
-        for key in [key for key in entries if isinstance(key, int)]:
-            entries[key] = map_nested(Tensor.cpu, entries[key])
-        optimizer.state.clear()
+def _load_all_or_none(engine: Engine, holders: list[Any], parts: list[Any], scaler: Any) -> None:
+    """Others' code may still refuse. Loading replaces objects, so going back needs no copies."""
+    earlier = [bound.state_dict() for bound in engine.optimizers]
+    earlier += [copy.copy(scheduler.state_dict()) for scheduler in engine.schedulers]
+    scale = scale_of(engine.scaler)
+    earlier_scale = scale.state_dict()
+    try:
+        for holder, part in zip(holders, parts, strict=True):
+            holder.load_state_dict(part)
+        _load_scaler(engine, scaler)
+    except BaseException:
+        for holder, part in zip(holders, earlier, strict=True):
+            holder.load_state_dict(part)
+        scale.set(**earlier_scale)
+        raise
 
 
 def _load_scaler(engine: Engine, saved: Mapping[str, Any]) -> None:
@@ -181,7 +178,7 @@ def _load_scaler(engine: Engine, saved: Mapping[str, Any]) -> None:
         scale_of(engine.scaler).set(**saved["state"])
 
 
-def _load_tensors(engine: Engine, state: Mapping[str, Any]) -> None:
+def _load_tensors(engine: Engine, state: Mapping[str, Any], step: Any) -> None:
     states = engine.states
     by_name = {name: weight for weight, name in _names(engine)[0].items()}
     engine.adopt_new_weights()
@@ -189,18 +186,17 @@ def _load_tensors(engine: Engine, state: Mapping[str, Any]) -> None:
         states[by_name[name]].widen()
     for name in state["masters"] if engine.optimizers else ():
         states[by_name[name]].ensure_master()  # it may have been unfrozen since `prepare`
-    for model, weights in zip(engine.models, state["models"], strict=True):
-        if same := quantised.unloadable(model.state_dict(keep_vars=True)):  # `_check_fit` saw to it
-            weights = {key: value for key, value in weights.items() if key not in same}
-        model.load_state_dict(weights, strict=not same)
-    for model, weights, remainders in _with_remainders(engine, state):
+    states.forget_loads()  # or the masters that are replaced would be copied first
+    for model, weights, _, left_out in _by_model(engine, state):
+        bases.drop_masters(model, states, left_out)
+        _load_model(model, weights, is_whole=not left_out)
+    for model, weights, remainders, _ in _by_model(engine, state):
         ours = model.state_dict(keep_vars=True)
         for key, remainder in remainders.items():
             if engine.optimizers or ours[key].dtype not in HALF:
                 states[ours[key]].join(weights[key], remainder)
     for name, value in state["outside"].items():
         states[by_name[name]].write(value)
-    step = state["unfinished_step"]
     grads = {by_name[name]: grad for name, grad in step["gradients"].items()}
     engine.resume_step(grads, step["scale"], step["unscaled"])
     engine.current.overflows = {
@@ -208,6 +204,18 @@ def _load_tensors(engine: Engine, state: Mapping[str, Any]) -> None:
         for name, value in step["overflows"].items()
     }
     engine.buffers.load_state_dict(step["statistics"])
+
+
+def _load_model(model: nn.Module, saved: Any, *, is_whole: bool) -> None:
+    ours, weights = model.state_dict(keep_vars=True), copy.copy(saved)
+    for key in (same := quantised.unloadable(ours)):  # `_check_fit` saw to it
+        weights.pop(key, None)
+    # A module's own code may keep what it is given, as `set_extra_state` does.
+    copied = {*model.parameters(), *(b for b in model.buffers() if b.numel() > slices.SLICE)}
+    large = [v for k, v in weights.items() if isinstance(ours[k], Tensor) and ours[k] in copied]
+    weights = slices.deep_copy(weights, shared=large)
+    with slices.Copying():
+        model.load_state_dict(weights, strict=is_whole and not same)
 
 
 def _remainders(engine: Engine, model: nn.Module) -> dict[str, Tensor]:
@@ -220,11 +228,10 @@ def _remainders(engine: Engine, model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _with_remainders(
-    engine: Engine, state: Mapping[str, Any]
-) -> Iterator[tuple[nn.Module, Any, Any]]:
-    remainders = state.get("remainders", [{}] * len(engine.models))
-    return zip(engine.models, state["models"], remainders, strict=True)
+def _by_model(engine: Engine, state: Mapping[str, Any]) -> Iterator[tuple[Any, Any, Any, Any]]:
+    """Each model with its saved weights, their remainders, and the records of those left out."""
+    others = (state.get(key, [{}] * len(engine.models)) for key in ("remainders", "frozen"))
+    return zip(engine.models, state["models"], *others, strict=True)
 
 
 def _names(engine: Engine) -> tuple[dict[Tensor, str], list[Tensor]]:
@@ -250,8 +257,8 @@ def _check_fit(engine: Engine, state: Mapping[str, Any]) -> None:
                 f"The saved run has {len(state[kind])} {kind}, and this one has {len(parts)}. "
                 f"Call halfstep.prepare as the saved run did. {_weights_alone(state)}"
             )
-    for model, saved, remainders in _with_remainders(engine, state):
-        _check_tensors(model.state_dict(keep_vars=True), saved)
+    for model, saved, remainders, left_out in _by_model(engine, state):
+        _check_tensors(model.state_dict(keep_vars=True), saved, left_out)
         for key, remainder in remainders.items():
             form = remainder.shape, remainder.dtype
             if form != (saved[key].shape, COMPACT_EXTRA) or saved[key].dtype not in HALF:
@@ -266,7 +273,7 @@ def _check_fit(engine: Engine, state: Mapping[str, Any]) -> None:
                 f"{list(map(len, described['groups']))} here. Build the same groups, those "
                 "added later too, before loading."
             )
-    _check_tensors({names[weight]: weight for weight in outside}, state["outside"])
+    _check_tensors({names[weight]: weight for weight in outside}, state["outside"], {})
     for scheduler, saved in zip(engine.schedulers, state["schedulers"], strict=True):
         _check_class("scheduler", type(scheduler).__name__, saved["class"])
     step = state["unfinished_step"]
@@ -279,6 +286,8 @@ def _check_fit(engine: Engine, state: Mapping[str, Any]) -> None:
         raise KeyError(*missing or ["random"])
     if unknown:
         raise _another_model(f"it has a parameter {errors.listing(sorted(unknown))} of its own")
+    for model, _, _, left_out in _by_model(engine, state):  # last, since it reads them all
+        bases.check(model, engine.states, left_out)
 
 
 def describe(optimizer: Any, names: Mapping[Tensor, str]) -> dict[str, Any]:
@@ -306,10 +315,10 @@ def _check_version(state: Any) -> None:
             "This is not a saved halfstep run. Load what run.save() or run.state_dict() made; "
             "plain weights go to model.load_state_dict()."
         )
-    if state.get("version") != VERSION:
+    if state.get("version") not in (VERSION, WITHOUT_BASE):
         raise ValueError(
             f"The run was saved by a newer halfstep, in format version {state.get('version')!r}; "
-            f"this one reads up to {VERSION}. Upgrade halfstep."
+            f"this one reads up to {WITHOUT_BASE}. Upgrade halfstep."
         )
 
 
@@ -319,7 +328,9 @@ def _weights_alone(state: Mapping[str, Any]) -> str:
             "For the weights alone, load it that way and call `run.export()`: the run is compact, "
             "so the file's 'models' are rounded to 16 bits."
         )
-    return "For the weights alone, use `model.load_state_dict(torch.load(path)['models'][0])`."
+    strict = ", strict=False" if any(state.get("frozen", ())) else ""
+    call = f"model.load_state_dict(torch.load(path)['models'][0]{strict})"
+    return f"For the weights alone, use `{call}`."
 
 
 def _check_class(kind: str, ours: str, saved: str) -> None:
@@ -329,13 +340,13 @@ def _check_class(kind: str, ours: str, saved: str) -> None:
         )
 
 
-def _check_tensors(ours: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    if missing := [key for key in ours if key not in saved]:
+def _check_tensors(ours: Mapping[str, Any], saved: Mapping[str, Any], left_out: Any) -> None:
+    if missing := [key for key in ours if key not in saved and key not in left_out]:
         raise _another_model(f"it lacks {errors.listing(missing, 3)}")
-    if surplus := [key for key in saved if key not in ours]:
+    if surplus := [key for key in (*saved, *left_out) if key not in ours]:
         raise _another_model(f"this one has no {errors.listing(surplus, 3)}")
     for key, value in ours.items():
-        if isinstance(value, Tensor) and value.shape != saved[key].shape:
+        if key in saved and isinstance(value, Tensor) and value.shape != saved[key].shape:
             shapes = f"{list(saved[key].shape)} there and {list(value.shape)} here"
             raise _another_model(f"the shape of {key!r} is {shapes}")
     quantised.check_loadable(ours, saved)

@@ -42,6 +42,7 @@ from halfstep.stepping.state import (
     stamp,
 )
 from halfstep.tensors import HALF
+from halfstep.weights import slices
 from halfstep.weights.gradients import Gradients, inverse_of, is_watched, true_gradient
 from halfstep.weights.state import States, sum_in
 from halfstep.wrappers import has_forward
@@ -385,13 +386,16 @@ class Engine:
         self.clear()
         scaling = self.scaler.is_enabled()
         factor = None if scale is None or scaling or unscaled else inverse_of(scale)
-        for weight, grad in grads.items():
+        for weight, saved in grads.items():
+            grad = saved
             if grad.dtype is not weight.dtype or factor is not None:
                 self.gradients.widen(weight)
                 grad = true_gradient(grad, factor)
             weight.grad = grad.to(weight.device, copy=True)
             if factor is None and not (unscaled and scaling):
                 self.gradients.resume_in_24_bits(weight)
+            slices.hand_back(saved)
+            self.states[weight].home.put_away()
         if grads:
             scale = torch.ones(()) if scale is None else scale.clone()
             self.current.enter(

@@ -71,10 +71,14 @@ def write(weight: Tensor, extra: Tensor | None, value: Tensor, low: Tensor | Non
                 slices.put(target, each)
 
 
-def read_slices(weight: Tensor, extra: Tensor | None) -> Iterator[Tensor]:
-    """The master in row-major order, put together on the host. Without an extra, the weight."""
-    for high, low in slices.walk(weight, extra):
-        yield high.cpu() if low is None else read(high.cpu(), low.cpu())
+def streamed(weight: Tensor, extra: Tensor | None, dtype: torch.dtype) -> slices.Streamed:
+    """The master in `dtype`, put together on the host."""
+
+    def parts() -> Iterator[Tensor]:
+        for high, low in slices.walk(weight, extra):
+            yield (high.cpu() if low is None else read(high.cpu(), low.cpu())).to(dtype)
+
+    return slices.Streamed(weight.shape, dtype, parts)
 
 
 def write_all(rows: Sequence[Row]) -> None:

@@ -4,13 +4,14 @@ Weights that `from_pretrained` has loaded, offloaded state and a checkpoint that
 lie in mapped files. Reading one makes it resident, so every walk over a run's state comes here.
 """
 
+import copy as copying
 import ctypes
 import mmap
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -19,11 +20,39 @@ from torch.overrides import TorchFunctionMode
 
 from halfstep import devices, internals
 from halfstep.kernels import checksums
+from halfstep.tensors import tensors_in
 
 SLICE = 1 << 19  # elements
 _AROUND = 2 << 20  # bytes; a fault also maps the pages around it, up to a huge page
 _NO_DISK = (b"/dev/", b"/memfd:", b"/SYSV")  # shared or pinned memory, and a driver's own
 _FILE_PAGE = np.uint64(1 << 61)  # in /proc/self/pagemap; an edited page of a private map is not
+
+
+class Streamed:
+    """A tensor whose values are made only as they are written: `parts` gives them row by row."""
+
+    def __init__(
+        self, shape: torch.Size, dtype: torch.dtype, parts: Callable[[], Iterable[Tensor]]
+    ) -> None:
+        self.shape, self.dtype, self.parts = shape, dtype, parts
+        self.nbytes = shape.numel() * dtype.itemsize
+
+    def whole(self) -> Tensor:
+        result, done = torch.empty(self.shape, dtype=self.dtype, device="cpu"), 0
+        for part in self.parts():
+            result.view(-1)[done : done + part.numel()].view(part.shape).copy_(part)
+            done += part.numel()
+        return result
+
+
+def parts_of(tensor: Tensor | Streamed) -> Iterable[Tensor]:
+    return tensor.parts() if isinstance(tensor, Streamed) else (part for (part,) in walk(tensor))
+
+
+def write_to(file: IO[bytes], tensor: Tensor | Streamed) -> None:
+    """Its bytes, in row-major order."""
+    for part in parts_of(tensor):
+        file.write(bytes_of(part).data)
 
 
 def walk(*tensors: Any, for_host: bool = True) -> Iterator[tuple[Any, ...]]:
@@ -71,6 +100,16 @@ def on_host(tensor: Tensor) -> Tensor:
     return copy(torch.empty_like(tensor), tensor)
 
 
+def deep_copy(value: Any, shared: Iterable[Tensor] = ()) -> Any:
+    """`copy.deepcopy`, of all but `shared`."""
+    memo = {id(tensor): tensor for tensor in shared}
+    for tensor in tensors_in(value):
+        if id(tensor) not in memo:
+            copying.deepcopy(tensor, memo)
+            hand_back(tensor)
+    return copying.deepcopy(value, memo)
+
+
 def put(target: Tensor, value: Tensor) -> None:
     """Of one slice. Writing a private mapping would make its pages ordinary memory for good."""
     if not target.is_cpu and value.is_cpu:
@@ -102,11 +141,12 @@ def bytes_of(part: Tensor) -> np.ndarray:
     return np.frombuffer(memory, np.uint8)
 
 
-def checksum(tensor: Tensor, start: int = 0) -> int:
+def checksum(tensor: Tensor | Streamed) -> int:
     """The CRC-32 of its bytes, in row-major order."""
-    for (part,) in walk(tensor):
-        start = zlib.crc32(bytes_of(part).data, start)
-    return start
+    total = 0
+    for part in parts_of(tensor):
+        total = zlib.crc32(bytes_of(part).data, total)
+    return total
 
 
 def fingerprint(tensor: Tensor) -> int:

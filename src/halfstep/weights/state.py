@@ -129,11 +129,6 @@ class ParameterState:
             part.copy_(high.cpu() if low is None else masters.read(high.cpu(), low.cpu()))
         return result
 
-    def whole(self) -> Tensor:
-        """The same for export, with every rank's part."""
-        weight = self.weight.detach()
-        return self.read_to_host() if type(weight) is Tensor else weight.to("cpu", copy=True)
-
     def write(self, master: Tensor) -> None:
         self.loans.recall()
         masters.write(self.weight.detach(), self.extra(), master.detach())

@@ -1,0 +1,102 @@
+"""Load an optimizer's state without ever holding both the old moments and the new ones.
+
+Torch loads all but the moments, and whatever refuses does so then. The moments follow a slice at a
+time, once the old ones are gone.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halfstep import internals
+from halfstep.internals.archives import has_others_load_hooks
+from halfstep.optim.binding import BoundOptimizer
+from halfstep.tensors import HALF, map_nested
+from halfstep.weights import moments, slices
+from halfstep.weights.masters import FORMATS
+from halfstep.weights.state import ParameterState, States
+
+_EXTRAS = frozenset(form.key for form in FORMATS.values())
+
+
+def loads_plainly(optimizer: Optimizer) -> bool:
+    """Whether no code of others reads the moments while they are loaded."""
+    kind = type(optimizer)
+    return (
+        kind.load_state_dict is Optimizer.load_state_dict
+        and kind.__setstate__.__module__.startswith(("torch.", "halfstep."))
+        and not has_others_load_hooks(optimizer)
+    )
+
+
+class Incoming:
+    """A saved state on its way into an optimizer. Making one checks it, and changes nothing.
+
+    Attributes:
+        first: For `load_state_dict`, which `finish` must follow. It shares no memory with the saved
+            state, but for the masters' extras, which halfstep's hooks take out.
+    """
+
+    def __init__(self, bound: BoundOptimizer, states: States, saved: Mapping[str, Any]) -> None:
+        self._bound, self._states = bound, states
+        self._later: dict[Tensor, dict[str, Any]] = {}
+        if not loads_plainly(bound.optimizer):
+            self.first = slices.deep_copy(saved)
+            return
+        entries = dict(saved["state"])
+        for ours, theirs in zip(bound.optimizer.param_groups, saved["param_groups"], strict=False):
+            for weight, index in zip(ours["params"], theirs["params"], strict=False):
+                if isinstance(entry := entries.get(index), dict):
+                    later = self._later[weight] = self._moments_in(entry, weight)
+                    entries[index] = {k: v for k, v in entry.items() if k not in later}
+        listed = (entry for entry in entries.values() if isinstance(entry, dict))
+        extras = [entry[key] for entry in listed for key in _EXTRAS & entry.keys()]
+        self.first = slices.deep_copy({**saved, "state": entries}, shared=extras)
+
+    def _moments_in(self, entry: dict[str, Any], weight: Tensor) -> dict[str, Any]:
+        found = {
+            key: value
+            for key, value in entry.items()
+            if isinstance(value, Tensor) and value.ndim and internals.has_own_memory(value)
+            if key != "step" and key not in _EXTRAS
+        }
+        if moments.ORDER_KEY in entry:
+            moments.check_packed(entry, weight, self._bound.rule)
+            return {**found, moments.ORDER_KEY: list(entry[moments.ORDER_KEY])}
+        fits = self._bound.rule is None or all(v.shape == weight.shape for v in found.values())
+        return found if fits else {}  # the hooks say what is wrong
+
+    def finish(self) -> None:
+        while self._later:
+            weight = next(iter(self._later))
+            if saved := self._later.pop(weight):
+                entry, state = self._bound.optimizer.state[weight], self._states[weight]
+                entry.update(self._placed(saved, state))
+                self._convert(entry, state)  # what lies in another order than the weight
+                state.home.put_away()
+
+    def _placed(self, saved: dict[str, Any], state: ParameterState) -> dict[str, Any]:
+        """In the run's format, and where the run keeps them."""
+        entry, weight = dict(saved), state.weight
+        if (moments.ORDER_KEY in saved) != (self._bound.compact and state.compact):
+            self._convert(entry, state, to_host=True)
+            map_nested(slices.hand_back, saved)
+            entry = map_nested(Tensor.cpu, entry)  # or a device would hold them twice
+
+        def place(value: Tensor) -> Tensor:
+            dtype = weight.dtype if weight.is_floating_point() else value.dtype  # as torch has it
+            if moments.ORDER_KEY in entry or weight.dtype in HALF:
+                dtype = torch.float32 if value.dtype in HALF else value.dtype
+            return slices.copy(state.blank(value, dtype), value)
+
+        return map_nested(place, entry)
+
+    def _convert(self, entry: dict[str, Any], state: ParameterState, to_host: bool = False) -> None:
+        weight, rule = state.weight, self._bound.rule
+        if self._bound.compact and state.compact:
+            moments.pack(entry, weight, rule)
+        else:
+            moments.unpack(entry, weight, rule, to_host=to_host)
