@@ -203,7 +203,7 @@ def test_a_checksum_is_one_launch_with_no_temporary():
     storage = torch.ones(1 << 20, device="cuda").untyped_storage()
     with simulated.without_fp64(), simulated.counting() as counted:
         checksum_on_device(storage)
-    assert (counted.launches, counted.waits) == (1, 0) and counted.peak < storage.nbytes() / 100
+    assert (counted.launches, counted.waits) == (1, 0) and counted.peak < storage.nbytes() / 200
 
 
 @pytest.mark.parametrize("memory", ["min", "230KiB", "1GiB"])

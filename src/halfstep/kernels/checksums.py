@@ -31,9 +31,10 @@ def columns(start: int, size: int) -> tuple[torch.dtype, int, tuple[int, int], t
     dtype = next(word for word in _WORDS if math.gcd(start, size) % word.itemsize == 0)
     words = size // dtype.itemsize
     step = min(max(math.isqrt(words), _FEWEST_COLUMNS), _MOST_COLUMNS)
-    while not _is_prime(step) or (words and words % step == 0):
+    # Skipping to a smaller prime number of rows would widen each by the whole gap.
+    while words >= 3 * step and not (words % step and _is_prime(words // step) and _is_prime(step)):
         step += 1
-    rows = next((n for n in range(words // step, 2, -1) if _is_prime(n)), 1)
+    rows = words // step if words >= 3 * step else 1
     return dtype, start // dtype.itemsize, (rows, words - (rows - 1) * step), (step, 1)
 
 
