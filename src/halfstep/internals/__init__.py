@@ -78,6 +78,7 @@ from halfstep.internals.storages import (
     view_base,
     was_written,
 )
+from halfstep.internals.swaps import can_swap_memory, storage_users, swap_memory
 from halfstep.internals.tracing import (
     has_compiled,
     inside_compiled,
