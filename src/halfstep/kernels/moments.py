@@ -98,6 +98,16 @@ def key_of(seed: int | Tensor, step: Tensor) -> Tensor:
     return mix(mix(step.to(torch.int32)) + seed)
 
 
+def seed_from(seed: int, step: int, start: int) -> int:
+    """The seed that gives a slice from `start` on the noise that it has in the whole tensor."""
+    counts = torch.tensor(step, dtype=torch.int32, device="cpu")
+    bits = (int(key_of(seed, counts)) + start) % 2**32
+    # `mix` backwards. A shift by less than half the word takes two rounds to undo.
+    bits = (bits ^ bits >> 16) * pow(SECOND_MULTIPLIER, -1, 2**32) % 2**32
+    bits = (bits ^ bits >> 15 ^ bits >> 30) * pow(FIRST_MULTIPLIER, -1, 2**32) % 2**32
+    return ((bits ^ bits >> 16) - int(mix(counts)) + 2**31) % 2**32 - 2**31
+
+
 def mix(bits: Tensor) -> Tensor:
     bits = (bits ^ (bits >> 16) & 0xFFFF) * FIRST_MULTIPLIER
     bits = (bits ^ (bits >> 15) & 0x1FFFF) * SECOND_MULTIPLIER
