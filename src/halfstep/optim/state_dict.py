@@ -74,6 +74,7 @@ class StateDictHooks:
             if isinstance(entry, dict):
                 convert = moments.pack if self.compact and state.compact else moments.unpack
                 convert(entry, weight, self.rule)
+            state.home.put_away()
 
     def claim_masters(self) -> None:
         """Complete the weights that were loaded after the optimizer's state."""

@@ -1,5 +1,6 @@
 """`prepare`, and `Run`: the handle that a training loop holds."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -29,6 +30,7 @@ def prepare(
     clip_norm: float | None = None,
     scheduler: Any = None,
     scaler: LossScaler | None = None,
+    offload: str | os.PathLike[str] | None = None,
     device: str | int | torch.device | None = None,
 ) -> "Run":
     """Take over a model's precision, loss scaling and update, in place.
@@ -50,6 +52,8 @@ def prepare(
         clip_norm: The limit on the norm of all gradients that are stepped. None and 0 mean none.
         scheduler: One or a list, stepped once for each update that is applied.
         scaler: A `LossScaler`. By default losses are scaled only where fp16 is in use.
+        offload: A folder, or "cpu" for a GPU's host, where the weights, gradients and optimizer
+            state that do not fit `memory` wait. Without `memory` it means "min".
         device: Where to compute. The model is moved there once its weights have their dtypes.
 
     Example:
@@ -62,7 +66,7 @@ def prepare(
     optimizers = checks.check_optimizers(optimizer, parameter_names(models))
     schedulers = checks.check_schedulers(scheduler, optimizers)
     limit = checks.check_clip_norm(clip_norm)
-    options = Options(precision, state, memory, limit, checks.check_scaler(scaler), device=device)
+    options = Options(precision, state, memory, limit, checks.check_scaler(scaler), offload, device)
     engine = Engine(options)
     engine.schedulers.take_on(schedulers)
     run = Run(engine, (model, optimizer))

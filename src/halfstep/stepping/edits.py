@@ -122,7 +122,7 @@ class EditWatch:
         due = self._is_suspicious() or steps & (steps - 1) == 0 or steps % _PROBE_EVERY == 0
         if (due or steps in _ALSO_PROBED) and self._strikes < _STRIKES:
             watched = (s for s in self._states.values() if s.name and s.extra() is not None)
-            self._trained = _look(s for s in watched if s not in self._resting)
+            self._trained = _look(_at_hand([s for s in watched if s not in self._resting]))
             self._were_written = self._evaluated = False
             # Torch cannot resize a marked storage, so only a loop that needs marks gets them.
             names = _names_in_callers() if self._trained else set()
@@ -173,7 +173,7 @@ class EditWatch:
         if not all(_is_narrow(state.weight) for state in seen):
             return True
         if (reading := self._readings.pop(kind, None)) is None or wait:
-            now = _bits([sample_of(state.weight) for state in seen])
+            now = _bits(list(map(_read_sample, seen)))
             then = _bits([old.values for old in seen.values()])
             if now.shape != then.shape or now.device != then.device:
                 return True
@@ -211,9 +211,9 @@ class EditWatch:
 
     def _is_copy(self, state: ParameterState, now: _Seen, matches: Callable[..., bool]) -> bool:
         """As after the hard update of a target network."""
-        others = (s.weight for s in self._states.values() if s not in self._resting)
-        alike = (w for w in others if w.shape == state.weight.shape and _is_narrow(w))
-        return any(matches(sample_of(weight), now.values) for weight in alike)
+        others = (s for s in self._states.values() if s not in self._resting)
+        alike = (s for s in others if s.weight.shape == state.weight.shape and _is_narrow(s.weight))
+        return any(matches(_read_sample(each), now.values) for each in alike)
 
     def _widen_around(self, edited: list[ParameterState]) -> None:
         """With their whole resting module, whose other weights may have lost every write so far."""
@@ -285,11 +285,26 @@ def _is_narrow(weight: Tensor) -> bool:
     return plain and 0 < weight.nbytes <= weight.untyped_storage().nbytes()
 
 
+def _at_hand(states: list[ParameterState]) -> list[ParameterState]:
+    """A sample of an offloaded weight reads all of it, so a few stand for the rest."""
+    away = sorted((s for s in states if s.home.is_away()), key=lambda s: s.weight.numel())
+    spared = set(away[_AT_ONCE:])
+    return [state for state in states if state not in spared]
+
+
+def _read_sample(state: ParameterState) -> Tensor:
+    values = sample_of(state.weight)
+    if state.home.is_away():
+        values = values.clone()
+        state.home.put_away()
+    return values
+
+
 def _look(states: Iterable[ParameterState]) -> dict[ParameterState, _Seen]:
     seen = {}
     for state in states:
         if _is_narrow(state.parameter) and internals.has_own_memory(weight := state.weight):
-            seen[state] = _Seen(sample_of(weight).clone(), internals.version(weight))
+            seen[state] = _Seen(_read_sample(state).clone(), internals.version(weight))
             state.writer = None
     return seen
 

@@ -15,6 +15,7 @@ from halfstep.internals import fsdp
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
 from halfstep.memory.budget import Footprint
+from halfstep.offload.attachment import Offload
 from halfstep.optim.binding import BoundOptimizer, check_steppable, keeps_compact, take_over
 from halfstep.optim.fused import rule_of, weights_of
 from halfstep.optim.optimizers import is_compact
@@ -68,6 +69,7 @@ class Engine:
         self.bypasses, self.replacements = Bypasses(self.gradients), Replacements()
         self.groups: list[ModelGroup] = []
         self.shards: Shards | None = None
+        self.offload: Offload | None = None
         self.optimizers: list[BoundOptimizer] = []
         self.schedulers = Schedulers(self.current.settle)
         self.detached = False
@@ -87,6 +89,18 @@ class Engine:
         gathered, whole = self.shards.gathered()
         return counted._replace(gathered=gathered, tensors=[*counted.tensors, *whole])
 
+    def _counted(self, device: torch.device) -> Footprint:
+        return self.footprint(device) if self.offload is None else self.offload.counted(device)
+
+    def _offload_for(self, group: ModelGroup, changes: Changes) -> Offload | None:
+        if self.offload is None and (target := self.options.offload) is not None:
+            changes.add(undo=partial(vars(self).update, offload=None, kernels=self.kernels))
+            self.offload = Offload(
+                target, group.memory, self.states, self.gradients, self.optimizers, self.footprint
+            )
+            self.kernels = self.offload.kernels
+        return self.offload
+
     def add_models(
         self, models: list[nn.Module], optimizers: Sequence[Optimizer], *, training: bool
     ) -> None:
@@ -105,10 +119,12 @@ class Engine:
             compact = (weight for each in group.compact for weight in weights_of(each))
             for weight in group.names if asked and training else compact:
                 states[weight].make_compact()
+            if (offload := self._offload_for(group, changes)) is not None:
+                offload.attach(models, optimizers, group.dtypes, changes, training=training)
             group.weights.attach(states, changes, training=training)
             lending.attach(group, states, self.steps, changes)
             group.casts.attach(changes)
-            group.memory.attach(changes, self.footprint, self._refuse)
+            group.memory.attach(changes, self._counted, self._refuse)
             for weight, name in group.names.items():
                 self.gradients.watch(states[weight], name, changes)
             if training:
@@ -128,11 +144,13 @@ class Engine:
                 self._bind(optimizer, optimizer in group.compact)
             if group.device is not None:  # after binding, so that an optimizer's state follows
                 moving.move(models, group.device, states, changes)
+            if offload is not None:
+                offload.move(models, changes)
             self.edits.attach(group, changes, training=training)
             self.replacements.attach(models, changes)
             changes.add(undo=partial(setattr, self, "groups", list(self.groups)))
             self.groups.append(group)
-            group.memory.check_state(self.footprint, bool(optimizers))
+            group.memory.check_state(self._counted, bool(optimizers))
             self._unchecked += models
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
@@ -141,7 +159,9 @@ class Engine:
         compact = keeps_compact(optimizer, is_compact(self.options.state))
         with self._changes.all_or_nothing():
             self._bind(optimizer, compact)
-            self.groups[0].memory.check_state(self.footprint, trains=True)
+            if self.offload is not None:
+                self.offload.add_optimizer(optimizer)
+            self.groups[0].memory.check_state(self._counted, trains=True)
 
     def _bind(self, optimizer: Optimizer, compact: bool) -> None:
         kind = BoundOptimizer if self.shards is None else ShardedOptimizer
@@ -189,6 +209,8 @@ class Engine:
     def check_whole(self) -> None:
         """Refuse to go on from, or to save, what a failure has left half changed."""
         self.current.check_not_torn()
+        if self.offload is not None:
+            self.offload.check()
         if self.current.phase is Phase.SPOILED:
             if self.gradients.nonzero(self.gradients.watched):
                 raise RuntimeError(
@@ -287,6 +309,8 @@ class Engine:
         with ExitStack() as stack:
             _, retain_graph, create_graph, _ = arguments
             retained = create_graph if retain_graph is None else retain_graph
+            if self.offload is not None:
+                self.offload.watch_backward(stack)
             first.memory.watch_backward(loss, retained, stack)
             if current.scale is not None:
                 self.bypasses.watch_backward(loss, current.scale, stack)
@@ -394,6 +418,7 @@ class Engine:
             weight.grad = grad.to(weight.device, copy=True)
             if factor is None and not (unscaled and scaling):
                 self.gradients.resume_in_24_bits(weight)
+            self.states[weight].home.put_away()
             slices.hand_back(saved)
             self.states[weight].home.put_away()
         if grads:

@@ -58,4 +58,6 @@ class ModelGroup:
             if self.shards.weights:
                 check_shardable(each)
             check_steppable(each, self.weights.changing)
-        self.memory = MemoryAttachment(models, options.memory, self.device)
+        self.dtypes = dtypes
+        memory = "min" if options.memory is None and options.offload is not None else options.memory
+        self.memory = MemoryAttachment(models, memory, self.device)

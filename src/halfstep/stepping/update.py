@@ -45,6 +45,8 @@ def take_step(
             current.check_not_torn()
             engine.edits.read_marks(trust=True)
             engine.groups[0].memory.before_update()
+            if engine.offload is not None:
+                engine.offload.before_update()
             engine.refresh()
             chosen = _choose(engine, optimizer, closure is not None)
             first = chosen[0]

@@ -16,7 +16,7 @@ from halfstep.changes import Changes
 from halfstep.internals import fsdp
 from halfstep.kernels.pages import in_huge_pages
 from halfstep.tensors import CASTABLE, HALF, at_least_fp32, total_bytes
-from halfstep.weights import fp32_sums
+from halfstep.weights import fp32_sums, masters
 from halfstep.weights.remainders import Remainders
 from halfstep.weights.state import ParameterState
 
@@ -198,13 +198,21 @@ class Gradients:
             return False
         grad = tensor.grad
         if grad is not None and grad.dtype in HALF:  # first, so that a failure here loses nothing
-            grad = self.remainders.whole(grad)
-            plain = grad.dtype in HALF and internals.has_own_memory(grad) and not grad.requires_grad
-            grad = _blank_like(grad, torch.float32).copy_(grad) if plain else grad.float()
+            grad = self._in_fp32(state, grad)
             tensor.grad = None
             state.widen_gradient()
             tensor.grad = grad
         return state.widen_gradient()
+
+    def _in_fp32(self, state: ParameterState, grad: Tensor) -> Tensor:
+        plain = internals.has_own_memory(grad) and not grad.requires_grad
+        if plain and (wide := state.home.for_gradient(grad, torch.float32)) is not None:
+            with torch.no_grad():
+                masters.write(wide, None, grad, self.remainders.of(grad))
+            return wide
+        grad = self.remainders.whole(grad)
+        is_narrow = plain and grad.dtype in HALF
+        return _blank_like(grad, torch.float32).copy_(grad) if is_narrow else grad.float()
 
     def is_open(self, tensor: Tensor) -> bool:
         """Whether an operation may now add to `.grad` by itself, as `ops.sums` describes."""
@@ -311,7 +319,11 @@ class Gradients:
     def nonzero(self, tensors: Iterable[Tensor]) -> list[str]:
         """The names of those that hold a gradient; `zero_grad(set_to_none=False)` leaves zeros."""
         held = (t for t in tensors if t.grad is not None and t in self.watched)
-        return [self.watched[t].name for t in held if real_values(t.grad).any()]  # type: ignore[arg-type]
+        names = []
+        for tensor in held:
+            names += [self.watched[tensor].name] * bool(real_values(tensor.grad).any())  # type: ignore[arg-type]
+            self.watched[tensor].home.put_away()
+        return names
 
     def take_back(self, earlier: list[Tensor]) -> bool:
         """Remove the latest backward's gradients, unless they have joined those of `earlier`."""
@@ -324,8 +336,10 @@ class Gradients:
     def multiply(self, factor: Tensor) -> None:
         for tensor in self.present():
             self.remainders.drop(tensor.grad)  # the update would not have used it either
+            is_new = tensor.grad.dtype in HALF  # type: ignore[union-attr]
             self.widen(tensor)  # a true gradient would underflow fp16
-            tensor.grad = times(tensor.grad, factor)  # type: ignore[arg-type]
+            tensor.grad = times(tensor.grad, factor, reuse=is_new)  # type: ignore[arg-type]
+            self.watched[tensor].home.put_away()
 
     def clear(self) -> None:
         for tensor, state in self.watched.items():

@@ -58,4 +58,5 @@ class Remainders:
 
 def _facts(grad: Tensor, low: Tensor) -> tuple[object, ...]:
     edits = internals.version(grad) - internals.version(low)
-    return edits, grad.data_ptr(), grad.dtype, grad.shape, grad.stride()
+    place = internals.storage_id(grad), grad.storage_offset()  # offloading changes its address
+    return edits, place, grad.dtype, grad.shape, grad.stride()

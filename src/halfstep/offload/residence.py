@@ -1,0 +1,152 @@
+"""Keep each parameter's tensors where a placement has put them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from halfstep import internals
+from halfstep.kernels import Kernels
+from halfstep.memory import storages
+from halfstep.offload.placement import Kind, Placement
+from halfstep.offload.store import Store
+from halfstep.offload.streaming import StreamedKernels
+from halfstep.tensors import tensors_in
+from halfstep.weights.gradients import Gradients
+from halfstep.weights.homes import IN_MEMORY, Home
+from halfstep.weights.state import ParameterState
+
+Part = tuple[Tensor, Kind, bool]  # and whether it is placed away
+
+
+class Residence:
+    """Moves tensors between memory and a store. A move changes no value.
+
+    Attributes:
+        placement: The one that holds now.
+        kernels: Those with which the run must take its norms and its updates.
+    """
+
+    def __init__(
+        self, store: Store, gradients: Gradients, optimizers: Callable[[], Sequence[Optimizer]]
+    ) -> None:
+        self.store, self._gradients, self._optimizers = store, gradients, optimizers
+        self.placement, self.kernels = Placement(), StreamedKernels(store)
+        self._states: dict[ParameterState, None] = {}
+        self._all_in_memory = False
+
+    def admit(self, states: Iterable[ParameterState]) -> None:
+        for state in states:
+            if state not in self._states:
+                self._states[state], state.home = None, _Address(self, state)
+        self._all_in_memory = False
+
+    def dismiss(self, states: Iterable[ParameterState] | None = None) -> None:
+        for state in list(self._states if states is None else states):
+            self._states.pop(state, None)
+            state.home = IN_MEMORY
+
+    def expect(self, placement: Placement) -> None:
+        """New tensors follow it from now on."""
+        if placement is not self.placement:
+            self.store.reserve(placement)
+            self.placement, self.kernels.window = placement, placement.window
+            self._all_in_memory = False
+
+    def settle(self, *, restore: bool = True) -> None:
+        """Catch up with the placement. What leaves goes first, and makes room for the rest."""
+        if self._all_in_memory:
+            return
+        parts = [part for state in self._states for part in self._parts(state)]
+        self._send(parts)
+        if restore:
+            back = [self.store.restore(tensor, kind) for tensor, kind, away in parts if not away]
+            self.store.reserve(self.placement)  # which may free the space that they had
+            self._all_in_memory = all(back) and not self.placement.away
+
+    def put_away(self, state: ParameterState) -> None:
+        if self.placement.away:
+            with storages.unobserved(), torch.inference_mode(False):
+                self._send(self._parts(state))
+
+    def _send(self, parts: Iterable[Part]) -> None:
+        leaving = [(tensor, kind) for tensor, kind, away in parts if away]
+        for tensor, kind in leaving:
+            self.store.adopt(tensor, kind)
+        self.store.release([tensor for tensor, _ in leaving])
+
+    def _parts(self, state: ParameterState) -> Iterator[Part]:
+        weight, away = state.parameter, self.placement.away
+        is_trained = (weight, Kind.WEIGHT) in away or (
+            weight.requires_grad and (weight, Kind.FROZEN) not in away
+        )
+        entries = [optimizer.state.get(weight) for optimizer in self._optimizers()]
+        kinds: dict[Kind, list[Any]] = {
+            Kind.WEIGHT if is_trained else Kind.FROZEN: [weight],
+            Kind.STATE: [state.extra(), *(each for each in tensors_in(entries) if each.ndim)],
+            Kind.GRADIENT: self._sum_of(weight),
+        }
+        for kind, tensors in kinds.items():
+            for tensor in tensors:
+                if tensor is not None and internals.has_own_memory(tensor):
+                    yield tensor, kind, (weight, kind) in away
+
+    def _sum_of(self, weight: Tensor) -> list[Tensor]:
+        """`.grad`, and its remainder if it has one."""
+        grad = weight.grad
+        if grad is None or grad.requires_grad or not internals.has_own_memory(grad):
+            return []
+        low = self._gradients.remainders.of(grad)
+        return [grad] if low is None else [grad, low]
+
+    def send_gradients(self, weights: Iterable[Tensor], complete: bool) -> None:
+        """Backward has left their block. If it comes back, it adds to them where they are."""
+        store, sent = self.store, []
+        for weight in weights:
+            sent += (parts := self._sum_of(weight))
+            final = complete and weight in self.placement.written_once and len(parts) == 1
+            if final and not store.holds(parts[0]):
+                squares = Kernels.sum_squares(self.kernels, parts)[0]
+                store.adopt(parts[0], Kind.GRADIENT, final=True)
+                self.kernels.note_squares(parts[0], squares)
+            for part in parts:
+                store.adopt(part, Kind.GRADIENT)
+        store.release(sent)
+
+    def zeros(
+        self, weight: Tensor, kinds: Sequence[Kind], like: Tensor, dtype: torch.dtype, shape: Any
+    ) -> Tensor | None:
+        """In the store, if one of these kinds is placed there for the weight."""
+        for kind in kinds:
+            if (weight, kind) in self.placement.away:
+                with storages.unobserved():
+                    return self.store.zeros(kind, like, dtype, shape)
+        return None
+
+
+class _Address(Home):
+    """The home of one parameter's tensors, as the placement has it at the time."""
+
+    def __init__(self, residence: Residence, state: ParameterState) -> None:
+        self._residence, self._state = residence, state
+
+    def is_away(self) -> bool:
+        away, weight = self._residence.placement.away, self._state.parameter
+        return (weight, Kind.WEIGHT) in away or (weight, Kind.FROZEN) in away
+
+    def for_weight(self, like: Tensor, dtype: torch.dtype) -> Tensor | None:
+        kinds = Kind.WEIGHT, Kind.FROZEN
+        return self._residence.zeros(self._state.parameter, kinds, like, dtype, None)
+
+    def for_gradient(self, like: Tensor, dtype: torch.dtype) -> Tensor | None:
+        return self._residence.zeros(self._state.parameter, [Kind.GRADIENT], like, dtype, None)
+
+    def for_state(
+        self, like: Tensor, dtype: torch.dtype, shape: Sequence[int] | None = None
+    ) -> Tensor | None:
+        return self._residence.zeros(self._state.parameter, [Kind.STATE], like, dtype, shape)
+
+    def put_away(self) -> None:
+        self._residence.put_away(self._state)
