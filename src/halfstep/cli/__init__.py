@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 
 from halfstep import __version__
-from halfstep.cli import demo, script
+from halfstep.cli import demo, plan, script
 from halfstep.cli.terminal import CommandError, printable
 
 __all__ = ["main"]
 
-_COMMANDS = (demo, script)
+_COMMANDS = (demo, plan, script)
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 

@@ -22,7 +22,7 @@ from halfstep.cli.comparison import (
     compare,
 )
 from halfstep.cli.language_model import ByteTransformer, Corpus, continuation, next_byte_loss
-from halfstep.cli.terminal import CommandError, PlainConsole, training_progress
+from halfstep.cli.terminal import CommandError, PlainConsole, count, training_progress
 from halfstep.cli.text import default_text, read_text
 from halfstep.precision import resolve_precision
 from halfstep.tensors import dtype_name
@@ -38,7 +38,7 @@ def register(commands: Any) -> None:
         "file", nargs="?", metavar="FILE", help="a text file (default: Python's language reference)"
     )
     parser.add_argument(
-        "--steps", type=_step_count, default=300, help="how many to train for (default: 300)"
+        "--steps", type=count, default=300, help="how many to train for (default: 300)"
     )
     parser.add_argument(
         "--precision",
@@ -88,12 +88,6 @@ def execute(options: argparse.Namespace) -> int:
         console.say()
         console.say(f"The report is in {options.report}")
     return 0
-
-
-def _step_count(given: str) -> int:
-    if not given.strip().isdecimal() or int(given) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {given!r}")
-    return int(given)
 
 
 def _set_ups(options: dict[str, Any]) -> dict[str, SetUp]:

@@ -1,5 +1,7 @@
 """Output for a terminal, or for a pipe or a file in its place."""
 
+import argparse
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,7 +9,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from halfstep.report.document import visible
+from halfstep.report.document import Presentable, visible
 
 _LINES_IN_A_LOG = 10
 
@@ -30,6 +32,32 @@ class PlainConsole(Console):
     def say(self, text: str = "") -> None:
         """Print one line, which may hold the user's file names."""
         self.print(printable(text))
+
+
+def count(given: str) -> int:
+    """The type of a flag that counts something."""
+    if not given.strip().isdecimal() or int(given) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {given!r}")
+    return int(given)
+
+
+def show(found: Presentable) -> None:
+    """As HTML in a notebook, and as text anywhere else."""
+    if Console().is_jupyter:
+        importlib.import_module("IPython.display").display(found)
+    else:
+        print("\n".join(map(printable, str(found).splitlines())))
+
+
+@contextmanager
+def working(first: str) -> Iterator[Callable[[str], None]]:
+    """Yields a function that says what is being done, in a line that only a terminal shows."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda _: None
+        return
+    with console.status(first) as status:
+        yield status.update
 
 
 def printable(text: str) -> str:
