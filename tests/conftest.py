@@ -1,6 +1,8 @@
+import gc
 import os
 import random
 from collections import defaultdict
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -8,28 +10,48 @@ import pytest
 import simulated
 import torch
 from hypothesis import HealthCheck, settings
-from support import NARROW, PRECISIONS
+from support import EXAMPLES, NARROW, PRECISIONS
 
 TESTS = Path(__file__).parent
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, when it is imported
 
-settings.register_profile(
-    "repeatable",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=40,
-    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
-)
-settings.load_profile("repeatable")
-
 
 def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=0, help="Try others to find a test that is lucky.")
     parser.addoption("--quick", action="store_true", help="One case of each test that is not slow.")
     parser.addoption("--all", action="store_true", help="Also what CI has no time for.")
+    parser.addoption("--third", action="store_true", help="A third of the tests, drawn by --seed.")
+
+
+def pytest_configure(config):
+    settings.register_profile(
+        "repeatable",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=EXAMPLES if config.getoption("all") else EXAMPLES // 2,
+        suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+    )
+    settings.load_profile("repeatable")
+
+
+def _sample(cases, draw):
+    """A third, as varied as can be. Of a product of parameters, also every value of each."""
+    unseen = {}
+    for case in draw.sample(cases, len(cases)):
+        values = [(name, id(value)) for name, value in case.callspec.params.items()]
+        pairs = set(combinations(values, 2))
+        unseen[case] = set(values if pairs else ()), pairs
+    chosen = []
+    while 3 * len(chosen) < len(cases) or any(values for values, _ in unseen.values()):
+        chosen.append(max(unseen, key=lambda case: [*map(len, unseen[case])]))
+        seen = unseen.pop(chosen[-1])
+        for values, pairs in unseen.values():
+            values -= seen[0]
+            pairs -= seen[1]
+    return chosen
 
 
 def _chosen(config, name, cases):
@@ -37,14 +59,26 @@ def _chosen(config, name, cases):
     marks = {mark.name for mark in cases[0].iter_markers()}
     # Seeded with the name, so that a new test moves no other's choice.
     draw = random.Random(f"{config.getoption('seed')} {name}")
+    # One that has a condition stays, since it may run only where a third is asked for.
+    if config.getoption("third") and "skipif" not in marks and draw.randrange(3):
+        return []
     if config.getoption("quick"):
         fast = [c for c in cases if not any(map(c.get_closest_marker, ("slow", "network", "long")))]
         return [draw.choice(fast)] if fast else []
     if config.getoption("all") or any("::" in argument for argument in config.args):
         return cases
-    if "long" in marks:
-        return []
-    return draw.sample(cases, -(-len(cases) // 3)) if "sampled" in marks else cases
+    cases = [case for case in cases if not case.get_closest_marker("long")]
+    return _sample(cases, draw) if "sampled" in marks and cases[1:] else cases
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million objects and little garbage: collecting adds a third to their time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -88,6 +122,13 @@ def pytest_fixture_setup(fixturedef, request):
     """A shared fixture runs before `_seeded`, after whichever test its worker ran last."""
     if fixturedef.scope != "function":
         _seed(request.config)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Keeps earlier imports out of every collection, and of a run's searches of all objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

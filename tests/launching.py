@@ -4,6 +4,7 @@ A case is a function named `case_*`, which asserts on every rank.
 """
 
 import datetime
+import gc
 import importlib.util
 import json
 import os
@@ -78,7 +79,10 @@ def collectives(work):
 def main(file, folder, prefix):
     spec = importlib.util.spec_from_file_location("cases", file)
     module = sys.modules["cases"] = importlib.util.module_from_spec(spec)
+    gc.disable()  # imports make many objects, and little garbage
     spec.loader.exec_module(module)
+    gc.freeze()
+    gc.enable()
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     os.chdir(folder)
     report, outcomes = Path(f"{prefix}{dist.get_rank()}.json"), {}

@@ -104,6 +104,7 @@ def random(step, shape=(64, 128)):
         ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
     ],
 )
+@pytest.mark.sampled
 def test_the_path_is_torchs(kind, options, kernels):
     found, expected = (after(60, kind, s, random, **options)[0] for s in ("compact", None))
     assert relative_error(found, expected) < 0.04

@@ -60,6 +60,7 @@ def assert_moved_alike(found, expected, within=0.1):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled
 def test_it_learns_as_fp32_does(precision, kind, arithmetic):
     run, model, _ = start(precision, kind)
     train(run, model, range(12))
@@ -125,6 +126,7 @@ def test_nothing_is_ever_held_in_fp32_at_full_size(stored):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled
 def test_a_resumed_run_is_bit_identical(precision, kind, tmp_path):
     run, model, _ = start(precision, kind)
     train(run, model, range(3))
@@ -157,6 +159,7 @@ def test_a_run_goes_on_under_another_back_end(name, monkeypatch):
 @pytest.mark.parametrize("kind", ["adam", "momentum"])
 @pytest.mark.parametrize("states", [("exact", "compact"), ("compact", "exact")])
 @pytest.mark.parametrize("precisions", [("bf16", "bf16"), ("fp16", "bf16"), ("fp16", "fp32")])
+@pytest.mark.sampled
 def test_a_file_loads_into_the_other_state(kind, states, precisions):
     run, model, _ = start(precisions[0], kind, states[0])
     train(run, model, range(6))
@@ -180,6 +183,7 @@ def test_the_first_compact_format_still_loads():
 @pytest.mark.parametrize("order", [(0, 1), (1, 0), "before prepare"])
 @pytest.mark.parametrize("steps", [0, 3])
 @pytest.mark.parametrize("kind", ["adam", "momentum"])
+@pytest.mark.sampled
 def test_stock_saving_is_exact(stored, order, steps, kind):
     run, model, optimizer = start(stored, kind)
     train(run, model, range(steps))
@@ -255,6 +259,7 @@ def test_a_parameter_that_joins_later_is_compact(stored, frozen):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled
 def test_skipped_steps_leave_no_trace(stored, kind, kernels):
     (run, model, _), (steady, twin, _) = start(stored, kind), start(stored, kind)
     for seed in range(2):

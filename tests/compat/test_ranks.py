@@ -20,6 +20,7 @@ def python(*arguments):
     return done.stdout
 
 
+@pytest.mark.long
 def test_apexs_parallel_package():
     checks = Path(__file__).with_name("two_ranks.py")
     assert python(*TORCHRUN.split(), *RUN.split(), checks).count("checked") == 2

@@ -70,6 +70,7 @@ def lazy_sgd(*args, **kwargs):
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("clear", CLEARERS.values(), ids=CLEARERS)
 @pytest.mark.parametrize("kind", [torch.optim.SGD, FusedSGD, lazy_sgd])
+@pytest.mark.sampled
 def test_training_with_two_losses_and_a_skip_matches_plain_torch(level, clear, kind):
     reference = Mixed()
     plain = torch.optim.SGD(reference.parameters(), lr=0.25, momentum=0.5)
@@ -344,6 +345,7 @@ def test_sparse_gradients_add_up(level):
 
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("load_first", [False, True])
+@pytest.mark.sampled
 def test_a_restored_convolutional_model_goes_on_alike(level, load_first, arithmetic):
     def make(saved=None):
         model = nn.Sequential(nn.Conv2d(3, 6, 3, 1, 1), nn.ReLU(), nn.BatchNorm2d(6))

@@ -1,4 +1,4 @@
-"""Checks that need two processes. `test_ranks.py` starts it under torchrun."""
+"""Checks that need two processes. They run as a program, and as a case of ranks/test_ddp.py."""
 
 import itertools
 
@@ -9,7 +9,8 @@ from apex import amp, parallel
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-dist.init_process_group("gloo")
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
 rank = dist.get_rank()
 x = torch.full((1, 2), 1.0 + 2 * rank)  # a linear layer's gradient: 1 and 3, so 2 on average
 
@@ -104,5 +105,6 @@ with pytest.raises(RuntimeError, match="CPU ranks"):
 alone = parallel.create_syncbn_process_group(1)
 assert parallel.SyncBatchNorm(2, process_group=alone)(torch.randn(4, 2)).mean().abs() < 1e-5
 dist.barrier()
-dist.destroy_process_group()
-print("checked")
+if __name__ == "__main__":
+    dist.destroy_process_group()
+    print("checked")

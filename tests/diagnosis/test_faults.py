@@ -59,6 +59,7 @@ def test_a_fault_is_named_and_cured(build, kind, module, most_entries, precision
     assert not diagnose(model, diagnosis.policy).findings
 
 
+@pytest.mark.sampled
 def test_a_healthy_model_is_clean(precision, arithmetic):
     model, windows = ByteTransformer(64, 2, 16), torch.randint(256, (4, 17))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)

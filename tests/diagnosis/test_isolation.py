@@ -25,6 +25,7 @@ def attributes(model):
 @pytest.mark.parametrize(
     ("state", "memory"), [("exact", None), ("compact", "min"), ("exact", "1GiB")]
 )
+@pytest.mark.sampled
 def test_a_run_goes_on_as_if_nothing_had_happened(precision, state, memory):
     def train(diagnosing):
         model = mlp(norm=True, dropout=0.3).extend([nn.Linear(4, 1024), nn.Linear(1024, 4)])

@@ -2,10 +2,12 @@
 
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from launching import torchrun
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -19,9 +21,24 @@ def assert_learns(output):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])
-@pytest.mark.sampled
+@pytest.mark.long
 def test_on_two_ranks(engine, tmp_path):
     assert_learns(torchrun(2, EXAMPLES / "ranks.py", engine, tmp_path / "saved").stdout)
+    assert (tmp_path / "saved").exists()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it would start NCCL in this process")
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_on_one_rank(engine, tmp_path, monkeypatch, capsys):
+    alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    monkeypatch.setattr(dist, "init_process_group", partial(dist.init_process_group, **alone))
+    monkeypatch.setattr(sys, "argv", ["ranks.py", engine, str(tmp_path / "saved")])
+    try:
+        runpy.run_path(str(EXAMPLES / "ranks.py"))
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    assert_learns(capsys.readouterr().out)
     assert (tmp_path / "saved").exists()
 
 

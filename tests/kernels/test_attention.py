@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import relative_error
+from support import examples, relative_error
 
 from halfstep.kernels import attention as definition
 from halfstep.kernels.cpu import attention as kernel
@@ -41,7 +41,7 @@ def by_torch(dtype, inputs, options, d_out):
     return [out, *torch.autograd.grad(out, leaves, d_out.to(dtype))]
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(
     dtype=st.sampled_from([torch.bfloat16, torch.float16]),
     sizes=st.tuples(*[st.integers(1, 2)] * 3),
@@ -63,6 +63,7 @@ def test_both_agree_with_fp64(dtype, sizes, lengths, width, masking, spread):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("masking", ["causal", "boolean", None])
+@pytest.mark.sampled
 def test_it_is_no_less_accurate_than_torchs(dtype, masking):
     given = problem(dtype, 1, 2, 2, 256, 256, 64, masking)
     results = by(kernel, *given), by_torch(dtype, *given), by_torch(torch.float64, *given)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from support import DTYPES, assert_same, python
+from support import DTYPES, assert_same, examples, python
 
 from halfstep import devices
 from halfstep.kernels import (
@@ -120,7 +120,7 @@ def test_awkward_tensors(rule, state, dtype, device):
         assert all(part.isfinite().all() for slot in slots for part in slot.moments)
 
 
-@settings(max_examples=15)
+@examples(15)
 @given(
     st.sampled_from(CASES),
     st.sampled_from(list(DTYPES.values())),

@@ -74,6 +74,7 @@ def trained(kind, back_end, precision, state, monkeypatch):
 
 @pytest.mark.parametrize("state", ["exact", "compact"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.sampled
 def test_lion_runs_on_every_back_end(precision, state, monkeypatch):
     results = [trained(Lion, each, precision, state, monkeypatch) for each in BACK_ENDS]
     assert_same(results[1:], results[:-1])

@@ -41,6 +41,8 @@ KINDS = {
     **dict.fromkeys(("bert", "modernbert"), transformers.AutoModelForMaskedLM),
     **dict.fromkeys(("t5", "bart"), transformers.AutoModelForSeq2SeqLM),
 }
+# Their heads and losses are written as those of a model above.
+ALIKE = "mistral qwen2 qwen3 gemma gemma3_text phi3 qwen3_moe olmo2 starcoder2".split()  # noqa: SIM905
 OWN = {
     "gemma2": {"final_logit_softcapping": 0.5},
     "gemma3_text": {"final_logit_softcapping": 0.5},
@@ -68,7 +70,9 @@ def own_loss(model):
     return model(IDS, labels=LABELS).loss
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name in ALIKE)) for name in KINDS]
+)
 def test_an_architecture_learns_the_same_without_its_logits(name):
     assert verdict(assert_as_exact_as_real_logits(build(name), own_loss)) == NEVER_WHOLE
 

@@ -103,6 +103,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("inside", [False, True], ids=["in the loop", "in the model"])
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.sampled
 def test_a_loss_learns_the_same_without_whole_logits(name, inside):
     def loss(model):
         return model(IDS, LOSSES[name]) if inside else LOSSES[name](model(IDS))

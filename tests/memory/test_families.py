@@ -140,6 +140,7 @@ def test_blocks_are_found(family):
     [("fp32", "wide"), ("bf16", "native"), ("bf16-mixed", "wide"), ("fp16", "wide")],
 )
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled
 def test_training_is_bit_identical_in_far_less_memory(family, precision, arithmetic, monkeypatch):
     monkeypatch.setenv("HALFSTEP_ARITHMETIC", arithmetic)
 

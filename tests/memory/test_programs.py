@@ -5,8 +5,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support import examples
 from torch import nn
 
 import halfstep
@@ -149,7 +150,7 @@ def outcome(steps, calls, backwards, wrap):
 
 
 @pytest.mark.slow
-@settings(max_examples=500, deadline=None, derandomize=True)
+@examples(500)
 @given(
     steps=st.lists(
         st.tuples(st.integers(0, len(STEPS) - 1), st.integers(0, 3), st.integers(0, 5)), max_size=12

@@ -31,6 +31,7 @@ def descend(optimizer, steps):
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES.values(), torch.float64, torch.complex64])
+@pytest.mark.sampled
 def test_they_follow_torchs_on_wide_weights(dtype, kinds, kernels):
     wide = torch.promote_types(dtype, torch.float32)
     ours = kinds[0]([nn.Parameter(torch.ones(3, dtype=dtype))])
@@ -48,6 +49,7 @@ def reloaded(optimizer):
 @pytest.mark.parametrize(
     "duplicate", [reloaded, copy.deepcopy, lambda o: pickle.loads(pickle.dumps(o))]
 )
+@pytest.mark.sampled
 def test_a_copy_goes_on_bit_for_bit(duplicate, kinds, stored):
     optimizer = kinds[0]([nn.Parameter(torch.randn(9).to(DTYPES[stored]))])
     descend(optimizer, 3)

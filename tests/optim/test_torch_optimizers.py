@@ -35,6 +35,7 @@ def exact_gradients(count):
 
 @pytest.mark.parametrize("name", [*STOCK, *VARIANTS])
 @pytest.mark.parametrize("precision", ["fp16-mixed", "bf16", "fp16"])
+@pytest.mark.sampled
 def test_steps_equal_those_on_an_fp32_copy(name, precision):
     model, plain = pair()
     ours, theirs = ({**STOCK, **VARIANTS}[name](m.parameters(), lr=0.01) for m in (model, plain))

@@ -85,6 +85,7 @@ def gradients_with(wrap, place, precision, backward):
 )
 @pytest.mark.parametrize("place", [*INSIDE, *OUTSIDE])
 @pytest.mark.parametrize("precision", ["bf16-mixed", "fp16"])
+@pytest.mark.sampled
 def test_checkpointing_changes_no_gradient(place, reentrant, backward, precision, arithmetic):
     def wrap(function, x):
         return checkpoint(function, x, use_reentrant=reentrant)
@@ -95,6 +96,7 @@ def test_checkpointing_changes_no_gradient(place, reentrant, backward, precision
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.sampled
 def test_fp32_sums_inside_a_checkpoint_are_in_fp32(reentrant, narrow):
     def forward(model, x):
         def uses(x):

@@ -51,6 +51,7 @@ def attending(**options):
     "options",
     [{}, {"is_causal": True, "scale": 0.5}, {"attn_mask": torch.arange(130).view(1, -1) % 3 > 0}],
 )
+@pytest.mark.sampled
 def test_attention_learns_like_fp32(options, narrow, kernels):
     x = torch.randn(2, 130, 8)
     run, _ = assert_learns_like_fp32(attending(**options), lambda m: probe(m(x)), narrow)
@@ -151,6 +152,7 @@ def labels():
         (lambda: torch.randn(ROWS, CLASSES).softmax(1), {"weight": True}),
     ],
 )
+@pytest.mark.sampled
 def test_a_large_loss_is_as_accurate_as_torchs(dtype, target, options):
     run, target = prepare(nn.Linear(1, 1)), target()
     logits = (3 * torch.randn(ROWS, CLASSES)).to(dtype)
@@ -229,7 +231,9 @@ def test_huge_pages_are_asked_for_only_within_the_tensor():
     pages.in_huge_pages(blank)
     start, stop = blank.data_ptr(), blank.data_ptr() + blank.nbytes
     assert any(a <= start + blank.nbytes // 2 < b for a, b in advised())
-    assert all(start <= a < b <= stop for a, b in advised() - before)
+    # Linux joins a region to an advised neighbour, such as a large array of NumPy's.
+    outside = [part for a, b in advised() for part in ((a, min(b, start)), (max(a, stop), b))]
+    assert all(any(c <= a and b <= d for c, d in before) for a, b in outside if a < b)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

@@ -142,6 +142,7 @@ def peak(work, leaves, slope, context):
     ["index_select", "gather", "subscript", "repeat_interleave", "index_add", "scatter_add",
      "index_put", "scatter_reduce amax"],
 )  # fmt: skip
+@pytest.mark.sampled
 def test_bf16_takes_less_memory_than_fp32(name, size, policy):
     target, index, values = problem(size)
     if name in READS:

@@ -131,6 +131,7 @@ LOOKUPS = {
 
 @pytest.mark.parametrize("rows", [3, 600_000])
 @pytest.mark.parametrize("name", LOOKUPS)
+@pytest.mark.sampled
 def test_a_row_seen_3000_times_has_gradient_3000(name, rows, stored):
     model = Calls(lambda m, index: LOOKUPS[name](m.w, index).sum(), w=torch.ones(rows, 2))
     run = with_sgd(model, stored)
@@ -203,6 +204,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sampled
 def test_layers_learn_and_keep_statistics_as_in_fp32(name, narrow, arithmetic):
     model = nn.Sequential(nn.Conv2d(3, 4, 1), LAYERS[name]())
     x = torch.randn(5, 3, 6, 6)

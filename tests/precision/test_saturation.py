@@ -42,6 +42,7 @@ NEAR_A_LIMIT = {
 
 @pytest.mark.parametrize("size", [3, LARGE])
 @pytest.mark.parametrize("name", NEAR_A_LIMIT)
+@pytest.mark.sampled
 def test_the_distance_from_a_limit_survives(name, size, stored):
     value, function = NEAR_A_LIMIT[name]
     exact = torch.full((size,), value, dtype=torch.float64, requires_grad=True)
@@ -114,6 +115,7 @@ def around(use):
 
 
 @pytest.mark.parametrize("name", USES)
+@pytest.mark.sampled
 def test_gates_and_hidden_layers_take_no_more_memory(name, arithmetic):
     model, x = around(USES[name]), torch.randn(LARGE // 64, 8)
     stock = copy.deepcopy(model).bfloat16()

@@ -32,6 +32,7 @@ def first(result):
 
 @pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
 @pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.sampled
 def test_recurrent_layers(name, packed, narrow, arithmetic):
     model, x = RECURRENT[name](), torch.randn(7, 3, 5)
     x = pack_padded_sequence(x, [4, 7, 2], enforce_sorted=False) if packed else x
@@ -49,6 +50,7 @@ def test_recurrent_layers(name, packed, narrow, arithmetic):
 
 
 @pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+@pytest.mark.sampled
 def test_cells(kind, narrow, arithmetic):
     xs = torch.randn(6, 3, 5)
 
@@ -70,6 +72,7 @@ def test_a_long_sequence_sums_its_gradients_in_fp32(kind, narrow, arithmetic):
 
 @pytest.mark.parametrize("need_weights", [False, True])
 @pytest.mark.parametrize("options", [{}, {"kdim": 8, "vdim": 8, "add_bias_kv": True}])
+@pytest.mark.sampled
 def test_multihead_attention(options, need_weights, narrow, arithmetic):
     model = nn.MultiheadAttention(8, 2, batch_first=True, **options)
     x, bias = torch.randn(2, 5, 8), torch.randn(5, 5)
@@ -88,6 +91,7 @@ def test_the_table_holds_inside_multihead_attention(narrow, arithmetic):
     assert (output.dtype, weights.dtype) == (compute_dtype(narrow), torch.float32)
 
 
+@pytest.mark.sampled
 def test_transformer_in_training_and_evaluation(precision, arithmetic):
     model = nn.Transformer(16, 2, 1, 1, 32, dropout=0.0, activation="gelu", batch_first=True)
     source, target = torch.randn(2, 6, 16), torch.randn(2, 4, 16)

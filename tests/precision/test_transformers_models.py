@@ -38,6 +38,7 @@ def loss(model):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "bert"])
+@pytest.mark.sampled
 def test_gradients_and_generation_follow_fp32(name, narrow, arithmetic):
     model = build(name)
     _, plain = assert_learns_like_fp32(model, loss, narrow)
@@ -59,6 +60,7 @@ def test_llamas_rotary_table_equals_that_of_fp32(narrow, arithmetic):
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.sampled
 def test_gradient_checkpointing_changes_no_gradient(reentrant, narrow):
     model = build("llama").train()
     model.config.use_cache = False

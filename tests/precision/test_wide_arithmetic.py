@@ -81,6 +81,7 @@ class Watch(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_results_and_gradients_are_rounded_once(name, stored, policy):
     function, given = CASES[name][0], operands(name, stored)
     exact = [tensor.detach().double().requires_grad_() for tensor in given]
@@ -96,6 +97,7 @@ def test_results_and_gradients_are_rounded_once(name, stored, policy):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_nothing_is_multiplied_in_16_bits(name, stored, policy):
     given = operands(name, stored)
     with Watch() as watch:

@@ -2,14 +2,17 @@
 
 import itertools
 import os
+import runpy
 import weakref
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import tied
 import torch
 import torch.distributed as dist
 from launching import Launch, assert_same_on_all_ranks, cases_in, collectives, from_all_ranks
+from logits import two_ranks
 from problem import Net, joined_loss, movement, own_loss, sgd, stock_training
 from support import (
     PRECISIONS,
@@ -327,6 +330,16 @@ def case_wrong_set_ups_are_refused(rank):
     with pytest.raises(RuntimeError, match="same number of steps"), model.join():
         run.backward(own_loss(model, 0))
     dist.barrier()
+
+
+case_deferred_logits = two_ranks.under_ddp
+case_deferred_logits_under_fsdp = two_ranks.under_fsdp
+
+
+def case_apexs_parallel_package(rank):
+    """The last case, since it leaves apex's paths and state in the process."""
+    halfstep.compat.install()
+    runpy.run_path(str(Path(__file__).parents[1] / "compat/two_ranks.py"))
 
 
 @pytest.fixture(scope="module")

@@ -59,6 +59,7 @@ def with_hooks(model):
 
 
 @pytest.mark.parametrize("calls", [1, 2, 5])
+@pytest.mark.sampled
 def test_sums_are_as_accurate_as_autograds(small, arithmetic, narrow, calls):
     found, direct = accumulated(narrow, calls)
     usual, none = accumulated(narrow, calls, with_hooks)
@@ -174,6 +175,7 @@ def accumulator(weight):
 
 @pytest.mark.parametrize("name", ["tokens.weight", "blocks.0.down"])
 @pytest.mark.parametrize("kind", ["tensor", "before the node", "after the node", "accumulated"])
+@pytest.mark.sampled
 def test_hooks_see_the_whole_term_even_if_they_come_after_forward(begun, name, kind):
     run, model = begun
     loss, weight, seen = loss_of(model, 1), model.get_parameter(name), []

@@ -156,6 +156,7 @@ def test_a_layer_added_after_prepare_is_trained(precision):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.complex64])
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+@pytest.mark.sampled
 def test_a_parameter_of_any_dtype_is_stepped(kind, dtype, precision):
     model = Calls(lambda m: m.w.real.sum(), w=torch.ones(1, dtype=dtype))
     model.count = nn.Parameter(torch.tensor(7), requires_grad=False)
@@ -189,6 +190,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.sampled
 def test_a_parameter_of_any_layout_is_stepped(layout, precision, kernels):
     model = Calls(dot().function, w=LAYOUTS[layout](torch.randn(2, 3, 4, 5)))
     plain, x = copy.deepcopy(model), torch.randint(-8, 8, model.w.shape) / 4

@@ -31,6 +31,7 @@ def through_a_file(state):
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, halfstep.optim.SGD, torch.optim.NAdam])
 @pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.sampled
 def test_resuming_is_bit_identical(kind, steps, precision, arithmetic):
     run, model = full_run(precision, kind=kind)
     train(run, model, range(steps))
@@ -45,6 +46,7 @@ def test_resuming_is_bit_identical(kind, steps, precision, arithmetic):
 
 @pytest.mark.parametrize("calls", [1, 2])
 @pytest.mark.parametrize("then", ["backward", "overflow", "unscaled step"])
+@pytest.mark.sampled
 def test_resuming_halfway_through_a_step(calls, then, precision):
     def finish(run, model):
         if then != "unscaled step":
@@ -128,6 +130,7 @@ def test_parameters_outside_the_model_and_lbfgs_resume(stored):
         "optimizer prepare model",
     ],
 )
+@pytest.mark.sampled
 def test_stock_saving_restores_masters_and_moments(order, kind, precision):
     model, twin = mlp(), mlp(1)
     ours, theirs = (kind(m.parameters(), lr=0.01) for m in (model, twin))

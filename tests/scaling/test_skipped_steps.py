@@ -12,6 +12,7 @@ ONE = torch.ones(1)
 
 @pytest.mark.parametrize("steps_before", [0, 2])
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
+@pytest.mark.sampled
 def test_weights_state_schedule_and_statistics_stay(kind, steps_before, precision, kernels):
     model = mlp(norm=True)
     optimizer = kind(model.parameters())

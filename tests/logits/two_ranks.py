@@ -1,18 +1,19 @@
-"""Deferred logits under DDP and FSDP2 give the steps that real ones give."""
+"""Deferred logits under DDP and FSDP2 give the steps that real ones give.
+
+They share the launch of ranks/test_ddp.py.
+"""
 
 import copy
 import itertools
 
 import pytest
 import torch.nn.functional as F
-from launching import Launch, assert_same_on_all_ranks, cases_in
+from launching import assert_same_on_all_ranks
 from logits.heads import NEVER_WHOLE, Language, policy, shrink, tokens, verdict
 from support import relative_error, with_sgd
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-
-pytestmark = pytest.mark.slow
 
 
 def loss_of(logits, ids, summed):
@@ -45,7 +46,7 @@ def compare(rank, start, set_up, precision, inside, summed):
         assert relative_error(ours, real) < 0.02, (precision, inside, summed)
 
 
-def case_ddp(rank):
+def under_ddp(rank):
     options = [{}, {"find_unused_parameters": True}, {"static_graph": True}]
     for index, (option, inside) in enumerate(itertools.product(options, (True, False))):
 
@@ -57,7 +58,7 @@ def case_ddp(rank):
         compare(rank, Language(tied=True), set_up, precision, inside, summed=index != 1)
 
 
-def case_fsdp(rank):
+def under_fsdp(rank):
     mesh = init_device_mesh("cpu", (2,))
     for index, (own_unit, inside) in enumerate(itertools.product((True, False), repeat=2)):
 
@@ -69,13 +70,3 @@ def case_fsdp(rank):
         for precision in ("bf16", "bf16-mixed"):
             summed = (precision == "bf16") == (index % 3 == 0)
             compare(rank, Language(tied=not own_unit, bias=True), set_up, precision, inside, summed)
-
-
-@pytest.fixture(scope="module")
-def launch(tmp_path_factory):
-    return Launch(__file__, 2, tmp_path_factory.mktemp("ranks"))
-
-
-def test_on_two_ranks(launch):
-    for name in cases_in(globals()):
-        launch.check(name)
