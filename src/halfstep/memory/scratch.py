@@ -1,14 +1,149 @@
-"""The memory that torch's CPU kernels take for themselves, and that no tensor shows."""
+"""The memory that the CPU's kernels take for themselves, and that no tensor shows.
 
-from collections.abc import Sequence
-from typing import Any
+Each rule was read off the process's resident memory around single operations, on x86.
+`tests/planning/test_scratch.py` holds them to that.
+"""
 
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
 from torch import Tensor
 
+Args = Sequence[Any]
+LSTM = "mkldnn_rnn_layer"
+_QUERIES = 64  # of a block of our attention kernel
 
-def recurrent_workspace(input: Tensor, output: Tensor) -> int:
-    return output.numel() * (8 * output.element_size() + 32)
+
+class Lstm(NamedTuple):
+    """One layer and direction of oneDNN's LSTM.
+
+    Its workspace has room for several layers, and pages that are never written take no memory.
+    """
+
+    rows: int  # steps times the batch size
+    inputs: int
+    hidden: int
+    itemsize: int
+
+    @property
+    def workspace(self) -> int:
+        """As it is allocated."""
+        wider, size = max(self.inputs, self.hidden), self.itemsize
+        return self.rows * (self.hidden * (5 * size + 12) + wider * (4 * size + 12))
+
+    @property
+    def written(self) -> int:
+        """Of the workspace, by forward: four gates and the cell."""
+        return 5 * self.rows * self.hidden * self.itemsize
+
+    @property
+    def forward(self) -> int:
+        """The gates in fp32, and the weights in another layout."""
+        return 16 * self.rows * self.hidden + self._weights
+
+    @property
+    def backward(self) -> int:
+        """The gradients of the states and the gates, and copies of the weights and of theirs."""
+        states = 16 * self.rows * max(self.inputs, self.hidden)
+        return states + 4 * self.rows * self.hidden * self.itemsize + 2 * self._weights
+
+    @property
+    def _weights(self) -> int:
+        return 4 * self.hidden * (self.inputs + self.hidden) * self.itemsize
 
 
-def of_operation(name: str, args: Sequence[Any], results: Sequence[Tensor]) -> int:
-    return 0
+def lstm_of(args: Args) -> Lstm:
+    """From the arguments of its forward or its backward."""
+    input, from_hidden = args[0], args[2]
+    return Lstm(input.shape[:-1].numel(), input.shape[-1], from_hidden.shape[1], input.itemsize)
+
+
+def of_operation(name: str, args: Args, results: Sequence[Tensor]) -> int:
+    """The most that it holds beside its operands and results. `name` has no namespace."""
+    rule = _rule_for(name)
+    return 0 if rule is None or not results else rule(args, results)
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    return tensor.ndim > 3 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+
+
+def _convolution(args: Args, results: Sequence[Tensor]) -> int:
+    """oneDNN converts the operands to blocked layouts, frees those, and converts the result."""
+    input, weight, transposed, out = args[0], args[1], args[6], results[0]
+    if _is_channels_last(input) or _is_channels_last(weight):
+        return weight.nbytes
+    return max(input.nbytes + weight.nbytes, out.nbytes * (2 if transposed else 1))
+
+
+def _convolution_backward(args: Args, results: Sequence[Tensor]) -> int:
+    d_out, input, weight, _, strides, _, _, transposed, *_, wanted = args
+    if _is_channels_last(input) or _is_channels_last(weight):
+        return weight.nbytes
+    is_strided = wanted[0] and max(strides) > 1 and not transposed
+    return max(d_out.nbytes, input.nbytes * is_strided) + input.nbytes + weight.nbytes
+
+
+def _promoted(args: Args, results: Sequence[Tensor]) -> int:
+    """The CPU casts whole operands to their common dtype before it starts."""
+    operands = [each for each in args if isinstance(each, Tensor) and each.ndim]
+    common = functools.reduce(torch.promote_types, (t.dtype for t in operands), results[0].dtype)
+    cast = [each for each in operands if each.dtype is not common]
+    if results[0] is args[0] and args[0].dtype is not common:  # in place, through a wider result
+        cast.append(args[0])
+    return sum(map(Tensor.numel, cast)) * common.itemsize
+
+
+def _sum(args: Args, results: Sequence[Tensor]) -> int:
+    return 0 if args[0].dtype is results[0].dtype else args[0].numel() * results[0].itemsize
+
+
+def _mean(args: Args, results: Sequence[Tensor]) -> int:
+    return 4 * args[0].numel() if args[0].itemsize == 2 else _sum(args, results)
+
+
+def _made_contiguous(args: Args, results: Sequence[Tensor]) -> int:
+    return sum(t.nbytes for t in args[:2] if isinstance(t, Tensor) and not t.is_contiguous())
+
+
+def _product(args: Args, results: Sequence[Tensor]) -> int:
+    """BLAS takes rows or columns that lie apart, but no broadcast, such as a sum's gradient."""
+    steps = [(each, sorted(each.stride())) for each in args[-2:]]
+    return sum(each.nbytes for each, step in steps if step[0] != 1 and min(each.shape) > 1)
+
+
+def _flash_backward(args: Args, results: Sequence[Tensor]) -> int:
+    return 0 if args[0].transpose(1, 2).is_contiguous() else args[0].nbytes
+
+
+def _own_attention(query: Tensor, key: Tensor, mask: Tensor | None, tables: int, more: int) -> int:
+    """Each thread has some tables of one head in fp32, and all share the mask in fp32."""
+    threads = min(torch.get_num_threads(), query.shape[:2].numel())
+    own = key.shape[2] * (tables * key.shape[3] + more)
+    return 4 * (threads * own + (0 if mask is None else mask.numel()))
+
+
+_RULES: dict[str, Callable[[Args, Sequence[Tensor]], int]] = {
+    "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
+    LSTM: lambda args, _: lstm_of(args).forward,
+    f"{LSTM}_backward": lambda args, _: lstm_of(args).backward,
+    **dict.fromkeys(("add", "sub", "mul", "div", "addcmul", "addcdiv"), _promoted),
+    "sum": _sum,
+    "mean": _mean,
+    **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), _made_contiguous),
+    **dict.fromkeys(("_softmax", "_softmax_backward_data"), _made_contiguous),
+    **dict.fromkeys(("_log_softmax", "_log_softmax_backward_data"), _made_contiguous),
+    "_safe_softmax": lambda args, _: args[0].numel(),  # a mask
+    **dict.fromkeys(("mm", "addmm"), _product),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _flash_backward,
+    "attention": lambda args, _: _own_attention(args[0], args[1], args[3], 2, 0),
+    "attention_backward": lambda args, _: _own_attention(*args[1:3], args[4], 4, 2 * _QUERIES),
+}
+
+
+@functools.cache
+def _rule_for(name: str) -> Callable[[Args, Sequence[Tensor]], int] | None:
+    return _RULES.get(name.partition(".")[0].removesuffix("_"))

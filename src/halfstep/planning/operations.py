@@ -248,6 +248,8 @@ class FakeOperations(internals.TorchDispatchMode):
             elif kind.name not in _LOOKUPS or tensor is not args[0]:  # it may be a whole data set
                 ledger.count(tensor, min(tensor.nbytes, tensor.untyped_storage().nbytes()))
         made = [each for each in flatten(result) if isinstance(each, Tensor)]
+        if kind.name == scratch.LSTM:
+            ledger.count(made.pop(), scratch.lstm_of(args).written)
         for tensor in made:
             ledger.count(tensor)
         sample = ledger.live

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfstep.memory.program import flatten
-from halfstep.memory.scratch import recurrent_workspace
+from halfstep.memory.scratch import lstm_of
 from halfstep.memory.storages import Layout, layout_of
 from halfstep.tensors import map_nested
 
@@ -99,10 +99,10 @@ def _histogram(func: Any, values: Tensor, bins: int = 100, *_: Any) -> Tensor:
     return values.new_empty(bins)
 
 
-def _recurrent_layer(func: Any, input: Tensor, *args: Any) -> Any:
+def _recurrent_layer(func: Any, *args: Any) -> Any:
     """The meta kernel leaves out what oneDNN keeps for backward."""
-    *results, workspace = func(input, *args)
-    return *results, workspace.new_empty(recurrent_workspace(input, results[0]))
+    *results, workspace = func(*args)
+    return *results, workspace.new_empty(lstm_of(args).workspace)
 
 
 def _recurrent_layer_backward(func: Any, *args: Any) -> Any:
