@@ -4,6 +4,7 @@ Torch cannot run backward on a device that is absent. On the meta device it can,
 the branches there that it takes on any accelerator.
 """
 
+import re
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -35,11 +36,17 @@ def planning_for(device: Planned) -> AbstractContextManager[None]:
     return internals.scoping(_PLANNED, device)
 
 
+def named(device: str | int | torch.device) -> torch.device:
+    """The device of a plan. It need not be here."""
+    name = f"cuda:{device}" if isinstance(device, int) else str(device).strip().lower()
+    if not re.fullmatch(r"(cpu|cuda)(:\d{1,2})?", name):
+        raise ValueError(f"A plan can be made for 'cpu' or 'cuda', not for {str(device)!r}.")
+    return torch.device("cpu" if name.startswith("cpu") else name)
+
+
 def stand_in(device: torch.device) -> torch.device:
     """Where a plan keeps the tensors of that device."""
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"A plan can be made for 'cpu' or 'cuda', not for {device.type!r}.")
-    return torch.device("cpu") if device.type == "cpu" else META
+    return device if device.type == "cpu" else META
 
 
 def fuses_attention(

@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +15,8 @@ from torch.optim import Optimizer
 from halfstep import devices, errors
 from halfstep.memory.sizes import parse_size
 from halfstep.optim.fallback import moment_bytes
-from halfstep.planning.rehearsal import Rehearsal
+from halfstep.planning import updates
+from halfstep.planning.rehearsal import Rehearsal, device_for
 from halfstep.report import Plan
 from halfstep.run import checks, prepare
 from halfstep.run.api import engine_of
@@ -22,6 +25,7 @@ from halfstep.weights.attachment import parameter_names
 
 # The second micro-batch widens the gradients, and all later ones are like the third.
 _MOST_PASSES = 3
+_HEADROOM = 1.005  # on the least budget, for step counts and the like
 
 
 def plan(
@@ -45,6 +49,7 @@ def plan(
         **options: Those of `prepare`.
 
     Raises:
+        TypeError: The model has lazy, sharded, quantised or sparse tensors.
         RuntimeError: The model cannot run on fake tensors. It names the module and the operation.
 
     Example:
@@ -58,41 +63,62 @@ def plan(
     checks.check_schedulers(options.pop("scheduler", None), optimizers)
     options["scaler"] = copy.deepcopy(checks.check_scaler(options.get("scaler")))
     passes = min(errors.count("micro_batches", micro_batches), _MOST_PASSES)
-    rehearsal = Rehearsal(models, closure, device)
+    place = device_for(models, device)
     if isinstance(memory := options.get("memory"), str) and "%" in memory:
-        if devices.is_absent(rehearsal.device.type):
+        if devices.is_absent(place.type):
             raise ValueError(
                 f"memory={memory!r} is a share of a GPU that is not here. Give a size, such as "
                 "'24GiB'."
             )
-        options["memory"] = parse_size(memory, rehearsal.device)
+        options["memory"] = parse_size(memory, place)
+    first = found = _attempt(Rehearsal(models, closure, place), optimizers, passes, options)
+    while isinstance(found, _Refused):  # a later micro-batch may need more again
+        least = found.enough
+        given = {**options, "memory": least}
+        found = _attempt(Rehearsal(models, closure, place), optimizers, passes, given)
+    if isinstance(first, _Refused):
+        found = replace(found, fits=False, memory=first.budget, peak=max(least, found.peak))
+    return replace(found, micro_batches=micro_batches)
+
+
+class _Refused(NamedTuple):
+    """A budget that a pass could not meet, and one that it could."""
+
+    budget: int
+    enough: int
+
+
+def _attempt(
+    rehearsal: Rehearsal, optimizers: list[Optimizer], passes: int, options: dict[str, Any]
+) -> Plan | _Refused:
     with rehearsal.running(optimizers) as twins, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The memory budget of")  # `fits` says so
         with rehearsal.setting_up():
-            run = prepare(models, twins or None, **options)
+            run = prepare(rehearsal.models, twins or None, **options)
         engine = engine_of(run)
-        memory, fits = engine.groups[0].memory, True
-        if memory.budget is not None:  # so that a refusal knows the least that would do
-            memory.budget.stops_early = False
+        memory = engine.groups[0].memory
+        if (budget := memory.budget) is not None:  # so that it finds the least that would do
+            budget.stops_early = False
         # A budget measures its first step, and follows its plan from the second.
-        for _ in range(1 if memory.budget is None else 2):
+        for _ in range(1 if budget is None else 2):
             engine.clear()
-            try:
-                for _ in range(passes):
+            for _ in range(passes):
+                at_update = engine.footprint(memory.device).at_update if budget else 0
+                try:
                     rehearsal.take_pass(run.backward)
-            except torch.OutOfMemoryError:
-                fits = False
-                break
+                except torch.OutOfMemoryError:
+                    if budget is None:
+                        raise
+                    least = max(budget.planned_peak() or 0, at_update, budget.limit)
+                    return _Refused(budget.limit, math.ceil(least * _HEADROOM))
+        update = updates.temporaries(rehearsal, engine)
         report, footprint = run.report(), engine.footprint(memory.device)
         return rehearsal.result(
-            repr(report.policy),
-            report.state,
-            report.memory,
-            micro_batches,
+            (repr(report.policy), report.state, report.memory),
             masters=footprint.masters,
-            moments=footprint.to_come,
-            update=footprint.update if optimizers else None,
-            fits=fits,
+            moments=footprint.moments + footprint.to_come,
+            update=None if not optimizers else footprint.update if update is None else update,
+            assumed=updates.estimated(optimizers),
         )
 
 
@@ -107,7 +133,7 @@ def plan_stock(
 ) -> Plan:
     """The same for PyTorch without halfstep, with an optimizer that makes no temporaries."""
     models, optimizers = _checked(model, closure, optimizer)
-    rehearsal = Rehearsal(models, closure, device, autocast)
+    rehearsal = Rehearsal(models, closure, device_for(models, device), autocast)
     with rehearsal.running(optimizers) as twins:
         for _ in range(min(errors.count("micro_batches", micro_batches), 2)):
             rehearsal.take_pass(Tensor.backward)
@@ -118,7 +144,8 @@ def plan_stock(
                 moments += total_bytes(trained) * moment_bytes(twin, group) / 4
         name = "stock PyTorch" + (f", autocast to {dtype_name(autocast)}" if autocast else "")
         update = 0 if optimizers else None
-        return rehearsal.result(name, "exact", None, micro_batches, 0, int(moments), update, True)
+        found = rehearsal.result((name, "exact", None), 0, int(moments), update, [])
+    return replace(found, micro_batches=micro_batches)
 
 
 def _checked(model: Any, closure: Any, optimizer: Any) -> tuple[list[nn.Module], list[Optimizer]]:

@@ -38,12 +38,12 @@ class Rehearsal:
         self,
         models: Sequence[nn.Module],
         closure: Callable[[], Tensor],
-        device: str | torch.device | None,
+        device: torch.device,
         autocast: torch.dtype | None = None,
     ) -> None:
         """`autocast` is the dtype of stock autocast, for a model that is not prepared."""
-        self._models, self._closure, self._autocast = models, closure, autocast
-        self.device = _home(models) if device is None else torch.device(device)
+        self.models, self._closure, self._autocast = models, closure, autocast
+        self.device, self.is_for_a_gpu = device, device != CPU
         self._ledger = Ledger(stand_ins.stand_in(self.device))
         self._operations = FakeOperations(self._ledger)
         self._peak = self._activations = self._gradients = self._after = 0
@@ -52,12 +52,12 @@ class Rehearsal:
     @contextmanager
     def running(self, optimizers: Sequence[Optimizer]) -> Iterator[list[Optimizer]]:
         """All tensors are fake within this. Yields the optimizers' twins."""
-        is_here = self.device != CPU and not devices.is_absent(self.device.type)
+        on_gpu = self.is_for_a_gpu
+        is_here = on_gpu and not devices.is_absent(self.device.type)
         planned = stand_ins.Planned(self.device, devices.capacity(self.device) if is_here else None)
-        on_gpu = self._ledger.device != CPU
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(faked(self._models, self._ledger))
+            stack.enter_context(faked(self.models, self._ledger))
             twins = [twin_optimizer(optimizer, self._ledger) for optimizer in optimizers]
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(stand_ins.planning_for(planned))
@@ -68,6 +68,16 @@ class Rehearsal:
             except Stopped as stop:
                 raise self._error(stop) from stop.__cause__
 
+    @property
+    def live(self) -> int:
+        return self._ledger.live
+
+    def peak_of(self, work: Callable[[], object]) -> int:
+        """For halfstep's or torch's own code, whose sizes depend on no values."""
+        start, before = len(self._ledger.samples), self.live
+        work()
+        return max(self._ledger.samples[start:], default=before)
+
     @contextmanager
     def setting_up(self) -> Iterator[None]:
         """Weights are converted whole: a large model has millions of pieces."""
@@ -77,7 +87,7 @@ class Rehearsal:
 
     def take_pass(self, backward: Callable[[Tensor], None]) -> None:
         ledger, operations = self._ledger, self._operations
-        weights = list(parameter_names(self._models))
+        weights = list(parameter_names(self.models))
         start, resting, earlier = len(ledger.samples), ledger.live, self._sums(weights)
         ledger.samples.append(resting)
         operations.is_strict = True
@@ -92,10 +102,13 @@ class Rehearsal:
             ledger.samples.append(ledger.live)
             if loss.requires_grad:
                 backward(loss)
-        finally:  # a budget refuses a pass when it is over
+        except Exception as error:  # perhaps it is the model's own, and perhaps it asks for values
+            place, _ = self._place(error)
+            error.add_note(f"halfstep.plan was running {place} on fake tensors.")
+            raise
+        finally:
             operations.is_strict = False
-            if "turn" in locals():
-                self._note(start, turn, activations, earlier, weights)
+        self._note(start, turn, activations, earlier, weights)
 
     def _sums(self, weights: list[Tensor]) -> int:
         return sum(bytes_of_sum(weight, self._ledger.device) for weight in weights)
@@ -124,16 +137,13 @@ class Rehearsal:
                 self._curve.append((phase, int(samples[top]), earlier + int(growth[top])))
 
     def result(
-        self, precision: str, state: str, memory: str | int | None, micro_batches: int,
-        masters: int, moments: int, update: int | None, fits: bool,
+        self, set_up: tuple[str, str, str | int | None], masters: int, moments: int,
+        update: int | None, assumed: list[str],
     ) -> Plan:  # fmt: skip
-        """`moments` is all the state that is still to come, and `update` the step's temporaries."""
-        buffers = {buffer: None for model in self._models for buffer in model.buffers()}
-        weights = total_bytes([*parameter_names(self._models), *buffers])
-        gradients = self._gradients
-        if not fits:  # the refusal has discarded them
-            gradients = total_bytes(w for w in parameter_names(self._models) if w.requires_grad)
-        curve = self._curve
+        """No pass has counted the `moments`. `update` is the temporaries of the optimizer's step."""
+        buffers = {buffer: None for model in self.models for buffer in model.buffers()}
+        weights = total_bytes([*parameter_names(self.models), *buffers])
+        gradients, curve = self._gradients, self._curve
         if update is not None:
             held = max(self._after, weights + masters + gradients)
             curve = [*curve, ("update", held + update, gradients)]
@@ -141,25 +151,26 @@ class Rehearsal:
             Level(phase, max(total - weights - masters - grads, 0), grads)
             for phase, total, grads in curve
         )
-        notes = [*self._operations.assumed, *[_ON_A_GPU] * (self._ledger.device != CPU)]
+        notes = [*self._operations.assumed, *assumed, *[_ON_A_GPU] * self.is_for_a_gpu]
+        precision, state, memory = set_up
         return Plan(
             peak=max(total for _, total, _ in curve) + moments,
             bytes=Bytes(weights, masters, moments, gradients, self._activations),
-            fits=fits,
+            fits=True,
             assumptions=tuple(notes),
             precision=precision,
             state=state,
             memory=memory,
             device=str(self.device),
-            micro_batches=micro_batches,
+            micro_batches=1,
             timeline=timeline,
         )
 
-    def _error(self, stop: Stopped) -> RuntimeError:
-        """Names the innermost module that was running, and the user's line."""
-        names, place, line = module_names(self._models), "the closure", ""
+    def _place(self, error: BaseException) -> tuple[str, str]:
+        """The innermost module that was running, and the last line that is not a library's."""
+        names, place, line = module_names(self.models), "the closure", ""
         with internals.disable_function_modes():
-            for frame, number in traceback.walk_tb(stop.__traceback__):
+            for frame, number in traceback.walk_tb(error.__traceback__):
                 owner = frame.f_locals.get("self")
                 if isinstance(owner, nn.Module):
                     name = f"the module {names[owner]!r}" if names.get(owner) else "the model"
@@ -169,7 +180,10 @@ class Rehearsal:
                 package = frame.f_globals.get("__name__", "").partition(".")[0]
                 if package not in ("torch", "halfstep", "contextlib"):
                     line = f", at {frame.f_code.co_filename}:{number}"
-        operation, reason = stop.args
+        return place, line
+
+    def _error(self, stop: Stopped) -> RuntimeError:
+        (place, line), (operation, reason) = self._place(stop), stop.args
         return RuntimeError(
             f"No plan can be made, because {place} cannot run on fake tensors. It calls "
             f"{operation}{line}, and {reason.rstrip('.')}. Take that call out for the plan, or "
@@ -177,9 +191,14 @@ class Rehearsal:
         )
 
 
-def _home(models: Sequence[nn.Module]) -> torch.device:
+def device_for(models: Sequence[nn.Module], given: object) -> torch.device:
+    """The one that `device=` names, which need not be here; else that of most of the weights."""
+    if given is not None:
+        if isinstance(given, bool) or not isinstance(given, str | int | torch.device):
+            raise TypeError(f"device must be a torch.device, 'cpu' or 'cuda', not {given!r}.")
+        return stand_ins.named(given)
     sizes: Counter[torch.device] = Counter()
     for weight in parameter_names(models):
         if not (weight.is_meta or nn.parameter.is_lazy(weight)):
             sizes[weight.device] += weight.numel()
-    return max(sizes, key=sizes.__getitem__, default=CPU)
+    return stand_ins.named(max(sizes, key=sizes.__getitem__, default=CPU))

@@ -74,7 +74,14 @@ def _work_out(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if "device" in kwargs or not operands:
         kwargs["device"] = torch.device("meta")
     kwargs.pop("pin_memory", None)
-    result = _CORRECTED.get(func.name(), _as_it_is)(func, *args, **kwargs)
+    try:
+        result = _CORRECTED.get(func.name(), _as_it_is)(func, *args, **kwargs)
+    except RuntimeError as error:
+        if func.namespace == "aten":  # the real kernel would refuse these shapes too
+            raise
+        raise NotImplementedError(
+            "its shapes cannot be worked out: it needs a `torch.library.register_fake`"
+        ) from error
     if any(
         isinstance(each, Tensor) and each.layout is not torch.strided for each in flatten(result)
     ):
