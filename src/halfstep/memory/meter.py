@@ -6,7 +6,7 @@ the finished graph, because a dispatch mode would switch `torch.compile` off.
 """
 
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -17,11 +17,12 @@ from torch import Tensor, UntypedStorage, nn
 
 from halfstep import internals
 from halfstep.memory import storages
+from halfstep.memory.census import Census
 from halfstep.memory.program import flatten, traits_of
-from halfstep.memory.replay import Replayer, Saved
-from halfstep.memory.storages import OFFLOADED, RECOMPUTED, Holder
+from halfstep.memory.replay import Replayer
+from halfstep.memory.scratch import Lstm
 from halfstep.ops import sums, wide
-from halfstep.tensors import HALF, size_of, total_bytes
+from halfstep.tensors import size_of, total_bytes
 from halfstep.weights import fp32_sums
 from halfstep.weights.gradients import bytes_of_sum
 
@@ -65,9 +66,13 @@ class Meter(internals.TorchDispatchMode):
         key = id(storage)
         if key in self._tracked or key in self._resident or storage.device != self.device:
             return 0
-        size = storage.nbytes()
+        size = self.used_of(storage.nbytes())
         self._tracked[key] = (weakref.ref(storage, partial(_freed, weakref.ref(self), key)), size)
         self.live += size
+        return size
+
+    def used_of(self, size: int) -> int:
+        """Of a storage of this size, the bytes that take memory."""
         return size
 
     def track_all(self, values: Iterable[Any]) -> int:
@@ -106,15 +111,19 @@ class Meter(internals.TorchDispatchMode):
             self.track_all((*made, *given))
             node = internals.running_node()
             self._count_sums(sums.summed_by(node))
-            if kind in _LEAN_NODES:
-                scratch = 0
-            elif kind in _PRODUCT_NODES:  # operands that were widened or made contiguous
-                scratch = _bytes(made)
-            elif kind == "Convolution":
-                scratch = _bytes(made) + _bytes(given)
-            else:  # one of our own functions may say what more it needs
-                scratch = max(_bytes(made), _bytes(given)) + getattr(node, "scratch_bytes", 0)
-            self.sample(max(scratch, remade))  # what a recipe made is freed by now
+            # What a recipe made is freed by now.
+            self.sample(max(self.scratch_of(node, kind, made, given), remade))
+
+    def scratch_of(self, node: Any, kind: str, made: Any, given: Any) -> int:
+        """What a backward node has held beside the gradients that it was given and has made."""
+        if kind in _LEAN_NODES:
+            return 0
+        if kind in _PRODUCT_NODES:  # operands that were widened or made contiguous
+            return _bytes(made)
+        if kind == "Convolution":
+            return _bytes(made) + _bytes(given)
+        # One of our own functions may say what more it needs.
+        return max(_bytes(made), _bytes(given)) + getattr(node, "scratch_bytes", 0)
 
     def _count_sums(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:
@@ -184,7 +193,7 @@ class Survey:
                 if due and not internals.is_transforming():
                     with storages.unobserved():
                         trace = _Trace(self._models, self._device)
-                        census = _Census(loss, trace, planned=plan is not None)
+                        census = Census(loss, trace, planned=plan is not None)
                         trace.watch_backward(loss, hooks)
                 yield
                 if census is not None:
@@ -206,6 +215,22 @@ class _Trace(Meter):
         self._samples: list[Level] = []
         self.spared: set[int] = set()  # tensors that the next `track_all` must not touch
         self.before = self.after = self.gradient_bytes()
+        self._lstms: dict[int, Lstm] = {}  # by their nodes' order
+        self._written: dict[int, int] = {}  # by the size of a workspace, which a replay makes anew
+
+    def expect(self, node: Any, lstm: Lstm, workspace: int) -> None:
+        self._lstms[internals.creation_order(node)], self._written[workspace] = lstm, lstm.written
+
+    def used_of(self, size: int) -> int:
+        return self._written.get(size, size)
+
+    def scratch_of(self, node: Any, kind: str, made: Any, given: Any) -> int:
+        if self._lstms and (lstm := self._lstms.get(internals.creation_order(node))):
+            return lstm.backward
+        # A budget keeps room for a GPU library's workspace. Whether it takes any is not known.
+        if self.device.type != "cpu" and kind in (*_PRODUCT_NODES, "Convolution"):
+            return 0
+        return super().scratch_of(node, kind, made, given)
 
     def watch_backward(self, loss: Tensor, hooks: ExitStack) -> None:
         for (leaf, _), feeds in fp32_sums.feeds(fp32_sums.graph_of(loss)).items():
@@ -227,13 +252,13 @@ class _Trace(Meter):
         with storages.unobserved():
             return sum(bytes_of_sum(weight, self.device) for weight in self._weights)
 
-    def result(self, census: "_Census", planned_peak: int | None) -> Pass:
+    def result(self, census: Census, planned_peak: int | None) -> Pass:
         # Gradients that are added to earlier ones take little new room, or none.
         share = (self.after - self.before) / self.gradients if self.gradients and self.after else 1
         backward = [Level(live, self.before + int(made * share)) for live, made in self._samples]
         return Pass(
             dict(census.regions),
-            max(census.growth, default=0),
+            census.total,
             census.in_fp32,
             census.hidden,
             self.after,
@@ -241,99 +266,6 @@ class _Trace(Meter):
             _thinned(backward),
             planned_peak,
         )
-
-
-class _Census:
-    """Reads off a graph what waits for backward, and has a meter track it.
-
-    Each storage counts once, for the first region that has it.
-
-    Attributes:
-        regions: Bytes by reason, for the `id` of each region's module; None is all the rest.
-        growth: The bytes on the device so far, after each operation of the forward pass.
-        in_fp32: An estimate of what autograd would save in fp32, with nothing recomputed.
-        hidden: Whether hooks of others, such as a stock checkpoint's, hold some tensors.
-    """
-
-    def __init__(self, loss: Tensor, meter: _Trace, planned: bool) -> None:
-        self.regions: dict[int | None, Counter[str]] = defaultdict(Counter)
-        self.growth: list[int] = []
-        self.in_fp32, self.hidden = 0, False
-        self._meter = meter
-        self._by_choice = "chosen by the plan" if planned else "too small to replay"
-        tensors = _with_storage(meter.resident)
-        self._placed = {id(tensor.untyped_storage()) for tensor in tensors}
-        self._widened: set[object] = set(self._placed)
-        # A 16-bit tensor as large as an fp32 weight is taken for its cast, which fp32 would lack.
-        self._casts = Counter(t.numel() for t in tensors if t.dtype is torch.float32 and t.ndim > 1)
-        nodes = [n for n in fp32_sums.graph_of(loss) if not isinstance(n, internals.AccumulateGrad)]
-        for node in sorted(nodes, key=internals.creation_order):
-            for item in internals.saved_by(node):
-                self._count(wide.packed_source(item))
-            self.growth.append(meter.live)
-
-    def _count(self, item: Any) -> None:
-        if isinstance(item, Tensor):
-            self._count_tensor(item, "", "saved by autograd")
-        elif isinstance(item, Saved):
-            if item.replayer is not None:
-                self._count_replayer(item.replayer)
-            if item.tensor is not None:
-                self._count_tensor(item.tensor, item.region, item.reason)
-            elif item.holder is not None:
-                self._count_holder(item.holder, item.region, "input", item.layout[0])
-        elif item is not None:
-            self.hidden = True
-
-    def _count_tensor(self, tensor: Tensor, region: str, reason: str) -> None:
-        if storages.has_storage(tensor) and tensor.device == self._meter.device:
-            self._add(tensor.untyped_storage(), region, reason, tensor.dtype)
-
-    def _count_replayer(self, replayer: Replayer) -> None:
-        if id(replayer) in self._placed or replayer.finished:
-            return
-        self._placed.add(id(replayer))
-        replayer.observers.append(weakref.ref(self._meter))
-        for value, holder in replayer.holders.items():
-            reason = self._by_choice if value in replayer.sizes else "returned"
-            self._count_holder(holder, replayer.region, replayer.reasons.get(value, reason))
-        for value in replayer.dropped:
-            size, users = replayer.sizes[value], replayer.users([value])
-            self._row(replayer.region)[RECOMPUTED] += size
-            if users and users[0].tensor is None:
-                self._widen((id(replayer), value), size, users[0].layout[0])
-
-    def _count_holder(
-        self, holder: Holder, region: str, reason: str, dtype: torch.dtype | None = None
-    ) -> None:
-        if isinstance(holder, Saved):  # the enclosing region has it
-            self._count(holder)
-        for storage, why in holder.usage(reason):
-            self._add(storage, region, why, dtype)
-
-    def _add(
-        self, storage: UntypedStorage, region: str, why: str, dtype: torch.dtype | None
-    ) -> None:
-        if id(storage) not in self._placed:
-            self._placed.add(id(storage))
-            if size := storage.nbytes() if why == OFFLOADED else self._meter.track(storage):
-                self._row(region)[why] += size
-        if dtype is not None:
-            self._widen(id(storage), storage.nbytes(), dtype)
-
-    def _row(self, region: str) -> Counter[str]:
-        return self.regions[getattr(region, "module_id", None)]
-
-    def _widen(self, key: object, size: int, dtype: torch.dtype) -> None:
-        if key in self._widened:
-            return
-        self._widened.add(key)
-        if dtype not in HALF:
-            self.in_fp32 += size
-        elif self._casts[size // 2]:
-            self._casts[size // 2] -= 1
-        else:
-            self.in_fp32 += 2 * size
 
 
 class _Sum:

@@ -4,8 +4,10 @@ import copy
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,18 +15,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep import devices, errors
+from halfstep.memory.attachment import MemoryAttachment
 from halfstep.memory.sizes import parse_size
 from halfstep.optim.fallback import moment_bytes
-from halfstep.planning import updates
+from halfstep.planning import offloading, updates
 from halfstep.planning.rehearsal import Rehearsal, device_for
 from halfstep.report import Plan
-from halfstep.run import checks, prepare
+from halfstep.run import Run, checks, prepare
 from halfstep.run.api import engine_of
 from halfstep.tensors import dtype_name, total_bytes
 from halfstep.weights.attachment import parameter_names
 
 # The second micro-batch widens the gradients, and all later ones are like the third.
 _MOST_PASSES = 3
+_BOUNDLESS = 1 << 60  # a budget that only measures
+Options = dict[str, Any]
 _HEADROOM = 1.005  # on the least budget, for step counts and the like
 
 
@@ -62,8 +67,7 @@ def plan(
     models, optimizers = _checked(model, closure, optimizer)
     checks.check_schedulers(options.pop("scheduler", None), optimizers)
     options["scaler"] = copy.deepcopy(checks.check_scaler(options.get("scaler")))
-    passes = min(errors.count("micro_batches", micro_batches), _MOST_PASSES)
-    place = device_for(models, device)
+    passes, place = errors.count("micro_batches", micro_batches), device_for(models, device)
     if isinstance(memory := options.get("memory"), str) and "%" in memory:
         if devices.is_absent(place.type):
             raise ValueError(
@@ -71,14 +75,48 @@ def plan(
                 "'24GiB'."
             )
         options["memory"] = parse_size(memory, place)
-    first = found = _attempt(Rehearsal(models, closure, place), optimizers, passes, options)
+    rehearse = partial(Rehearsal, models, closure, place)
+    if (target := options.pop("offload", None)) is None:
+        found = _resident(rehearse, optimizers, passes, options)
+    else:
+        offloading.check_target(target, place)
+        found = _offloaded(rehearse, optimizers, passes, options, target)
+    return replace(found, micro_batches=micro_batches)
+
+
+def _resident(
+    rehearse: Callable[[], Rehearsal], optimizers: list[Optimizer], passes: int, options: Options
+) -> Plan:
+    first = found = _attempt(rehearse(), optimizers, passes, options)
     while isinstance(found, _Refused):  # a later micro-batch may need more again
         least = found.enough
-        given = {**options, "memory": least}
-        found = _attempt(Rehearsal(models, closure, place), optimizers, passes, given)
+        found = _attempt(rehearse(), optimizers, passes, {**options, "memory": least})
     if isinstance(first, _Refused):
-        found = replace(found, fits=False, memory=first.budget, peak=max(least, found.peak))
-    return replace(found, micro_batches=micro_batches)
+        return replace(found, fits=False, memory=first.budget, peak=least)
+    return found
+
+
+def _offloaded(
+    rehearse: Callable[[], Rehearsal], optimizers: list[Optimizer], passes: int, options: Options,
+    target: object,
+) -> Plan:  # fmt: skip
+    rehearsal = rehearse()
+    memory = "min" if options.get("memory") is None else options["memory"]
+    setting = MemoryAttachment([], memory, rehearsal.device).setting
+    limit = setting if isinstance(setting, int) else None
+    with _prepared(rehearsal, optimizers, {**options, "memory": _BOUNDLESS}) as run:
+        rehearsal.take_pass(run.backward)
+        least = replace(_result(rehearsal, run, optimizers), memory=setting)
+        found = offloading.placed(least, engine_of(run), target, limit, passes)
+        could_keep = sum(region.recomputed for region in run.report().regions)
+    if limit is None:
+        return found
+    if found.peak > limit:
+        return replace(found, fits=False, peak=math.ceil(found.peak * _HEADROOM))
+    if found.offloaded is not None and not found.offloaded.window + found.offloaded.state:
+        resident = _resident(rehearse, optimizers, passes, options)  # nothing has to leave
+        return replace(resident, offloaded=found.offloaded)
+    return replace(found, peak=min(limit, found.peak + could_keep))
 
 
 class _Refused(NamedTuple):
@@ -89,21 +127,16 @@ class _Refused(NamedTuple):
 
 
 def _attempt(
-    rehearsal: Rehearsal, optimizers: list[Optimizer], passes: int, options: dict[str, Any]
+    rehearsal: Rehearsal, optimizers: list[Optimizer], passes: int, options: Options
 ) -> Plan | _Refused:
-    with rehearsal.running(optimizers) as twins, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The memory budget of")  # `fits` says so
-        with rehearsal.setting_up():
-            run = prepare(rehearsal.models, twins or None, **options)
+    with _prepared(rehearsal, optimizers, options) as run:
         engine = engine_of(run)
-        memory = engine.groups[0].memory
-        if (budget := memory.budget) is not None:  # so that it finds the least that would do
-            budget.stops_early = False
+        budget, device = engine.groups[0].memory.budget, engine.groups[0].memory.device
         # A budget measures its first step, and follows its plan from the second.
         for _ in range(1 if budget is None else 2):
             engine.clear()
-            for _ in range(passes):
-                at_update = engine.footprint(memory.device).at_update if budget else 0
+            for _ in range(min(passes, _MOST_PASSES)):
+                at_update = engine.footprint(device).at_update if budget else 0
                 try:
                     rehearsal.take_pass(run.backward)
                 except torch.OutOfMemoryError:
@@ -111,15 +144,32 @@ def _attempt(
                         raise
                     least = max(budget.planned_peak() or 0, at_update, budget.limit)
                     return _Refused(budget.limit, math.ceil(least * _HEADROOM))
-        update = updates.temporaries(rehearsal, engine)
-        report, footprint = run.report(), engine.footprint(memory.device)
-        return rehearsal.result(
-            (repr(report.policy), report.state, report.memory),
-            masters=footprint.masters,
-            moments=footprint.moments + footprint.to_come,
-            update=None if not optimizers else footprint.update if update is None else update,
-            assumed=updates.estimated(optimizers),
-        )
+        return _result(rehearsal, run, optimizers)
+
+
+@contextmanager
+def _prepared(rehearsal: Rehearsal, optimizers: list[Optimizer], options: Options) -> Iterator[Run]:
+    with rehearsal.running(optimizers) as twins, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The memory budget of")  # `fits` says so
+        with rehearsal.setting_up():
+            run = prepare(rehearsal.models, twins or None, **options)
+        memory = engine_of(run).groups[0].memory
+        if memory.budget is not None:  # so that it finds the least that would do
+            memory.budget.stops_early = False
+        yield run
+
+
+def _result(rehearsal: Rehearsal, run: Run, optimizers: list[Optimizer]) -> Plan:
+    engine, report = engine_of(run), run.report()
+    update = updates.temporaries(rehearsal, engine)
+    footprint = engine.footprint(engine.groups[0].memory.device)
+    return rehearsal.result(
+        (repr(report.policy), report.state, report.memory),
+        masters=footprint.masters,
+        moments=footprint.moments + footprint.to_come,
+        update=None if not optimizers else footprint.update if update is None else update,
+        assumed=updates.estimated(optimizers),
+    )
 
 
 def plan_stock(

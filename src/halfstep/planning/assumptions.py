@@ -13,6 +13,10 @@ EVEN = (
 ALL_SET = "A mask that depends on computed values selects every element, which is the most it can."
 DISTINCT = "Values that are not known all differ from one another, which needs the most memory."
 DRAWN = "The model takes its way by random numbers, and this plan is for one draw of them."
+UNROLLED = (
+    "Recurrent layers run a step at a time, in fp32. Where cuDNN serves them, its buffers take the "
+    "place of those tensors, and their size may differ."
+)
 
 _CHOOSERS = ("topk", "argmax", "argmin", "max.dim", "min.dim", "sort", "sort.stable", "multinomial")
 

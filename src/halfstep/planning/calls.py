@@ -17,12 +17,14 @@ from halfstep.devices.stand_ins import META
 from halfstep.internals import fakes
 from halfstep.ops.casts import cast, cast_call
 from halfstep.ops.deferred import Deferred
+from halfstep.planning import assumptions
 from halfstep.planning.fakes import CPU
 from halfstep.planning.operations import FakeOperations, Stopped
 from halfstep.planning.shapes import with_tensors
 from halfstep.precision import cast_rules, table
 
 _READERS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 # What a GPU's autocast casts, of the functions that matter to memory.
 _LOWERED = """
@@ -85,6 +87,8 @@ class FakeCalls(TorchFunctionMode):
     def _on_stand_in(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is stand_ins.MOVE_TO_GPU:
             return args[0].to(META)
+        if func is Tensor.get_device and args[0].is_meta:
+            return 0
         if func is Tensor.pin_memory:
             return args[0].clone()
         if func is Tensor.data_ptr and args[0].is_meta:  # all would be at address 0
@@ -99,6 +103,8 @@ class FakeCalls(TorchFunctionMode):
                 return func(*args, **{**kwargs, "device": CPU}).to(META)
         if func in self._casts and torch.is_autocast_enabled("cpu") and "dtype" not in kwargs:
             args, kwargs = cast_call(args, kwargs, self._casts[func])
+        if func in _RECURRENT:
+            self._operations.assumed[assumptions.UNROLLED] = None
         if func is F.scaled_dot_product_attention:
             return _attention(cast_rules.attention_arguments(args, kwargs))
         drops = func is F.dropout and kwargs["training"] and 0 < kwargs["p"] < 1

@@ -29,6 +29,8 @@ _ON_A_GPU = (
     "These are the bytes of tensors. A GPU also needs room for its driver, the workspaces of its "
     "libraries and the gaps in its allocator's cache."
 )
+_LARGE = 80 << 30  # a larger GPU works on larger pieces, so this errs on the safe side
+_ABSENT = "The GPU has bf16, fused attention and Triton, and works on pieces that suit 80 GiB."
 
 
 class Rehearsal:
@@ -44,6 +46,8 @@ class Rehearsal:
         """`autocast` is the dtype of stock autocast, for a model that is not prepared."""
         self.models, self._closure, self._autocast = models, closure, autocast
         self.device, self.is_for_a_gpu = device, device != CPU
+        self._is_absent = devices.is_absent(device.type)
+        self._trains = False
         self._ledger = Ledger(stand_ins.stand_in(self.device))
         self._operations = FakeOperations(self._ledger)
         self._peak = self._activations = self._gradients = self._after = 0
@@ -52,9 +56,9 @@ class Rehearsal:
     @contextmanager
     def running(self, optimizers: Sequence[Optimizer]) -> Iterator[list[Optimizer]]:
         """All tensors are fake within this. Yields the optimizers' twins."""
-        on_gpu = self.is_for_a_gpu
-        is_here = on_gpu and not devices.is_absent(self.device.type)
-        planned = stand_ins.Planned(self.device, devices.capacity(self.device) if is_here else None)
+        on_gpu, self._trains = self.is_for_a_gpu, bool(optimizers)
+        capacity = devices.capacity(self.device) if on_gpu and not self._is_absent else _LARGE
+        planned = stand_ins.Planned(self.device, capacity)
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(faked(self.models, self._ledger))
@@ -100,7 +104,7 @@ class Rehearsal:
                 )
             turn, activations = len(ledger.samples), ledger.live - resting
             ledger.samples.append(ledger.live)
-            if loss.requires_grad:
+            if loss.requires_grad or self._trains:  # which then says what is wrong
                 backward(loss)
         except Exception as error:  # perhaps it is the model's own, and perhaps it asks for values
             place, _ = self._place(error)
@@ -152,6 +156,7 @@ class Rehearsal:
             for phase, total, grads in curve
         )
         notes = [*self._operations.assumed, *assumed, *[_ON_A_GPU] * self.is_for_a_gpu]
+        notes += [_ABSENT] * self._is_absent
         precision, state, memory = set_up
         return Plan(
             peak=max(total for _, total, _ in curve) + moments,

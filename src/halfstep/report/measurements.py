@@ -1,6 +1,7 @@
 """The figures of a `Report`, read from a run's engine."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -10,7 +11,8 @@ from halfstep.memory.budget import Footprint
 from halfstep.memory.meter import Pass
 from halfstep.memory.storages import OFFLOADED, RECOMPUTED
 from halfstep.optim.binding import BoundOptimizer
-from halfstep.report.records import Bytes, Level, RegionBytes, Report, ScaleBin
+from halfstep.report.offloads import offloaded
+from halfstep.report.records import Bytes, Level, RegionBytes, Report, ScaleBin, in_memory
 from halfstep.stepping import Engine
 from halfstep.tensors import dtype_name
 from halfstep.weights.attachment import module_names
@@ -40,8 +42,15 @@ def report_of(engine: Engine) -> Report:
         gradients=gradients * trains,
         activations=None if seen is None else seen.activations_in_fp32,
     )
-    fixed = ours.weights + ours.masters + ours.moments
-    timeline = () if seen is None else _timeline(seen, ours, footprint)
+    offload = engine.offload
+    away = None if offload is None else offloaded(offload.target, offload.placement)
+    held = in_memory(ours, away)
+    fixed = held.weights + held.masters + held.moments
+    timeline = () if seen is None else _timeline(seen, held, footprint)
+    if away is not None and away.gradients:  # the survey has counted those that left, too
+        timeline = tuple(
+            replace(at, gradients=min(at.gradients, held.gradients)) for at in timeline
+        )
     planned = None if seen is None else seen.planned_peak
     history = tuple(ScaleBin(*each) for each in engine.history.bins())
     return Report(
@@ -58,7 +67,7 @@ def report_of(engine: Engine) -> Report:
         bytes=ours,
         stock_bytes=stock,
         regions=() if seen is None else _regions(models, seen),
-        planned_peak=planned and max(planned, fixed + ours.gradients + footprint.update),
+        planned_peak=planned and max(planned, fixed + held.gradients + footprint.update),
         measured_peak=max((fixed + e.gradients + e.activations for e in timeline), default=None),
         peak_is_partial=seen is not None and seen.hidden,
         timeline=timeline,
@@ -66,6 +75,7 @@ def report_of(engine: Engine) -> Report:
         skipped_steps=sum(each.skipped for each in history),
         loss_scale=engine.scaler.get_scale(),
         scale_history=history,
+        offloaded=away,
     )
 
 

@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass
 from functools import partial
 
 from halfstep.report.document import Block, Heading, Paragraph, Plot, Presentable, Table
-from halfstep.report.records import Bytes, Level, memory_plot, size_text
+from halfstep.report.offloads import Offloaded
+from halfstep.report.records import Bytes, Level, in_memory, memory_plot, offload_blocks, size_text
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,6 +23,7 @@ class Plan(Presentable):
         bytes: By kind, as in a report. They do not add up to the peak.
         fits: False if `memory` is a budget that cannot be met. `peak` is then the least that can.
         assumptions: What was taken for granted, in sentences.
+        offloaded: With `offload=`, the part of `bytes` that is not in memory, and a step's traffic.
     """
 
     peak: int
@@ -34,6 +36,7 @@ class Plan(Presentable):
     device: str
     micro_batches: int
     timeline: tuple[Level, ...]
+    offloaded: Offloaded | None = None
 
     def _blocks(self) -> list[Block]:
         set_up = [
@@ -49,20 +52,22 @@ class Plan(Presentable):
         kinds = [(kind, size_text(size)) for kind, size in asdict(self.bytes).items()]
         verdict, tone = f"Peak of a step: {size_text(self.peak)}.", ""
         if isinstance(self.memory, int):
-            verdict += f" The budget {'can' if self.fits else 'cannot'} be met."
+            verdict += " The budget can be met." if self.fits else " No smaller budget can be met."
             tone = "good" if self.fits else "bad"
         note = (
             "Activations are what waits for backward as it begins. The peak is not the sum: "
             "gradients grow as activations are freed, and temporaries come on top."
         )
+        held = in_memory(self.bytes, self.offloaded)
         return [
             Heading("halfstep plan", 1),
             Table(("", ""), set_up, left=(0, 1)),
             Heading("Memory"),
             Table(("", ""), kinds),
             Paragraph(verdict, tone),
-            Plot(partial(memory_plot, self.timeline, self.bytes, self.peak, self.memory)),
+            Plot(partial(memory_plot, self.timeline, held, self.peak, self.memory)),
             Paragraph(note, "note"),
+            *offload_blocks(self.bytes, self.offloaded),
             *([Heading("Assumptions")] if self.assumptions else []),
             *map(Paragraph, self.assumptions),
         ]

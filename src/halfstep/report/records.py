@@ -19,6 +19,7 @@ from halfstep.report.document import (
     Table,
     module_label,
 )
+from halfstep.report.offloads import Offloaded
 from halfstep.tensors import size_name
 
 _KINDS = ("weights", "masters", "moments", "gradients", "activations")
@@ -93,9 +94,11 @@ class Report(Presentable):
     skipped_steps: int
     loss_scale: float
     scale_history: tuple[ScaleBin, ...]
+    offloaded: Offloaded | None = None
 
     def _blocks(self) -> list[Block]:
-        return [*_set_up(self), *_memory(self), *_regions(self), *_scale(self)]
+        away = offload_blocks(self.bytes, self.offloaded)
+        return [*_set_up(self), *_memory(self), *away, *_regions(self), *_scale(self)]
 
 
 def _set_up(report: Report) -> list[Block]:
@@ -134,10 +137,38 @@ def _memory(report: Report) -> list[Block]:
             " Other saved-tensor hooks, such as a stock checkpoint's, hide some tensors, so the "
             "true figures are higher."
         )
-    plot = Plot(
-        partial(memory_plot, report.timeline, report.bytes, report.measured_peak, report.memory)
-    )
+    held = in_memory(report.bytes, report.offloaded)
+    plot = Plot(partial(memory_plot, report.timeline, held, report.measured_peak, report.memory))
     return [*blocks, Paragraph(peak + "."), plot, Paragraph(note, "note")]
+
+
+def in_memory(sizes: Bytes, away: Offloaded | None) -> Bytes:
+    """What is not offloaded. The window counts among the weights."""
+    if away is None:
+        return sizes
+    state = max(0, sizes.masters + sizes.moments - away.state)
+    masters = state * sizes.masters // max(sizes.masters + sizes.moments, 1)
+    weights = sizes.weights - away.weights + away.window
+    gradients = max(0, sizes.gradients - away.gradients)
+    return Bytes(weights, masters, state - masters, gradients, sizes.activations)
+
+
+def offload_blocks(sizes: Bytes, away: Offloaded | None) -> list[Block]:
+    if away is None:
+        return []
+    held = in_memory(sizes, away)
+    rows = [
+        ("weights", held.weights - away.window, away.weights),
+        ("masters and moments", held.masters + held.moments, away.state),
+        ("gradients", held.gradients, away.gradients),
+        ("blocks in use", away.window, 0),
+    ]
+    words = (
+        f"The target, {away.target}, holds {size_text(away.stored)}. A step reads at most "
+        f"{size_text(away.read)}, and writes at most {size_text(away.written)}."
+    )
+    cells = [(kind, size_text(here), size_text(there)) for kind, here, there in rows]
+    return [Heading("Offloading"), Table(("", "In memory", "Offloaded"), cells), Paragraph(words)]
 
 
 def memory_plot(timeline: Sequence[Level], fixed: Bytes, peak: int, memory: object) -> str:
