@@ -33,6 +33,7 @@ from halfstep.ops.deferred.expressions import (
     take,
     tiles,
     unchanged,
+    working_bytes,
 )
 from halfstep.ops.deferred.tensor import Deferred, expression_of, real, rows_of
 
@@ -143,8 +144,6 @@ class _Project(torch.autograd.Function):
                 found = definition.backward(d_out * 1, input, weight, False, head.wanted[2], linear)
                 return *(found.pop(0) if wanted else None for wanted in head.wanted), None, None
             into = sums.find(ctx, 1, ctx.source) if head.wanted[1] else sums.Sum()
-            count, width, depth = head.sizes
-            ctx.scratch_bytes = 4 * width * min(count, rows_in_a_tile(head.device, width))
             if ahead is not None and (slope := _slope(d_out, ahead[0], ahead[2])) is not None:
                 d_input, d_weight, d_bias = (t if t is None else t.mul_(slope) for t in ahead[1])
             else:
@@ -152,7 +151,7 @@ class _Project(torch.autograd.Function):
                 total = into.in_fp32()
                 d_input, d_weight, d_bias = _from_tiles(head, d_out, input, weight, total)
                 d_weight = d_weight if total is None else None
-                ctx.scratch_bytes += 0 if d_weight is None else 4 * width * depth
+                ctx.scratch_bytes = _scratch_of_tiles(head, d_out, d_weight is not None)
             d_input = None if d_input is None else d_input.view(ctx.shape)
             return d_input, _hand_over(d_weight, into, ctx.dtype), d_bias, None, None
 
@@ -177,6 +176,13 @@ def _slope(d_out: Tensor, loss: object, steps: int) -> Tensor | None:
         if ticket is not None and (ticket.loss, ticket.task, ticket.steps) == expected:
             return ticket.slope
     return None
+
+
+def _scratch_of_tiles(head: _Head, d_out: Tensor, makes_weight: bool) -> int:
+    """What `_from_tiles` holds at once, if the weight's gradient is rounded afterwards."""
+    (count, width, depth), gradient = head.sizes, expression_of(d_out)
+    tile = min(count, rows_in_a_tile(head.device, width)) * width * d_out.element_size()
+    return tile + (working_bytes([gradient]) if gradient else 0) + 4 * width * depth * makes_weight
 
 
 def _from_tiles(head: _Head, d_out: Tensor, input: Any, weight: Any, total: Any) -> list[Any]:

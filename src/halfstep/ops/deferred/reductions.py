@@ -149,6 +149,7 @@ def _by_pieces(
                 result, grad = with_gradient(*values)
                 ahead.pull(tile, roots[0], rows, grad)
                 results = (result,)
+                del grad  # or it would lie beside the next piece's
             outputs = outputs or [t.new_empty((*leading, *t.shape[1:])) for t in results]
             for output, result in zip(outputs, results, strict=True):
                 put(output.view(roots[0].count, *result.shape[1:]), rows, result)
