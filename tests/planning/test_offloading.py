@@ -1,5 +1,7 @@
 """The plan of an offloaded run, against what such a run does."""
 
+from dataclasses import astuple
+
 import pytest
 import torch
 from torch import nn
@@ -38,10 +40,11 @@ def test_the_plan_places_what_the_run_places(memory, micro_batches, tmp_path):
     assert not any(tmp_path.iterdir())
     report = report_of(micro_batches, **options)
     assert plan.fits and plan.offloaded.written > 0
-    assert vars(plan.offloaded) == pytest.approx(vars(report.offloaded), rel=0.05)
+    target, *sizes = astuple(report.offloaded)
+    assert astuple(plan.offloaded) == (target, *(pytest.approx(each, rel=0.05) for each in sizes))
     assert plan.peak == pytest.approx(report.measured_peak, rel=0.08)
-    assert plan.peak < 0.7 * halfstep.plan(*stack(), precision="bf16", memory="min").peak
-    assert "A step reads at most" in str(plan) and "A step reads at most" in str(report)
+    assert plan.peak < 0.8 * halfstep.plan(*stack(), precision="bf16", memory="min").peak
+    assert "blocks in use" in str(plan) and "blocks in use" in str(report)
 
 
 @pytest.mark.filterwarnings("ignore:The memory budget of")

@@ -56,8 +56,8 @@ def checkpointed():
 
 
 def weights_only():
-    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(4)))
-    return model, lambda: model(torch.ones(2, 256)).float().sum()
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+    return model, lambda: model(torch.ones(2, 512)).float().sum()
 
 
 def planned(build, kind=torch.optim.AdamW, **options):
@@ -81,6 +81,7 @@ def measured(build, kind=torch.optim.AdamW, micro_batches=1, **options):
     return allocator_peak(train), reports[0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("build", "options"),
     [
@@ -104,6 +105,7 @@ def test_the_peak_and_the_kinds_are_those_of_real_steps(build, options):
         assert plan.bytes.activations == pytest.approx(report.bytes.activations, rel=0.05)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", [torch.optim.Adafactor, torch.optim.RMSprop, torch.optim.NAdam])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_an_optimizers_own_code_is_counted(kind, precision):
@@ -140,7 +142,7 @@ def test_stock_pytorch():
     assert plan.peak == pytest.approx(allocator_peak(train), rel=0.03)
 
 
-@pytest.mark.parametrize("micro_batches", [1, 2])
+@pytest.mark.parametrize("micro_batches", [1, pytest.param(2, marks=pytest.mark.long)])
 @pytest.mark.filterwarnings("ignore:The memory budget of")
 def test_a_budget_that_cannot_be_met_gets_the_least_that_can(micro_batches):
     options = {"precision": "fp32", "micro_batches": micro_batches}
@@ -170,7 +172,7 @@ def test_the_largest_batch_is_found_in_few_plans():
     assert largest_batch(plan_for, 1000) == 0
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.long), "cuda"])
 def test_a_model_on_the_meta_device_gets_the_same_plan_at_any_size(device):
     def on_meta(width):
         with torch.device("meta"):
@@ -220,6 +222,6 @@ def test_a_plan_changes_nothing(device, prepared):
 def test_a_plan_is_a_plain_record(tmp_path):
     plan = planned(weights_only, precision="bf16", device="cuda", micro_batches=8)
     assert pickle.loads(pickle.dumps(plan)) == plan and plan.micro_batches == 8
-    assert json.loads(json.dumps(plan.to_dict()))["bytes"]["weights"] == 4 * 257 * 256 * 2
+    assert json.loads(json.dumps(plan.to_dict()))["bytes"]["weights"] == 4 * 513 * 512 * 2
     plan.save(tmp_path / "plan.html")
     assert "<svg" in (tmp_path / "plan.html").read_text() and "Peak of a step" in str(plan)

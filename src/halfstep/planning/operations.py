@@ -1,6 +1,7 @@
 """The dispatch mode that runs ATen operations on fake tensors, beneath all of halfstep's own."""
 
 import functools
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from halfstep import internals
+from halfstep.devices.late import Readings
 from halfstep.internals import fakes
 from halfstep.memory import scratch
 from halfstep.memory.program import Traits, flatten, traits_of
@@ -197,7 +199,7 @@ class FakeOperations(internals.TorchDispatchMode):
 
     def _without_values(self, func: Any, kind: _Kind, args: Any, device: torch.device) -> Any:
         """For an operation that needs values that are not known."""
-        if not self.is_strict:
+        if not self._asks_for_the_user():
             if func is fakes.READ_SCALAR:
                 return torch.zeros((), dtype=args[0].dtype, device=CPU).item()
             if kind.name in ("equal", "allclose"):
@@ -208,6 +210,11 @@ class FakeOperations(internals.TorchDispatchMode):
             raise NotImplementedError("it needs the values of a tensor that the model computes")
         self.assumed[largest[1]] = None
         return with_tensors(lambda t: self.ledger.blank(layout_of(t), t.nbytes, device), largest[0])
+
+    def _asks_for_the_user(self) -> bool:
+        """Within a pass, halfstep reads values for its warnings through `Readings`."""
+        codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
+        return self.is_strict and Readings.add.__code__ not in codes
 
     def _without_masks(self, indices: list[Any]) -> list[Any]:
         """The same indices, with the places that each mask selects."""
@@ -267,7 +274,7 @@ class FakeOperations(internals.TorchDispatchMode):
             if record.known:
                 self.assumed.update(dict.fromkeys(sorted(record.assumptions)))
                 return self.ledger.values_of(tensor.detach())
-            if self.is_strict and tensor.numel():
+            if self._asks_for_the_user() and tensor.numel():
                 raise NotImplementedError("it needs the values of a tensor that the model computes")
             return on(blank_storage(tensor.untyped_storage().nbytes(), CPU), layout_of(tensor))
 

@@ -144,7 +144,7 @@ class Rehearsal:
         self, set_up: tuple[str, str, str | int | None], masters: int, moments: int,
         update: int | None, assumed: list[str],
     ) -> Plan:  # fmt: skip
-        """No pass has counted the `moments`. `update` is the temporaries of the optimizer's step."""
+        """No pass has counted the `moments`. `update` is the temporaries of the step."""
         buffers = {buffer: None for model in self.models for buffer in model.buffers()}
         weights = total_bytes([*parameter_names(self.models), *buffers])
         gradients, curve = self._gradients, self._curve

@@ -1,5 +1,7 @@
 """The update of an optimizer that has no fused rule: its own code runs on fake tensors too."""
 
+from functools import partial
+
 import torch
 from torch.optim import Optimizer
 
@@ -44,7 +46,8 @@ def temporaries(rehearsal: Rehearsal, engine: Engine) -> int | None:
             with torch.no_grad(), rehearsal.setting_up():
                 swapped.show(multiplier, None)
             peak = rehearsal.peak_of(bound.local.call_step)
-            swapped.hide(keep=False)
+            # Writing the masters takes a few pieces, which on a CPU are small and very many.
+            peak = max(peak, rehearsal.peak_of(partial(swapped.hide, keep=rehearsal.is_for_a_gpu)))
         most = max(most, peak - rehearsal.live)
     return most
 
@@ -52,7 +55,7 @@ def temporaries(rehearsal: Rehearsal, engine: Engine) -> int | None:
 def _can_run(optimizer: Optimizer) -> bool:
     """Another library's may hand addresses to its kernels, and these two need values."""
     kind = type(optimizer)
-    is_known = kind.__module__.startswith(("torch.optim.", "halfstep.optim"))
+    is_known = kind.__module__.startswith(("torch.optim", "halfstep.optim"))
     return is_known and kind not in (torch.optim.LBFGS, torch.optim.SparseAdam)
 
 
