@@ -13,7 +13,7 @@ _PLAN = (
 
 def cannot_be_met(limit: int, least: int, footprint: Footprint, whole: bool = True) -> Exception:
     """The error for a step that needs `least` bytes, or more if its pass was not run `whole`."""
-    footprint = footprint.smallest or footprint
+    offloading, footprint = _on_offloading(footprint), footprint.smallest or footprint
     if whole:
         need = f"at least {size_name(least * _HEADROOM, round_up=True)}"
         gradients = footprint.summed
@@ -35,15 +35,15 @@ def cannot_be_met(limit: int, least: int, footprint: Footprint, whole: bool = Tr
         f"Weights take {size_name(footprint.weights)}, masters and optimizer state "
         f"{size_name(footprint.state)}, {parts} {size_name(rest)} more. No weight was changed, "
         "and the gradients are discarded. Raise memory=, use smaller batches, or choose a 16-bit "
-        f"precision. {_PLAN} print(run.report()) shows where the bytes go, and what each region "
-        "has to keep. The limit is the budget's and not the device's, but batch-size finders "
-        "treat it like 'CUDA out of memory.'"
+        f"precision. {offloading}{_PLAN} print(run.report()) shows where the bytes go, and what "
+        "each region has to keep. The limit is the budget's and not the device's, but batch-size "
+        "finders treat it like 'CUDA out of memory.'"
     )
 
 
 def state_is_over(limit: int, footprint: Footprint, trains: bool) -> str | None:
     """The warning for a model that does not fit with a batch of any size."""
-    footprint = footprint.smallest or footprint
+    offloading, footprint = _on_offloading(footprint), footprint.smallest or footprint
     least = footprint.at_update if trains else footprint.weights
     if least <= limit:
         return None
@@ -56,8 +56,14 @@ def state_is_over(limit: int, footprint: Footprint, trains: bool) -> str | None:
     return (
         f"The memory budget of {size_name(limit)} cannot be met with any batch: {parts}. Raise "
         f"memory= above {size_name(least, round_up=True)}, train fewer parameters, or use "
-        f"precision='bf16' and state='compact'. {_PLAN}"
+        f"precision='bf16' and state='compact'. {offloading}{_PLAN}"
     )
+
+
+def _on_offloading(footprint: Footprint) -> str:
+    if footprint.smallest is not None:
+        return "All that can be offloaded is left out of these figures, but for the blocks in use. "
+    return "" if footprint.gathered else "With offload=, weights and state can wait elsewhere. "
 
 
 def evaluation_is_over(limit: int, peak: int, fixed: int) -> str:

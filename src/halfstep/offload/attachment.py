@@ -82,6 +82,7 @@ class Offload:
         self._profiler: Callable[[], Any] = lambda: None
         self._passes, self._passes_so_far = 1, 0  # of the longest step, and of this one
         self._volume = self._largest_volume = 0  # of this pass's inputs, and of a finished one's
+        self._evaluated = 0  # the largest volume since the last pass
         self._is_inside = False
 
     @property
@@ -117,7 +118,7 @@ class Offload:
         self._store.open([*weights, *_buffers(models)], lambda: place(count(), None))
         self._demand = demand = count()
         self._smallest, self._assumed = place(demand, None), None
-        inventory.check_optimizers(optimizers, limit)
+        inventory.check_optimizers(optimizers, limit, demand)
         roomy = limit is not None and sum(item.size for item in demand.items) <= limit
         self._residence.expect(Placement() if roomy else self._smallest)
         states = [self._states[weight] for weight in weights]
@@ -126,9 +127,10 @@ class Offload:
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """One that has been bound after its models were added."""
-        inventory.check_optimizers([optimizer], self._limit)
         with _own_work():
-            self._place(self._count(self._optimizers()), self._measured)
+            demand = self._count(self._optimizers())
+            inventory.check_optimizers([optimizer], self._limit, demand)
+            self._place(demand, self._measured)
 
     def _optimizers(self) -> list[Optimizer]:
         return [each.optimizer for each in self._bound]
@@ -198,8 +200,8 @@ class Offload:
             self._store.check()
             self._schedule.begin_forward(model)
             self._schedule.sweep()
-            if trains:
-                self._before_pass(volume(inputs_of(args, kwargs)[1]))
+            inputs = volume(inputs_of(args, kwargs)[1])
+            (self._before_pass if trains else self._before_evaluation)(inputs)
             self._residence.settle(restore=trains)
         self._is_inside = True
         try:
@@ -211,11 +213,21 @@ class Offload:
     def _before_pass(self, inputs: int) -> None:
         if self._passes_so_far and self._gradients.present():
             self._passes = max(self._passes, self._passes_so_far + 1)
-        self._volume, peaks = max(self._volume, inputs), self._measured
-        if peaks is not None and self.placement.away and self._volume > self._largest_volume > 0:
-            growth = (self._volume / self._largest_volume) ** 2  # as attention may grow
-            peaks = Peaks(*(int(peak * growth) for peak in peaks))
-        self._place(self._count(self._optimizers()), peaks)
+        self._volume, self._evaluated = max(self._volume, inputs), 0
+        # Attention may grow with the square of a length.
+        self._place(self._count(self._optimizers()), self._guess(self._volume, power=2))
+
+    def _before_evaluation(self, inputs: int) -> None:
+        if inputs > max(self._evaluated, self._largest_volume, self._volume):
+            self._evaluated = inputs
+            self._place(self._demand, self._guess(inputs, power=1))
+
+    def _guess(self, inputs: int, power: int) -> Peaks | None:
+        """The peaks of a larger call than any so far. A guess never makes a first tensor leave."""
+        if self._measured is None or not (self.placement.away and self._largest_volume):
+            return self._measured
+        growth = max(1, inputs / self._largest_volume) ** power
+        return Peaks(*(int(peak * growth) for peak in self._measured))
 
     def _place(self, demand: Demand, peaks: Peaks | None) -> None:
         is_new = demand != self._demand
@@ -292,9 +304,12 @@ def _own_work() -> Iterator[None]:
 
 
 class _Begins(Layer):
-    """On a model's `forward`, outside the budget's layer."""
+    """On a model's `forward`, outside the budget's layer.
 
-    order = Order.DDP
+    The watch for edits must come before it: taking a weight's address would look like a write.
+    """
+
+    order = Order.BUFFERS
 
     def __init__(self, offload: Offload) -> None:
         self.offload = offload

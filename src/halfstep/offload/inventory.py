@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep import errors
 from halfstep.kernels.layout import is_dense
 from halfstep.memory.footprint import Footprint
 from halfstep.memory.search import Found, find_regions
@@ -22,6 +23,7 @@ from halfstep.wrappers import has_forward
 
 LEAST = 1 << 12  # elements; a smaller parameter has only a few pages
 _LIKE_ADAM = 8  # bytes of moments for each element, while the optimizer is not known
+_IN_OWN_STEP = 12  # bytes at least for each element: a master, a true gradient and a temporary
 
 
 class Block(NamedTuple):
@@ -113,19 +115,24 @@ class Inventory:
         return Demand(tuple(items), tuple(each.span for each in self.blocks), passes, in_flight)
 
 
-def check_optimizers(optimizers: Sequence[Optimizer], limit: int | None) -> None:
-    """Refuse one whose own code steps, if what it trains would have to leave."""
+def check_optimizers(
+    optimizers: Sequence[Optimizer], limit: int | None, demand: Demand | None = None
+) -> None:
+    """Refuse one whose own code steps, if what it trains would have to leave.
+
+    Without a limit, warn if that is more than all that can leave.
+    """
     for optimizer in (each for each in optimizers if rule_of(type(each)) is None):
-        weights = (weight for weight in weights_of(optimizer) if weight.requires_grad)
-        # Its step holds a master, a true gradient and a temporary for each element.
-        least = 12 * sum(weight.numel() for weight in weights)
-        if limit is not None and least > limit:
-            raise ValueError(
-                f"{type(optimizer).__name__} steps all its weights at once, so offload= cannot "
-                f"move them or their state. They need more than {size_name(least)}, and memory= is "
-                f"{size_name(limit)}. Use torch.optim.AdamW, Adam or SGD, train fewer parameters, "
-                "or raise memory=."
-            )
+        count = sum(weight.numel() for weight in weights_of(optimizer) if weight.requires_grad)
+        cause = (
+            f"{type(optimizer).__name__} steps all its weights at once, so offload= cannot move "
+            f"them or their state. They need more than {size_name(_IN_OWN_STEP * count)}"
+        )
+        cure = "Use torch.optim.AdamW, Adam or SGD, or train fewer parameters"
+        if limit is not None and _IN_OWN_STEP * count > limit:
+            raise ValueError(f"{cause}, and memory= is {size_name(limit)}. {cure}.")
+        if limit is None and demand and 4 * count > sum(item.size for item in demand.items):
+            errors.warn(f"{cause} of memory. {cure}, or give memory= a size that allows for them.")
 
 
 def fit(demand: Demand, whole: Footprint, peaks: Peaks, limit: int | None) -> Placement:

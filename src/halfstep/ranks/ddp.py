@@ -110,6 +110,8 @@ class Replicas:
                 dense = extra.contiguous()
                 dist.broadcast(dense.view(-1).view(torch.uint8), group=group, group_src=0)
                 extra.copy_(dense)
+                del dense
+                self._gradients.watched[weight].home.put_away()
         self._weights[wrapper] = weights
         return bool(weights)
 

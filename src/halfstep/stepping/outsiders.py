@@ -20,6 +20,7 @@ from halfstep.internals.optim import alive
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.stepping.edits import is_near, sample_of
 from halfstep.tensors import HALF
+from halfstep.weights import slices
 from halfstep.weights.attachment import parameter_names
 from halfstep.weights.gradients import Gradients
 
@@ -135,7 +136,7 @@ class Outsiders:
             if each is not weight.grad
         ]
         marks = [(t.data_ptr(), internals.version(t), type(t) is not Tensor) for t in alike]
-        samples = [moved_to(weight.device, sample_of(each)) for each in (weight, *alike)]
+        samples = [moved_to(weight.device, _read_sample(each)) for each in (weight, *alike)]
         sizes = [len(sample) for sample in samples]
 
         def arrived(values: Tensor) -> None:
@@ -167,6 +168,13 @@ class Outsiders:
                 "slowly, as a moving average does. Its small updates are rounded or lost. "
                 "Start it from run.export() or copy.deepcopy(model), which are fp32."
             )
+
+
+def _read_sample(tensor: Tensor) -> Tensor:
+    """It touches most pages of a tensor that is mapped from a file."""
+    values = sample_of(tensor).clone()
+    slices.hand_back(tensor)
+    return values
 
 
 def _clones_among(

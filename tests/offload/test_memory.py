@@ -1,0 +1,155 @@
+"""What leaves, and that the process then stays within the budget."""
+
+import json
+import re
+from functools import partial
+
+import pytest
+import torch
+from offload.jobs import MIB, Model, assert_like_resident, lies_in, loss_of, mapped, start, train
+from support import python
+
+from halfstep.offload.placement import Demand, Item, Kind, place
+from halfstep.run.api import engine_of
+
+DEEP = partial(Model, width=128, depth=12)  # 11 MiB of weights, state and gradients
+
+
+def placement_of(run):
+    return engine_of(run).offload.placement
+
+
+def test_a_roomy_budget_moves_nothing(folder):
+    def job(run, model):
+        seen = train(run, model, range(2)), train(run, model, [2], batches=2, tokens=256)
+        assert not mapped(folder)
+        return seen
+
+    assert_like_resident(folder, job, DEEP, memory="1GiB")
+
+
+def test_more_memory_moves_less(folder):
+    moved = []
+    for size in (2, 5, 9):
+        run, model = assert_like_resident(folder, train, DEEP, memory=size * MIB)
+        placement = placement_of(run)
+        assert placement.needed > 0.7 * size * MIB
+        for weight in model.parameters():
+            assert lies_in(folder, weight) == ((weight, Kind.WEIGHT) in placement.away)
+        moved.append(placement.read + placement.written)
+    assert moved[0] > moved[1] > moved[2] > 0
+
+
+@pytest.mark.parametrize("size", [6, 12])
+def test_a_larger_batch_gets_room(folder, size):
+    def job(run, model):
+        seen = train(run, model, range(2))
+        before = engine_of(run).offload and placement_of(run).needed
+        seen += train(run, model, range(2), tokens=512), train(run, model, [3], batches=2)
+        assert not before or 0 < placement_of(run).needed < before or size == 12
+        return seen
+
+    run, _ = assert_like_resident(folder, job, DEEP, memory=size * MIB)
+    assert placement_of(run).away
+
+
+def test_a_larger_evaluation_gets_room(folder):
+    run = start(model := DEEP(), memory=3 * MIB, offload=folder)
+    train(run, model)
+    with torch.no_grad():
+        loss_of(model, 0, tokens=512)  # over the budget, it would warn
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_too_small_a_budget_gives_the_least_that_would_do(folder, batches):
+    with pytest.warns(UserWarning, match="cannot be met with any batch"):
+        run = start(model := DEEP(), memory="100KiB", offload=folder)
+    for _ in range(batches + 1):
+        try:
+            train(run, model, batches=batches, tokens=64)
+        except torch.OutOfMemoryError as error:
+            least = re.search(r"at least (\S+ \w+)\.", str(error))[1]
+            run = start(model := DEEP(), memory=least, offload=folder)
+    train(run, model, batches=batches, tokens=64)
+    limit = engine_of(run).groups[0].memory.budget.limit
+    assert limit < 2 * MIB
+    run = start(model := DEEP(), memory=0.97 * limit, offload=folder)
+    with pytest.raises(torch.OutOfMemoryError):
+        train(run, model, batches=batches, tokens=64)
+
+
+def test_a_loop_that_names_data_gets_no_false_alarm_of_edits(folder):
+    run = start(model := DEEP(), memory=5 * MIB, offload=folder)
+    for step in range(10):
+        run.backward(loss := loss_of(model, step))
+        run.step()
+        loss.data.item()
+
+
+def test_what_moves_most_stays_first():
+    kinds = Kind.WEIGHT, Kind.STATE, Kind.GRADIENT
+    items = [
+        Item(i, kind, MIB, (i,) * (kind is not Kind.STATE)) for i in range(20) for kind in kinds
+    ]
+    demand = Demand(tuple(items), (1,) * 20)
+    least = place(demand, None)
+    assert (least.read, least.written) == (5 * 20 * MIB, 3 * 20 * MIB)
+    assert place(demand, 0) == least and not place(demand, 60 * MIB).away
+    some = place(demand, least.needed + 25 * MIB)
+    assert some.needed <= least.needed + 25 * MIB and not some.sizes[Kind.WEIGHT]
+
+
+JOB = """
+import json, re, sys
+from pathlib import Path
+import torch
+from offload.jobs import Model, from_file, loss_of, start, train
+
+work, trained, precision, batches = Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4])
+sizes = dict(width=512, depth=64, words=4096)
+
+def size(field):
+    return 1024 * int(re.findall(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[0])
+
+def phases(model, memory):
+    run = start(model, precision, state="compact", memory=memory, offload=work / "offload")
+    yield "prepare"
+    train(run, model, range(2), batches)
+    run.backward(loss_of(model, 0))
+    run.unscale()
+    run.step()
+    yield "train"
+    with torch.no_grad():
+        loss_of(model, 0)
+    yield "evaluate"
+    run.save(work / "run.pt")
+    run.load(work / "run.pt")
+    train(run, model, [0])
+    yield "resume"
+
+dtype = torch.bfloat16 if precision == "bf16" else torch.float16
+list(phases(Model(width=512, depth=1, words=512).to(dtype), "1GiB"))  # imports and kernels
+from_file(work / "base.safetensors", dtype, **sizes)
+before, peaks = size("VmRSS"), {}
+Path("/proc/self/clear_refs").write_text("5")
+for phase in phases(from_file(work / "base.safetensors", dtype, [trained], **sizes), "48MiB"):
+    peaks[phase] = size("VmHWM") - before
+    Path("/proc/self/clear_refs").write_text("5")
+print(json.dumps(peaks))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "job",
+    [
+        ("", "bf16", 1),
+        pytest.param(("norm", "bf16", 1), marks=pytest.mark.long),
+        pytest.param(("", "fp16", 2), marks=pytest.mark.long),
+    ],
+    ids=["every weight", "frozen", "scaled and accumulated"],
+)
+def test_every_phase_stays_within_the_budget(folder, tmp_path, job):
+    """The weights alone take 136 MiB."""
+    peaks = json.loads(python(JOB, tmp_path, *job, MALLOC_MMAP_THRESHOLD_="65536").stdout)
+    assert len(peaks) == 4 and max(peaks.values()) < (48 + 32) * MIB, peaks
