@@ -398,6 +398,16 @@ def test_a_later_run_file_restores_a_widened_weight_and_numpys_random_state():
     assert_same(pair["teacher"].weight.detach(), p.wave(4, 8, phase=9))
 
 
+def test_a_run_file_of_version_2_loads_onto_its_base_and_no_other():
+    (run, pair), saved = p.with_teacher(), load("run_without_base", weights_only=True)
+    assert (saved["version"], "teacher.weight" in saved["models"][0]) == (2, False)
+    assert run.load(p.DATA / "run_without_base.pt") == 2
+    assert_same(run.export()["student.weight"], p.wave(4, 8, phase=9))
+    pair["teacher"].weight.data[0, 0] = 3
+    with pytest.raises(ValueError, match=r"'teacher\.weight' is the first"):
+        run.load(p.DATA / "run_without_base.pt")
+
+
 def test_a_later_pickle_of_an_optimizer_goes_on_like_stock_fp32():
     model, optimizer = load("later_adamw")
     p.plain_steps(model, optimizer, p.AFTER)

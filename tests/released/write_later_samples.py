@@ -35,3 +35,7 @@ if __name__ == "__main__":
         run.export()  # notices that, and moves the teacher to fp32
         pair["teacher"].weight.data.copy_(p.wave(4, 8, phase=9))
         run.save(path, extra={"random": np.random.RandomState(3).get_state()})
+    if not (path := p.DATA / "run_without_base.pt").exists():
+        run, pair = p.with_teacher()
+        pair["student"].load_state_dict({"weight": p.wave(4, 8, phase=9)}, strict=False)
+        run.save(path, extra=2, frozen=False)

@@ -167,6 +167,7 @@ def test_from_pretrained_reads_a_folder(family, tied, dtype, tmp_path):
     assert ("lm_head.weight" in load_folder(tmp_path)) != tied
 
 
+@pytest.mark.filterwarnings("ignore:Unmerge result")
 @pytest.mark.parametrize(
     ("method", "settings", "inject"),
     [

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from halfstep import devices
 from halfstep.internals import fsdp
 from halfstep.optim.fused import weights_of
 from halfstep.optim.optimizers import is_compact
 from halfstep.precision import Policy, resolve_precision
 from halfstep.run import checks
+from halfstep.saving.optimizers import stream_mapped_states
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Engine, Options, Step, take_step
 from halfstep.stepping.result import applied_on_device
@@ -42,13 +44,37 @@ class Driver:
         return scaler if scaler is not None and scaler.is_enabled() else None
 
     @property
+    def offloads(self) -> bool:
+        return self._options.offload is not None
+
+    def aim_at(self, device: torch.device) -> bool:
+        """Take the trainer's device. Returns whether the engine will move the models there."""
+        options = self._options
+        if options.device is None and options.offload is None:
+            return False
+        if options.device is not None and devices.named(options.device) != devices.named(device):
+            raise ValueError(
+                f"device={options.device!r}, but the trainer puts its batches on {device}. Choose "
+                "the device in the trainer's own settings, and name that one or leave out device=."
+            )
+        self._options = options._replace(device=device)
+        return True
+
+    def holds(self, model: nn.Module) -> bool:
+        return (
+            self._engine is not None and not self._engine.detached and model in self.engine.models
+        )
+
+    @property
     def engine(self) -> Engine:
         if self._engine is None:
             raise RuntimeError("No model has been set up yet. Call fabric.setup(model, optimizer).")
         return self._engine
 
     def attach(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
-        engine = self._engine or Engine(self._options)
+        engine = self._engine
+        if engine is None or engine.detached:
+            engine = Engine(self._options)
         if engine.groups and engine.groups[0].memory.budget is not None:
             raise ValueError(
                 "A memory budget covers one model, and this is a second. Set up one module that "
@@ -60,17 +86,21 @@ class Driver:
                 "A trainer cannot save a run that fully_shard has split. Use DDP with it, or "
                 "halfstep.prepare in a loop of your own."
             )
-        engine.add_models(models, [o for o in optimizers if not engine.bound(o)], training=True)
+        new = [optimizer for optimizer in optimizers if not engine.bound(optimizer)]
+        engine.add_models(models, new, training=True)
         self._engine = engine
+        for bound in filter(None, map(engine.bound, new)):
+            stream_mapped_states(bound, engine.states)
         engine.outsiders.knows_all_optimizers = False  # a trainer brings each when it steps it
         self._options = self._options._replace(scaler=engine.scaler)  # it outlives this engine
 
     def bind(self, optimizer: Optimizer) -> None:
         if self.engine.bound(optimizer) is None:
             self.engine.add_optimizer(optimizer)
+            stream_mapped_states(self.engine.optimizers[-1], self.engine.states)
 
     def detach(self) -> None:
-        if self._engine is not None:
+        if self._engine is not None and not self._engine.detached:
             self._engine.detach()
         self._engine, self._limits, self.latest = None, {}, None
 

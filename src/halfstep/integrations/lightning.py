@@ -1,5 +1,6 @@
 """Precision plugins for Lightning's `Trainer` and for `Fabric`."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -16,17 +17,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep import errors
+from halfstep.integrations import checkpoint_io
+from halfstep.integrations.checkpoint_io import StreamingCheckpointIO
 from halfstep.integrations.driver import Driver
 from halfstep.optim.fused import weights_of
 from halfstep.precision import Policy
 from halfstep.precision.entry import widened
+from halfstep.run import Run
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Options
 from halfstep.stepping.state import stamp
 from halfstep.tensors import HALF
 from halfstep.wrappers import Layer, wrap
 
-__all__ = ["FabricPrecision", "TrainerPrecision"]
+__all__ = ["FabricPrecision", "StreamingCheckpointIO", "TrainerPrecision"]
 
 _NAMES = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 _CLIP_HOOK = "configure_gradient_clipping"
@@ -44,14 +48,22 @@ class _Plugin:
         memory: str | float | None = None,
         clip_norm: float | None = None,
         scaler: LossScaler | None = None,
+        offload: str | os.PathLike[str] | None = None,
+        device: str | int | torch.device | None = None,
     ) -> None:
         """The options are those of `halfstep.prepare`."""
-        self._driver = Driver(Options(precision, state, memory, clip_norm, scaler))
+        self._driver = Driver(Options(precision, state, memory, clip_norm, scaler, offload, device))
         self.precision: Any = _NAMES[self._driver.policy.compute]
 
     @property
     def scaler(self) -> LossScaler | None:
         return self._driver.scaler
+
+    @property
+    def run(self) -> Run:
+        """While a model is set up: for its `export`, `report` and `detach`."""
+        models = self._driver.engine.models
+        return Run(self._driver.engine, (models[0] if len(models) == 1 else models, None))
 
     def forward_context(self) -> AbstractContextManager[None]:
         return self._driver.autocast()
@@ -75,7 +87,9 @@ class FabricPrecision(_Plugin, _FabricBase):
         optimizers = set_up.get("optimizers", ())
         if set_up:
             _check_strategy(set_up["self"].strategy)
-        if set_up.get("move_to_device"):  # "auto" and a budget depend on the device
+            checkpoint_io.install(set_up["self"].strategy)
+        # "auto" and a budget depend on the device.
+        if set_up.get("move_to_device") and not self._driver.aim_at(set_up["self"].device):
             module.to(set_up["self"].device)
         self._driver.attach(module, optimizers)
         return module
@@ -111,8 +125,10 @@ class TrainerPrecision(_Plugin, _TrainerBase):
     """`Trainer(plugins=[TrainerPrecision("bf16")])`, with the options of `halfstep.prepare`.
 
     When `fit`, `validate`, `test` or `predict` returns, the model is a plain fp32 one again.
+    One that is offloaded on a CPU might not fit, and stays prepared until `run.detach()`.
     """
 
+    _stays = False  # prepared, after Lightning's teardown
     _schedule: Layer | None = None
     _wrapper: nn.Module | None = None
     _unclipped: Sequence[tuple[Tensor, object]] = ()
@@ -126,13 +142,27 @@ class TrainerPrecision(_Plugin, _TrainerBase):
             )
         if module.trainer.state.fn == "fit" and self._driver.policy.weights is not torch.float32:
             _check_no_averaging(module.trainer.callbacks)
+        strategy, driver = module.trainer.strategy, self._driver
+        if checkpoint_io.install(strategy) and module.trainer.ckpt_path and driver.offloads:
+            errors.warn(
+                "Lightning has read the whole checkpoint into memory, before halfstep was set up. "
+                "Add `halfstep.integrations.lightning.StreamingCheckpointIO()` to the plugins."
+            )
         self.teardown()  # the tuner sets up several times
-        self._driver.attach(module.to(module.trainer.strategy.root_device))
+        if not driver.holds(module):
+            driver.detach()
+            device = strategy.root_device
+            driver.attach(module if driver.aim_at(device) else module.to(device))
+            self._stays = driver.offloads and device.type == "cpu"
         return module
 
     def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: Any) -> Any:
         module: Any = self._driver.engine.models[0]
         if module.trainer.state.fn == "fit":
+            engine = self._driver.engine
+            for old in [b.optimizer for b in engine.optimizers if b.optimizer not in optimizers]:
+                old.state.clear()  # of an earlier `fit`; it would come back into memory
+                engine.remove_optimizer(old)
             for optimizer in optimizers:
                 self._driver.bind(optimizer)
             per_step = [each.scheduler for each in lr_schedulers if each.interval == "step"]
@@ -209,7 +239,8 @@ class TrainerPrecision(_Plugin, _TrainerBase):
         if self._schedule is not None:
             self._schedule.remove()
         self._schedule, self._wrapper, self._unclipped = None, None, ()
-        super().teardown()
+        if not self._stays:
+            super().teardown()
 
 
 class _Schedule(Layer):

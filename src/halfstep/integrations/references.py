@@ -19,6 +19,7 @@ from halfstep.run import checks
 from halfstep.stepping import Engine, Options
 from halfstep.stepping.models import ModelGroup
 from halfstep.tensors import CASTABLE, HALF
+from halfstep.weights import slices
 from halfstep.weights.attachment import parameter_names, states_of
 
 _SAMPLE = 16  # leading values, by which candidates for an equal weight are found
@@ -137,7 +138,9 @@ def _equals(weights: Sequence[Tensor], among: Iterable[Tensor]) -> dict[Tensor, 
     def sampled(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, object]]:
         for each in tensors:
             if each.dtype in CASTABLE and internals.has_own_memory(values := each.detach()):
-                yield each, (each.shape, *values.reshape(-1)[:_SAMPLE].tolist())
+                first = next(iter(slices.parts_of(values)))
+                yield each, (each.shape, *first.reshape(-1)[:_SAMPLE].tolist())
+                slices.hand_back(first)
 
     candidates = defaultdict(list)
     for other, sample in sampled(among if weights else ()):
@@ -145,7 +148,8 @@ def _equals(weights: Sequence[Tensor], among: Iterable[Tensor]) -> dict[Tensor, 
     found: dict[Tensor, list[Tensor]] = defaultdict(list)
     for weight, sample in sampled(weights):
         for other in candidates[sample]:
-            if torch.equal(weight.detach().float(), other.detach().to(weight.device).float()):
+            pairs = slices.walk(weight, other, for_host=False)
+            if all(torch.equal(a.float(), b.to(a.device).float()) for a, b in pairs):
                 found[weight].append(other)
     return found
 

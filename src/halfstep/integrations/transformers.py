@@ -1,24 +1,28 @@
 """One line for `transformers.Trainer` and its subclasses."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from halfstep import internals
-from halfstep.integrations.checkpoints import saving_masters
+from halfstep.integrations.checkpoints import saving_masters, streamed_state, write_weights
 from halfstep.integrations.driver import Driver
 from halfstep.integrations.references import References
 from halfstep.optim.binding import keeps_compact
 from halfstep.optim.fused import weights_of
 from halfstep.precision import Policy
 from halfstep.run import Run
+from halfstep.saving import archives, files, pretrained
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Engine, Options
 from halfstep.stepping.result import norm_on_device
@@ -35,6 +39,8 @@ def prepare_trainer(
     state: str = "exact",
     memory: str | float | None = None,
     scaler: LossScaler | None = None,
+    offload: str | os.PathLike[str] | None = None,
+    device: str | int | torch.device | None = None,
 ) -> Run:
     """Have a trainer train its model through halfstep, with the options of `halfstep.prepare`.
 
@@ -42,8 +48,11 @@ def prepare_trainer(
     `export` and `detach`; the trainer does the stepping and the saving.
     """
     _check(trainer)
-    options = Options(precision, state, memory, None, scaler)
-    driver, references = Driver(options), References(trainer, options)
+    options = Options(precision, state, memory, None, scaler, offload, device)
+    driver = Driver(options)
+    if driver.aim_at(trainer.args.device):
+        options = options._replace(device=trainer.args.device)
+    references = References(trainer, options)
     with references.rounded_alike():
         driver.attach(trainer.model)  # type: ignore[arg-type]
         references.attach(driver.engine)
@@ -106,8 +115,11 @@ class _Bridge:
         self._replace(accelerator, "clip_grad_norm_", self._clip)
         self._replace(accelerator, "prepare_optimizer", self._prepare_optimizer)
         self._replace(accelerator, "unscale_gradients", lambda *_, **__: driver.unscale_in_fp32())
-        for name in ("save_model", "_save", "_save_checkpoint"):
-            self._replace(trainer, name, self._save)
+        self._replace(trainer, "save_model", self._save)
+        self._replace(trainer, "_save", self._save_weights)
+        self._replace(trainer, "_save_checkpoint", self._save_checkpoint)
+        self._replace(trainer, "_save_optimizer_and_scheduler", self._save_optimizer)
+        self._replace(trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
         self._replace(trainer, "_load_from_checkpoint", self._load)
         self._replace(trainer, "_load_best_model", self._load)
         if driver.scaler is None:  # a checkpoint made in fp16 has a scale that is of no use now
@@ -167,19 +179,61 @@ class _Bridge:
 
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Trained weights are saved as their fp32 masters, by whatever code a subclass saves."""
-        with saving_masters(self.trainer.model, self.engine.states):
+        with saving_masters(self.trainer.model, self.engine, to_resume=False):
             return original(*args, **kwargs)
+
+    def _save_checkpoint(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with saving_masters(self.trainer.model, self.engine, to_resume=True):
+            return original(*args, **kwargs)
+
+    def _save_weights(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Of a model without `save_pretrained`, the trainer would write a whole `state_dict`."""
+        trainer = self.trainer
+        is_plain = pretrained.base_of(trainer.model) is None
+        is_plain &= not hasattr(trainer.model, "save_pretrained")
+        if (
+            not (is_plain and _is_stock(original) and trainer.args.should_save)
+            or kwargs
+            or args[1:]
+        ):
+            return self._save(original, *args, **kwargs)
+        folder = next(filter(None, args), trainer.args.output_dir)
+        state = streamed_state(self.engine, trainer.model)
+        original(folder, state_dict={})
+        return write_weights(state, folder)
+
+    def _save_optimizer(self, original: Any, output_dir: str) -> None:
+        trainer = self.trainer
+        if not (_is_stock(original) and trainer.args.should_save):
+            return original(output_dir)
+        with files.replacing(Path(output_dir, OPTIMIZER_NAME)) as file:
+            archives.write(file, trainer.optimizer.state_dict())
+        torch.save(trainer.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _load_optimizer(self, original: Any, checkpoint: str | None) -> None:
+        trainer = self.trainer
+        paths = [Path(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
+        if not (checkpoint and _is_stock(original) and all(map(Path.is_file, paths))):
+            return original(checkpoint)
+        state, schedule = files.read(paths[0], mapped=["state"]), files.read(paths[1])
+        trainer.optimizer.load_state_dict(state)
+        trainer.lr_scheduler.load_state_dict(schedule)
 
     def _load(self, original: Any, *args: Any, **kwargs: Any) -> None:
         """peft loads 16-bit adapters, and then replaces them by fp32 copies with no masters."""
         before = {
             module: internals.own_parameters(module) for module in self.trainer.model.modules()
         }
+        self.engine.states.forget_loads()  # or the masters that are replaced would be copied first
         original(*args, **kwargs)
         for module, weights in before.items():
             for name, weight in weights.items():
                 if (now := getattr(module, name)) is not weight:
                     setattr(module, name, weight.requires_grad_(now.requires_grad))
+
+
+def _is_stock(method: Any) -> bool:
+    return getattr(method, "__func__", None) is getattr(Trainer, method.__name__, False)
 
 
 def _with_gradients(weights: list[Tensor]) -> set[int]:

@@ -183,6 +183,9 @@ class BoundOptimizer:
         with uninterrupted(), holding_masters(states):
             return method(*args, **kwargs)
 
+    def on_release(self, undo: Callable[[], object]) -> None:
+        self._handles.add(undo)
+
     def release(self) -> None:
         """Leave the optimizer as it is outside a run. A second call does nothing."""
         if self._hooks.is_attached():

@@ -90,6 +90,8 @@ def _states(engine: Engine, dtype: torch.dtype) -> list[dict[str, Any]]:
         )
     engine.current.settle()
     engine.current.check_not_torn()
+    if engine.offload is not None:
+        engine.offload.check()
     engine.edits.check(everything=True)
     codes = {weight for group in engine.groups for weight in group.quantised}
     wide = {w for model in engine.models for w in pretrained.kept_in_fp32(model, dtype)}

@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from halfstep import internals
 from halfstep.internals.archives import has_others_load_hooks
-from halfstep.optim.binding import BoundOptimizer
-from halfstep.tensors import HALF, map_nested
+from halfstep.memory import heap
+from halfstep.optim.binding import BoundOptimizer, state_holder
+from halfstep.tensors import HALF, map_nested, tensors_in
 from halfstep.weights import moments, slices
 from halfstep.weights.masters import FORMATS
 from halfstep.weights.state import ParameterState, States
@@ -30,6 +31,24 @@ def loads_plainly(optimizer: Optimizer) -> bool:
         and kind.__setstate__.__module__.startswith(("torch.", "halfstep."))
         and not has_others_load_hooks(optimizer)
     )
+
+
+def stream_mapped_states(bound: BoundOptimizer, states: States) -> None:
+    """For a trainer, which calls `load_state_dict` itself with what lies in a mapped file."""
+    loading: list[Incoming] = []
+
+    def before(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        is_mapped = any(map(slices.may_be_mapped, tensors_in(saved)))
+        loading[:] = [Incoming(bound, states, saved)] if is_mapped else []
+        return loading[0].first if loading else saved
+
+    def after(_: Optimizer) -> None:
+        while loading:
+            loading.pop().finish()
+
+    holder = state_holder(bound.optimizer)
+    bound.on_release(holder.register_load_state_dict_pre_hook(before, prepend=True).remove)
+    bound.on_release(holder.register_load_state_dict_post_hook(after).remove)
 
 
 class Incoming:
@@ -70,6 +89,7 @@ class Incoming:
         return found if fits else {}  # the hooks say what is wrong
 
     def finish(self) -> None:
+        heap.trim()  # the old moments' pages, which the new ones often cannot use
         while self._later:
             weight = next(iter(self._later))
             if saved := self._later.pop(weight):
