@@ -21,6 +21,7 @@ def placement_of(run):
 
 def test_a_roomy_budget_moves_nothing(folder):
     def job(run, model):
+        assert not mapped(folder)
         seen = train(run, model, range(2)), train(run, model, [2], batches=2, tokens=256)
         assert not mapped(folder)
         return seen

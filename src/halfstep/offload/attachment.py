@@ -167,7 +167,8 @@ class Offload:
 
     @property
     def _limit(self) -> int | None:
-        return None if self._memory.budget is None else self._memory.budget.limit
+        setting = self._memory.setting  # at set-up there is no budget yet
+        return setting if isinstance(setting, int) else None
 
     def _count(
         self, optimizers: Sequence[Optimizer], dtypes: Mapping[Tensor, torch.dtype] | None = None
