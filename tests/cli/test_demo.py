@@ -1,9 +1,11 @@
 import math
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,23 +17,70 @@ from halfstep.cli.comparison import StockTrainer
 from halfstep.cli.language_model import ByteTransformer, Corpus
 from halfstep.cli.text import default_text
 
+ROOT = Path(__file__).parents[2]
 DEMO = [sys.executable, "-m", "halfstep", "demo"]
 ROW = re.compile(r"^ *(\S.*?) +(\S+) +\d+ ms +\S+x +(\S+) MiB +\S+x", re.MULTILINE)
 
 pytestmark = pytest.mark.slow
 
 
-def test_the_demo_learns_what_fp32_does_in_less_memory(tmp_path):
-    file = tmp_path / "[bold]caf\u00e9\x1b[31m.txt"
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """One run of the demo, from a read-only install of the wheel."""
+    tmp_path = tmp_path_factory.mktemp("wheel")
+    source, site, home = tmp_path / "source", tmp_path / "site", tmp_path / "home"
+    leftovers = shutil.ignore_patterns("__pycache__", "*.egg-info")
+    shutil.copytree(ROOT / "src", source / "src", ignore=leftovers)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", cwd=source)
+    (wheel,) = source.glob("dist/*.whl")
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
+    assert (site / "halfstep/py.typed").exists()
+
+    home.mkdir()
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("NUMBA_", "XDG_"))}
+    environment.update(PYTHONPATH=str(site), HOME=str(home), HALFSTEP_KERNELS="numba")
+    environment.update(HALFSTEP_ARITHMETIC="wide", PYTHONIOENCODING="ascii")
+    file = home / "[bold]caf\u00e9\x1b[31m.txt"
     file.write_text(default_text()[:20_000], encoding="utf-16", newline="\r\n")
-    environment = {**os.environ, "HALFSTEP_ARITHMETIC": "wide", "PYTHONIOENCODING": "ascii"}
-    done = subprocess.run(
-        [*DEMO, file.name, "--steps", "10", "--precision", "BFloat16"],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+    arguments = "demo", file.name, "--steps", "10", "--precision", "BFloat16"
+    options = {"cwd": home, "env": environment}
+    # File modes bind root only once it has given up this capability.
+    unprivileged = []
+    if os.geteuid() == 0 and shutil.which("setpriv"):
+        drop = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
+        if subprocess.run([*drop, "true"], capture_output=True).returncode == 0:
+            unprivileged = drop
+    files = set(site.rglob("*"))
+    run("chmod", "-R", "a-w", site)
+    try:
+        where = "import importlib.util as u; print(u.find_spec('halfstep').origin)"
+        assert run(sys.executable, "-c", where, **options).stdout.startswith(str(site))
+        done = run(*unprivileged, site / "bin/halfstep", *arguments, **options)
+    finally:
+        run("chmod", "-R", "u+w", site)
+    bound = bool(unprivileged) or os.geteuid() != 0
+    return SimpleNamespace(done=done, site=site, files=files, home=home, bound=bound)
+
+
+def test_the_demo_runs_from_a_read_only_install_of_the_wheel(installed):
+    losses = [float(loss) for loss in re.findall(r"step \d+/10 +loss (\S+)", installed.done.stdout)]
+    assert len(losses) == 10
+    assert losses[3] < losses[0] - 1
+    if installed.bound:
+        assert set(installed.site.rglob("*")) == installed.files
+        assert list(installed.home.rglob("*.nbi")), "the kernels were not cached for the user"
+
+
+def test_the_demo_learns_what_fp32_does_in_less_memory(installed):
+    done = installed.done
     assert (done.returncode, done.stderr) == (0, "")
     assert r"[bold]caf\xe9\x1b[31m.txt, 20,000 characters" in done.stdout
     assert "step 10/10" in done.stdout
@@ -57,7 +106,7 @@ def test_a_memory_setting_is_shown_beside_stock_checkpoints(capsys):
 def test_a_budget_that_cannot_be_met_gets_one_line(capsys):
     assert main(["demo", "--steps", "2", "--precision", "fp32", "--memory", "1MiB"]) == 1
     errors = capsys.readouterr().err
-    assert "needs at least" in errors and errors.count("\n") == 1
+    assert "cannot be met: this step needs more than" in errors and errors.count("\n") == 1
 
 
 @pytest.mark.parametrize(
