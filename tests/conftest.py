@@ -2,15 +2,15 @@ import gc
 import os
 import random
 from collections import defaultdict
-from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 import pytest
+import sampling
 import simulated
 import torch
 from hypothesis import HealthCheck, settings
-from support import EXAMPLES, NARROW, PRECISIONS
+from support import NARROW, PRECISIONS
 
 TESTS = Path(__file__).parent
 
@@ -26,32 +26,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    sampling.configure(config.getoption("all"), config.getoption("seed"))
     settings.register_profile(
         "repeatable",
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=EXAMPLES if config.getoption("all") else EXAMPLES // 2,
+        max_examples=sampling.share_of(40),
         suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
     )
     settings.load_profile("repeatable")
-
-
-def _sample(cases, draw):
-    """A third, as varied as can be. Of a product of parameters, also every value of each."""
-    unseen = {}
-    for case in draw.sample(cases, len(cases)):
-        values = [(name, id(value)) for name, value in case.callspec.params.items()]
-        pairs = set(combinations(values, 2))
-        unseen[case] = set(values if pairs else ()), pairs
-    chosen = []
-    while 3 * len(chosen) < len(cases) or any(values for values, _ in unseen.values()):
-        chosen.append(max(unseen, key=lambda case: [*map(len, unseen[case])]))
-        seen = unseen.pop(chosen[-1])
-        for values, pairs in unseen.values():
-            values -= seen[0]
-            pairs -= seen[1]
-    return chosen
 
 
 def _chosen(config, name, cases):
@@ -68,7 +52,10 @@ def _chosen(config, name, cases):
     if config.getoption("all") or any("::" in argument for argument in config.args):
         return cases
     cases = [case for case in cases if not case.get_closest_marker("long")]
-    return _sample(cases, draw) if "sampled" in marks and cases[1:] else cases
+    if "sampled" not in marks or len(cases) < 2:
+        return cases
+    places = sampling.varied([case.callspec.params.values() for case in cases], draw)
+    return [cases[place] for place in places]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -17,14 +17,6 @@ import halfstep
 NARROW = ("bf16-mixed", "fp16-mixed", "bf16", "fp16")
 PRECISIONS = ("fp32", *NARROW)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-EXAMPLES = 40  # of a property, with --all
-
-
-def examples(count):
-    """Hypothesis's settings for that many with --all, and for the usual share of them without."""
-    from hypothesis import settings
-
-    return settings(max_examples=count * settings.default.max_examples // EXAMPLES)
 
 
 def compute_dtype(precision):

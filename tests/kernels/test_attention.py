@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import examples, relative_error
+from sampling import share_of
+from support import relative_error
 
 from halfstep.kernels import attention as definition
 from halfstep.kernels.cpu import attention as kernel
@@ -41,7 +42,7 @@ def by_torch(dtype, inputs, options, d_out):
     return [out, *torch.autograd.grad(out, leaves, d_out.to(dtype))]
 
 
-@examples(120)
+@settings(max_examples=share_of(120))
 @given(
     dtype=st.sampled_from([torch.bfloat16, torch.float16]),
     sizes=st.tuples(*[st.integers(1, 2)] * 3),

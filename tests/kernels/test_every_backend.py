@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, assert_same, examples, python
+from sampling import share_of
+from support import DTYPES, assert_same, python
 
 from halfstep import devices
 from halfstep.kernels import (
@@ -120,7 +121,7 @@ def test_awkward_tensors(rule, state, dtype, device):
         assert all(part.isfinite().all() for slot in slots for part in slot.moments)
 
 
-@examples(15)
+@settings(max_examples=share_of(15))
 @given(
     st.sampled_from(CASES),
     st.sampled_from(list(DTYPES.values())),

@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, examples, relative_error
+from sampling import share_of
+from support import assert_same, relative_error
 
 from halfstep.kernels import formats
 from halfstep.kernels import linear as definition
@@ -40,7 +41,7 @@ def problem(dtype, rows, columns, depth, make=torch.randn):
     return [make(shape).to(dtype) for shape in shapes]
 
 
-@examples(200)
+@settings(max_examples=share_of(200))
 @given(
     dtype=st.sampled_from(HALVES),
     sizes=st.tuples(SIZES, SIZES, SIZES),
@@ -104,7 +105,7 @@ def test_the_thread_count_changes_no_bit(threads):
         torch.set_num_threads(before)
 
 
-@examples(60)
+@settings(max_examples=share_of(60))
 @given(
     dtype=st.sampled_from(HALVES),
     sizes=st.tuples(SIZES, SIZES, SIZES),
@@ -121,7 +122,7 @@ def test_a_weights_gradient_is_added_unrounded_and_only_to_its_sum(dtype, sizes,
         assert torch.equal(around, F.pad(expected, (1, 2, 3, 4), value=7))
 
 
-@examples(30)
+@settings(max_examples=share_of(30))
 @given(sizes=st.tuples(SIZES, SIZES, SIZES))
 def test_a_24_bit_sum_is_rounded_to_nearest(sizes):
     torch.manual_seed(0)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from logits.heads import (
     NEVER_WHOLE,
@@ -23,7 +23,8 @@ from logits.heads import (
     with_and_without,
 )
 from memory.watching import allocator_peak
-from support import Calls, examples, gradients, prepare, probe, relative_error, with_sgd
+from sampling import share_of
+from support import Calls, gradients, prepare, probe, relative_error, with_sgd
 from torch import nn
 from torch.autograd import forward_ad
 
@@ -197,7 +198,7 @@ def pair(small):
     return [(model, run, copy.deepcopy(run.state_dict())) for model, run in with_and_without(start)]
 
 
-@examples(80)
+@settings(max_examples=share_of(80))
 @given(st.lists(STEPS, max_size=7), st.lists(STEPS, max_size=4))
 def test_random_operations_give_the_same_values_gradients_and_errors(pair, before, after):
     sides = []

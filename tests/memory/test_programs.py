@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import examples
+from sampling import share_of
 from torch import nn
 
 import halfstep
@@ -150,7 +150,7 @@ def outcome(steps, calls, backwards, wrap):
 
 
 @pytest.mark.slow
-@examples(500)
+@settings(max_examples=share_of(500))
 @given(
     steps=st.lists(
         st.tuples(st.integers(0, len(STEPS) - 1), st.integers(0, 3), st.integers(0, 5)), max_size=12

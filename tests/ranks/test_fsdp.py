@@ -10,6 +10,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import sampling
 import torch
 import torch.distributed as dist
 from launching import Launch, assert_same_on_all_ranks, cases_in, collectives
@@ -50,7 +51,7 @@ def train(run, model, steps, calls=1, defer=False):
 
 def assert_matches_one_process(precisions, mesh=None):
     moved, norms = stock_training(steps=3, calls=2)
-    settings = itertools.product(precisions, [("exact", None), ("compact", "min")])
+    settings = sampling.product(precisions, [("exact", None), ("compact", "min")])
     for index, (precision, (state, memory)) in enumerate(settings):
         os.environ["HALFSTEP_ARITHMETIC"] = ("native", "wide")[index // 2 % 2]
         run, model = sharded(precision, mesh=mesh, state=state, memory=memory)
