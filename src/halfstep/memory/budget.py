@@ -142,7 +142,7 @@ class Budget:
         may_stop = self.stops_early and not has_peers and not footprint.gathered
         ceiling = far_over(self.limit) if may_stop else math.inf
         least = footprint.smallest or footprint
-        guard = Guard(self._device, footprint, least.fixed, self._heap, ceiling, _leave_pass)
+        guard = Guard(self._device, least, least.fixed, self._heap, ceiling, _leave_pass)
         guard.peak = max(guard.peak, least.at_update)
         return guard
 
