@@ -73,6 +73,7 @@ def test_the_printed_program_trains_the_largest_batch_within_the_memory(flags, t
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("offload", [None, "folder"])
 @pytest.mark.parametrize(
     ("settings", "tokens", "memory", "depths"),
     [
@@ -82,7 +83,7 @@ def test_the_printed_program_trains_the_largest_batch_within_the_memory(flags, t
     ],
 )
 def test_shallow_plans_extend_to_that_of_the_whole_model(
-    settings, tokens, memory, depths, tmp_path
+    settings, tokens, memory, depths, offload, tmp_path
 ):
     folder = folder_with(tmp_path, LLAMA | {"num_hidden_layers": 16} | settings)
     subject = Pretrained(folder, tokens, None)
@@ -90,11 +91,13 @@ def test_shallow_plans_extend_to_that_of_the_whole_model(
 
     def plan():
         optimizer = torch.optim.AdamW(model.parameters())
-        return halfstep.plan(model, subject.closure(1), optimizer, precision="bf16", memory=memory)
+        options = {"precision": "bf16", "memory": memory, "offload": offload}
+        return halfstep.plan(model, subject.closure(1), optimizer, **options)
 
     assert stacks.depths(recomputed=bool(memory)) == depths
+    depths = stacks.depths(recomputed=bool(memory or offload))
     extended, whole = stacks.extended(plan, depths), plan()
-    assert extended.bytes == whole.bytes
+    assert (extended.bytes, extended.offloaded) == (whole.bytes, whole.offloaded)
     assert extended.peak == pytest.approx(whole.peak, rel=0.005)
 
 

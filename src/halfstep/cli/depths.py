@@ -12,7 +12,8 @@ from dataclasses import astuple, replace
 from torch import nn
 
 from halfstep.report import Plan
-from halfstep.report.records import Bytes
+from halfstep.report.offloads import Offloaded
+from halfstep.report.records import Bytes, in_memory
 
 _LONGEST_PERIOD = 8  # layers
 # The first layer may need no gradient for its input, and the last four are recomputed in halves.
@@ -52,7 +53,10 @@ class Stacks:
             return [high + (high - low) * repeats for low, high in zip(lows, highs, strict=True)]
 
         kinds = Bytes(*extend(*(astuple(each.bytes) for each in plans)))
-        return replace(plans[1], peak=max(extend(*map(_peaks, plans))), bytes=kinds, timeline=())
+        peak, away = max(extend(*map(_peaks, plans))), None
+        if moved := [astuple(each.offloaded) for each in plans if each.offloaded]:
+            away = Offloaded(moved[0][0], *extend(*(each[1:] for each in moved)))
+        return replace(plans[1], peak=peak, bytes=kinds, offloaded=away, timeline=())
 
     @contextmanager
     def _cut_to(self, depth: int) -> Iterator[None]:
@@ -82,7 +86,8 @@ def _kind(layer: nn.Module) -> Hashable:
 
 def _peaks(plan: Plan) -> list[int]:
     """Of the step, of forward, of each half of backward, and of the update."""
-    fixed = plan.bytes.weights + plan.bytes.masters + plan.bytes.moments
+    held = in_memory(plan.bytes, plan.offloaded)
+    fixed = held.weights + held.masters + held.moments
     forward, backward, update = (
         [fixed + each.activations + each.gradients for each in plan.timeline if each.phase == phase]
         for phase in ("forward", "backward", "update")

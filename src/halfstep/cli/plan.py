@@ -18,9 +18,12 @@ from halfstep.cli.terminal import CommandError, count, show, working
 from halfstep.devices import stand_ins
 from halfstep.memory.sizes import parse_size
 from halfstep.report import Plan
+from halfstep.report.records import in_memory
 from halfstep.tensors import size_name
 
-_MOST_TOKENS, _MOST_BATCH = 1 << 24, 4096  # in a micro-batch; a plan holds the real ids
+_MOST_TOKENS = 1 << 24  # in a micro-batch; a plan holds the real ids
+# Tokens at which the search for a batch ends. More are no faster to train, and slow to plan.
+_ENOUGH_ON_HOST, _ENOUGH_ON_GPU = 1 << 13, 1 << 18
 # What a budget does not count: the allocator's gaps, and the driver or the libraries' buffers.
 _SHARE_HELD_BACK, _HELD_BACK_ON_HOST, _HELD_BACK_ON_GPU = 0.05, 32 << 20, 1 << 30
 _MARGIN = 1.03  # on a planned peak
@@ -101,7 +104,8 @@ class _Planner:
         self._device, self._memory, self._say = device, memory, say
         self._trained = [weight for weight in self._model.parameters() if weight.requires_grad]
         self._stacks = Stacks(self._model)
-        self._most = max(min(_MOST_BATCH, _MOST_TOKENS // options.tokens), options.batch)
+        enough = _ENOUGH_ON_HOST if device.type == "cpu" else _ENOUGH_ON_GPU
+        self._most = max(enough // options.tokens, options.batch)
         self._assumed = dict.fromkeys(model.notes)
         self._budget = None
         if memory is not None:
@@ -114,10 +118,10 @@ class _Planner:
             for each in set_ups(self._device)
             if not each.checkpointed or self._model.supports_gradient_checkpointing
         ]
-        rows = []
+        rows: list[Row] = []
         for number, set_up in enumerate(chosen, 1):
             self._say(f"Planning set-up {number} of {len(chosen)}")
-            rows.append(self._row(set_up))
+            rows.append(self._row(set_up, rows[-1] if set_up.adds else None))
         best, given = self._recommend(rows), self._options
         words = ", ".join(f"{name}={json.dumps(value)}" for name, value in (best or {}).items())
         total, trained = (
@@ -143,16 +147,18 @@ class _Planner:
             assumptions=(*self._own_assumptions(), *self._assumed),
         )
 
-    def _row(self, set_up: SetUp) -> Row:
+    def _row(self, set_up: SetUp, above: Row | None) -> Row:
+        """`above` is a set-up that takes more memory."""
         found, fits, largest = self._plan(set_up, self._options.batch), None, None
         if self._budget is not None:
             limit = int(self._budget / _MARGIN)
-            fits, largest = found.peak <= limit, self._largest_batch(set_up, found, limit)
+            fits, is_known = found.peak <= limit, above and above.largest_batch == self._most
+            largest = self._most if fits and is_known else self._largest_batch(set_up, found, limit)
         options = None if set_up.options is None else dict(set_up.options)
-        return Row(set_up.name, options, found.peak, found.bytes, fits, largest)
+        return Row(set_up.name, options, found.peak, found.bytes, found.offloaded, fits, largest)
 
     def _largest_batch(self, set_up: SetUp, found: Plan, limit: int) -> int:
-        given, kinds = self._options.batch, found.bytes
+        given, kinds = self._options.batch, in_memory(found.bytes, found.offloaded)
         fixed = kinds.weights + kinds.masters + kinds.moments
         if fixed > limit:
             return 0
@@ -166,7 +172,8 @@ class _Planner:
         if row is None or row.options is None or self._budget is None:
             return None
         options, spare = dict(row.options), self._budget - _MARGIN * row.peak
-        if self._options.micro_batches > 1:  # a budget counts sums in fp32, and one being widened
+        # A budget counts every sum in fp32, and one that is being widened.
+        if self._options.micro_batches > 1 and row.offloaded is None:
             sizes = [weight.numel() for weight in self._trained]
             spare -= 4 * sum(sizes) + 2 * max(sizes) - row.bytes.gradients
         if spare >= 0:
@@ -188,9 +195,9 @@ class _Planner:
         given = self._model, self._subject.closure(batch), optimizer
         common = {"device": self._device, "micro_batches": self._options.micro_batches}
         try:
-            if set_up.options is not None:
-                return planning.plan(*given, **common, **set_up.options)
-            with self._as_stock_has_it(set_up):
+            with self._as_loaded_for(set_up):
+                if set_up.options is not None:
+                    return planning.plan(*given, **common, **set_up.options)
                 return planning.plan_stock(*given, autocast=set_up.autocast, **common)
         except Exception as error:  # the model's own code runs here
             words = one_line(error)
@@ -199,16 +206,17 @@ class _Planner:
             raise CommandError(words) from None
 
     @contextmanager
-    def _as_stock_has_it(self, set_up: SetUp) -> Iterator[None]:
+    def _as_loaded_for(self, set_up: SetUp) -> Iterator[None]:
         with ExitStack() as stack:
             if set_up.checkpointed:
                 self._model.gradient_checkpointing_enable({"use_reentrant": False})
                 stack.callback(self._model.disable_input_require_grads)
                 stack.callback(self._model.gradient_checkpointing_disable)
-            for weight in self._model.parameters() if set_up.autocast else ():
-                if not weight.requires_grad:  # nobody keeps a frozen base in fp32
+            # Nobody keeps a frozen base in fp32, and converting is half the time of a plan.
+            for weight in self._model.parameters():
+                if set_up.options or (set_up.autocast and not weight.requires_grad):
                     stack.callback(setattr, weight, "data", weight.data)
-                    weight.data = weight.data.to(set_up.autocast)
+                    weight.data = weight.data.bfloat16()
             yield
 
     def _own_assumptions(self) -> Iterator[str]:
@@ -222,10 +230,11 @@ class _Planner:
             yield "Gradients are not accumulated. That takes more memory: see --micro-batches."
         if self._memory is not None and self._budget is not None:
             rest = size_name(self._memory - self._budget)
+            yield f"A set-up fits if its peak is {_MARGIN - 1:.0%} below the memory for tensors."
             if self._device.type == "cpu":
                 yield (
                     f"{rest} are held back for the allocator and the math libraries. Python and "
-                    "its packages come on top: about 0.5 GiB."
+                    "its packages come on top: about 0.6 GiB."
                 )
             else:
                 yield f"{rest} are held back for the GPU's driver, libraries and allocator."
@@ -246,7 +255,8 @@ def _search(
         aim = size + int((limit - peak) // slope) if slope > 0 else 2 * size
         aim = min(max(aim, fits), fails - 1)
         is_close = before[0] and slope > 0 and abs(aim - size) <= _CLOSE * size
-        if fails - fits == 1 or is_close:
+        is_ample = not before[0] and aim == most  # even if all but `fixed` grew with the batch
+        if fails - fits == 1 or is_close or is_ample:
             return aim
         before, size = (size, peak), min(max(aim, fits + 1), _GROWTH * size)
         peak = peak_of(size)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from halfstep.report.document import Block, Code, Heading, Paragraph, Presentable, Table
-from halfstep.report.records import Bytes, size_text
+from halfstep.report.offloads import Offloaded
+from halfstep.report.records import Bytes, in_memory, size_text
 
 
 class SetUp(NamedTuple):
@@ -17,6 +18,11 @@ class SetUp(NamedTuple):
     options: Mapping[str, Any] | None = None
     autocast: torch.dtype | None = None
     checkpointed: bool = False
+
+    @property
+    def adds(self) -> bool:
+        """Whether it is the set-up before it, and one more saving."""
+        return self.name.lstrip().startswith("+")
 
 
 def set_ups(device: torch.device) -> list[SetUp]:
@@ -31,6 +37,9 @@ def set_ups(device: torch.device) -> list[SetUp]:
         SetUp("halfstep bf16", plain),
         SetUp("  + recomputing", recomputed),
         SetUp("  + compact state", compact),
+        SetUp(
+            "  + offloading", compact | {"offload": "offload" if device.type == "cpu" else "cpu"}
+        ),
     ]
 
 
@@ -42,6 +51,7 @@ class Row:
     options: dict[str, Any] | None
     peak: int
     bytes: Bytes
+    offloaded: Offloaded | None
     fits: bool | None
     largest_batch: int | None
 
@@ -92,6 +102,7 @@ class Comparison(Presentable):
             Heading("halfstep plan", 1),
             Table(("", ""), job, left=(0, 1)),
             self._table(),
+            *(Paragraph(self._traffic(row.offloaded)) for row in self.set_ups if row.offloaded),
             *self._verdict(),
             Heading("Assumptions"),
             *(Paragraph(each, "note") for each in self.assumptions),
@@ -101,7 +112,7 @@ class Comparison(Presentable):
         headings = ["Set-up", "Weights", "State", "Gradients", "Activations", "Peak"]
         rows = []
         for row in self.set_ups:
-            kinds = row.bytes
+            kinds = in_memory(row.bytes, row.offloaded)
             sizes = kinds.weights, kinds.masters + kinds.moments, kinds.gradients, kinds.activations
             rows.append([row.name, *map(size_text, (*sizes, row.peak))])
             if row.largest_batch is not None:
@@ -109,6 +120,14 @@ class Comparison(Presentable):
                 largest = f"{row.largest_batch:,}{more}" if row.largest_batch else "-"
                 rows[-1] += ["yes" if row.fits else "no", largest]
         return Table(headings + ["Fits", "Max batch"] * (self.memory is not None), rows)
+
+    def _traffic(self, away: Offloaded) -> str:
+        place = "on the disk" if self.device == "cpu" else "in host memory"
+        return (
+            f"Offloading keeps up to {size_text(away.stored)} {place}. A step reads up to "
+            f"{size_text(away.read)} there and writes {size_text(away.written)}, and less if there "
+            "is memory to spare."
+        )
 
     def _verdict(self) -> list[Block]:
         if self.memory is None:
