@@ -84,6 +84,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = children + [item for item in items if item not in moved]
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report a leak at exit
+
+
 def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("network"):
         from transformers import AutoConfig

@@ -3,6 +3,7 @@
 A case is a function named `case_*`, which asserts on every rank.
 """
 
+import atexit
 import datetime
 import gc
 import importlib.util
@@ -83,6 +84,7 @@ def main(file, folder, prefix):
     spec.loader.exec_module(module)
     gc.freeze()
     gc.enable()
+    atexit.register(gc.unfreeze)  # or Triton's bindings report a leak
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=60))
     os.chdir(folder)
     report, outcomes = Path(f"{prefix}{dist.get_rank()}.json"), {}
