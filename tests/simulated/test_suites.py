@@ -40,4 +40,5 @@ def test_the_gpu_tests_pass(pytestconfig):
 
 
 def test_a_sample_of_the_other_suites_passes(pytestconfig):
-    passes(pytestconfig, "--quick", *suites.SUITES, *(f"--deselect={each}" for each in suites.LONG))
+    sample = ["--quick"] if pytestconfig.getoption("all") else ["--quick", "--third"]
+    passes(pytestconfig, *sample, *suites.SUITES, *(f"--deselect={each}" for each in suites.LONG))
