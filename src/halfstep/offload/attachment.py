@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from halfstep import errors, internals
 from halfstep.changes import Changes
+from halfstep.devices.pinned import can_address_host
 from halfstep.internals import fsdp
 from halfstep.kernels import Kernels
 from halfstep.memory import heap, storages
@@ -26,9 +27,11 @@ from halfstep.memory.passes import inputs_of, volume
 from halfstep.offload import inventory
 from halfstep.offload.inventory import Inventory, Peaks
 from halfstep.offload.mapped import MappedStore
+from halfstep.offload.pinned import PinnedStore
 from halfstep.offload.placement import Demand, Placement, place
 from halfstep.offload.residence import Residence
 from halfstep.offload.schedule import Schedule, Streams
+from halfstep.offload.staging import ShelvedStore
 from halfstep.offload.store import Store
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.weights.attachment import module_names, parameter_names
@@ -46,9 +49,12 @@ def make_store(target: object, device: torch.device) -> Store:
             f"offload= cannot move a tensor's memory in torch {torch.__version__}. Install torch "
             "2.13 or newer, or leave it out."
         )
+    to_host = isinstance(target, str) and target.strip().lower() == "cpu"
+    if can_address_host(device):
+        return PinnedStore(device) if to_host else ShelvedStore(device, target)
     if device.type != "cpu":
         raise ValueError(f"offload= does not work on {device.type}. Leave it out.")
-    if isinstance(target, str) and target.strip().lower() == "cpu":
+    if to_host:
         raise ValueError(
             "offload='cpu' moves a GPU's tensors to the host, but this model computes on the CPU. "
             "Give a folder on a disk, or name the GPU with device=."
@@ -72,7 +78,7 @@ class Offload:
         self.target, self._store = target, make_store(target, memory.device)
         self._memory, self._states, self._gradients = memory, states, gradients
         self._bound, self._footprint = bound, footprint
-        self._inventory = Inventory(states)
+        self._inventory = Inventory(states, memory.device)
         self._residence = Residence(self._store, gradients, self._optimizers)
         self._schedule = Schedule(self._store, self._residence.send_gradients)
         self._demand, self._smallest = Demand((), ()), Placement()
@@ -209,7 +215,7 @@ class Offload:
             yield
         finally:
             self._is_inside = False
-            self._store.settle()
+            self._store.arrive()  # what has come stays, for the loss and for backward
 
     def _before_pass(self, inputs: int) -> None:
         if self._passes_so_far and self._gradients.present():
@@ -290,6 +296,7 @@ class Offload:
 
     def before_update(self) -> None:
         self._store.check_can_write()
+        self._store.settle()
         self._passes_so_far = 0
 
 

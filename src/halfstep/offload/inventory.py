@@ -45,8 +45,8 @@ class Peaks(NamedTuple):
 class Inventory:
     """The blocks of some models. A weight that is in none of them stays in memory."""
 
-    def __init__(self, states: States) -> None:
-        self._states = states
+    def __init__(self, states: States, device: torch.device) -> None:
+        self._states, self._device = states, device
         self._models: dict[nn.Module, bool] = {}  # and whether each is trained
         self.blocks: list[Block] = []
 
@@ -91,7 +91,7 @@ class Inventory:
         items = []
         for weight, trained in self.weights().items():
             dtype, count = (dtypes or {}).get(weight, weight.dtype), weight.numel()
-            is_kept = dtype is weight.dtype
+            is_kept = dtype is weight.dtype and weight.device == self._device
             if not _is_plain(weight):
                 continue
             size, blocks = count * dtype.itemsize, tuple(users[weight])

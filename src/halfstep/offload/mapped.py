@@ -30,7 +30,7 @@ _FORMER = "halfstep.former"
 class MappedStore:
     """A `Store` in a folder. Each kind has a file, so that reading one brings in no other."""
 
-    in_flight = 1
+    in_flight, device, shelf = 1, torch.device("cpu"), None
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if sys.platform != "linux":
@@ -188,6 +188,9 @@ class MappedStore:
                     self._coming[piece] = self._readers.submit(paging.populate, piece, writes)
 
     fetch = prefetch  # a page that is still on its way is waited for where it is used
+
+    def arrive(self) -> None:
+        """A page that is on its way is no copy, so it may be written."""
 
     def release(self, tensors: Iterable[Tensor]) -> None:
         for within, is_private, spans in self._spans(tensors):

@@ -11,9 +11,11 @@ from halfstep import internals
 from halfstep.kernels import Kernels
 from halfstep.memory import storages
 from halfstep.offload.placement import Kind, Placement
+from halfstep.offload.staging import StagedKernels
 from halfstep.offload.store import Store
 from halfstep.offload.streaming import StreamedKernels
 from halfstep.tensors import tensors_in
+from halfstep.weights import slices
 from halfstep.weights.gradients import Gradients
 from halfstep.weights.homes import IN_MEMORY, Home
 from halfstep.weights.state import ParameterState
@@ -33,7 +35,8 @@ class Residence:
         self, store: Store, gradients: Gradients, optimizers: Callable[[], Sequence[Optimizer]]
     ) -> None:
         self.store, self._gradients, self._optimizers = store, gradients, optimizers
-        self.placement, self.kernels = Placement(), StreamedKernels(store)
+        kernels = StreamedKernels if store.device.type == "cpu" else StagedKernels
+        self.placement, self.kernels = Placement(), kernels(store)
         self._states: dict[ParameterState, None] = {}
         self._all_in_memory = False
 
@@ -59,6 +62,8 @@ class Residence:
         """Catch up with the placement. What leaves goes first, and makes room for the rest."""
         if self._all_in_memory:
             return
+        for state in self._states:
+            self.move_moments(state, shelve=True)
         parts = [part for state in self._states for part in self._parts(state)]
         self._send(parts)
         if restore:
@@ -69,7 +74,27 @@ class Residence:
     def put_away(self, state: ParameterState) -> None:
         if self.placement.away:
             with storages.unobserved(), torch.inference_mode(False):
+                self.move_moments(state, shelve=True)
                 self._send(self._parts(state))
+
+    def shelf_for(self, weight: Tensor) -> Store | None:
+        """The store on the CPU that has a device's moments, if these are placed there."""
+        is_away = (weight, Kind.STATE) in self.placement.away and weight.device == self.store.device
+        return self.store.shelf if is_away else None
+
+    def move_moments(self, state: ParameterState, *, shelve: bool) -> None:
+        """To the shelf or from it. They change their device, and so are new tensors."""
+        if (shelf := self.store.shelf) is None:
+            return
+        shelve = shelve and self.shelf_for(state.parameter) is not None
+        for entry in (optimizer.state.get(state.parameter) for optimizer in self._optimizers()):
+            for key, old in entry.items() if isinstance(entry, dict) else ():
+                if not (isinstance(old, Tensor) and old.ndim and internals.has_own_memory(old)):
+                    continue
+                if shelve and not old.is_cpu:
+                    entry[key] = slices.copy(shelf.zeros(Kind.STATE, old, old.dtype), old)
+                elif not shelve and shelf.holds(old):
+                    entry[key] = slices.copy(state.blank(old, old.dtype), old)
 
     def _send(self, parts: Iterable[Part]) -> None:
         leaving = [(tensor, kind) for tensor, kind, away in parts if away]
@@ -107,7 +132,7 @@ class Residence:
         for weight in weights:
             sent += (parts := self._sum_of(weight))
             final = complete and weight in self.placement.written_once and len(parts) == 1
-            if final and not store.holds(parts[0]):
+            if final and parts[0].is_cpu and not store.holds(parts[0]):
                 squares = Kernels.sum_squares(self.kernels, parts)[0]
                 store.adopt(parts[0], Kind.GRADIENT, final=True)
                 self.kernels.note_squares(parts[0], squares)
@@ -119,7 +144,7 @@ class Residence:
         self, weight: Tensor, kinds: Sequence[Kind], like: Tensor, dtype: torch.dtype, shape: Any
     ) -> Tensor | None:
         """In the store, if one of these kinds is placed there for the weight."""
-        for kind in kinds:
+        for kind in kinds if weight.device == self.store.device else ():  # it may have yet to move
             if (weight, kind) in self.placement.away:
                 with storages.unobserved():
                     return self.store.zeros(kind, like, dtype, shape)
@@ -147,6 +172,20 @@ class _Address(Home):
         self, like: Tensor, dtype: torch.dtype, shape: Sequence[int] | None = None
     ) -> Tensor | None:
         return self._residence.zeros(self._state.parameter, [Kind.STATE], like, dtype, shape)
+
+    def shelves_moments(self) -> bool:
+        return self._residence.shelf_for(self._state.parameter) is not None
+
+    def for_moment(
+        self, like: Tensor, dtype: torch.dtype, shape: Sequence[int] | None = None
+    ) -> Tensor | None:
+        if (shelf := self._residence.shelf_for(self._state.parameter)) is None:
+            return self.for_state(like, dtype, shape)
+        with storages.unobserved():
+            return shelf.zeros(Kind.STATE, like, dtype, shape)
+
+    def unshelve_moments(self) -> None:
+        self._residence.move_moments(self._state, shelve=False)
 
     def put_away(self) -> None:
         self._residence.put_away(self._state)

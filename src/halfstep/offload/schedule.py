@@ -16,7 +16,7 @@ from halfstep.memory import storages
 from halfstep.offload.inventory import Block
 from halfstep.offload.placement import Kind, Placement
 from halfstep.offload.store import Store
-from halfstep.tensors import tensors_in, total_bytes
+from halfstep.tensors import HALF, tensors_in, total_bytes
 from halfstep.wrappers import Layer, Order
 
 Use = tuple[int, bool]  # a block, and whether it is its backward
@@ -76,6 +76,11 @@ class Schedule:
             self.begin_forward(None)
         return call
 
+    def leave(self) -> None:
+        """A block's forward has returned."""
+        if self._window:
+            self._store.arrive()
+
     def reach(self, block: int, calls: list[int], place: int) -> None:
         """Backward has come to a block."""
         left, self._in_backward = self._in_backward, block
@@ -113,6 +118,8 @@ class Schedule:
             return self._weights[block], [], 0
         sums = [weight.grad for weight in self._summed[block] if weight.grad is not None]
         new = total_bytes(weight for weight in self._summed[block] if weight.grad is None)
+        # On a device the second pass widens a 16-bit sum, which is then there in both forms.
+        new += 2 * total_bytes(each for each in sums if each.dtype in HALF and not each.is_cpu)
         return [] if block in self._tables else self._weights[block], sums, new
 
     def _use(self, now: Use, coming: Iterable[Use]) -> None:
@@ -120,7 +127,9 @@ class Schedule:
             return
         weights, sums, new = self._needs(*now)
         wanted = dict.fromkeys((*weights, *sums))
-        room, ahead = self._window - total_bytes(wanted) - new, []
+        flying = self._store.in_flight  # one arrives, and any others are still leaving
+        leaving = self._window * (flying - 1) // (flying + 1)
+        room, ahead = self._window - leaving - total_bytes(wanted) - new, []
         for use in coming:
             read, added, _ = self._needs(*use)
             read, added = ([t for t in each if t not in wanted] for each in (read, added))
@@ -154,6 +163,7 @@ class Streams(Layer):
             call = self.schedule.enter(self.block)
             given = {tensor.grad_fn for tensor in tensors_in((args, kwargs))}
         result = self.inner(*args, **kwargs)
+        self.schedule.leave()
         if torch.is_grad_enabled():
             with storages.unobserved():
                 nodes: set[Any] = {tensor.grad_fn for tensor in tensors_in(result)}

@@ -18,10 +18,16 @@ class Store(Protocol):
     Attributes:
         in_flight: How many blocks are on their way, beside the one that computes.
         borrowed: The weights that can wait where they are, with no copy.
+        device: Of the tensors that it holds.
+        shelf: A store on the CPU that takes the optimizer's moments in its place.
     """
 
     in_flight: int
     borrowed: Container[Tensor]
+    device: torch.device
+
+    @property
+    def shelf(self) -> "Store | None": ...
 
     def open(self, weights: Sequence[Tensor], most: Callable[[], Placement]) -> None:
         """For each set of models. Refuses a place that cannot serve. `most`: if all left."""
@@ -52,11 +58,14 @@ class Store(Protocol):
     def fetch(self, tensors: Iterable[Tensor], *, write: bool = False) -> None:
         """They are used now."""
 
+    def arrive(self) -> None:
+        """A forward has returned. Code that may write to any weight follows."""
+
     def release(self, tensors: Iterable[Tensor]) -> None:
         """Free the memory that they take."""
 
     def settle(self) -> None:
-        """Set-up, a model's forward, a backward or an update has ended, perhaps by an error."""
+        """Set-up, a backward or an update has ended, perhaps by an error, or an update begins."""
 
     def check(self) -> None:
         """Raise if a value has been lost."""

@@ -61,7 +61,7 @@ class StreamedKernels(Kernels):
         if here := [slot for slot, has_left in zip(slots, away, strict=True) if not has_left]:
             super().launch(rule, here, multiplier, applied)
         leaving = (slot for slot, has_left in zip(slots, away, strict=True) if has_left)
-        parts = [(part, _tensors(part)) for slot in leaving for part in _cut(slot, self._piece)]
+        parts = [(part, _tensors(part)) for slot in leaving for part in cut(slot, self._piece)]
         for some in self._stream(parts, written=slice(1, None)):
             super().launch(rule, some, multiplier, applied)
 
@@ -106,11 +106,11 @@ def _tensors(slot: Slot) -> list[Tensor]:
     return [slot.grad, slot.weight, *([] if slot.extra is None else [slot.extra]), *slot.moments]
 
 
-def _cut(slot: Slot, most: int) -> Iterator[Slot]:
+def cut(slot: Slot, most: int) -> Iterator[Slot]:
     """Slots of about `most` bytes, which together do just what this one does."""
     weight, size = slot.weight.detach(), total_bytes(_tensors(slot))
     is_flat = layout.is_dense(weight) and slot.grad.stride() == weight.stride()
-    if size <= most or not (is_flat and weight.is_cpu):  # a device would have to tell its count
+    if size <= most or not is_flat:
         yield slot
         return
     count, order = weight.numel(), layout.dim_order(weight)

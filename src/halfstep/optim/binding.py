@@ -227,6 +227,8 @@ class BoundOptimizer:
             # Torch keeps counts on the host, but for these.
             counts_too = group.get("capturable") or group.get("fused")
             for weight in (w for w in group["params"] if w in moved and w in holder.state):
+                if self._states[weight].home.shelves_moments():
+                    continue
                 move = partial(_moved, moved[weight], weight, counts_too)
                 holder.state[weight] = map_nested(move, holder.state[weight])
         self._devices.update({weight: weight.device for weight in moved})
@@ -270,6 +272,8 @@ class BoundOptimizer:
         """
         local = self.local.optimizer
         self._follow_weights()
+        for weight in self.local.weights if plan is None else plan.left_over:
+            self._states[weight].home.unshelve_moments()
         with SwappedMasters(local, self._states) as swapped:
             swapped.show(multiplier, scale, None if plan is None else plan.left_over)
             weights = FiniteWatch(self.local.weights, self._states, kernels)

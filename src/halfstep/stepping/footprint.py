@@ -24,7 +24,7 @@ def count(
     """It changes nothing, so a forward pass may call it."""
     states = {state: None for state in watched if state.weight.device == device}
     buffers = list({b: None for model in models for b in model.buffers() if b.device == device})
-    moments, to_come, unpacked, update = [], 0, 0, 0
+    moments, shelved, to_come, unpacked, update = [], 0, 0, 0, 0
     for bound in optimizers:
         temporaries, stepped = 0, []
         for state, entry, moment_bytes in bound.entries():
@@ -32,6 +32,8 @@ def count(
             if weight.device == device:
                 states[state] = None  # it may have joined the optimizer since the last backward
                 moments += tensors_in(entry)
+                if state.home.shelves_moments():  # offloading takes them off the count itself
+                    shelved += total_bytes(each for each in tensors_in(entry) if each.is_cpu)
                 if weight.requires_grad:
                     stepped.append(weight)
                     to_come += state.bytes_to_come(entry, moment_bytes, bound.compact)
@@ -48,7 +50,7 @@ def count(
         parameters=total_bytes(weights),
         buffers=total_bytes(buffers),
         masters=total_bytes(extras),
-        moments=total_bytes(moments, device),
+        moments=total_bytes(moments, device) + shelved,
         to_come=to_come,
         gradients=total_bytes(trained),
         update=update,

@@ -44,6 +44,11 @@ class ModelGroup:
         self.devices = {self.device or weight.device for weight in self.names}
         if self.device is not None:
             check_movable(models, self.device)
+        if options.offload is not None and len(self.devices) > 1:
+            raise ValueError(
+                "offload= serves one device, but the weights are on "
+                f"{' and '.join(sorted(map(str, self.devices)))}. Name one with device=."
+            )
         asked = is_compact(options.state)
         self.compact = [each for each in optimizers if keeps_compact(each, asked)]
         half_weights = asked or bool(self.compact)

@@ -52,3 +52,4 @@ def _move_weight(state: ParameterState, device: torch.device) -> None:
         weight.grad, weight.data = None, data
         weight.grad = grad
         state.extra()  # it follows its weight when it is asked for
+        state.home.put_away()  # what is offloaded leaves before the next weight comes

@@ -30,6 +30,19 @@ class Home:
         """The same for a master's extra or a moment. With `shape` they are contiguous."""
         return None
 
+    def shelves_moments(self) -> bool:
+        """Whether the moments are CPU tensors in a folder, though the weight is a device's."""
+        return False
+
+    def for_moment(
+        self, like: Tensor, dtype: torch.dtype, shape: Sequence[int] | None = None
+    ) -> Tensor | None:
+        """As `for_state`, but on the CPU if they are shelved."""
+        return None
+
+    def unshelve_moments(self) -> None:
+        """For an optimizer's own code, which needs them on the weight's device."""
+
     def put_away(self) -> None:
         """After a use outside a pass and the update: free the memory of all that is placed away."""
 

@@ -18,6 +18,7 @@ from halfstep.kernels.rules import Moment, Rule
 from halfstep.kernels.rules.adam import Adam
 from halfstep.kernels.rules.sgd import SGD
 from halfstep.tensors import laid_out_like
+from halfstep.weights import slices
 from halfstep.weights.homes import IN_MEMORY, Home
 
 Entry = dict[str, Any]
@@ -54,25 +55,33 @@ def exact(entry: Entry, rule: Rule, weight: Tensor, home: Home = IN_MEMORY) -> l
     for key, _ in rule.kept():
         moment = entry.get(key)
         if moment is None:
-            if (moment := home.for_state(weight, torch.float32)) is None:
+            if (moment := home.for_moment(weight, torch.float32)) is None:
                 moment = torch.zeros_like(weight, dtype=torch.float32)
             entry[key] = moment
         elif not (
             moment.dtype is torch.float32
             and moment.shape == shape
-            and ((usual and moment.is_cpu and moment.is_contiguous()) or _lies_like(weight, moment))
+            and (
+                (usual and moment.is_cpu and moment.is_contiguous()) or _fits(moment, weight, home)
+            )
         ):
             _check_shape(key, moment, weight)
-            moment = entry[key] = laid_out_like(weight, moment.to_dense(), torch.float32)
+            if (room := home.for_moment(weight, torch.float32)) is None:
+                moment = entry[key] = laid_out_like(weight, moment.to_dense(), torch.float32)
+            else:
+                moment = entry[key] = slices.copy(room, moment.to_dense())
         held.append(moment)
     return held
 
 
-def _lies_like(weight: Tensor, moment: Tensor) -> bool:
-    return not moment.is_sparse and (moment.stride(), moment.device) == (
-        weight.stride(),
-        weight.device,
-    )
+def _fits(moment: Tensor, weight: Tensor, home: Home) -> bool:
+    """As the kernels need it."""
+    alike = not moment.is_sparse and moment.stride() == weight.stride()
+    return alike and _is_at_hand(moment, weight, home)
+
+
+def _is_at_hand(moment: Tensor, weight: Tensor, home: Home) -> bool:
+    return moment.is_cpu if home.shelves_moments() else moment.device == weight.device
 
 
 def packed(entry: Entry, rule: Rule, weight: Tensor, home: Home = IN_MEMORY) -> list[Tensor]:
@@ -154,7 +163,7 @@ def _packed(
         unpack(entry, weight, kind)
         given = [entry.get(key) for key in keys]
         is_new = all(moment is None for moment in given)
-        made: list[Any] = [home.for_state(weight, d, shape) for _, (shape, d) in forms if is_new]
+        made: list[Any] = [home.for_moment(weight, d, shape) for _, (shape, d) in forms if is_new]
         if not made or made[0] is None:
             made = _encoded(given, keys, weight, order)
         for key in keys:
@@ -162,10 +171,13 @@ def _packed(
         entry.update(zip(dict(forms), made, strict=True), **{ORDER_KEY: order})
     for name, form in forms:
         held = entry.get(name)
-        fits = held is not None and (held.shape, held.dtype, held.device) == (*form, weight.device)
-        if not (fits and entry[name].is_contiguous()):
+        fits = held is not None and (held.shape, held.dtype) == form
+        if not (fits and entry[name].is_contiguous() and _is_at_hand(entry[name], weight, home)):
             check_packed(entry, weight, kind)
-            entry[name] = entry[name].to(weight.device, form[1]).contiguous()
+            if (room := home.for_moment(weight, form[1], form[0])) is None:
+                entry[name] = entry[name].to(weight.device, form[1]).contiguous()
+            else:
+                entry[name] = slices.copy(room, entry[name])
     return [entry[name] for name, _ in forms]
 
 

@@ -58,7 +58,8 @@ int simulated_exchange_device(int index) {
 bool simulated_map(const void* address) {
   Lock lock(mutex);
   Block* block = pinned_block_at(address);
-  if (block) block->mapped = true;
+  if (block && !std::exchange(block->mapped, true))
+    for (const Arrival& arrival : std::exchange(block->arrivals, {})) arrival.write();
   return block || live_blocks.contains(address);
 }
 

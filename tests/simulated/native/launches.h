@@ -306,7 +306,7 @@ inline void copy(const Tensor& to, const Tensor& from, bool non_blocking) {
   if (blocks) host_waits(now(stream));
   if (!inside_kernel) ++panel.launches;
   if (other != stream) order_after(stream, now(other));
-  bool arrives_late = to.is_cpu() && !blocks && !writing.block->mapped;  // kernels may read that
+  bool arrives_late = to.is_cpu() && !blocks;
   defer(stream, [=](const Task& task) {
     Hidden hidden;
     if (reading.block) deliver(*reading.block, task.clock);
@@ -314,7 +314,8 @@ inline void copy(const Tensor& to, const Tensor& from, bool non_blocking) {
     bool raced = races(task, {reading, writing});
     if (raced || arrives_late) values = source.clone();
     if (raced) spoil(values);
-    if (!arrives_late) return void(target.copy_(values));
+    // Kernels that come later in the stream read a mapped block without the host.
+    if (!arrives_late || writing.block->mapped) return void(target.copy_(values));
     auto write = [target, values] {
       Hidden hidden;
       target.copy_(values);
