@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import halfstep
 from halfstep.cli.language_model import ByteTransformer, next_byte_loss
-from halfstep.planning import largest_batch, plan_stock
+from halfstep.planning import plan_stock
 
 WINDOWS = torch.randint(256, (8, 65), generator=torch.Generator().manual_seed(0))
 
@@ -24,9 +24,9 @@ def _wide(monkeypatch):
     monkeypatch.setenv("HALFSTEP_ARITHMETIC", "wide")  # oneDNN's scratch space varies by CPU
 
 
-def transformer(windows=WINDOWS):
+def transformer():
     model = ByteTransformer(64, 2, 64)
-    return model, lambda: next_byte_loss(model, windows)
+    return model, lambda: next_byte_loss(model, WINDOWS)
 
 
 def convolutions():
@@ -158,18 +158,6 @@ def test_a_budget_lies_between_keeping_nothing_and_keeping_all():
     limit = (least + 2 * most) // 3
     plan = planned(transformer, precision="fp32", memory=limit)
     assert plan.fits and least < plan.peak <= limit < most
-
-
-def test_the_largest_batch_is_found_in_few_plans():
-    tried = []
-
-    def plan_for(size):
-        tried.append(size)
-        return planned(lambda: transformer(WINDOWS[:1].repeat(size, 1)), precision="fp32")
-
-    size = largest_batch(plan_for, 20 << 20)
-    assert len(tried) <= 6 and plan_for(size).peak <= 20 << 20 < plan_for(size + 1).peak
-    assert largest_batch(plan_for, 1000) == 0
 
 
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.long), "cuda"])

@@ -69,7 +69,8 @@ class Census:
         workspaces = [sizes[0] for dtype, _, sizes, _ in layouts if dtype is torch.uint8]
         if len(sequences) < 2 or not workspaces:
             return None
-        (steps, batch, inputs), (_, _, hidden) = sequences[:2]  # its input, and its output
+        # Its input and its output. States that were widened come first, as those of all layers.
+        (steps, batch, inputs), (_, _, hidden) = sequences[-2:]
         lstm = Lstm(steps * batch, inputs, hidden, internals.gradient_dtype(node, 0).itemsize)
         self._meter.expect(node, lstm, workspaces[0])
         return lstm

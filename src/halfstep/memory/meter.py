@@ -226,7 +226,7 @@ class _Trace(Meter):
 
     def scratch_of(self, node: Any, kind: str, made: Any, given: Any) -> int:
         if self._lstms and (lstm := self._lstms.get(internals.creation_order(node))):
-            return lstm.backward
+            return lstm.backward(given[0])
         # A budget keeps room for a GPU library's workspace. Whether it takes any is not known.
         if self.device.type != "cpu" and kind in (*_PRODUCT_NODES, "Convolution"):
             return 0

@@ -43,11 +43,11 @@ class Lstm(NamedTuple):
         """The gates in fp32, and the weights in another layout."""
         return 16 * self.rows * self.hidden + self._weights
 
-    @property
-    def backward(self) -> int:
+    def backward(self, d_out: Tensor | None) -> int:
         """The gradients of the states and the gates, and copies of the weights and of theirs."""
         states = 16 * self.rows * max(self.inputs, self.hidden)
-        return states + 4 * self.rows * self.hidden * self.itemsize + 2 * self._weights
+        outputs = 4 + (d_out is None or not d_out.is_contiguous())  # as with `batch_first`
+        return states + outputs * self.rows * self.hidden * self.itemsize + 2 * self._weights
 
     @property
     def _weights(self) -> int:
@@ -83,7 +83,8 @@ def _convolution_backward(args: Args, results: Sequence[Tensor]) -> int:
     if _is_channels_last(input) or _is_channels_last(weight):
         return weight.nbytes
     is_strided = wanted[0] and max(strides) > 1 and not transposed
-    return max(d_out.nbytes, input.nbytes * is_strided) + input.nbytes + weight.nbytes
+    blocked = max(d_out.nbytes, input.nbytes * is_strided) + input.nbytes + weight.nbytes
+    return blocked + _made_contiguous(args, results)
 
 
 def _promoted(args: Args, results: Sequence[Tensor]) -> int:
@@ -129,7 +130,7 @@ _RULES: dict[str, Callable[[Args, Sequence[Tensor]], int]] = {
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     LSTM: lambda args, _: lstm_of(args).forward,
-    f"{LSTM}_backward": lambda args, _: lstm_of(args).backward,
+    f"{LSTM}_backward": lambda args, _: lstm_of(args).backward(args[10]),
     **dict.fromkeys(("add", "sub", "mul", "div", "addcmul", "addcdiv"), _promoted),
     "sum": _sum,
     "mean": _mean,
