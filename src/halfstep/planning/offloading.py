@@ -36,7 +36,7 @@ def placed(least: Plan, engine: Engine, target: object, limit: int | None, passe
     memory, optimizers = engine.groups[0].memory, [each.optimizer for each in engine.optimizers]
     assert memory.budget is not None
     inventory.check_optimizers(optimizers, limit)
-    stock = inventory.Inventory(engine.states)
+    stock = inventory.Inventory(engine.states, memory.device)
     stock.add(engine.models, training=bool(optimizers))
     demand = stock.demand(optimizers, passes, in_flight=1 if memory.device.type == "cpu" else 2)
     peaks = inventory.Peaks(*memory.budget.peaks())
