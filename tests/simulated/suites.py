@@ -26,6 +26,10 @@ LEFT_OUT = {
         "compact/test_gradient_sums.py",
         "run/test_gradient_sums.py::test_no_second_gradient_is_made_at_real_sizes",
     ],
+    "it leaves a sum to CUDA's kernel, and the CPU's, which stands in for it, adds in 16 bits": [
+        "precision/test_operations.py::test_a_row_seen_3000_times*-embedding-3]",
+        "precision/test_operations.py::test_a_row_seen_3000_times*-embedding by keyword-3]",
+    ],
     "it measures the host's allocator, which also serves the simulated kernels' temporaries": [
         "precision/test_fast_paths.py::test_a_large_loss_adds_little",
         "precision/test_indexing.py::test_bf16_takes_less_memory_than_fp32",
@@ -56,6 +60,7 @@ LEFT_OUT = {
         "memory/test_recompute.py::test_an_edit_before_backward_gives*<lambda>2",
         "precision/test_peaks.py::test_probabilities_that_were_edited*<lambda>3",
         "saving/test_faults.py::test_no_flipped_bit",
+        "saving/test_slices.py",
     ],
     "its sample file holds the CPU's tensors or random numbers": [
         "compact/test_runs.py::test_the_first_compact_format_still_loads",
