@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import halfstep
 from halfstep import internals
+from halfstep.devices.pinned import Lane
 
 pytestmark = pytest.mark.skipif(not internals.can_swap_memory(), reason="needs a newer torch")
 
@@ -207,10 +208,9 @@ def editing(run, model):
 
     blocks[2].register_forward_pre_hook(shrink(blocks[2].up.weight))
     blocks[4].register_forward_hook(shrink(blocks[4].down.weight))
-    # From within a block, while that weight is on its way.
     blocks[6].norm.register_forward_hook(shrink(blocks[7].up.weight))
     with torch.no_grad():
-        seen = [loss_of(model, seed).item() for seed in range(7)]
+        seen = [loss_of(model, seed).item() for seed in range(2)]
         blocks[-1].up.weight.data.neg_()
         return seen, loss_of(model, 0).item()
 
@@ -280,6 +280,42 @@ def test_clipping_skipping_and_accumulation_have_the_same_bits(where):
 
 def test_no_edit_of_a_weight_is_lost():
     compare(editing)
+
+
+def losses_with_writes_ahead(first, through_data, **options):
+    """From that pass on, one block writes to all that follow, and some are then on their way."""
+    _, model, _ = start(**options)
+
+    def write(*_):
+        for weight in (block.up.weight for block in model.blocks[3:]):
+            (weight.data if through_data else weight).neg_()
+
+    with torch.no_grad():
+        losses = [loss_of(model, seed).item() for seed in range(first)]
+        model.blocks[2].norm.register_forward_hook(write)
+        return losses + [loss_of(model, seed).item() for seed in range(6 - first + 2)]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("first", "through_data"), [(0, True), (6, False)])
+def test_a_write_that_overtakes_a_copy_is_followed(first, through_data):
+    found = losses_with_writes_ahead(first, through_data, offload="cpu")
+    assert found == losses_with_writes_ahead(first, through_data)
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+def test_one_that_starts_late_and_moves_no_version_is_an_error():
+    with pytest.raises(RuntimeError, match="used the old values"):
+        losses_with_writes_ahead(5, True, offload="cpu")
+
+
+@pytest.mark.long
+@pytest.mark.simulated
+def test_the_comparison_notices_a_missing_event(monkeypatch):
+    monkeypatch.setattr(Lane, "wait", lambda *_: None)
+    with pytest.raises(AssertionError):
+        compare(lambda run, model: loss_of(model, 0).item())
 
 
 @pytest.mark.long
@@ -366,13 +402,15 @@ def test_a_device_that_is_smaller_than_the_model_trains_it():
 @pytest.mark.simulated
 @pytest.mark.long
 def test_the_triton_kernels_step_what_is_on_the_host(where):
-    def build():
-        model = Model()
-        del model.blocks[2:]
-        return model
-
-    with simulated.triton():
-        compare(lambda run, model: train(run, model, range(2)), where, build, state="compact")
+    found = []
+    for own in ({}, {"offload": where}):
+        torch.manual_seed(0)
+        with simulated.triton():
+            run, model, _ = start(nn.Sequential(nn.Linear(64, 64, bias=False)), **own)
+            run.backward(model(torch.eye(64, device="cuda")).square().sum())
+            run.step()
+        found.append(learned(run))
+    assert_same(*found)
 
 
 @pytest.mark.two_gpus

@@ -29,6 +29,7 @@ from halfstep.tensors import size_name
 
 _HOME = "halfstep.home"  # on the storage, so that the lease lasts as long as any view does
 _TRIALS = 4  # early copies of each storage that are made twice, and compared
+_SAMPLE = 512  # bytes of each later one that are compared
 
 
 class _Home:
@@ -42,6 +43,10 @@ class _Home:
     def __init__(self, lease: Lease, kind: Kind) -> None:
         self.lease, self.is_written_early = lease, False
         self.trials = 0 if kind is Kind.GRADIENT else _TRIALS  # a gradient is new at each step
+
+    @property
+    def needs_trial(self) -> bool:
+        return self.trials > 0 or self.is_written_early
 
     def note_trial(self, differed: Tensor) -> None:
         self.trials -= 1
@@ -72,7 +77,7 @@ class PinnedStore:
         self._leaving: dict[UntypedStorage, Any] = {}  # with their tickets, the oldest first
         self._window = 0
         self._room = 0  # for those that are leaving
-        self._trials = Readings()
+        self._trials, self._was_overtaken = Readings(), False
         self._lock = threading.RLock()  # backward runs on the device's thread and on the caller's
 
     def open(self, weights: Sequence[Tensor], most: Callable[[], Placement]) -> None:
@@ -178,7 +183,16 @@ class PinnedStore:
             self._complete_departures(0)
 
     def check(self) -> None:
-        """Nothing can be lost."""
+        if self._was_overtaken:
+            self._was_overtaken = False
+            raise RuntimeError(
+                "A block wrote through `.data` to a weight or gradient of another block while "
+                "offload= was copying it to the device, so a recent pass used the old values. "
+                "Write under torch.no_grad() without `.data`, and go back to the last checkpoint."
+            )
+
+    def _note_samples(self, differed: Tensor) -> None:
+        self._was_overtaken |= bool(differed)
 
     def check_can_write(self) -> None:
         """Pinned memory is there once it is allocated."""
@@ -207,12 +221,22 @@ class PinnedStore:
     def _complete_arrivals(self, *, early: bool) -> None:
         """`early`: a block has run beside these copies, and may have written their originals.
 
-        A write through `.data` moves no version counter, so the first copies are also compared.
+        A write through `.data` moves no version counter, so the first copies are made again and
+        compared, and the later ones are sampled.
         """
+        samples: list[tuple[Tensor, Tensor]] = []
+        for storage, (copy, ticket, tensor, version) in self._arriving.items() if early else ():
+            home = _home_of(storage)
+            if not home.needs_trial and internals.version(tensor) == version:
+                self._inward.wait(ticket)
+                samples.append((_sample_of(copy), _sample_of(as_bytes(storage))))
+        if samples:
+            copied, original = map(torch.cat, zip(*samples, strict=True))
+            self._trials.add((copied != original).any(), self._note_samples)
         for storage, (copy, ticket, tensor, version) in list(self._arriving.items()):
             self._inward.wait(ticket)
             home = _home_of(storage)
-            if early and (home.trials > 0 or home.is_written_early):
+            if early and home.needs_trial:
                 before = checksums.of_dense(copy)
                 copy.copy_(home.lease.on_host, non_blocking=True)
                 self._trials.add((checksums.of_dense(copy) != before).any(), home.note_trial)
@@ -256,6 +280,10 @@ class PinnedStore:
 
 def _home_of(storage: UntypedStorage) -> _Home:
     return vars(storage)[_HOME]
+
+
+def _sample_of(data: Tensor) -> Tensor:
+    return data[:: len(data) // _SAMPLE | 1]  # an odd step meets every byte of a value
 
 
 def _was_written(storage: UntypedStorage) -> bool:
