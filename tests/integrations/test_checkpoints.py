@@ -4,6 +4,7 @@ import lightning
 import pytest
 import torch
 import transformers
+from integrations.small_models import bits, qlora
 from mappings import linux, resident_peak
 from offload.conftest import folder  # noqa: F401
 from offload.jobs import Model, lies_in, loss_of
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 from support import assert_same
 from torch.utils.data import DataLoader
 
+import halfstep
 from halfstep.integrations.lightning import FabricPrecision, StreamingCheckpointIO, TrainerPrecision
 from halfstep.integrations.transformers import prepare_trainer
 
@@ -161,3 +163,22 @@ def test_a_device_that_is_not_the_trainers_is_refused(tmp_path):
     with pytest.raises(ValueError, match="computes on the CPU"):
         trainer_for(model, tmp_path, offload="cpu")
     trainer_for(model, tmp_path, device="cpu")
+
+
+@pytest.mark.long
+def test_qlora_leaves_out_its_codes_and_exports(tmp_path):
+    def start(factor):
+        model, optimizer = qlora(tmp_path / f"base{factor}", "uint8", factor)
+        return halfstep.prepare(model, optimizer, precision="bf16"), model
+
+    (run, model), ids = start(1), torch.arange(8).view(1, 8)
+    run.backward(model(input_ids=ids, labels=ids).loss)
+    run.step()
+    run.save(path := tmp_path / "run.pt", frozen=False)
+    assert all("lora_" in key for key in torch.load(path)["models"][0])
+    (resumed, _), expected = start(1), run.export()
+    resumed.load(path)
+    resumed.export(tmp_path / "all.safetensors")
+    assert bits(load_file(tmp_path / "all.safetensors")) == bits(expected)
+    with pytest.raises(ValueError, match=r"q_proj.* is the first"):
+        start(2)[0].load(path)

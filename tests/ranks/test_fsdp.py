@@ -181,6 +181,43 @@ def two_resume_bit_for_bit(rank):
         torch.save((saved, later), f"{state}{rank}.pt")
 
 
+def with_base(seed=0, state="compact"):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(801, 801), nn.Linear(801, 1), nn.Linear(1, 801))
+    model.requires_grad_(False)
+    torch.manual_seed(seed)
+    model.extend([nn.Linear(801, 801), nn.Linear(801, 801)])
+    run = prepare(shard(model), torch.optim.AdamW(model[3:].parameters()), "bf16", state=state)
+    return run, model
+
+
+def two_leave_out_a_base_and_export_files(rank):
+    from safetensors.torch import load_file
+
+    def step(run, model):
+        run.backward(model(torch.ones(2, 801)).square().mean())
+        run.step()
+
+    for state in ("exact", "compact"):
+        (run, model), (resumed, twin) = with_base(0, state), with_base(1, state)
+        step(run, model)
+        run.save(folder := Path(f"adapters-{state}"), frozen=False)
+        written = [path.stat().st_size for path in folder.glob("*/*.distcp")]
+        assert len(written) > 2  # each rank wrote several batches
+        assert sum(written) < 801 * 801 * (2 * 12 + 1)
+        resumed.load(folder)
+        step(run, model)
+        step(resumed, twin)
+        assert_same(resumed.export(), expected := run.export())
+    run.export("whole.safetensors")
+    torch.testing.assert_close(load_file("whole.safetensors"), dict(expected), rtol=0, atol=0)
+    with pytest.raises(RuntimeError if rank else OSError):
+        run.export("whole.safetensors/folder")
+    twin[1].weight.data.to_local().add_(1)  # only the first rank has a part of it
+    with pytest.raises(ValueError, match=r"'1\.weight' is the first"):
+        resumed.load(folder)
+
+
 SAMPLE = Path(__file__).parent / "data" / "version_1"
 
 
@@ -200,6 +237,20 @@ def two_open_a_folder_of_format_version_1(rank):
     loaded.backward(model(torch.ones(2, 4)).sum())
     loaded.step()
     assert relative_error(loaded.export(), expected.export()) < 1e-6
+
+
+def sample_with_base(weight):
+    model = nn.Linear(4, 3)
+    nn.init.constant_(model.weight, weight)
+    nn.init.constant_(model.bias.requires_grad_(False), 0.5)
+    return prepare(shard(model), torch.optim.AdamW([model.weight]), "bf16")
+
+
+def two_open_a_folder_of_format_version_2(rank):
+    """It holds `sample_with_base(0.3)`, saved with `frozen=False`. Never write it again."""
+    run = sample_with_base(1)
+    run.load(SAMPLE.with_name("version_2"))
+    assert_same(run.export(), sample_with_base(0.3).export())
 
 
 def two_run_no_code_from_a_folder(rank):

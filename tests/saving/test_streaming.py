@@ -6,6 +6,9 @@ from mappings import linux, resident, resident_peak
 from support import assert_same, prepare
 from torch import nn
 
+from halfstep.saving import files
+from halfstep.weights.slices import Streamed
+
 WIDTH = 2048
 SLICES = 24 << 20  # bytes; the masters alone take 48 MiB
 
@@ -70,3 +73,13 @@ def test_a_loaded_run_keeps_nothing_of_the_file(state, kind, tmp_path):
     assert resident(tmp_path) == 0
     path.write_bytes(bytes(path.stat().st_size))
     assert_same((run.state_dict(), extra), (expected, torch.ones(3)))
+
+
+@pytest.mark.long
+def test_a_file_and_a_tensor_of_more_than_4_gib(tmp_path):
+    part, count = torch.arange(1 << 20, dtype=torch.float32, device="cpu"), 1030
+    large = Streamed(torch.Size([count, len(part)]), part.dtype, lambda: [part] * count)
+    files.write(path := tmp_path / "run.pt", {"large": large, "after": part})
+    found = files.read(path, mapped=["large"])
+    path.unlink()
+    assert_same((found["large"][-1], found["after"]), (part, part))

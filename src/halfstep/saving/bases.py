@@ -19,10 +19,8 @@ def leave_out(model: nn.Module, states: States, saved: dict[str, Any]) -> dict[s
 
     @functools.cache  # ties are read once
     def record(value: Tensor, is_fixed: bool) -> dict[str, Any] | None:
-        if is_fixed or (isinstance(value, nn.Parameter) and states[value].is_untouched()):
-            total = slices.checksum(value.detach().as_subclass(Tensor))
-            return {"shape": list(value.shape), "dtype": value.dtype, "crc32": total}
-        return None
+        is_base = is_fixed or (isinstance(value, nn.Parameter) and states[value].is_untouched())
+        return record_of(value) if is_base else None
 
     records = {}
     for key, value in ours.items():
@@ -32,15 +30,25 @@ def leave_out(model: nn.Module, states: States, saved: dict[str, Any]) -> dict[s
     return records
 
 
+def record_of(value: Tensor) -> dict[str, Any]:
+    total = slices.checksum(value.detach().as_subclass(Tensor))
+    return {"shape": list(value.shape), "dtype": value.dtype, "crc32": total}
+
+
 def check(model: nn.Module, states: States, records: Mapping[str, Any]) -> None:
     ours = model.state_dict(keep_vars=True) if records else {}
     for key, value in ours.items():
-        if key in records and (difference := _difference(value, states, records[key])):
-            raise ValueError(
-                f"The run was saved with frozen=False on another base: {key!r} is the first "
-                f"weight that differs ({difference}). Build the model from the same pretrained "
-                "weights, edited and prepared as they were then. Nothing was loaded."
-            )
+        if key in records:
+            check_weight(key, value, states, records[key])
+
+
+def check_weight(key: str, value: Tensor, states: States, record: Mapping[str, Any]) -> None:
+    if difference := _difference(value, states, record):
+        raise ValueError(
+            f"The run was saved with frozen=False on another base: {key!r} is the first weight "
+            f"that differs ({difference}). Build the model from the same pretrained weights, "
+            "edited and prepared as they were then. Nothing was loaded."
+        )
 
 
 def _difference(value: Tensor, states: States, record: Mapping[str, Any]) -> str | None:

@@ -5,6 +5,7 @@ time, once the old ones are gone.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -92,31 +93,27 @@ class Incoming:
         heap.trim()  # the old moments' pages, which the new ones often cannot use
         while self._later:
             weight = next(iter(self._later))
-            if saved := self._later.pop(weight):
-                entry, state = self._bound.optimizer.state[weight], self._states[weight]
-                entry.update(self._placed(saved, state))
-                self._convert(entry, state)  # what lies in another order than the weight
-                state.home.put_away()
+            put_moments(self._bound, self._states[weight], self._later.pop(weight))
 
-    def _placed(self, saved: dict[str, Any], state: ParameterState) -> dict[str, Any]:
-        """In the run's format, and where the run keeps them."""
-        entry, weight = dict(saved), state.weight
-        if (moments.ORDER_KEY in saved) != (self._bound.compact and state.compact):
-            self._convert(entry, state, to_host=True)
-            map_nested(slices.hand_back, saved)
-            entry = map_nested(Tensor.cpu, entry)  # or a device would hold them twice
 
-        def place(value: Tensor) -> Tensor:
-            dtype = weight.dtype if weight.is_floating_point() else value.dtype  # as torch has it
-            if moments.ORDER_KEY in entry or weight.dtype in HALF:
-                dtype = torch.float32 if value.dtype in HALF else value.dtype
-            return slices.copy(state.blank(value, dtype), value)
+def put_moments(bound: BoundOptimizer, state: ParameterState, saved: dict[str, Any]) -> None:
+    """Copy them into the parameter's entry, in the run's format and where the run keeps them."""
+    if not saved:
+        return
+    entry, weight, packs = dict(saved), state.weight, bound.compact and state.compact
+    convert: Any = moments.pack if packs else partial(moments.unpack, to_host=True)
+    if (moments.ORDER_KEY in saved) != packs:
+        convert(entry, weight, bound.rule)
+        map_nested(slices.hand_back, saved)
+        entry = map_nested(Tensor.cpu, entry)  # or a device would hold them twice
 
-        return map_nested(place, entry)
+    def place(value: Tensor) -> Tensor:
+        dtype = weight.dtype if weight.is_floating_point() else value.dtype  # as torch has it
+        if moments.ORDER_KEY in entry or weight.dtype in HALF:
+            dtype = torch.float32 if value.dtype in HALF else value.dtype
+        return slices.copy(state.blank(value, dtype), value)
 
-    def _convert(self, entry: dict[str, Any], state: ParameterState, to_host: bool = False) -> None:
-        weight, rule = state.weight, self._bound.rule
-        if self._bound.compact and state.compact:
-            moments.pack(entry, weight, rule)
-        else:
-            moments.unpack(entry, weight, rule, to_host=to_host)
+    held = bound.optimizer.state[weight]
+    held.update(map_nested(place, entry))
+    convert(held, weight, bound.rule)  # codes that lie in another order than the weight
+    state.home.put_away()
