@@ -209,3 +209,14 @@ def test_peft_reads_the_adapter(tmp_path):
     trained_and_exported(model, tmp_path).detach()
     found = peft.PeftModel.from_pretrained(language_model(), tmp_path)
     torch.testing.assert_close(found(IDS).logits, model(IDS).logits)
+
+
+def test_a_learned_prompt_is_exported_from_its_masters(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    model = peft.get_peft_model(language_model(), config)
+    weight = model.prompt_encoder["default"].embedding.weight
+    expected = weight.detach().cpu().clone()
+    prepare(model, torch.optim.SGD([weight]), "bf16").export(tmp_path)
+    assert_same(load_file(tmp_path / "adapter_model.safetensors")["prompt_embeddings"], expected)
+    assert model.prompt_encoder["default"].embedding.weight is weight

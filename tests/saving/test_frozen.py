@@ -81,3 +81,14 @@ def test_a_base_in_a_wider_dtype_is_the_same_if_it_rounds_to_it(tmp_path):
     wide.save(path, frozen=False)
     with pytest.raises(ValueError, match="it was fp32, and is bf16"):
         narrow.load(path)
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_frozen_weight_that_was_replaced_in_fp32_is_not_rounded(frozen, tmp_path):
+    run, model = start()
+    model[1].weight.data = values = torch.randn(256, 256)
+    run.save(path := tmp_path / "run.pt", frozen=frozen)
+    resumed, twin = start(seed=1)
+    resumed.load(path)
+    assert_same(twin[1].weight.detach(), values)
+    step(resumed, twin)

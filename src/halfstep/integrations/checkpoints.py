@@ -36,7 +36,7 @@ def saving_masters(model: nn.Module, engine: Engine, *, to_resume: bool) -> Iter
     The parameters stay as they are, because saving may run the model, as for a model card.
     """
     masters = _Masters(engine.states)
-    with ExitStack() as stack:
+    with pretrained.plain_prompt_encoders(model), ExitStack() as stack:
         for module in model.modules():
             if internals.own_parameters(module) and not layers_of(module, _MasterSaver):
                 stack.callback(wrap(module, _MasterSaver(masters), internals.SAVE_METHOD).remove)

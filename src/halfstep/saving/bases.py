@@ -47,7 +47,8 @@ def check_weight(key: str, value: Tensor, states: States, record: Mapping[str, A
         raise ValueError(
             f"The run was saved with frozen=False on another base: {key!r} is the first weight "
             f"that differs ({difference}). Build the model from the same pretrained weights, "
-            "edited and prepared as they were then. Nothing was loaded."
+            "edited and prepared as they were then; also if this run has changed it since the "
+            "save. Nothing was loaded."
         )
 
 

@@ -3,7 +3,8 @@
 import copy
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,20 @@ def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[nn.Parameter]:
     names += (dtype is torch.float16 and getattr(base, "_keep_in_fp32_modules", None)) or ()
     weights = base.named_parameters() if names else ()
     return {w for key, w in weights if any(re.search(name, key) for name in names)}
+
+
+@contextmanager
+def plain_prompt_encoders(model: nn.Module) -> Iterator[None]:
+    """peft saves a prompt by running its encoder. A copy of one runs in fp32, on the masters."""
+    inner: Any = internals.inside_compiled(model)
+    is_peft = _is(inner, "peft.peft_model", "PeftModel")
+    encoders = getattr(inner, "prompt_encoder", {}) if is_peft else {}
+    prepared = dict(encoders)
+    try:
+        encoders.update(copy.deepcopy(prepared))
+        yield
+    finally:
+        encoders.update(prepared)
 
 
 def without_repeats(base: Any, tensors: Mapping[str, Any]) -> dict[str, Any]:
@@ -127,7 +142,10 @@ class Layout:
             else:
                 shown[key] = value.whole() if isinstance(value, Streamed) else value
             sources[id(shown[key])] = value
-        found = get_peft_model_state_dict(self._model, {**shown}, name, save_embedding_layers=False)
+        with plain_prompt_encoders(self._model):
+            found = get_peft_model_state_dict(
+                self._model, {**shown}, name, save_embedding_layers=False
+            )
         return {key: sources.get(id(value), value) for key, value in found.items()}
 
 

@@ -83,13 +83,16 @@ def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
     engine.edits.check(everything=True)
     states, step = engine.states, engine.current
     names, outside = _names(engine)
+    narrow = (w for group in engine.groups for w, dtype in group.dtypes.items() if dtype in HALF)
+    # As by `weight.data = other`. With no master, the run that loads them would round them.
+    replaced = {w for w in narrow if w.dtype is torch.float32 and not w.requires_grad}
     state: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
         "models": [model_state(engine, m, _as_saved) for m in engine.models],
         "remainders": [_remainders(engine, model) for model in engine.models],
         "masters": [n for w, n in names.items() if states[w].extra() is not None],
-        "widened": [n for w, n in names.items() if states[w].stays_wide],
+        "widened": [n for w, n in names.items() if states[w].stays_wide or w in replaced],
         "outside": {names[weight]: with_master(states[weight]) for weight in outside},
         "optimizers": [
             {**describe(bound.optimizer, names), "state": bound.state_dict()}
