@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch import nn
 
+import halfstep
+
 ROOT = Path(__file__).parents[1]
 
 pytestmark = pytest.mark.slow
@@ -59,6 +61,48 @@ def test_a_killed_fine_tune_resumes_bit_for_bit(tmp_path):
     matrix = weights["transformer.h.0.mlp.c_fc.weight"]
     assert matrix.dtype is torch.float32
     assert not torch.equal(matrix, matrix.bfloat16().float())
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not halfstep.internals.can_swap_memory(), reason="this torch cannot offload")
+def test_the_fine_tune_in_little_memory_resumes_and_exports_what_a_roomy_one_does(tmp_path):
+    from transformers import ByT5Tokenizer, LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2}
+    base = LlamaForCausalLM(LlamaConfig(vocab_size=384, num_hidden_layers=8, **sizes)).bfloat16()
+    base.save_pretrained(tmp_path / "base")
+    ByT5Tokenizer().save_pretrained(tmp_path / "base")
+    assert 7 * base.num_parameters() > 8 * 2**20
+    example = "examples/small_memory.py", ROOT / "README.md"
+    options = "--model", tmp_path / "base", "--tokens", 32, "--steps", 8, "--save-every", 2
+    options += "--learning-rate", 3e-3
+
+    whole = run(*example, tmp_path / "whole", *options, "--memory", "1GiB")
+    again = *example, tmp_path / "resumed", *options, "--memory", "8MiB"
+    with subprocess.Popen(command(*again), stdout=subprocess.PIPE, text=True) as first:
+        assert any(line.startswith("step 2 ") for line in first.stdout)
+        first.kill()
+    whole, resumed = ([x for x in each if x.startswith("step")] for each in (whole, run(*again)))
+
+    assert 0 < len(resumed) < len(whole) and resumed == whole[-len(resumed) :]
+    assert float(whole[-1].split()[3]) < 0.9 * math.log(384)
+    found, expected = (
+        LlamaForCausalLM.from_pretrained(tmp_path / name / "model").state_dict()
+        for name in ("resumed", "whole")
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert not torch.equal(found["lm_head.weight"], base.lm_head.weight)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not halfstep.internals.can_swap_memory(), reason="this torch cannot offload")
+def test_the_job_benchmark_finds_the_same_weights_in_less_memory(tmp_path):
+    sizes = "--width", 256, "--depth", 12, "--vocabulary", 1024, "--tokens", 16, "--steps", 2
+    rows = table(run("benchmarks/job.py", "24MiB", *sizes, "--folder", tmp_path))
+    train = rows["Peak of train, MiB"]
+    assert float(train["In 24MiB"]) < 0.7 * float(train["In memory"])
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.long

@@ -19,6 +19,7 @@ from halfstep.cli.text import default_text
 
 ROOT = Path(__file__).parents[2]
 DEMO = [sys.executable, "-m", "halfstep", "demo"]
+EVERYTHING = "halfstep, everything on"
 ROW = re.compile(r"^ *(\S.*?) +(\S+) +\d+ ms +\S+x +(\S+) MiB +\S+x", re.MULTILINE)
 
 pytestmark = pytest.mark.slow
@@ -86,12 +87,15 @@ def test_the_demo_learns_what_fp32_does_in_less_memory(installed):
     assert "step 10/10" in done.stdout
     assert "\x1b" not in done.stdout
     rows = {name: figures for name, *figures in ROW.findall(done.stdout.replace("|", " "))}
-    assert list(rows) == ["PyTorch fp32", "PyTorch autocast bf16", "halfstep bf16"]
+    assert list(rows) == ["PyTorch fp32", "PyTorch autocast bf16", "halfstep bf16", EVERYTHING]
     stock_loss, stock_memory = map(float, rows["PyTorch fp32"])
     loss, memory = map(float, rows["halfstep bf16"])
     assert loss == pytest.approx(stock_loss, rel=0.01)
     assert loss < 0.7 * math.log(256)
     assert memory < 0.9 * stock_memory
+    least_loss, least_memory = map(float, rows[EVERYTHING])
+    assert least_loss == pytest.approx(stock_loss, rel=0.02)
+    assert least_memory < 0.6 * memory
 
 
 @pytest.mark.long

@@ -96,8 +96,8 @@ def compare(
 ) -> list[Result]:
     """Train a copy of `model` in each set-up. They take turns, so other load slows all alike.
 
-    The first is the baseline, and the last is the one whose loss `on_step` gets. Any between them
-    is stopped if it falls far behind the baseline.
+    The first is the baseline, and `on_step` gets the loss of the last. A stock set-up between
+    them is stopped if it falls far behind the baseline.
     """
     results = []
     for name, set_up in set_ups.items():
@@ -108,7 +108,8 @@ def compare(
         learning_rate = _LEARNING_RATE * warm_up_and_decay(step, steps)
         allowed = _TOLERATED_SLOWDOWN * sum(results[0].step_seconds) + _GRACE_SECONDS
         for result in results[1:-1]:
-            result.stopped |= sum(result.step_seconds) > allowed
+            if not isinstance(result.trainer, HalfstepTrainer):
+                result.stopped |= sum(result.step_seconds) > allowed
         for result in results:
             if not result.stopped:
                 start = time.perf_counter()
@@ -122,6 +123,7 @@ def peak_tensor_bytes(set_up: SetUp, model: nn.Module, batch: Tensor) -> int:
     """The most that torch's allocator holds at once for a new copy of `model` in training.
 
     Resident memory would not do: for a model this small, the libraries' own would swamp it.
+    The allocator does not see offloaded blocks that are mapped in, so the room for those is added.
     """
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs its start and stop
     gc.collect()
@@ -129,8 +131,9 @@ def peak_tensor_bytes(set_up: SetUp, model: nn.Module, batch: Tensor) -> int:
         trainer = set_up(copy.deepcopy(model))
         for _ in range(2):  # the optimizer has its state only from the second step on
             trainer.step(batch, _LEARNING_RATE)
+        away = trainer.run.report().offloaded if isinstance(trainer, HalfstepTrainer) else None
         del trainer
         gc.collect()  # the profiler expects to see the end of what it saw begin
     events: list[Any] = recording.kineto_results.events()  # type: ignore[union-attr]
     changes = sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns())
-    return max(accumulate(change.nbytes() for change in changes))
+    return max(accumulate(change.nbytes() for change in changes)) + (away.window if away else 0)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import tempfile
 import warnings
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ from halfstep.tensors import dtype_name
 
 _WIDTH, _DEPTH, _CONTEXT = 192, 3, 64
 _SAMPLE_BYTES = 200
+_EVERYTHING = "halfstep, everything on"
 
 
 def register(commands: Any) -> None:
@@ -59,6 +61,8 @@ def register(commands: Any) -> None:
 def execute(options: argparse.Namespace) -> int:
     text = default_text() if options.file is None else read_text(options.file)
     set_ups = _set_ups({"precision": options.precision, "memory": options.memory})
+    chosen, (everything, words) = list(set_ups)[-1], _everything()
+    set_ups[_EVERYTHING] = partial(HalfstepTrainer, **everything)
     if options.report is not None:
         _check_report_path(options.report, options.file)
     corpus = Corpus(text, _CONTEXT)
@@ -79,12 +83,14 @@ def execute(options: argparse.Namespace) -> int:
         raise CommandError(str(error)) from None
 
     _show_results(console, results, corpus)
+    console.say(f"Everything on: {words}")
+    ours = next(each for each in results if each.name == chosen)
     console.say()
-    console.say(f"What the model from {results[-1].name} writes:")
-    sample = continuation(results[-1].trainer.model, corpus.held_out, _SAMPLE_BYTES)
+    console.say(f"What the model from {ours.name} writes:")
+    sample = continuation(ours.trainer.model, corpus.held_out, _SAMPLE_BYTES)
     console.say(" ".join(sample.split()))
     if options.report is not None:
-        _write_report(options.report, results[-1].trainer, corpus)
+        _write_report(options.report, ours.trainer, corpus)
         console.say()
         console.say(f"The report is in {options.report}")
     return 0
@@ -94,9 +100,7 @@ def _set_ups(options: dict[str, Any]) -> dict[str, SetUp]:
     """The table's rows, with ours last. `options` go to `halfstep.prepare`."""
     try:
         policy = resolve_precision(options["precision"], [torch.device("cpu")])
-        # On a tiny model, so that a bad option or environment variable is refused at once.
-        tiny = torch.nn.Linear(1, 1)
-        halfstep.prepare(tiny, torch.optim.AdamW(tiny.parameters()), **options).detach()
+        _try(options)
     except ValueError as error:
         raise CommandError(str(error)) from None
     ours = dtype_name(policy.compute) + ("" if policy.weights is policy.compute else "-mixed")
@@ -110,6 +114,25 @@ def _set_ups(options: dict[str, Any]) -> dict[str, SetUp]:
         set_ups[f"PyTorch {dtype_name(policy.compute)}, checkpoints"] = stock
         ours += f", {options['memory'].strip()}"
     return {**set_ups, f"halfstep {ours}": partial(HalfstepTrainer, **options)}
+
+
+def _everything() -> tuple[dict[str, Any], str]:
+    """The options that take least memory on this machine, and their description."""
+    options = {"precision": "bf16", "state": "compact", "memory": "min"}
+    folder = "/var/tmp" if os.path.isdir("/var/tmp") else tempfile.gettempdir()  # /tmp may be RAM
+    try:
+        _try(options | {"offload": folder})
+    except (OSError, RuntimeError, ValueError) as error:
+        return options, f"bf16, compact state and recomputing, but no offloading. {error}"
+    return options | {
+        "offload": folder
+    }, f"bf16, compact state, recomputing, offloading to {folder}."
+
+
+def _try(options: dict[str, Any]) -> None:
+    """On a tiny model, so that a bad option or environment variable is refused at once."""
+    tiny = torch.nn.Linear(1, 1)
+    halfstep.prepare(tiny, torch.optim.AdamW(tiny.parameters()), **options).detach()
 
 
 def _show_results(console: PlainConsole, results: list[Result], corpus: Corpus) -> None:
