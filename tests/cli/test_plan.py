@@ -73,7 +73,24 @@ def test_the_printed_program_trains_the_largest_batch_within_the_memory(flags, t
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("offload", [None, "folder"])
+@pytest.mark.skipif(not halfstep.internals.can_swap_memory(), reason="this torch cannot offload")
+def test_a_model_that_fits_only_offloaded_trains_its_largest_batch(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 12})
+    transformers.LlamaForCausalLM(config).save_pretrained("base")
+    found = planned(capsys, "base", "--tokens", 64, "--memory", "48MiB")
+    assert [row["fits"] for row in found["set_ups"]] == [False] * 6 + [True]
+    exec("\n".join(found["code"]), names := {})
+    for _ in range(2):
+        ids = torch.randint(512, (found["set_ups"][-1]["largest_batch"], 64))
+        names["run"].backward(names["model"](ids, labels=ids, use_cache=False).loss)
+        names["run"].step()
+    with pytest.raises(torch.OutOfMemoryError):
+        ids = ids.repeat(2, 1)
+        names["run"].backward(names["model"](ids, labels=ids, use_cache=False).loss)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("settings", "tokens", "memory", "depths"),
     [
@@ -83,7 +100,7 @@ def test_the_printed_program_trains_the_largest_batch_within_the_memory(flags, t
     ],
 )
 def test_shallow_plans_extend_to_that_of_the_whole_model(
-    settings, tokens, memory, depths, offload, tmp_path
+    settings, tokens, memory, depths, tmp_path
 ):
     folder = folder_with(tmp_path, LLAMA | {"num_hidden_layers": 16} | settings)
     subject = Pretrained(folder, tokens, None)
@@ -91,13 +108,12 @@ def test_shallow_plans_extend_to_that_of_the_whole_model(
 
     def plan():
         optimizer = torch.optim.AdamW(model.parameters())
-        options = {"precision": "bf16", "memory": memory, "offload": offload}
+        options = {"precision": "bf16", "memory": memory}
         return halfstep.plan(model, subject.closure(1), optimizer, **options)
 
     assert stacks.depths(recomputed=bool(memory)) == depths
-    depths = stacks.depths(recomputed=bool(memory or offload))
     extended, whole = stacks.extended(plan, depths), plan()
-    assert (extended.bytes, extended.offloaded) == (whole.bytes, whole.offloaded)
+    assert extended.bytes == whole.bytes
     assert extended.peak == pytest.approx(whole.peak, rel=0.005)
 
 

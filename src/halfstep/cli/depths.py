@@ -12,7 +12,6 @@ from dataclasses import astuple, replace
 from torch import nn
 
 from halfstep.report import Plan
-from halfstep.report.offloads import Offloaded
 from halfstep.report.records import Bytes, in_memory
 
 _LONGEST_PERIOD = 8  # layers
@@ -42,7 +41,7 @@ class Stacks:
         return best if sum(best) < self.depth else None
 
     def extended(self, plan: Callable[[], Plan], depths: tuple[int, int]) -> Plan:
-        """What `plan` would give for the whole model, but for its timeline."""
+        """What `plan` would give for the whole model, but for its timeline and its placement."""
         plans = []
         for depth in depths:
             with self._cut_to(depth):
@@ -53,10 +52,8 @@ class Stacks:
             return [high + (high - low) * repeats for low, high in zip(lows, highs, strict=True)]
 
         kinds = Bytes(*extend(*(astuple(each.bytes) for each in plans)))
-        peak, away = max(extend(*map(_peaks, plans))), None
-        if moved := [astuple(each.offloaded) for each in plans if each.offloaded]:
-            away = Offloaded(moved[0][0], *extend(*(each[1:] for each in moved)))
-        return replace(plans[1], peak=peak, bytes=kinds, offloaded=away, timeline=())
+        peak = max(extend(*map(_peaks, plans)))
+        return replace(plans[1], peak=peak, bytes=kinds, offloaded=None, timeline=())
 
     @contextmanager
     def _cut_to(self, depth: int) -> Iterator[None]:

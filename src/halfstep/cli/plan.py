@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import json
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from halfstep.cli.pretrained import Pretrained, one_line
 from halfstep.cli.set_ups import Comparison, Row, SetUp, set_ups
 from halfstep.cli.terminal import CommandError, count, show, working
 from halfstep.devices import stand_ins
+from halfstep.memory import heap
 from halfstep.memory.sizes import parse_size
 from halfstep.report import Plan
 from halfstep.report.records import in_memory
@@ -28,7 +30,7 @@ _ENOUGH_ON_HOST, _ENOUGH_ON_GPU = 1 << 13, 1 << 18
 _SHARE_HELD_BACK, _HELD_BACK_ON_HOST, _HELD_BACK_ON_GPU = 0.05, 32 << 20, 1 << 30
 _MARGIN = 1.03  # on a planned peak
 _CLOSE, _GROWTH = 0.15, 64  # of a planned batch size: the share that is trusted, and the next try
-_EXTENDED = "The layers repeat, so the figures are extended from plans of the first few."
+_EXTENDED = "The layers repeat, so most figures are extended from plans of the first few."
 
 
 def register(commands: Any) -> None:
@@ -149,7 +151,9 @@ class _Planner:
 
     def _row(self, set_up: SetUp, above: Row | None) -> Row:
         """`above` is a set-up that takes more memory."""
-        found, fits, largest = self._plan(set_up, self._options.batch), None, None
+        # Which blocks are offloaded depends on their number, so that row needs them all.
+        found = self._plan(set_up, self._options.batch, whole="offload" in (set_up.options or ()))
+        fits = largest = None
         if self._budget is not None:
             limit = int(self._budget / _MARGIN)
             fits, is_known = found.peak <= limit, above and above.largest_batch == self._most
@@ -162,9 +166,12 @@ class _Planner:
         fixed = kinds.weights + kinds.masters + kinds.moments
         if fixed > limit:
             return 0
-        return _search(
-            lambda size: self._plan(set_up, size).peak, given, found.peak, fixed, limit, self._most
-        )
+        peak_of = functools.cache(lambda size: self._plan(set_up, size).peak)
+
+        def peak(size: int) -> int:  # a batch adds the same bytes wherever the weights are
+            return peak_of(size) + (found.peak - peak_of(given) if found.offloaded else 0)
+
+        return _search(peak, given, found.peak, fixed, limit, self._most)
 
     def _recommend(self, rows: list[Row]) -> dict[str, Any] | None:
         """The first set-up that fits, under a budget: that recomputes only as much as it must."""
@@ -180,13 +187,16 @@ class _Planner:
             options["memory"] = f"{self._budget >> 20}MiB"
         return options | ({} if self._device.type == "cpu" else {"device": str(self._device)})
 
-    def _plan(self, set_up: SetUp, batch: int) -> Plan:
+    def _plan(self, set_up: SetUp, batch: int, *, whole: bool = False) -> Plan:
         plan, found = functools.partial(self._plan_as_it_is, set_up, batch), None
-        if depths := self._stacks.depths(recomputed="memory" in (set_up.options or ())):
+        depths = self._stacks.depths(recomputed="memory" in (set_up.options or ()))
+        if depths and not whole:
             with suppress(CommandError):  # the whole model may not fail, or names the real cause
                 found = self._stacks.extended(plan, depths)
                 self._assumed[_EXTENDED] = None
         found = found or plan()
+        gc.collect()  # a plan's masks are real, and can be large
+        heap.trim()
         self._assumed |= dict.fromkeys(found.assumptions)
         return found
 
