@@ -150,13 +150,14 @@ class _Planner:
         )
 
     def _row(self, set_up: SetUp, above: Row | None) -> Row:
-        """`above` is a set-up that takes more memory."""
+        """`above` is the set-up to which this one adds a saving."""
         # Which blocks are offloaded depends on their number, so that row needs them all.
         found = self._plan(set_up, self._options.batch, whole="offload" in (set_up.options or ()))
         fits = largest = None
         if self._budget is not None:
             limit = int(self._budget / _MARGIN)
-            fits, is_known = found.peak <= limit, above and above.largest_batch == self._most
+            fits = found.peak <= limit
+            is_known = above and above.largest_batch == self._most and found.peak <= above.peak
             largest = self._most if fits and is_known else self._largest_batch(set_up, found, limit)
         options = None if set_up.options is None else dict(set_up.options)
         return Row(set_up.name, options, found.peak, found.bytes, found.offloaded, fits, largest)
@@ -175,7 +176,8 @@ class _Planner:
 
     def _recommend(self, rows: list[Row]) -> dict[str, Any] | None:
         """The first set-up that fits, under a budget: that recomputes only as much as it must."""
-        row = next((row for row in rows if row.fits and "memory" in (row.options or ())), None)
+        plain, recomputed, *others = (row for row in rows if row.options)
+        row = next((row for row in (recomputed, plain, *others) if row.fits), None)
         if row is None or row.options is None or self._budget is None:
             return None
         options, spare = dict(row.options), self._budget - _MARGIN * row.peak
@@ -183,7 +185,7 @@ class _Planner:
         if self._options.micro_batches > 1 and row.offloaded is None:
             sizes = [weight.numel() for weight in self._trained]
             spare -= 4 * sum(sizes) + 2 * max(sizes) - row.bytes.gradients
-        if spare >= 0:
+        if spare >= 0 and "memory" in options:
             options["memory"] = f"{self._budget >> 20}MiB"
         return options | ({} if self._device.type == "cpu" else {"device": str(self._device)})
 

@@ -98,11 +98,12 @@ class Comparison(Presentable):
             job.append(
                 ("Memory", f"{size_text(self.memory)}; {size_text(self.budget)} for tensors")
             )
+        offloads = [row.offloaded for row in self.set_ups]
         return [
             Heading("halfstep plan", 1),
             Table(("", ""), job, left=(0, 1)),
             self._table(),
-            *(Paragraph(self._traffic(row.offloaded)) for row in self.set_ups if row.offloaded),
+            *(Paragraph(self._traffic(each)) for each in offloads if each and each.read),
             *self._verdict(),
             Heading("Assumptions"),
             *(Paragraph(each, "note") for each in self.assumptions),
