@@ -34,6 +34,7 @@ LEFT_OUT = {
         "precision/test_fast_paths.py::test_a_large_loss_adds_little",
         "precision/test_indexing.py::test_bf16_takes_less_memory_than_fp32",
         "precision/test_peaks.py::test_a_large_reduction",
+        "saving/test_streaming.py::test_no_call_holds",
         "memory/test_overruns.py",
     ],
     "autograd's device thread may hold the last graph a little longer": [
@@ -61,6 +62,9 @@ LEFT_OUT = {
         "precision/test_peaks.py::test_probabilities_that_were_edited*<lambda>3",
         "saving/test_faults.py::test_no_flipped_bit",
         "saving/test_slices.py",
+        "saving/test_exporting.py::test_from_pretrained",
+        "saving/test_exporting.py::test_*adapter",
+        "saving/test_exporting.py::test_a_learned_prompt",
     ],
     "its sample file holds the CPU's tensors or random numbers": [
         "compact/test_runs.py::test_the_first_compact_format_still_loads",
@@ -75,6 +79,7 @@ LEFT_OUT = {
         "precision/test_sequence_layers.py::test_transformer_in_training_and_evaluation",
         "run/test_communication_hooks.py",
         "saving/test_other_processes.py",
+        "saving/test_exporting.py::test_a_killed_export",
         "compat/test_ranks.py",
     ],
     "its tensors are below the size at which a device starts to save this memory": [
