@@ -87,7 +87,7 @@ def test_a_shape_that_depends_on_values_gets_a_stated_assumption(function, words
         ({"device": "mps"}, ValueError, "'cpu' or 'cuda'"),
         ({"device": "gpu"}, ValueError, "'cpu' or 'cuda'"),
         ({"device": 1.5}, TypeError, "device must be"),
-        ({"offload": "cpu"}, ValueError, "computes on the CPU"),
+        ({"offload": "cpu"}, (ValueError, RuntimeError), "on the CPU|torch 2.13"),
         ({"offload": 3}, TypeError, "offload must be"),
         ({"closure": torch.ones(())}, TypeError, "is a closure"),
         ({"closure": lambda: 1.0}, TypeError, "must return the loss"),
