@@ -13,7 +13,7 @@ from torch import Tensor
 
 Args = Sequence[Any]
 LSTM = "mkldnn_rnn_layer"
-_QUERIES = 64  # of a block of our attention kernel
+_BLOCK = 64  # queries, in our attention kernel
 
 
 class Lstm(NamedTuple):
@@ -141,7 +141,7 @@ _RULES: dict[str, Callable[[Args, Sequence[Tensor]], int]] = {
     **dict.fromkeys(("mm", "addmm"), _product),
     "_scaled_dot_product_flash_attention_for_cpu_backward": _flash_backward,
     "attention": lambda args, _: _own_attention(args[0], args[1], args[3], 2, 0),
-    "attention_backward": lambda args, _: _own_attention(*args[1:3], args[4], 4, 2 * _QUERIES),
+    "attention_backward": lambda args, _: _own_attention(args[1], args[2], args[4], 4, 2 * _BLOCK),
 }
 
 
