@@ -83,6 +83,7 @@ def second_forward_appears(model, run, index):
     [plain, accumulating, two_forwards, two_backwards, growing, second_forward_appears],
 )
 @pytest.mark.parametrize(("precision", "budget"), [("fp32", 16 * MIB), ("bf16", 11 * MIB)])
+@pytest.mark.sampled
 def test_the_peak_is_within_the_budget_and_near_it(step, precision, budget):
     unbounded, expected = peak_and_weights(step, 4, precision=precision)
     peak, found = peak_and_weights(step, 4, precision=precision, memory=budget)

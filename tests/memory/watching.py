@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -60,8 +60,12 @@ def allocator_peak(work):
 
 def allocated(work):
     """The bytes that `work` holds from torch's allocator, after each allocation and release."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as traced:
-        work()
+    with profile(profile_memory=True, use_kineto=True) as traced:
+        torch.autograd._enable_record_function(False)  # operations would swamp the trace
+        try:
+            work()
+        finally:
+            torch.autograd._enable_record_function(True)
     with tempfile.TemporaryDirectory() as folder:
         traced.export_chrome_trace(path := f"{folder}/trace.json")
         events = json.loads(Path(path).read_text())["traceEvents"]
