@@ -19,9 +19,9 @@ from typing import IO, NamedTuple
 from torch import Tensor, UntypedStorage
 
 from halfstep import errors, internals
-from halfstep.offload import paging
 from halfstep.offload.folder import Folder
-from halfstep.offload.paging import Span
+from halfstep.weights import paging
+from halfstep.weights.paging import Span
 
 if sys.platform == "linux":
     import fcntl

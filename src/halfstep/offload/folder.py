@@ -20,9 +20,9 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from halfstep.offload import paging
-from halfstep.offload.paging import Span
 from halfstep.tensors import size_name
+from halfstep.weights import paging
+from halfstep.weights.paging import Span
 
 _IN_RAM = {0x01021994: "tmpfs", 0x858458F6: "ramfs", 0x958458F6: "hugetlbfs"}
 _NEVER_IN_PLACE = (0x9123683E, 0x2FC12FC1, 0xCA451A4E)  # btrfs, ZFS and bcachefs

@@ -14,11 +14,11 @@ from torch import Tensor
 from halfstep import internals
 from halfstep.kernels.pages import in_huge_pages
 from halfstep.memory import storages
-from halfstep.offload import paging
 from halfstep.offload.checkpoints import Checkpoints
 from halfstep.offload.folder import Arena, Folder
-from halfstep.offload.paging import Span
 from halfstep.offload.placement import Kind, Placement
+from halfstep.weights import paging
+from halfstep.weights.paging import Span
 
 _READERS = 3  # threads; they wait for the disk, and hardly compute
 _READ = 8 << 20  # bytes at once; no other thread can map or unmap memory meanwhile

@@ -6,7 +6,6 @@ lie in mapped files. Reading one makes it resident, so every walk over a run's s
 
 import copy as copying
 import ctypes
-import mmap
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -21,11 +20,10 @@ from torch.overrides import TorchFunctionMode
 from halfstep import devices, internals
 from halfstep.kernels import checksums
 from halfstep.tensors import tensors_in
+from halfstep.weights import paging
 
 SLICE = 1 << 19  # elements
-_AROUND = 2 << 20  # bytes; a fault also maps the pages around it, up to a huge page
 _NO_DISK = (b"/dev/", b"/memfd:", b"/SYSV")  # shared or pinned memory, and a driver's own
-_FILE_PAGE = np.uint64(1 << 61)  # in /proc/self/pagemap; an edited page of a private map is not
 
 
 class Streamed:
@@ -176,16 +174,11 @@ def hand_back(tensor: Tensor) -> None:
         _drop_file_pages(tensor, mapping)
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-
 def _mapping_of(tensor: Tensor) -> tuple[int, int] | None:
     """The addresses between which the file that holds the tensor is mapped."""
     if sys.platform != "linux" or not may_be_mapped(tensor) or not tensor.numel():
         return None
-    start, end = _span(tensor)
+    start, end = paging.span_of(tensor)
     found: list[int] = []
     with suppress(OSError), open("/proc/self/maps", "rb") as lines:
         for line in lines:
@@ -200,18 +193,7 @@ def _mapping_of(tensor: Tensor) -> tuple[int, int] | None:
     return (found[0], found[-1]) if found else None
 
 
-def _drop_file_pages(part: Tensor, mapping: tuple[int, int]) -> None:
-    """Only those that are the file's own, so no edit is lost. They stay in the page cache.
-
-    `MADV_PAGEOUT` would need the right to write the file, and passes over what other ranks map.
-    """
-    start, end = _span(part)
-    start, end = max(start - start % _AROUND, mapping[0]), min(end + -end % _AROUND, mapping[1])
-    page, madvise = mmap.PAGESIZE, ctypes.CDLL(None).madvise
-    with suppress(OSError), open("/proc/self/pagemap", "rb") as table:
-        table.seek(start // page * 8)
-        flags = np.frombuffer(table.read((end - start) // page * 8), np.uint64)
-        edges = np.diff((flags & _FILE_PAGE) != 0, prepend=False, append=False).nonzero()[0]
-        for first, last in edges.reshape(-1, 2).tolist():
-            address, size = start + first * page, (last - first) * page
-            madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+def _drop_file_pages(part: Tensor, mapping: paging.Span) -> None:
+    """Only those that are the file's own, so no edit is lost. They stay in the page cache."""
+    with suppress(OSError):
+        paging.unmap_unedited(paging.around(paging.span_of(part), mapping))
