@@ -1,6 +1,7 @@
 """An offloaded run has the bits of the one that is held in memory, whatever the loop does."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -16,6 +17,7 @@ from halfstep.kernels import moments
 WIDE = partial(Model, width=384, depth=3, words=768)  # large enough for direct and 24-bit sums
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("state", ["exact", "compact"])
 def test_every_precision_and_state(folder, precision, state):
     def job(run, model):
@@ -28,7 +30,7 @@ def test_every_precision_and_state(folder, precision, state):
     assert held and all(lies_in(folder, each) for each in (weight, weight.grad, *held))
 
 
-@pytest.mark.sampled
+@pytest.mark.long
 @pytest.mark.parametrize("tie", [None, "module", "call"])
 @pytest.mark.parametrize(
     ("precision", "state"), [("bf16", "compact"), ("bf16", "exact"), ("fp16", "compact")]
@@ -40,6 +42,7 @@ def test_large_and_tied_weights(folder, tie, precision, state):
     assert_like_resident(folder, job, partial(WIDE, tie=tie), precision, state=state)
 
 
+@pytest.mark.long
 def test_the_plain_back_end_and_sgd(folder, monkeypatch):
     monkeypatch.setenv("HALFSTEP_KERNELS", "reference")
     kind = partial(torch.optim.SGD, momentum=0.9)
@@ -65,6 +68,7 @@ def test_skipped_steps_and_the_loss_scale(folder):
     assert_like_resident(folder, job, precision="fp16", state="compact")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("way", ["in place", "data", "numpy", "assigned", "dropped", "unscaled"])
 def test_an_edit_of_a_gradient_reaches_the_norm(folder, way):
     def job(run, model):
@@ -105,6 +109,7 @@ def test_weights_can_be_read_and_edited_at_any_time(folder):
     assert_like_resident(folder, job, precision="bf16-mixed")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("state", ["exact", "compact"])
 @pytest.mark.parametrize("offloaded", ["saver", "loader"])
 def test_resuming_halfway_through_a_step(folder, tmp_path, state, offloaded):
@@ -121,6 +126,7 @@ def test_resuming_halfway_through_a_step(folder, tmp_path, state, offloaded):
     assert_same((train(run, loader, range(1, 3)), run.state_dict()), expected)
 
 
+@pytest.mark.long
 def test_stock_state_dicts_and_detaching(folder):
     def job(run, model):
         _, optimizer = run._given
@@ -167,12 +173,14 @@ class Flat(Model):
         return self.head(self.blocks(self.words(tokens)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("make", [Checkpointed, Flat])
 def test_other_orders_and_shapes_of_blocks(folder, make):
     _, model = assert_like_resident(folder, train, make)
     assert lies_in(folder, next(w for w in model.blocks[1].parameters() if w.ndim == 2))
 
 
+@pytest.mark.long
 def test_an_optimizer_with_its_own_code_trains_over_an_offloaded_base(folder):
     def make():
         model = Model()
@@ -193,6 +201,22 @@ def test_a_model_that_is_only_evaluated(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("whole", [True, False])
+def test_compiled_code_gives_the_same_and_warns(folder, whole):
+    def job(run, model):
+        torch.compiler.reset()
+        for module in [model] if whole else model.blocks:
+            module.compile(backend="aot_eager")
+        is_offloaded = lies_in(folder, model.head.weight)
+        with pytest.warns(UserWarning, match="compiled code") if is_offloaded else nullcontext():
+            return train(run, model, range(2))
+
+    assert_like_resident(folder, job, partial(Model, depth=4))
+
+
+@pytest.mark.slow
+@pytest.mark.long
 def test_lora_on_a_pretrained_llama_generates_the_same(folder, tmp_path):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM

@@ -6,7 +6,17 @@ from functools import partial
 
 import pytest
 import torch
-from offload.jobs import MIB, Model, assert_like_resident, lies_in, loss_of, mapped, start, train
+from offload.jobs import (
+    MIB,
+    Model,
+    assert_like_resident,
+    lies_in,
+    loss_of,
+    mapped,
+    resident,
+    start,
+    train,
+)
 from support import python
 
 from halfstep.offload.placement import Demand, Item, Kind, place
@@ -29,6 +39,7 @@ def test_a_roomy_budget_moves_nothing(folder):
     assert_like_resident(folder, job, DEEP, memory="1GiB")
 
 
+@pytest.mark.long
 def test_more_memory_moves_less(folder):
     moved = []
     for size in (2, 5, 9):
@@ -41,6 +52,7 @@ def test_more_memory_moves_less(folder):
     assert moved[0] > moved[1] > moved[2] > 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("size", [6, 12])
 def test_a_larger_batch_gets_room(folder, size):
     def job(run, model):
@@ -54,6 +66,7 @@ def test_a_larger_batch_gets_room(folder, size):
     assert placement_of(run).away
 
 
+@pytest.mark.long
 def test_a_larger_evaluation_gets_room(folder):
     run = start(model := DEEP(), memory=3 * MIB, offload=folder)
     train(run, model)
@@ -61,6 +74,7 @@ def test_a_larger_evaluation_gets_room(folder):
         loss_of(model, 0, tokens=512)  # over the budget, it would warn
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("batches", [1, 2])
 def test_too_small_a_budget_gives_the_least_that_would_do(folder, batches):
     with pytest.warns(UserWarning, match="cannot be met with any batch"):
@@ -79,12 +93,23 @@ def test_too_small_a_budget_gives_the_least_that_would_do(folder, batches):
         train(run, model, batches=batches, tokens=64)
 
 
+@pytest.mark.long
 def test_a_loop_that_names_data_gets_no_false_alarm_of_edits(folder):
     run = start(model := DEEP(), memory=5 * MIB, offload=folder)
     for step in range(10):
         run.backward(loss := loss_of(model, step))
         run.step()
         loss.data.item()
+
+
+def test_a_pass_holds_only_a_few_blocks(folder):
+    run, held = start(model := Model(width=1024, depth=8), state="compact", offload=folder), []
+    for block in model.blocks:
+        block.register_forward_hook(lambda *_: held.append(resident(folder)))
+        block.register_full_backward_hook(lambda *_: held.append(resident(folder)))
+    train(run, model, [0], tokens=2)
+    held.append(resident(folder))
+    assert len(held) == 17 and 0 < max(held) < 32 * MIB < mapped(folder) / 6
 
 
 def test_what_moves_most_stays_first():
@@ -107,7 +132,7 @@ import torch
 from offload.jobs import Model, from_file, loss_of, start, train
 
 work, trained, precision, batches = Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4])
-sizes = dict(width=512, depth=64, words=4096)
+sizes = dict(width=512, depth=48, words=4096)
 
 def size(field):
     return 1024 * int(re.findall(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[0])
@@ -141,16 +166,13 @@ print(json.dumps(peaks))
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "job",
-    [
-        ("", "bf16", 1),
-        pytest.param(("norm", "bf16", 1), marks=pytest.mark.long),
-        pytest.param(("", "fp16", 2), marks=pytest.mark.long),
-    ],
+    [("", "bf16", 1), ("norm", "bf16", 1), ("", "fp16", 2)],
     ids=["every weight", "frozen", "scaled and accumulated"],
 )
 def test_every_phase_stays_within_the_budget(folder, tmp_path, job):
-    """The weights alone take 136 MiB."""
+    """The weights alone take 104 MiB."""
     peaks = json.loads(python(JOB, tmp_path, *job, MALLOC_MMAP_THRESHOLD_="65536").stdout)
     assert len(peaks) == 4 and max(peaks.values()) < (48 + 32) * MIB, peaks

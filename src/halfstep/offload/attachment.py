@@ -89,7 +89,7 @@ class Offload:
         self._passes, self._passes_so_far = 1, 0  # of the longest step, and of this one
         self._volume = self._largest_volume = 0  # of this pass's inputs, and of a finished one's
         self._evaluated = 0  # the largest volume since the last pass
-        self._is_inside = False
+        self._is_inside = self._has_warned = False
 
     @property
     def placement(self) -> Placement:
@@ -116,7 +116,7 @@ class Offload:
                 "offload_policy=CPUOffloadPolicy()."
             )
         weights, limit = list(parameter_names(models)), self._limit
-        if not self._inventory.blocks:
+        if not self._inventory.weights():
             changes.add(undo=self._store.close)
         changes.add(undo=partial(self._go_back, self._demand, self.placement))
         changes.add(undo=self._inventory.add(models, training=training))
@@ -273,10 +273,10 @@ class Offload:
     def watch_backward(self, stack: ExitStack) -> None:
         """Until `stack` closes. It must come before the budget's own watch."""
         self._passes_so_far = self._passes_so_far + 1 if self._gradients.present() else 1
-        if not self._schedule.has_met_a_block and self.placement.away and internals.has_compiled():
-            self._schedule.has_met_a_block = True
+        if not self._has_warned and internals.has_compiled() and self._schedule.has_missed_most():
+            self._has_warned = True
             errors.warn(
-                "offload= cannot follow the blocks of a compiled model, so all its weights and "
+                "offload= cannot follow blocks in compiled code, so all their weights and "
                 "gradients come into memory during a pass. Leave out torch.compile."
             )
         stack.push(self._end_backward)

@@ -25,11 +25,7 @@ _MOST_CALLS = 64  # of each block in one pass; more show that they are called wi
 
 
 class Schedule:
-    """Keeps the blocks that are in memory within the placement's window.
-
-    Attributes:
-        has_met_a_block: Whether any has been called, other than in compiled code.
-    """
+    """Keeps the blocks that are in memory within the placement's window."""
 
     def __init__(self, store: Store, send: Callable[[Sequence[Tensor], bool], None]) -> None:
         """`send` takes weights whose gradients may leave, and whether those seem complete."""
@@ -39,7 +35,7 @@ class Schedule:
         self._calls: list[int] = []
         self._present: dict[Tensor, None] = {}  # that have been asked for, and not released
         self._in_backward: int | None = None  # the block that it has reached
-        self.has_met_a_block = False
+        self._met: set[int] = set()  # blocks that have been called, other than in compiled code
         self.follow((), Placement())
 
     def follow(self, blocks: Sequence[Block], placement: Placement) -> None:
@@ -51,6 +47,11 @@ class Schedule:
         self._summed = [away(block, Kind.GRADIENT) for block in blocks]
         self._tables = [i for i, each in enumerate(blocks) if isinstance(each.module, nn.Embedding)]
 
+    def has_missed_most(self) -> bool:
+        """Whether most blocks whose weights are away have never told it of a call."""
+        away = {index for index, weights in enumerate(self._weights) if weights}
+        return len(away - self._met) > len(away & self._met)
+
     def begin_forward(self, model: nn.Module | None) -> None:
         if self._calls:
             self._orders[self._model] = self._calls
@@ -58,8 +59,8 @@ class Schedule:
 
     def enter(self, block: int) -> tuple[list[int], int]:
         """A block's forward begins. Returns the call, for `reach`."""
-        self.has_met_a_block, place = True, len(self._calls)
-        order = self._orders.get(self._model, [])
+        order, place = self._orders.get(self._model, []), len(self._calls)
+        self._met.add(block)
         if block not in order:
             owner = self._blocks[block].model
             order = [index for index, each in enumerate(self._blocks) if each.model is owner]
