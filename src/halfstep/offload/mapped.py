@@ -180,12 +180,12 @@ class MappedStore:
         return [(*key, paging.joined(spans, mmap.PAGESIZE)) for key, spans in found.items()]
 
     def prefetch(self, tensors: Iterable[Tensor], *, write: bool = False) -> None:
+        """Never for writing: a page that is dirty too early may go to the disk twice."""
         self._coming = {span: read for span, read in self._coming.items() if not read.done()}
-        for _, is_private, spans in self._spans(tensors):
+        for _, _, spans in self._spans(tensors):
             for piece in (piece for span in spans for piece in paging.pieces(span, _READ)):
                 if piece not in self._coming and os.getpid() == self._process:
-                    writes = write and not is_private
-                    self._coming[piece] = self._readers.submit(paging.populate, piece, writes)
+                    self._coming[piece] = self._readers.submit(paging.populate, piece)
 
     fetch = prefetch  # a page that is still on its way is waited for where it is used
 

@@ -14,7 +14,7 @@ from torch import Tensor
 Span = tuple[int, int]
 
 HUGE_PAGE = 2 << 20  # one fault may map this much of a file
-_POPULATE_READ, _POPULATE_WRITE, _MAP_FIXED = 22, 23, 0x10
+_POPULATE_READ, _MAP_FIXED = 22, 0x10
 _PAGE_TABLE = "/proc/self/pagemap"
 _OF_A_FILE, _IN_USE = np.uint64(1 << 61), np.uint64(3 << 62)  # in use: present, or swapped out
 
@@ -78,9 +78,9 @@ def prefer_huge_pages(span: Span) -> None:
     _advise(span, mmap.MADV_HUGEPAGE)
 
 
-def populate(span: Span, write: bool) -> None:
+def populate(span: Span) -> None:
     """Read the pages and map them. It waits for the disk without the GIL."""
-    done = _advise(widened(span), _POPULATE_WRITE if write else _POPULATE_READ)
+    done = _advise(widened(span), _POPULATE_READ)
     if not done and ctypes.get_errno() == errno.EINVAL:  # before Linux 5.14
         _advise(widened(span), mmap.MADV_WILLNEED)
 
