@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from offload.jobs import Model, assert_like_resident, lies_in, loss_of, start, train
+from offload.jobs import Block, Model, assert_like_resident, lies_in, loss_of, start, train
 from support import assert_same
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -154,6 +154,18 @@ def test_freezing_and_unfreezing(folder):
         return seen
 
     assert_like_resident(folder, job)
+
+
+def test_blocks_may_be_replaced_and_dropped(folder):
+    def job(run, model):
+        seen, (_, optimizer) = train(run, model, [0]), run._given
+        model.blocks[1] = Block(64).bfloat16()
+        optimizer.add_param_group({"params": model.blocks[1].parameters()})
+        seen += train(run, model, [1])
+        del model.blocks[0]
+        return seen + train(run, model, [2])
+
+    assert_like_resident(folder, job, partial(Model, depth=4))
 
 
 class Checkpointed(Model):

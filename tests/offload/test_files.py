@@ -144,6 +144,24 @@ def test_the_files_do_not_grow(folder, tmp_path):
     assert sizes[1] == sizes[3]
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_process_cannot_change_the_run_or_use_its_changing_weights(folder):
+    run = start(model := Model(), offload=folder)
+    weight, before = model.blocks[1].up.weight, run.export()
+    if not (child := os.fork()):
+        refused = 0
+        try:
+            weight.data.zero_()
+            for use in (model.state_dict, partial(loss_of, model, 0), run.step):
+                with pytest.raises(RuntimeError, match="forked"):
+                    use()
+                refused += not weight.any()
+        finally:
+            os._exit(refused)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3 and lies_in(folder, weight)
+    assert_same(run.export(), before)
+
+
 @pytest.fixture
 def base(tmp_path):
     return tmp_path / "base.safetensors"

@@ -109,7 +109,13 @@ def test_a_pass_holds_only_a_few_blocks(folder):
         block.register_full_backward_hook(lambda *_: held.append(resident(folder)))
     train(run, model, [0], tokens=2)
     held.append(resident(folder))
-    assert len(held) == 17 and 0 < max(held) < 32 * MIB < mapped(folder) / 6
+    assert len(held) == 17 and mapped(folder) > 200 * MIB
+    assert 0 < max(held) < placement_of(run).window + 16 * MIB < 64 * MIB, held
+
+
+def test_the_state_of_a_block_that_is_most_of_the_model_leaves(folder):
+    run = start(Model(depth=2, words=8000, tie="module"), offload=folder)
+    assert placement_of(run).sizes[Kind.STATE] > 10 * 64 * 8000
 
 
 def test_what_moves_most_stays_first():

@@ -152,8 +152,10 @@ class Offload:
         for index, block in self._inventory.blocks_of(models):
             changes.wrap(block.module, Streams(self._schedule, index, self._make_room))
         for model in models:
-            if has_forward(model) and not isinstance(model, torch.jit.ScriptModule):
-                changes.wrap(model, _Begins(self))
+            if not isinstance(model, torch.jit.ScriptModule):
+                changes.wrap(model, _ChecksBeforeSaving(self), internals.SAVE_METHOD)
+                if has_forward(model):
+                    changes.wrap(model, _Begins(self))
         with _own_work():
             for buffer in _buffers(models):
                 self._store.restore(buffer)
@@ -237,7 +239,7 @@ class Offload:
         return Peaks(*(int(peak * growth) for peak in self._measured))
 
     def _place(self, demand: Demand, peaks: Peaks | None) -> None:
-        is_new = demand != self._demand
+        is_new = demand.outline() != self._demand.outline()
         if not is_new and peaks == self._assumed:
             return
         smallest = place(demand, None) if is_new else self._smallest
@@ -309,6 +311,17 @@ def _buffers(models: Sequence[nn.Module]) -> list[Tensor]:
 def _own_work() -> Iterator[None]:
     with storages.unobserved(), torch.inference_mode(False), torch.no_grad():
         yield
+
+
+class _ChecksBeforeSaving(Layer):
+    """On a model's `state_dict`."""
+
+    def __init__(self, offload: Offload) -> None:
+        self.offload = offload
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.offload.check()
+        return self.inner(*args, **kwargs)
 
 
 class _Begins(Layer):

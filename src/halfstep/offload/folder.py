@@ -146,6 +146,11 @@ class Arena:
             behind(piece)
         return copy
 
+    def make_private(self) -> None:
+        """In a forked process, whose writes must not reach the file."""
+        for each in self._segments:
+            paging.map_over((each.start, each.end), self.file.fileno(), each.offset)
+
     def mapping_at(self, address: int) -> Span | None:
         for segment in self._segments:
             if segment.start <= address < segment.end:

@@ -4,9 +4,11 @@ import ctypes
 import mmap
 import os
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -35,7 +37,7 @@ class MappedStore:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if sys.platform != "linux":
             raise ValueError("Offloading to a folder needs Linux. Leave out offload=.")
-        self._folder, self._process = Folder(path), os.getpid()
+        self._folder, self._is_forked = Folder(path), False
         self.borrowed = Checkpoints(self._folder)
         self._arenas: dict[object, Arena] = {each: Arena(self._folder) for each in (*Kind, _FINAL)}
         self._readers = ThreadPoolExecutor(_READERS, "halfstep-offload")
@@ -43,6 +45,13 @@ class MappedStore:
         self._final: set[int] = set()  # the addresses of gradients that have not been written
         self._sees_writes: bool | None = None
         self._is_set_up = False
+        os.register_at_fork(after_in_child=partial(_after_fork, weakref.ref(self)))
+
+    def leave_to_parent(self) -> None:
+        """In a forked process. From now on nothing moves, and no write reaches the files."""
+        self._is_forked, self._coming = True, {}
+        for arena in self._arenas.values():
+            arena.make_private()
 
     def open(self, weights: Sequence[Tensor], most: Callable[[], Placement]) -> None:
         def needed() -> int:
@@ -58,7 +67,7 @@ class MappedStore:
 
     def reserve(self, placement: Placement) -> None:
         sizes, missing = _sizes(placement), {}
-        for key, arena in self._arenas.items():
+        for key, arena in () if self._is_forked else self._arenas.items():
             if not sizes.get(key) and arena.size and arena.is_empty:
                 self._finish_reading(list(self._coming))
                 self._arenas[key] = Arena(self._folder)
@@ -74,13 +83,13 @@ class MappedStore:
     ) -> Tensor:
         form = torch.empty_like(like, dtype=dtype, device="meta")
         form = form if shape is None else form.new_empty(shape)
-        if not form.numel():
+        if self._is_forked or not form.numel():
             return torch.zeros_like(form, device="cpu")
         storage = self._arenas[kind].zeros(form.nbytes).untyped_storage()
         return storages.view(storage, (dtype, 0, tuple(form.shape), form.stride()))
 
     def adopt(self, tensor: Tensor, kind: Kind, *, final: bool = False) -> None:
-        if not _is_plain(tensor) or self._mapping_at(tensor.data_ptr()):
+        if self._is_forked or not _is_plain(tensor) or self._mapping_at(tensor.data_ptr()):
             return
         span = paging.span_of(tensor)
         in_place = kind is Kind.FROZEN and tensor in self.borrowed
@@ -123,7 +132,7 @@ class MappedStore:
 
     def _dropping(self, tensor: Tensor) -> Callable[[Span], None]:
         """What unmaps a piece of it, if it is mapped."""
-        if within := self._mapping_at(tensor.data_ptr()):
+        if not self._is_forked and (within := self._mapping_at(tensor.data_ptr())):
             return lambda piece: paging.unmap(paging.around(piece, within))
         if (mapping := self.borrowed.mapping_of(tensor)) and paging.can_tell_edits():
             return lambda piece: paging.unmap_unedited(paging.around(piece, mapping[:2]))
@@ -172,7 +181,7 @@ class MappedStore:
     def _spans(self, tensors: Iterable[Tensor]) -> Iterable[tuple[Span, bool, list[Span]]]:
         """For each mapping: its bounds, whether it is a checkpoint's, and the tensors' bytes."""
         found = defaultdict(list)
-        for tensor in filter(_is_plain, tensors):
+        for tensor in () if self._is_forked else filter(_is_plain, tensors):
             if within := self._mapping_at(tensor.data_ptr()):
                 found[within, False].append(paging.span_of(tensor))
             elif tensor in self.borrowed and (mapping := self.borrowed.mapping_of(tensor)):
@@ -184,7 +193,7 @@ class MappedStore:
         self._coming = {span: read for span, read in self._coming.items() if not read.done()}
         for _, _, spans in self._spans(tensors):
             for piece in (piece for span in spans for piece in paging.pieces(span, _READ)):
-                if piece not in self._coming and os.getpid() == self._process:
+                if piece not in self._coming:
                     self._coming[piece] = self._readers.submit(paging.populate, piece)
 
     fetch = prefetch  # a page that is still on its way is waited for where it is used
@@ -201,30 +210,36 @@ class MappedStore:
                 (paging.unmap_unedited if is_private else paging.unmap)(span)
 
     def _finish_reading(self, spans: list[Span]) -> None:
-        begun = [read for read in map(self._coming.pop, spans) if not read.cancel()]
-        if os.getpid() == self._process:  # a fork has none of the threads
-            wait(begun)
+        wait([read for read in map(self._coming.pop, spans) if not read.cancel()])
 
     def settle(self) -> None:
         """Pages that are on their way belong to the window."""
         self._is_set_up = True
 
     def check(self) -> None:
-        self.borrowed.check()
+        if not self._is_forked:
+            self.borrowed.check()
+        elif any(arena.size for key, arena in self._arenas.items() if key is not Kind.FROZEN):
+            raise RuntimeError(
+                "This process was forked from the one that prepared the run. It has no copy of "
+                "the offloaded tensors, which that one's steps go on changing. Give it a file from "
+                "run.save() or run.export(), or call halfstep.prepare after the fork."
+            )
 
     def check_can_write(self) -> None:
-        size = sum(arena.size for arena in self._arenas.values())
-        if size and os.getpid() != self._process:
-            raise RuntimeError(
-                "This process was forked from the one that prepared the run, and would write to "
-                "that one's offloaded tensors. Call halfstep.prepare after the fork."
-            )
-        self._folder.check_can_rewrite(size)
+        if self._is_forked:
+            self.check()
+        self._folder.check_can_rewrite(sum(arena.size for arena in self._arenas.values()))
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
         self.borrowed.close()
         self._arenas, self._coming = {}, {}
+
+
+def _after_fork(store: "weakref.ref[MappedStore]") -> None:
+    if (alive := store()) is not None:
+        alive.leave_to_parent()
 
 
 def _sizes(placement: Placement) -> dict[object, int]:

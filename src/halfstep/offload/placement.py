@@ -61,6 +61,10 @@ class Demand(NamedTuple):
     passes: int = 1  # of a step
     in_flight: int = 1  # blocks that are on their way, beside the one that computes
 
+    def outline(self) -> tuple[object, ...]:
+        """For comparing: `==` on the owners themselves would compare their values."""
+        return [(id(item.owner), *item[1:]) for item in self.items], *self[1:]
+
 
 class Placement(NamedTuple):
     """What leaves, and what follows from that. All figures are bytes.
@@ -151,6 +155,7 @@ def _window(demand: Demand, away: Sequence[Item]) -> int:
         if (seen := seen + usual) * 2 >= costs.total():
             break
     ahead = usual * (max((demand.spans[block] for block in costs), default=1) + demand.in_flight)
-    state = max((item.size for item in away if item.kind is Kind.STATE), default=0)
-    window = max([*needs, min(ahead, costs.total()), min(2 * state, 4 * _ROUNDING)])
+    state = [item.size for item in away if item.kind is Kind.STATE]
+    slices = min(2 * max(state, default=0), sum(state) // 4, 4 * _ROUNDING)
+    window = max([*needs, min(ahead, costs.total()), slices])
     return window + min(_ROUNDING, window // 4)
