@@ -46,6 +46,7 @@ def test_ties_strides_odd_dtypes_and_lists(tmp_path):
     model[1].weight = model[0].weight
     model[2].to(memory_format=torch.channels_last)
     model.register_buffer("mask", torch.tensor([True, False, True]))
+    model.register_buffer("phase", torch.tensor([1 + 2j]).conj())
     model.register_buffer("none", torch.empty(0, 2))
     model.wide = nn.Parameter(torch.tensor(0.1, dtype=torch.float64))
     pair = nn.ModuleList([model, mlp()])

@@ -26,7 +26,8 @@ class _Pickler(pickle.Pickler):
         self._lazy = lazy
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not self._lazy:
+        is_lazy: bool = type(value) is self._lazy
+        if not is_lazy:
             return NotImplemented
         form = torch.empty(value.shape, device="meta")
         place = _Record(value), 0, tuple(form.shape), form.stride()

@@ -46,6 +46,8 @@ _DTYPES = {
 
 def check(state: Mapping[str, Any]) -> None:
     for key, value in state.items():
+        if isinstance(value, Tensor) and value.is_conj():
+            value = value.conj()  # the view under it; writing resolves the conjugate
         is_dense = isinstance(value, Tensor) and internals.has_own_memory(value)
         if not (is_dense or isinstance(value, Streamed)) or value.dtype not in _DTYPES:
             facts = (getattr(value, name, "") for name in ("layout", "dtype"))
