@@ -14,7 +14,7 @@ class Lazy:
     shape, dtype = torch.Size([2, 3]), torch.float32
 
 
-@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks", "ignore:Validating sparse tensor")
 def test_torch_loads_the_pickle_and_its_records():
     base, lazy = torch.arange(8).bfloat16(), Lazy()
     value = [base, base[2:], torch.eye(3).to_sparse(), torch.ones(2).to(torch.float8_e5m2)]
