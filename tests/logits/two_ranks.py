@@ -7,6 +7,7 @@ import copy
 import itertools
 
 import pytest
+import sampling
 import torch.nn.functional as F
 from launching import assert_same_on_all_ranks
 from logits.heads import NEVER_WHOLE, Language, policy, shrink, tokens, verdict
@@ -48,7 +49,7 @@ def compare(rank, start, set_up, precision, inside, summed):
 
 def under_ddp(rank):
     options = [{}, {"find_unused_parameters": True}, {"static_graph": True}]
-    for index, (option, inside) in enumerate(itertools.product(options, (True, False))):
+    for index, (option, inside) in enumerate(sampling.product(options, (True, False))):
 
         def set_up(model, precision, option=option):
             run = with_sgd(model, precision, lr=0.01)

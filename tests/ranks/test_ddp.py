@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import sampling
 import tied
 import torch
 import torch.distributed as dist
@@ -48,7 +49,7 @@ def accumulate(run, model, step, calls, loss=own_loss):
 
 def case_every_setting_matches_one_process(rank):
     moved, norms = stock_training(steps=3, calls=3)
-    settings = itertools.product(PRECISIONS, ("exact", "compact"), (None, "min", "1GiB"))
+    settings = sampling.product(PRECISIONS, ("exact", "compact"), (None, "min", "1GiB"))
     for index, (precision, state, memory) in enumerate(settings):
         os.environ["HALFSTEP_ARITHMETIC"] = ("native", "wide")[index // 3 % 2]
         wrapping = {"gradient_as_bucket_view": bool(index % 2)}
@@ -128,7 +129,7 @@ def case_unused_parameters(rank):
         return (first + joined_loss(model, seed, slice(1, None, 2), blocks=(0,))) / 2
 
     moved, _ = stock_training(steps=2, calls=3, loss=joined)
-    for precision, memory, view in itertools.product(PRECISIONS, (None, "min"), (False, True)):
+    for precision, memory, view in sampling.product(PRECISIONS, (None, "min"), (False, True)):
         wrapping = {"find_unused_parameters": True, "gradient_as_bucket_view": view}
         run, model = replicated(precision, rank, wrapping=wrapping, memory=memory, clip_norm=0.5)
         for step in range(2):
@@ -273,7 +274,7 @@ def case_sums_that_operations_add_to_are_reduced(rank):
     with pytest.MonkeyPatch.context() as patch:
         tied.lower_thresholds(patch.setattr)
         patch.setattr("halfstep.ops.sums._TILE_ON_CPU", 2000)
-        for index, (setting, wrapping) in enumerate(itertools.product(settings, wrappings)):
+        for index, (setting, wrapping) in enumerate(sampling.product(settings, wrappings)):
             patch.setenv("HALFSTEP_ARITHMETIC", ("native", "wide")[index % 2])
             model = tied.Tied(104)
             if "find_unused_parameters" in wrapping:
