@@ -88,7 +88,9 @@ class Residence:
             return
         shelve = shelve and self.shelf_for(state.parameter) is not None
         for entry in (optimizer.state.get(state.parameter) for optimizer in self._optimizers()):
-            for key, old in entry.items() if isinstance(entry, dict) else ():
+            if not isinstance(entry, dict):
+                continue
+            for key, old in entry.items():
                 if not (isinstance(old, Tensor) and old.ndim and internals.has_own_memory(old)):
                     continue
                 if shelve and not old.is_cpu:

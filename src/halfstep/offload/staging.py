@@ -33,7 +33,7 @@ class ShelvedStore(PinnedStore):
         self.shelf.open((), lambda: _state_of(most()))
 
     def reserve(self, placement: Placement) -> None:
-        pinned = {kind: size for kind, size in placement.stored.items() if kind is not Kind.STATE}
+        pinned = {**placement.stored, Kind.STATE: 0}
         self.shelf.reserve(_state_of(placement))
         super().reserve(placement._replace(stored=pinned))
 

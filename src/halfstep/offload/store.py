@@ -23,8 +23,10 @@ class Store(Protocol):
     """
 
     in_flight: int
-    borrowed: Container[Tensor]
     device: torch.device
+
+    @property
+    def borrowed(self) -> Container[Tensor]: ...
 
     @property
     def shelf(self) -> "Store | None": ...
