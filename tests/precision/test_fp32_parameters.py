@@ -143,3 +143,14 @@ def test_published_architectures_keep_only_what_they_need(tmp_path):
     t5.save_pretrained(tmp_path)
     prepare(t5, None, "fp16")
     assert wide(t5) == wide(type(t5).from_pretrained(tmp_path, dtype=torch.float16)) != set()
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_a_frozen_table_that_forward_renorms_is_not_rounded(kind):
+    ours, stock = (
+        kind.from_pretrained(torch.linspace(1, 2, 40).view(5, 8), max_norm=1) for _ in "ab"
+    )
+    halfstep.prepare(ours, precision="bf16")
+    for table in (ours, stock):
+        table(torch.tensor([[0, 3]]))
+    assert torch.equal(ours.weight, stock.weight) and stock.weight[0].norm() < 1.01

@@ -1,7 +1,7 @@
 """Work out what a policy means for each module of some models, and put it on and off."""
 
 import inspect
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
@@ -90,6 +90,7 @@ class PolicyAttachment:
             self.pinned |= modules - self._overridden
         if self.policy.weights in HALF:
             self._kept.update(filter(_has_more_bits, amplified(self._computes_in)))
+            self._kept.update(filter(_has_more_bits, _renormed(self._computes_in)))
         for module in self._overridden:
             self._kept.difference_update(internals.own_parameters(module).values())
         self.pinned |= {part for m in self.pinned for part in m.modules()} - self._overridden
@@ -161,6 +162,13 @@ class PolicyAttachment:
 def _has_more_bits(weight: Tensor) -> bool:
     """Than 16, or will have. One that comes frozen in 16 bits has nothing left to lose."""
     return weight.requires_grad or weight.dtype not in HALF
+
+
+def _renormed(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
+    """Frozen tables that their own `forward` rewrites. No master would keep what that rounds."""
+    for module in modules:
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            yield from (w for w in internals.own_parameters(module).values() if not w.requires_grad)
 
 
 def _entry_points(module: nn.Module) -> list[str]:

@@ -19,7 +19,7 @@ from halfstep.kernels.pages import in_huge_pages
 
 Rows = np.ndarray
 Need = tuple["Expression", Rows]
-_PIECES_AT_ONCE = 4  # the logits, their log-softmax, and the gradients of both
+_TEMPORARIES = 3  # pieces in fp32, within one function and its gradient
 
 
 @contextmanager
@@ -297,11 +297,15 @@ def tiles(*roots: Expression) -> Iterator[Tile]:
 
 
 def working_bytes(roots: Sequence[Expression]) -> int:
-    """About the most that `tiles` holds at once: each head's tile, and a few pieces in fp32."""
+    """About the most that `tiles` holds at once: each head's tile, and each step's piece."""
     count, device, width = roots[0].count, roots[0].device, _widest(roots)
     row = sum(product.width * product.dtype.itemsize for product in products_of(roots))
-    piece = 4 * width * min(count, rows_in_a_piece(device, width))
-    return row * min(count, rows_in_a_tile(device, width)) + _PIECES_AT_ONCE * piece
+    steps = list(dict.fromkeys(roots))
+    for step in steps:
+        steps += [each for each in dict.fromkeys(step.inputs) if each not in steps]
+    made = sum(step.width * step.dtype.itemsize for step in steps if isinstance(step, Mapped))
+    pieces = (made + 4 * width * _TEMPORARIES) * min(count, rows_in_a_piece(device, width))
+    return row * min(count, rows_in_a_tile(device, width)) + pieces
 
 
 def _widest(roots: Sequence[Expression]) -> int:
