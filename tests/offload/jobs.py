@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from support import assert_same, prepare
 from torch import nn
 
+from halfstep.run.api import engine_of
+
 MIB = 1 << 20
 
 
@@ -84,6 +86,7 @@ def assert_like_resident(folder, job, make=Model, precision="bf16", memory="min"
         run = start(model, precision, **options, **more)
         outcomes.append((job(run, model), run.state_dict()))
     assert_same(outcomes[1], outcomes[0])
+    assert memory != "min" or engine_of(run).offload.placement.away
     return run, model
 
 

@@ -110,7 +110,7 @@ def test_a_pass_holds_only_a_few_blocks(folder):
     train(run, model, [0], tokens=2)
     held.append(resident(folder))
     assert len(held) == 17 and mapped(folder) > 200 * MIB
-    assert 0 < max(held) < placement_of(run).window + 16 * MIB < 64 * MIB, held
+    assert 0 < max(held) < placement_of(run).window + 24 * MIB < 64 * MIB, held
 
 
 def test_the_state_of_a_block_that_is_most_of_the_model_leaves(folder):

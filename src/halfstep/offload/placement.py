@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 _LARGEST_TRIED = 3  # blocks; keeping an embedding or a head can shrink the window by its own size
-_ROUNDING = 8 << 20  # bytes at most; the system maps a little more than it is asked for
+_PLAY, _FOR_SLICES = 8 << 20, 32 << 20  # bytes of a window, at most
 _GOLDEN = 0.6180339887  # spreads the blocks that stay, so that the link always has work
 
 
@@ -156,6 +156,7 @@ def _window(demand: Demand, away: Sequence[Item]) -> int:
             break
     ahead = usual * (max((demand.spans[block] for block in costs), default=1) + demand.in_flight)
     state = [item.size for item in away if item.kind is Kind.STATE]
-    slices = min(2 * max(state, default=0), sum(state) // 4, 4 * _ROUNDING)
+    slices = min(2 * max(state, default=0), sum(state) // 4, _FOR_SLICES)
     window = max([*needs, min(ahead, costs.total()), slices])
-    return window + min(_ROUNDING, window // 4)
+    # Copies that are leaving need some play. A mapped file is only ever read ahead.
+    return window + min(_PLAY, window // 4) * (demand.in_flight > 1)
