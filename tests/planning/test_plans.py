@@ -1,6 +1,7 @@
 """A plan against the peak that torch's allocator sees in the same steps."""
 
 import copy
+import functools
 import json
 import pickle
 import random
@@ -205,6 +206,27 @@ def test_a_plan_changes_nothing(device, prepared):
         return model.state_dict(), state, inputs, scaler.get_scale(), scheduler.last_epoch
 
     torch.testing.assert_close(train(1), train(0), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_no_cache_hands_a_fake_tensor_to_real_code(device):
+    table, elsewhere = functools.lru_cache(lambda on: torch.ones(512, 512, device=on).tril()), []
+
+    class Caching(nn.Linear):
+        def forward(self, x):
+            if "mask" not in self.cache["masks"]:
+                self.cache["masks"]["mask"] = x.new_ones(512, 512).triu()
+            self.seen.append(out := super().forward(x))
+            elsewhere.append(out.t())
+            return (out * self.cache["masks"]["mask"] * table(x.device)).sum()
+
+    model, inputs = Caching(512, 512), torch.ones(512, 512)
+    model.cache, model.seen = {"masks": {}}, [1]
+    halfstep.plan(model, lambda: model(inputs), precision="fp32", device=device)
+    assert (model.cache, model.seen) == ({"masks": {}}, [1])
+    torch.testing.assert_close(model(inputs), (model.weight.sum(1) + model.bias).sum())
+    with pytest.raises(RuntimeError, match="made during halfstep"):
+        inputs + elsewhere[0]
 
 
 def test_a_plan_is_a_plain_record(tmp_path):

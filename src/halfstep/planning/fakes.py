@@ -55,11 +55,14 @@ class Record(weakref.ref[UntypedStorage]):
         known: Whether its values are known. They are in `values`, or else in its own memory.
         assumptions: On which those values rest.
         is_twin: Whether it stands for a tensor that the closure holds.
+        is_fake: Whether the plan has made it.
+        allocated: The number of the sample from which it has waited for its first use.
         born: The number of the first sample that counted it.
     """
 
     size = born = 0
-    known = is_twin = False
+    known = is_twin = is_fake = False
+    allocated: int | None = None
     values: UntypedStorage | None = None
     assumptions: frozenset[str] = frozenset()
 
@@ -93,12 +96,17 @@ class Ledger:
         size = tensor.untyped_storage().nbytes() if size is None else size
         if size > record.size and tensor.device == self.device:
             self.live += size - record.size
+            # A GPU gives memory at once, and the host when it is written.
+            if record.allocated is not None and not record.size and self.device != CPU:
+                self.samples[record.allocated :] = [
+                    sample + size for sample in self.samples[record.allocated :]
+                ]
             record.size, record.born = size, len(self.samples)
 
     def blank(self, layout: Layout, size: int, device: torch.device) -> Tensor:
         """With a storage of `size` bytes, and no values."""
         tensor = on(blank_storage(size, device), layout)
-        self.enter(tensor)
+        self.enter(tensor).is_fake = True
         return tensor
 
     def holding(self, values: Tensor, device: torch.device, assumed: Iterable[str] = ()) -> Tensor:
@@ -108,7 +116,7 @@ class Ledger:
             values if device == CPU else self.blank(layout_of(values), storage.nbytes(), device)
         )
         record = self.enter(tensor)
-        record.known, record.assumptions = True, frozenset(assumed)
+        record.known, record.assumptions, record.is_fake = True, frozenset(assumed), True
         record.values = None if device == CPU else storage
         return tensor
 

@@ -163,7 +163,7 @@ class FakeOperations(internals.TorchDispatchMode):
         size += int(tensor.storage_offset()) * tensor.element_size()
         if size > tensor.untyped_storage().nbytes():
             tensor.set_(blank_storage(size, tensor.device), *layout_of(tensor)[1:])
-            self.ledger.enter(tensor)
+            self.ledger.enter(tensor).is_fake = True
 
     def _computed(
         self, func: Any, args: Any, kwargs: dict[str, Any], written: list[Tensor],
@@ -247,6 +247,7 @@ class FakeOperations(internals.TorchDispatchMode):
             (record, sample), self._doubtful = self._doubtful, None
             ledger.samples += [sample] if record() is not None else []
         if kind.traits.uninitialised:  # it counts once it is used: some only lend their geometry
+            ledger.enter(result).allocated = len(ledger.samples)
             return
         for tensor in operands[kind.traits.shape_only :]:
             if not (record := ledger.enter(tensor)).is_twin:

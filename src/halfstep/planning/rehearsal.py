@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from halfstep import devices, internals
 from halfstep.devices import stand_ins
 from halfstep.internals import fakes
+from halfstep.planning import escapes
 from halfstep.planning.calls import FakeCalls
 from halfstep.planning.fakes import CPU, Ledger
 from halfstep.planning.isolation import faked, twin_optimizer
@@ -60,6 +61,8 @@ class Rehearsal:
         capacity = devices.capacity(self.device) if on_gpu and not self._is_absent else _LARGE
         planned = stand_ins.Planned(self.device, capacity)
         with ExitStack() as stack:
+            stack.callback(escapes.disarm, self._ledger)
+            escapes.restore_containers_later(module_names(self.models), stack)
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(faked(self.models, self._ledger))
             twins = [twin_optimizer(optimizer, self._ledger) for optimizer in optimizers]
