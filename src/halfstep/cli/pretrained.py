@@ -105,7 +105,10 @@ class Pretrained:
                 )
             raise CommandError(
                 f"transformers {transformers.__version__} has no model type {kind!r}."
-                + (errors.suggestion(kind, transformers.CONFIG_MAPPING.keys()) or " Upgrade it.")
+                + (
+                    errors.suggestion(kind.lower(), transformers.CONFIG_MAPPING.keys())
+                    or " Upgrade it."
+                )
             )
         tables = (_LANGUAGE_MODELS | _CLASSIFIERS).items()
         classes = {task: getattr(modeling_auto, table).get(kind) for task, table in tables}
