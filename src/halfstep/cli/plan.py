@@ -204,13 +204,18 @@ class _Planner:
 
     def _plan_as_it_is(self, set_up: SetUp, batch: int) -> Plan:
         optimizer = torch.optim.AdamW(self._model.parameters())
-        given = self._model, self._subject.closure(batch), optimizer
-        common = {"device": self._device, "micro_batches": self._options.micro_batches}
+        model, closure = self._model, self._subject.closure(batch)
+        common: dict[str, Any] = {
+            "device": self._device,
+            "micro_batches": self._options.micro_batches,
+        }
         try:
             with self._as_loaded_for(set_up):
                 if set_up.options is not None:
-                    return planning.plan(*given, **common, **set_up.options)
-                return planning.plan_stock(*given, autocast=set_up.autocast, **common)
+                    return planning.plan(model, closure, optimizer, **common, **set_up.options)
+                return planning.plan_stock(
+                    model, closure, optimizer, autocast=set_up.autocast, **common
+                )
         except Exception as error:  # the model's own code runs here
             words = one_line(error)
             if not words.startswith("No plan"):
