@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import halfstep
 from halfstep import internals
 from halfstep.devices.pinned import Lane
+from halfstep.run.api import engine_of
 
 pytestmark = pytest.mark.skipif(not internals.can_swap_memory(), reason="needs a newer torch")
 
@@ -265,7 +266,8 @@ def checkpointed(run, model):
 
 def with_a_hooked_optimizer(run, model):
     seen = train(run, model, [0])
-    with run.optimizer.register_step_post_hook(lambda *_: None):  # its own code steps meanwhile
+    optimizer = engine_of(run).optimizers[0].optimizer
+    with optimizer.register_step_post_hook(lambda *_: None):  # its own code steps meanwhile
         seen += train(run, model, [1])
     return seen + train(run, model, [2])
 
@@ -322,7 +324,7 @@ def test_the_comparison_notices_a_missing_event(monkeypatch):
 @pytest.mark.parametrize(
     "work",
     [skipping, evaluating, reading, clipping_by_hand, failing, on_two_streams,
-     checkpointed],
+     checkpointed, with_a_hooked_optimizer],
 )  # fmt: skip
 def test_other_loops_have_the_same_bits(work, where):
     compare(work, where, precision="fp16" if work in (skipping, clipping_by_hand) else "bf16")
