@@ -20,8 +20,9 @@ def defers_reduction(group: Any) -> bool:
 
 
 def reduction_dtype(group: Any) -> torch.dtype | None:
-    """None for that of the gradients."""
-    return group.mp_policy.reduce_dtype
+    """The widest, or None for that of the gradients. In torch 2.16 a group has no policy."""
+    asked = filter(None, (each.mp_policy.reduce_dtype for each in group.fsdp_params))
+    return max(asked, key=lambda dtype: dtype.itemsize, default=None)
 
 
 def prefetched_by(module: Any) -> int:
