@@ -13,7 +13,7 @@ def can_swap_memory() -> bool:
 def swap_memory(first: UntypedStorage, second: UntypedStorage) -> None:
     """With the memory go its size, its owner and whether it can be resized."""
     _check_swaps()
-    first._swap_data_ptr_(second)
+    first._swap_data_ptr_(second)  # type: ignore[attr-defined]
 
 
 def storage_users(tensor: Tensor) -> int:
