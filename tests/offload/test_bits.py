@@ -214,6 +214,7 @@ def test_a_model_that_is_only_evaluated(folder):
 
 @pytest.mark.slow
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # the compiler hides its own
 @pytest.mark.parametrize("whole", [True, False])
 def test_compiled_code_gives_the_same_and_warns(folder, whole):
     def job(run, model):
