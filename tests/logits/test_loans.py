@@ -169,3 +169,16 @@ def test_the_model_keeps_no_optimizer_alive():
     optimizer = weakref.ref(optimizer)
     gc.collect()
     assert optimizer() is None and model(IDS).argmax(-1).shape == IDS.shape
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_few_rows_are_deferred_only_if_no_step_can_force_a_copy(frozen):
+    model, ids = Language(classes=512, width=64), tokens(shape=(1, 8))
+    model.head.requires_grad_(not frozen)
+    found = []
+    for twin, run in with_and_without(model):
+        logits = twin(ids)
+        run.backward(F.cross_entropy(logits[0], ids[0]))
+        found.append((type(logits) is not torch.Tensor, twin.mix.weight.grad))
+    assert [is_deferred for is_deferred, _ in found] == [frozen, False]
+    torch.testing.assert_close(found[0][1], found[1][1], atol=2e-3, rtol=2e-2)

@@ -123,12 +123,15 @@ class HeadRules:
         if weight.ndim != 2 or input.shape[-1:] != weight.shape[1:] or not input.numel():
             return False
         (width, depth), rows = weight.shape, input.shape[:-1].numel()
+        # Few rows take less than the copy of the weight that a step may force. But no step writes
+        # a frozen head, as in training an adapter.
+        pays = 2 * rows >= depth or (input.requires_grad and not weight.requires_grad)
         return (
             width >= LEAST_CLASSES
             and width > _WIDER * depth
             and width not in self._hidden_widths
             and rows * width >= LEAST_LOGITS
-            and 2 * rows >= depth  # else the logits are smaller than the weight that we may keep
+            and pays
             and (bias is None or bias.shape == (width,))
             and not devices.is_capturing(weight.device)
         )
