@@ -185,6 +185,9 @@ def fails_at(call, work, fail):
             work()
         except (KeyboardInterrupt, MemoryError):
             assert calls >= call
+        except RuntimeError as error:  # how a module's `load_state_dict` passes on any error
+            if calls < call or "While copying the parameter" not in str(error):
+                raise
         finally:
             sys.setprofile(None)
     return calls >= call

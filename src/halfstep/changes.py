@@ -29,13 +29,13 @@ class Changes:
         start = len(self._stack)
         try:
             yield self
+            # What only an undo needs, such as the bits that a conversion dropped, can be freed now.
+            self._stack[start:] = [(detach, None) for detach, _ in self._stack[start:]]
         except BaseException:
             while len(self._stack) > start:
                 if (undo := self._stack.pop()[1]) is not None:
                     undo()
             raise
-        # What only an undo needs, such as the bits that a conversion dropped, can be freed now.
-        self._stack[start:] = [(detach, None) for detach, _ in self._stack[start:]]
 
     def detach(self) -> None:
         """If it is interrupted, a second call finishes the work."""

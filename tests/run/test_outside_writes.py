@@ -329,3 +329,13 @@ def test_an_optimizer_that_the_run_was_not_given_is_found():
     run = halfstep.prepare(model, torch.optim.SGD(model[0].parameters(), 0.1))
     with pytest.warns(UserWarning, match=rf"'4\.weight'.*{type(forgotten).__name__}"):
         train(run, model, [0])
+
+
+def test_the_search_for_averages_passes_over_a_tensor_whose_storage_was_freed():
+    model = nn.Linear(64, 64)
+    run = halfstep.prepare(model, torch.optim.SGD(model.parameters(), 0.1), precision="bf16")
+    freed = model.weight.detach().clone()
+    freed.untyped_storage().resize_(0)
+    for _ in range(20):
+        run.backward(model(torch.ones(1, 64)).sum())
+        assert run.step().applied

@@ -77,8 +77,7 @@ def load_mapped(file: IO[bytes], content: Tensor, *, weights_only: bool) -> Any:
 
 def has_others_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Whether any but halfstep's own would see what `load_state_dict` is given."""
-    hooks = (
-        *optimizer._optimizer_load_state_dict_pre_hooks.values(),
-        *optimizer._optimizer_load_state_dict_post_hooks.values(),
-    )
+    # A wrapper that never called `Optimizer.__init__` has no such tables.
+    names = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+    hooks = (hook for name in names for hook in getattr(optimizer, name, {}).values())
     return any(not getattr(hook, "__module__", "").startswith("halfstep.") for hook in hooks)

@@ -12,7 +12,7 @@ def can_swap_memory() -> bool:
 
 def swap_memory(first: UntypedStorage, second: UntypedStorage) -> None:
     """With the memory go its size, its owner and whether it can be resized."""
-    _check_swaps()
+    _check_memory_swaps()
     first._swap_data_ptr_(second)  # type: ignore[attr-defined]
 
 
@@ -23,7 +23,7 @@ def storage_users(tensor: Tensor) -> int:
 
 
 @assumption("views follow a swap of their storage's memory, and they can be counted")
-def _check_swaps() -> bool:
+def _check_memory_swaps() -> bool:
     tensor = trial_leaf().detach().clone()
     view, other = tensor[1:], torch.frombuffer(bytearray(tensor.nbytes), dtype=torch.uint8)
     swap_memory(tensor.untyped_storage(), other.untyped_storage())

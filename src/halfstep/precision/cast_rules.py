@@ -194,7 +194,8 @@ def lookup(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
         return plain(func, args, kwargs, torch.float32, native)
     # Other devices' kernels already sum in fp32, unless the gradient is sparse.
     if func is F.embedding and (
-        (learns_in_half(args[1]) and args[1].is_cpu) or lookups.adds_rows(*args, **kwargs)
+        (learns_in_half(args[1]) and (args[1].is_cpu or kwargs.get("sparse")))
+        or lookups.adds_rows(*args, **kwargs)
     ):
         return cast(lookups.embedding(*args, **kwargs), dtype or args[1].dtype)
     result = func(*args, **kwargs)

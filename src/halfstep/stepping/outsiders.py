@@ -134,6 +134,7 @@ class Outsiders:
             if type(each) in (Tensor, nn.Parameter) and each.dtype is weight.dtype
             if internals.has_own_memory(each) and each.shape == weight.shape
             if each is not weight.grad
+            if each.nbytes <= each.untyped_storage().nbytes()  # FSDP, for one, frees a storage
         ]
         marks = [(t.data_ptr(), internals.version(t), type(t) is not Tensor) for t in alike]
         samples = [moved_to(weight.device, _read_sample(each)) for each in (weight, *alike)]

@@ -179,10 +179,11 @@ def _slope(d_out: Tensor, loss: object, steps: int) -> Tensor | None:
 
 
 def _scratch_of_tiles(head: _Head, d_out: Tensor, makes_weight: bool) -> int:
-    """What `_from_tiles` holds at once, if the weight's gradient is rounded afterwards."""
+    """What `_from_tiles` holds beyond the rounded gradient, which comes after the last tile."""
     (count, width, depth), gradient = head.sizes, expression_of(d_out)
     tile = min(count, rows_in_a_tile(head.device, width)) * width * d_out.element_size()
-    return tile + (working_bytes([gradient]) if gradient else 0) + 4 * width * depth * makes_weight
+    held, weight = tile + (working_bytes([gradient]) if gradient else 0), width * depth
+    return 4 * weight + max(0, held - 2 * weight) if makes_weight else held
 
 
 def _from_tiles(head: _Head, d_out: Tensor, input: Any, weight: Any, total: Any) -> list[Any]:
