@@ -53,6 +53,7 @@ def test_every_way_to_a_python_number_is_one_operation():
 
 def test_the_parts_of_a_composite_operation_reach_the_mode():
     assert fakes.is_composite(aten.linear.default) and not fakes.is_composite(aten.mm.default)
+    assert not fakes.is_composite(aten.silu_backward.default)  # it has kernels as well as parts
     x = torch.ones(2, 2)
     with Notes() as mode:
         fakes.run_parts(aten.linear.default, (x, x), {})

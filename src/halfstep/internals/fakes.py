@@ -52,7 +52,9 @@ def _only(mode: Any) -> Iterator[None]:
 
 def is_composite(operation: Any) -> bool:
     """Whether torch always takes it apart. A mode sees it whole only below autograd."""
-    return _C._dispatch_has_kernel_for_dispatch_key(operation.name(), "CompositeImplicitAutograd")
+    has_kernel, name = _C._dispatch_has_kernel_for_dispatch_key, operation.name()
+    # Some, such as `silu_backward`, are taken apart only where a device has no kernel for them.
+    return has_kernel(name, "CompositeImplicitAutograd") and not has_kernel(name, "CPU")
 
 
 def run_parts(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -130,6 +130,8 @@ class Meter(internals.TorchDispatchMode):
             size = bytes_of_sum(weight, self.device)
             self.gradients += size - self._summed.get(weight, 0)
             self._summed[weight] = size
+            for grad in _with_storage([weight.grad]):  # a deferred loss may have made it early
+                self._untrack(id(grad.untyped_storage()))
 
     def _accumulate(self, grads: tuple[Any, ...]) -> None:
         with internals.disable_function_modes():

@@ -139,7 +139,7 @@ class FakeOperations(internals.TorchDispatchMode):
                 return self._computed(func, args, kwargs, written, device, assumed)
             return self._without_values(func, kind, args, device)
         shaped = self._shapes.of(func, args, kwargs)
-        if is_known and func.namespace == "aten" and _are_small(shaped, written):
+        if is_known and func.namespace == "aten" and _are_small(shaped, written, self.is_strict):
             assumed |= {assumptions.DRAWN} if traits.random else set()
             return self._computed(func, args, kwargs, written, device, assumed)
         for tensor in written:
@@ -291,12 +291,13 @@ def _has_its_size(kind: _Kind, kwargs: dict[str, Any]) -> bool:
     return kind.name.startswith("repeat_interleave") and kwargs.get("output_size") is not None
 
 
-def _are_small(shaped: Any, written: list[Tensor]) -> bool:
+def _are_small(shaped: Any, written: list[Tensor], in_pass: bool) -> bool:
+    """Only a pass makes masks. Large integers outside one are masters, whose values are no use."""
     results: list[Shaped] = []
     with_tensors(results.append, shaped, Shaped)
     sizes = [(each.layout[0], each.size) for each in results]
     sizes += [(tensor.dtype, tensor.untyped_storage().nbytes()) for tensor in written]
-    return all(is_small(dtype, size // dtype.itemsize) for dtype, size in sizes)
+    return all(is_small(t if in_pass else torch.float32, size // t.itemsize) for t, size in sizes)
 
 
 def _device_of(operands: list[Tensor], kwargs: dict[str, Any]) -> torch.device:
