@@ -180,5 +180,7 @@ def test_few_rows_are_deferred_only_if_no_step_can_force_a_copy(frozen):
         logits = twin(ids)
         run.backward(F.cross_entropy(logits[0], ids[0]))
         found.append((type(logits) is not torch.Tensor, twin.mix.weight.grad))
+        with torch.no_grad():  # or an evaluation would need more memory than training
+            assert type(twin(ids)) is type(logits)
     assert [is_deferred for is_deferred, _ in found] == [frozen, False]
     torch.testing.assert_close(found[0][1], found[1][1], atol=2e-3, rtol=2e-2)

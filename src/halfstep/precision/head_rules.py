@@ -40,13 +40,14 @@ class HeadRules:
         self._fast_paths, self._defers, self._kernels = fast_paths, defers, Kernels()
         self.lend: Lend = lambda weight: None
         self._hidden_widths: set[int] = set()
-        self._has_deferred = False
+        self._has_deferred = self._trains = False
         self._causes: dict[str, None] = {}
 
     def study(self, modules: Iterable[nn.Module]) -> None:
         """Find the widths of hidden layers, to which a gated MLP or an adapter also projects."""
         vocabularies = set()
         for module in modules:
+            self._trains |= any(each.requires_grad for each in module.parameters(recurse=False))
             depth, width = (vars(module).get(name) for name in ("in_features", "out_features"))
             if type(depth) is int and type(width) is int:
                 self._hidden_widths |= {depth, 2 * depth, width if width <= _WIDER * depth else 0}
@@ -124,8 +125,9 @@ class HeadRules:
             return False
         (width, depth), rows = weight.shape, input.shape[:-1].numel()
         # Few rows take less than the copy of the weight that a step may force. But no step writes
-        # a frozen head, as in training an adapter.
-        pays = 2 * rows >= depth or (input.requires_grad and not weight.requires_grad)
+        # a frozen head, as in training an adapter, whose evaluation must not need more either.
+        is_adapted = (self._trains or input.requires_grad) and not weight.requires_grad
+        pays = 2 * rows >= depth or is_adapted
         return (
             width >= LEAST_CLASSES
             and width > _WIDER * depth
