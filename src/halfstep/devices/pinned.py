@@ -6,6 +6,7 @@ the bus. So a tensor on such a storage is as valid as any other, and only slower
 
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from torch import Tensor, UntypedStorage
 
 from halfstep.devices.streams import synchronize
 from halfstep.internals.addresses import storage_at
+from halfstep.internals.swaps import swap_memory
 
+_OWNER = "halfstep.owner"  # on a storage, so that its memory lasts as long as it does
 _ALIGNMENT = 512  # as the device's allocator has it: kernels, and so bits, depend on alignment
 _GROWTH = 16  # beyond what was expected, a new slab has this share of all so far, inverted
 _LARGEST_SLAB = 1 << 32  # unless one tensor needs more
@@ -104,6 +107,46 @@ class Lane:
     def wait(self, ticket: Any) -> None:
         """Hold back the device's later work, not the host, until that copy is complete."""
         torch.cuda.current_stream(self._device).wait_event(ticket)
+
+
+class Feed:
+    """Brings pageable tensors to the device, while it still works on the last ones.
+
+    The copies are allocated on a side stream, so they need not wait for the current one. The host
+    waits instead, until the device is at most one call behind: that bounds the memory of both.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._before_last: Any = None  # the event for all that came before the last call
+        self._nothing: Lease | None = None
+
+    def bring(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copies of dense tensors, for the current stream. They have the same strides."""
+        current = torch.cuda.current_stream(self._device)
+        if self._before_last is not None:
+            self._before_last.synchronize()
+        self._before_last, copies = current.record_event(), []
+        if not all(tensor.is_cpu for tensor in tensors):
+            self._stream.wait_stream(current)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            for tensor in tensors:
+                if tensor.is_cpu:  # torch keeps pinned memory until its copy is complete
+                    tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+                copy = torch.empty_like(tensor, device=self._device)
+                copies.append(copy.copy_(tensor, non_blocking=True))
+                copy.record_stream(current)
+        current.wait_stream(self._stream)
+        return copies
+
+    def free(self, storage: UntypedStorage) -> None:
+        """It keeps its size, and reads as NaN in every dtype, from host memory that many share."""
+        size = storage.nbytes()
+        if self._nothing is None or len(self._nothing.on_host) < size:
+            self._nothing = Pool(self._device).lease(size)
+            self._nothing.on_host.fill_(0xFF)  # no kernel has had it yet
+        vars(storage)[_OWNER] = lease = self._nothing
+        swap_memory(storage, storage_at(lease.on_host.data_ptr(), size, self._device))
 
 
 class Relay:

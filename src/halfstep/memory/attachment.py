@@ -18,6 +18,9 @@ from halfstep.memory.meter import Survey
 from halfstep.memory.regions import Cut, Region, check_within_unit, region_of
 from halfstep.memory.search import find_regions
 from halfstep.memory.sizes import parse_size
+from halfstep.weights.attachment import states_of
+from halfstep.weights.homes import IN_MEMORY
+from halfstep.weights.state import States
 from halfstep.wrappers import has_forward
 
 
@@ -141,8 +144,10 @@ def _home(models: Sequence[nn.Module]) -> torch.device:
     """The device that holds most of the weights."""
     sizes: Counter[torch.device] = Counter()
     for model in models:
+        states = states_of(model) or States()
         for weight in model.parameters():
-            sizes[weight.device] += weight.numel()
+            home = states[weight].home if weight in states else IN_MEMORY
+            sizes[home.device_of(weight)] += weight.numel()
     return max(sizes, key=sizes.__getitem__, default=torch.device("cpu"))
 
 

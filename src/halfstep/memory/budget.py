@@ -153,6 +153,7 @@ class Budget:
 
     def _plan(self, profile: Profile, footprint: Footprint) -> planner.Plan:
         fixed, peaks = profile.peaks(footprint)
+        fixed += footprint.headroom
         key = footprint.accumulating, fixed
         if key not in profile.plans:
             if len(profile.plans) > 4:

@@ -22,6 +22,7 @@ class Footprint(NamedTuple):
     tensors: Sequence[Tensor]  # the weights, buffers and state that exist
     gathered: int = 0  # room for FSDP's whole weights and gradients, and its buffers
     smallest: "Footprint | None" = None  # the same, once all is offloaded that can be
+    headroom: int = 0  # of the budget, in which no activation is to be kept
 
     @property
     def weights(self) -> int:

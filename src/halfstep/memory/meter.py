@@ -66,6 +66,8 @@ class Meter(internals.TorchDispatchMode):
         key = id(storage)
         if key in self._tracked or key in self._resident or storage.device != self.device:
             return 0
+        if storages.counts_as_weight(storage):
+            return 0
         size = self.used_of(storage.nbytes())
         self._tracked[key] = (weakref.ref(storage, partial(_freed, weakref.ref(self), key)), size)
         self.live += size

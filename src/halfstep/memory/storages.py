@@ -21,7 +21,7 @@ Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]  # offset, si
 
 PLAIN = (Tensor, nn.Parameter)
 RECOMPUTED, OFFLOADED = "recomputed", "offloaded"  # what the report calls bytes that are not kept
-_MARK = "halfstep.offload"
+_MARK, _OF_A_WEIGHT = "halfstep.offload", "halfstep.weight"
 _PIECE = 1 << 20  # bytes that are looked at at once
 _SEARCH = 256  # backward nodes between two regions, at most
 
@@ -40,6 +40,15 @@ def has_storage(tensor: Tensor) -> bool:
 def is_weight(tensor: Tensor) -> bool:
     base = internals.view_base(tensor)
     return type(base) is not Tensor and isinstance(base, nn.Parameter)  # the second is slow
+
+
+def count_as_weight(storage: UntypedStorage) -> None:
+    """A weight has it only while its block runs, so a list of the model's tensors would miss it."""
+    vars(storage)[_OF_A_WEIGHT] = True
+
+
+def counts_as_weight(storage: UntypedStorage) -> bool:
+    return _OF_A_WEIGHT in vars(storage)
 
 
 def layout_of(tensor: Tensor) -> Layout:

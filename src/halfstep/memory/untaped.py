@@ -55,7 +55,9 @@ class Stretch:
             if (saved := ref()) is None or (tensor := saved.tensor) is None or tensor.is_cpu:
                 continue
             if storages.is_plain(tensor) and id(tensor.untyped_storage()) not in resident:
-                if (storage := tensor.untyped_storage()) not in copies:
+                if storages.counts_as_weight(storage := tensor.untyped_storage()):
+                    continue
+                if storage not in copies:
                     copies[storage] = _OnHost(storage)
                 saved.give_up(copies[storage])
 

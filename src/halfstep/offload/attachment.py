@@ -80,7 +80,9 @@ class Offload:
         self._bound, self._footprint = bound, footprint
         self._inventory = Inventory(states, memory.device)
         self._residence = Residence(self._store, gradients, self._optimizers)
-        self._schedule = Schedule(self._store, self._residence.send_gradients)
+        self._schedule = Schedule(
+            self._store, self._residence.visits, self._residence.send_gradients
+        )
         self._demand, self._smallest = Demand((), ()), Placement()
         self._measured: Peaks | None = None
         self._assumed: Peaks | None = None  # by the placement
@@ -156,6 +158,8 @@ class Offload:
                 changes.wrap(model, _ChecksBeforeSaving(self), internals.SAVE_METHOD)
                 if has_forward(model):
                     changes.wrap(model, _Begins(self))
+        on_device = [weight for weight in parameter_names(models) if not weight.is_cpu]
+        changes.add(undo=lambda: list(map(self._residence.visits.unshelve, on_device)))
         with _own_work():
             for buffer in _buffers(models):
                 self._store.restore(buffer)
@@ -183,7 +187,7 @@ class Offload:
     ) -> Demand:
         store = self._store
         return self._inventory.demand(
-            optimizers, self._passes, store.in_flight, dtypes, store.borrowed
+            optimizers, self._passes, store.in_flight, dtypes, store.borrowed, bool(store.shelf)
         )
 
     def counted(self, device: torch.device) -> Footprint:
@@ -192,6 +196,8 @@ class Offload:
         smallest = inventory.resident(whole, self._demand, self._smallest)
         found = inventory.resident(whole, self._demand, self.placement)
         self._counted = found._replace(tensors=())
+        if self.placement.away:  # or activations would be kept in it
+            found = found._replace(headroom=inventory.headroom(device, self._limit))
         return found._replace(smallest=smallest)
 
     def check(self) -> None:
@@ -247,7 +253,9 @@ class Offload:
             found = smallest
         else:
             whole = self._footprint(self._memory.device)
-            found = inventory.fit(demand, whole, peaks or Peaks(0, 0), self._limit)
+            found = inventory.fit(
+                demand, whole, peaks or Peaks(0, 0), self._limit, self._memory.device
+            )
         self._store.reserve(found)
         self._demand, self._smallest, self._assumed = demand, smallest, peaks
         self._residence.admit(self._states[weight] for weight in self._inventory.weights())

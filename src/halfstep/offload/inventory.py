@@ -1,8 +1,8 @@
 """Find a model's blocks, and what of its parameters may leave, from shapes and dtypes alone."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,7 @@ from halfstep.weights.state import States
 from halfstep.wrappers import has_forward
 
 LEAST = 1 << 12  # elements; a smaller parameter has only a few pages
+_HEADROOM, _MOST_HEADROOM = 12, 64 << 20  # a share of the budget, inverted; bytes
 _LIKE_ADAM = 8  # bytes of moments for each element, while the optimizer is not known
 _IN_OWN_STEP = 12  # bytes at least for each element: a master, a true gradient and a temporary
 
@@ -33,6 +34,7 @@ class Block(NamedTuple):
     module: nn.Module
     weights: tuple[Tensor, ...]
     span: int = 1  # blocks that its replay runs, with itself
+    is_region: bool = False
 
 
 class Peaks(NamedTuple):
@@ -77,8 +79,9 @@ class Inventory:
         in_flight: int = 1,
         dtypes: Mapping[Tensor, torch.dtype] | None = None,
         borrowed: Container[Tensor] = (),
+        has_shelf: bool = False,
     ) -> Demand:
-        """`dtypes`: those that weights are about to get."""
+        """`dtypes`: those that weights are about to get. `has_shelf`: files behind a GPU's host."""
         # A block's weights may have been replaced or added to since.
         self.blocks = [b._replace(weights=tuple(b.module.parameters())) for b in self.blocks]
         users = defaultdict(list)
@@ -88,7 +91,8 @@ class Inventory:
         moments = _moment_bytes(optimizers)
         # DDP keeps a copy of all gradients anyway, and a collective may be reading one.
         replicated = dist.is_available() and dist.is_initialized()
-        items = []
+        # DDP refuses a model whose parameters are on two kinds of device.
+        visitors, items = self._visitors() if has_shelf and not replicated else set(), []
         for weight, trained in self.weights().items():
             dtype, count = (dtypes or {}).get(weight, weight.dtype), weight.numel()
             is_kept = dtype is weight.dtype and weight.device == self._device
@@ -98,9 +102,10 @@ class Inventory:
             can_leave = bool(blocks) and not (is_kept and _shares_memory(weight))
             each = moments.get(weight, _LIKE_ADAM if trained and not optimizers else None)
             if not weight.requires_grad or (each is None and weight not in moments):
-                stays = is_kept and weight in borrowed
+                shelved = weight in visitors
+                stays = (is_kept or (shelved and dtype is weight.dtype)) and weight in borrowed
                 if can_leave or (blocks and stays):
-                    items.append(Item(weight, Kind.FROZEN, size, blocks, stays))
+                    items.append(Item(weight, Kind.FROZEN, size, blocks, stays, shelved))
             elif each is not None and dtype in CASTABLE:
                 compact = self._states[weight].compact
                 form = FORMATS.get((dtype, compact))
@@ -113,6 +118,21 @@ class Inventory:
                     first = size * (summed > size)
                     items.append(Item(weight, Kind.GRADIENT, summed, blocks, first=first))
         return Demand(tuple(items), tuple(each.span for each in self.blocks), passes, in_flight)
+
+    def _visitors(self) -> set[Tensor]:
+        """The frozen weights that only the forward of a repeated block is expected to use.
+
+        Models use an embedding or a head in other places too, and ask their first parameter for
+        their device. An RNN wants its weights in one buffer.
+        """
+        copies = Counter(type(block.module) for block in self.blocks)
+        found, others = set[Any](), {next(model.parameters(), None) for model in self._models}
+        for block in self.blocks:
+            is_repeated = block.is_region and copies[type(block.module)] > 1
+            is_plain = not any(isinstance(each, nn.RNNBase) for each in block.module.modules())
+            has_matrices = sum(weight.ndim > 1 for weight in block.weights) > 1
+            (found if is_repeated and is_plain and has_matrices else others).update(block.weights)
+        return {w for w in found - others if w.is_floating_point() and not w.requires_grad}
 
 
 def check_optimizers(
@@ -135,7 +155,17 @@ def check_optimizers(
             errors.warn(f"{cause} of memory. {cure}, or give memory= a size that allows for them.")
 
 
-def fit(demand: Demand, whole: Footprint, peaks: Peaks, limit: int | None) -> Placement:
+def headroom(device: torch.device, limit: int | None) -> int:
+    """What a run that offloads anyway leaves unused if it can, for Python's objects and the like.
+
+    On a CPU they share the memory with the tensors. To read a little more costs next to nothing.
+    """
+    return min(limit // _HEADROOM, _MOST_HEADROOM) if limit and device.type == "cpu" else 0
+
+
+def fit(
+    demand: Demand, whole: Footprint, peaks: Peaks, limit: int | None, device: torch.device
+) -> Placement:
     """Weights and state come first: activations can be made again, and get what is left over."""
     if limit is None:
         return place(demand, None)
@@ -146,6 +176,7 @@ def fit(demand: Demand, whole: Footprint, peaks: Peaks, limit: int | None) -> Pl
     others = whole.weights + whole.state + whole.summed - sum(item.size for item in demand.items)
     if whole.accumulating and any(item.kind is Kind.GRADIENT for item in demand.items):
         others -= whole.widening  # a sum that is away is widened a slice at a time
+    others += headroom(device, limit)
     return place(demand, limit - others - max(peaks.without_gradients, whole.update))
 
 
@@ -202,7 +233,7 @@ def _blocks(
         span = max(spacing.layers for spacing in cuts.values())
         yield from (Block(model, layer, tuple(layer.parameters()), span) for layer in cuts)
     elif module in regions or (has_forward(module) and _is_a_layer(module)):
-        yield Block(model, module, weights)
+        yield Block(model, module, weights, is_region=module in regions)
     else:
         for child in module.children():
             yield from _blocks(model, child, regions)

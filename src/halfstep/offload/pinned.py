@@ -90,7 +90,7 @@ class PinnedStore:
                 raise MemoryError(
                     f"offload= needs {size_name(needed, round_up=True)} of the host's memory, "
                     f"which has {size_name(capacity)}. Raise memory=, use state='compact', or give "
-                    "offload= a folder, which then takes the optimizer's moments."
+                    "offload= a folder, which then takes frozen blocks and the optimizer's moments."
                 )
             self._pool.expected = needed
         self._window = placement.window

@@ -31,6 +31,7 @@ class Item(NamedTuple):
     size: int
     blocks: tuple[int, ...] = ()  # that use it in a pass
     borrowed: bool = False  # whether it lies in a checkpoint's file already
+    shelved: bool = False  # whether it can wait as a CPU tensor, though it is a GPU's
     first: int = 0  # the bytes of a gradient before a second pass widens it, if one does
 
     @property
@@ -75,6 +76,7 @@ class Placement(NamedTuple):
         stored: The same, without what lies in a checkpoint.
         written_once: The owners of the gradients that are complete when they leave.
         final: The size of those gradients.
+        shelved: The frozen weights that wait as CPU tensors, each with the bytes that are stored.
         needed: The memory for the items that stay, and for the window.
         read: By one step, at most. So is `written`.
     """
@@ -88,6 +90,7 @@ class Placement(NamedTuple):
     written: int = 0
     written_once: frozenset[Hashable] = frozenset()
     final: int = 0
+    shelved: Mapping[Hashable, int] = Counter()
 
 
 def place(demand: Demand, room: int | None) -> Placement:
@@ -131,7 +134,8 @@ def _placement(demand: Demand, away: Sequence[Item]) -> Placement:
     keys = frozenset(item.key for item in away)
     once = {item.owner: item.size for item in away if item.is_written_once(demand.passes)}
     final = frozenset(once), sum(once.values())
-    return Placement(keys, sizes, stored, window, needed, read, written, *final)
+    shelved = {item.owner: 0 if item.borrowed else item.size for item in away if item.shelved}
+    return Placement(keys, sizes, stored, window, needed, read, written, *final, shelved)
 
 
 def _costs(away: Iterable[Item]) -> Counter[int]:

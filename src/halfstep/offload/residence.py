@@ -14,6 +14,7 @@ from halfstep.offload.placement import Kind, Placement
 from halfstep.offload.staging import StagedKernels
 from halfstep.offload.store import Store
 from halfstep.offload.streaming import StreamedKernels
+from halfstep.offload.visits import Visits
 from halfstep.tensors import tensors_in
 from halfstep.weights import slices
 from halfstep.weights.gradients import Gradients
@@ -29,6 +30,7 @@ class Residence:
     Attributes:
         placement: The one that holds now.
         kernels: Those with which the run must take its norms and its updates.
+        visits: Of the frozen weights that wait as CPU tensors.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class Residence:
         self.store, self._gradients, self._optimizers = store, gradients, optimizers
         kernels = StreamedKernels if store.device.type == "cpu" else StagedKernels
         self.placement, self.kernels = Placement(), kernels(store)
+        self.visits = Visits(store)
         self._states: dict[ParameterState, None] = {}
         self._all_in_memory = False
 
@@ -63,10 +66,12 @@ class Residence:
         if self._all_in_memory:
             return
         for state in self._states:
-            self.move_moments(state, shelve=True)
+            self._shelve(state)
         parts = [part for state in self._states for part in self._parts(state)]
         self._send(parts)
         if restore:
+            for weight in (tensor for tensor, _, away in parts if not away):
+                self.visits.unshelve(weight)
             back = [self.store.restore(tensor, kind) for tensor, kind, away in parts if not away]
             self.store.reserve(self.placement)  # which may free the space that they had
             self._all_in_memory = all(back) and not self.placement.away
@@ -74,8 +79,17 @@ class Residence:
     def put_away(self, state: ParameterState) -> None:
         if self.placement.away:
             with storages.unobserved(), torch.inference_mode(False):
-                self.move_moments(state, shelve=True)
+                self._shelve(state)
                 self._send(self._parts(state))
+
+    def _shelve(self, state: ParameterState) -> None:
+        """Give its tensors the device on which they are to wait."""
+        self.move_moments(state, shelve=True)
+        if (weight := state.parameter) in self.placement.shelved:
+            self.visits.shelve(state)
+        elif weight in self.visits and state.home.is_away():
+            self.visits.unshelve(weight)
+            self._send(self._parts(state))  # before the next one comes
 
     def shelf_for(self, weight: Tensor) -> Store | None:
         """The store on the CPU that has a device's moments, if these are placed there."""
@@ -111,7 +125,8 @@ class Residence:
         )
         entries = [optimizer.state.get(weight) for optimizer in self._optimizers()]
         kinds: dict[Kind, list[Any]] = {
-            Kind.WEIGHT if is_trained else Kind.FROZEN: [weight],
+            Kind.WEIGHT if is_trained else Kind.FROZEN: [weight]
+            * (not self.visits.is_here(weight)),
             Kind.STATE: [state.extra(), *(each for each in tensors_in(entries) if each.ndim)],
             Kind.GRADIENT: self._sum_of(weight),
         }
@@ -146,6 +161,10 @@ class Residence:
         self, weight: Tensor, kinds: Sequence[Kind], like: Tensor, dtype: torch.dtype, shape: Any
     ) -> Tensor | None:
         """In the store, if one of these kinds is placed there for the weight."""
+        if Kind.FROZEN in kinds and weight in self.placement.shelved and weight.is_cpu:
+            assert self.store.shelf is not None
+            with storages.unobserved():
+                return self.store.shelf.zeros(Kind.FROZEN, like, dtype, shape)
         for kind in kinds if weight.device == self.store.device else ():  # it may have yet to move
             if (weight, kind) in self.placement.away:
                 with storages.unobserved():
@@ -162,6 +181,11 @@ class _Address(Home):
     def is_away(self) -> bool:
         away, weight = self._residence.placement.away, self._state.parameter
         return (weight, Kind.WEIGHT) in away or (weight, Kind.FROZEN) in away
+
+    def device_of(self, weight: Tensor) -> torch.device:
+        residence = self._residence
+        is_shelved = weight in residence.visits or weight in residence.placement.shelved
+        return residence.store.device if is_shelved else weight.device
 
     def for_weight(self, like: Tensor, dtype: torch.dtype) -> Tensor | None:
         kinds = Kind.WEIGHT, Kind.FROZEN

@@ -16,6 +16,7 @@ from halfstep.memory import storages
 from halfstep.offload.inventory import Block
 from halfstep.offload.placement import Kind, Placement
 from halfstep.offload.store import Store
+from halfstep.offload.visits import Visits
 from halfstep.tensors import HALF, tensors_in, total_bytes
 from halfstep.wrappers import Layer, Order
 
@@ -27,9 +28,11 @@ _MOST_CALLS = 64  # of each block in one pass; more show that they are called wi
 class Schedule:
     """Keeps the blocks that are in memory within the placement's window."""
 
-    def __init__(self, store: Store, send: Callable[[Sequence[Tensor], bool], None]) -> None:
+    def __init__(
+        self, store: Store, visits: Visits, send: Callable[[Sequence[Tensor], bool], None]
+    ) -> None:
         """`send` takes weights whose gradients may leave, and whether those seem complete."""
-        self._store, self._send = store, send
+        self._store, self.visits, self._send = store, visits, send
         self._orders: dict[nn.Module | None, list[int]] = {}
         self._model: nn.Module | None = None
         self._calls: list[int] = []
@@ -46,6 +49,9 @@ class Schedule:
         self._weights = [away(block, Kind.WEIGHT, Kind.FROZEN) for block in blocks]
         self._summed = [away(block, Kind.GRADIENT) for block in blocks]
         self._tables = [i for i, each in enumerate(blocks) if isinstance(each.module, nn.Embedding)]
+
+    def weights_of(self, block: int) -> Sequence[Tensor]:
+        return self._blocks[block].weights if block < len(self._blocks) else ()
 
     def has_missed_most(self) -> bool:
         """Whether most blocks whose weights are away have never told it of a call."""
@@ -106,6 +112,8 @@ class Schedule:
     def sweep(self) -> None:
         """Release all that is away, whoever has used it."""
         self._present = {}
+        if not internals.in_backward():  # one that has failed may have left them
+            self.visits.end_backward()
         grads = (weight.grad for weight in chain(*self._summed))
         self._release(chain(*self._weights, (grad for grad in grads if grad is not None)))
 
@@ -157,22 +165,30 @@ class Streams(Layer):
         self.schedule, self.block, self.before = schedule, block, before
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        schedule = self.schedule
         if internals.is_transforming():
+            schedule.visits.refuse_tracing(schedule.weights_of(self.block))
             return self.inner(*args, **kwargs)
         with storages.unobserved():
             self.before()
-            call = self.schedule.enter(self.block)
+            call = schedule.enter(self.block)
             given = {tensor.grad_fn for tensor in tensors_in((args, kwargs))}
-        result = self.inner(*args, **kwargs)
-        self.schedule.leave()
+        with schedule.visits.forward(schedule.weights_of(self.block)) as visitors:
+            result = self.inner(*args, **kwargs)
+        schedule.leave()
         if torch.is_grad_enabled():
             with storages.unobserved():
                 nodes: set[Any] = {tensor.grad_fn for tensor in tensors_in(result)}
                 for node in nodes - given - {None}:
-                    node.register_prehook(partial(self._reached, call))
+                    node.register_prehook(partial(self._reached, call, visitors))
         return result
 
-    def _reached(self, call: tuple[list[int], int], grads: object) -> None:
+    def _reached(
+        self, call: tuple[list[int], int], visitors: Sequence[Tensor], grads: object
+    ) -> None:
+        visits, is_recorded = self.schedule.visits, torch.is_grad_enabled()
         with storages.unobserved(), torch.no_grad():
+            visits.backward([each for each in visitors if visits.is_here(each)])
             self.before()
             self.schedule.reach(self.block, *call)
+            visits.backward(visitors, is_recorded=is_recorded)

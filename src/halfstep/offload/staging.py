@@ -1,7 +1,7 @@
-"""A folder behind a GPU's host: the optimizer's moments wait there, and pass through the device.
+"""A folder behind a GPU's host, for the optimizer's moments and for frozen blocks.
 
-No kernel can address a file. So these moments are CPU tensors, and all that a pass uses, with the
-masters, stays in pinned memory.
+No kernel can address a file, so what waits there is a CPU tensor. The moments pass through the
+device in the update, and `visits.py` brings the weights. What is trained stays in pinned memory.
 """
 
 import os
@@ -28,13 +28,14 @@ class ShelvedStore(PinnedStore):
     def __init__(self, device: torch.device, path: str | os.PathLike[str]) -> None:
         super().__init__(device)
         self.shelf = MappedStore(path)
+        self.borrowed = self.shelf.borrowed
 
     def open(self, weights: Sequence[Tensor], most: Callable[[], Placement]) -> None:
-        self.shelf.open((), lambda: _state_of(most()))
+        self.shelf.open(weights, lambda: _on_the_shelf(most()))
 
     def reserve(self, placement: Placement) -> None:
-        pinned = {**placement.stored, Kind.STATE: 0}
-        self.shelf.reserve(_state_of(placement))
+        self.shelf.reserve(shelved := _on_the_shelf(placement))
+        pinned = Counter(placement.stored) - Counter(shelved.stored)
         super().reserve(placement._replace(stored=pinned))
 
     def adopt(self, tensor: Tensor, kind: Kind, *, final: bool = False) -> None:
@@ -42,6 +43,14 @@ class ShelvedStore(PinnedStore):
             super().adopt(tensor, kind)
         elif kind is Kind.STATE:
             self.shelf.adopt(tensor, kind)
+
+    def prefetch(self, tensors: Iterable[Tensor], *, write: bool = False) -> None:
+        super().prefetch(tensors := list(tensors), write=write)
+        self.shelf.prefetch(tensors)
+
+    def fetch(self, tensors: Iterable[Tensor], *, write: bool = False) -> None:
+        super().fetch(tensors := list(tensors), write=write)
+        self.shelf.fetch(tensors)
 
     def release(self, tensors: Iterable[Tensor]) -> None:
         super().release(tensors := list(tensors))
@@ -51,6 +60,10 @@ class ShelvedStore(PinnedStore):
         super().settle()
         self.shelf.settle()
 
+    def check(self) -> None:
+        super().check()
+        self.shelf.check()
+
     def check_can_write(self) -> None:
         self.shelf.check_can_write()
 
@@ -59,9 +72,11 @@ class ShelvedStore(PinnedStore):
         self.shelf.close()
 
 
-def _state_of(placement: Placement) -> Placement:
-    sizes = Counter({Kind.STATE: placement.stored.get(Kind.STATE, 0)})
-    return Placement(frozenset(key for key in placement.away if key[1] is Kind.STATE), sizes, sizes)
+def _on_the_shelf(placement: Placement) -> Placement:
+    state, frozen = placement.stored.get(Kind.STATE, 0), placement.shelved
+    sizes = Counter({Kind.STATE: state, Kind.FROZEN: sum(frozen.values())})
+    away = frozenset(key for key in placement.away if key[1] is Kind.STATE or key[0] in frozen)
+    return Placement(away, sizes, sizes)
 
 
 class StagedKernels(StreamedKernels):

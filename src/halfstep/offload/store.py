@@ -19,7 +19,7 @@ class Store(Protocol):
         in_flight: How many blocks are on their way, beside the one that computes.
         borrowed: The weights that can wait where they are, with no copy.
         device: Of the tensors that it holds.
-        shelf: A store on the CPU that takes the optimizer's moments in its place.
+        shelf: A store on the CPU that takes the optimizer's moments and frozen blocks in its place.
     """
 
     in_flight: int

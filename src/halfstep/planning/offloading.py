@@ -41,7 +41,7 @@ def placed(least: Plan, engine: Engine, target: object, limit: int | None, passe
     demand = stock.demand(optimizers, passes, in_flight=1 if memory.device.type == "cpu" else 2)
     peaks = inventory.Peaks(*memory.budget.peaks())
     whole = engine.footprint(memory.device)._replace(accumulating=passes > 1)
-    placement = inventory.fit(demand, whole, peaks, limit)
+    placement = inventory.fit(demand, whole, peaks, limit, memory.device)
     counted, away = inventory.resident(whole, demand, placement), offloaded(target, placement)
     rise = peaks.without_gradients if counted.has_all_gradients else peaks.with_gradients
     sizes = replace(least.bytes, gradients=whole.in_fp32[2]) if passes > 1 else least.bytes

@@ -22,7 +22,7 @@ def count(
     device: torch.device,
 ) -> Footprint:
     """It changes nothing, so a forward pass may call it."""
-    states = {state: None for state in watched if state.weight.device == device}
+    states = {state: None for state in watched if state.home.device_of(state.weight) == device}
     buffers = list({b: None for model in models for b in model.buffers() if b.device == device})
     moments, shelved, to_come, unpacked, update = [], 0, 0, 0, 0
     for bound in optimizers:

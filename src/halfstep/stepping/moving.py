@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from halfstep import errors
+from halfstep import errors, internals
 from halfstep.changes import Changes
 from halfstep.internals import fsdp
 from halfstep.tensors import overlapping
@@ -36,12 +36,18 @@ def move(
     for module in module_names(models):
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             changes.add(undo=partial(setattr, module, name, buffer))
+    waiting = set()  # on the CPU, until their blocks run
     for weight in parameter_names(models):
         changes.add(undo=partial(_move_weight, states[weight], weight.device))
-        if type(weight) is nn.Parameter:  # a subclass may have its own way, as bitsandbytes' do
+        if weight.is_cpu and states[weight].home.device_of(weight) != weight.device:
+            waiting.add(weight)
+        elif type(weight) is nn.Parameter:  # a subclass may have its own way, as bitsandbytes' do
             _move_weight(states[weight], device)
     for model in models:
-        model.to(device)
+        if waiting:
+            getattr(model, internals.CONVERT_METHOD)(lambda t: t if t in waiting else t.to(device))
+        else:
+            model.to(device)
 
 
 def _move_weight(state: ParameterState, device: torch.device) -> None:

@@ -16,6 +16,10 @@ class Home:
         """Whether the weight is out of memory between uses."""
         return False
 
+    def device_of(self, weight: Tensor) -> torch.device:
+        """Where it computes. One that waits in a file for a GPU is a CPU tensor meanwhile."""
+        return weight.device
+
     def for_weight(self, like: Tensor, dtype: torch.dtype) -> Tensor | None:
         """Zeros that are laid out as `empty_like` would."""
         return None
