@@ -4,11 +4,11 @@
     python benchmarks/job.py 300MiB --width 1024 --depth 24 --lora 16
 
 A Llama with random bf16 weights is written to a temporary folder. Each set-up then has a process of
-its own, which loads and prepares it, trains, saves, starts afresh, loads, trains on and exports. A
+its own, which prepares it, trains, evaluates, saves, starts afresh, loads, trains on and exports. A
 peak is the rise in resident memory, mapped files included, over the process after a tiny job.
 
-A run moves its bytes through the page cache, so fewer reach the disk unless memory is short. To
-make it short, put `systemd-run --user --scope -p MemoryMax=1G` before the command.
+A run moves its bytes through the page cache. So that spare RAM cannot stand in for the disk, the
+pages of the job's files are dropped from it once a second.
 
 It needs Linux and transformers, and exits with 1 if the exported weights differ or an offloaded
 peak is over 1.15 times the budget and 32 MiB.
@@ -23,8 +23,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
@@ -37,7 +37,7 @@ import halfstep
 from halfstep.memory import heap, sizes
 
 MIB = 2**20
-PHASES = ("prepare", "train", "save", "load", "export")
+PHASES = ("prepare", "train", "evaluate", "save", "load", "export")
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Job:
         self.peaks[name] = max(self.peaks.get(name, 0), status_bytes("VmHWM") - self.idle)
 
 
-def write_model(folder: Path, width: int, depth: int, vocabulary: int) -> int:
+def write_model(folder: Path, width: int, inner: int, depth: int, vocabulary: int) -> int:
     """Returns the number of its parameters."""
     import transformers
 
@@ -67,7 +67,7 @@ def write_model(folder: Path, width: int, depth: int, vocabulary: int) -> int:
     config = transformers.LlamaConfig(
         vocab_size=vocabulary,
         hidden_size=width,
-        intermediate_size=3 * width,
+        intermediate_size=inner,
         num_hidden_layers=depth,
         num_attention_heads=width // 64,
     )
@@ -78,8 +78,9 @@ def write_model(folder: Path, width: int, depth: int, vocabulary: int) -> int:
 
 
 def write_models(options: argparse.Namespace, folder: Path) -> int:
-    write_model(folder / "tiny", 128, 2, 1024)
-    return write_model(folder / "base", options.width, options.depth, options.vocabulary)
+    write_model(folder / "tiny", 128, 384, 2, 1024)
+    inner = options.inner or 3 * options.width
+    return write_model(folder / "base", options.width, inner, options.depth, options.vocabulary)
 
 
 def disk_traffic() -> tuple[int, int]:
@@ -122,6 +123,9 @@ def work(options: argparse.Namespace, base: Path, settings: dict[str, Any]) -> J
             step()
     if (away := run.report().offloaded) is not None:
         job.moved = away.read, away.written
+    with job.phase("evaluate"), torch.no_grad():
+        ids = torch.randint(model.config.vocab_size, (1, options.tokens))
+        model.eval()(ids, labels=ids, use_cache=False).loss.item()
     with job.phase("save"):
         run.save(checkpoint, frozen=False)
     del model, run
@@ -169,6 +173,19 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return process.submit(function, *arguments).result()
 
 
+def without_page_cache(options: argparse.Namespace, folder: Path, settings: dict[str, Any]) -> Job:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        descriptors = Path(f"/proc/{process.submit(os.getpid).result()}/fd")  # for nameless files
+        job = process.submit(measure, options, folder, settings)
+        while not wait([job], timeout=1).done:
+            for path in (*folder.rglob("*.safetensors"), *descriptors.iterdir()):
+                with suppress(OSError):  # it has been closed meanwhile
+                    if folder in Path(os.path.realpath(path)).parents:
+                        with path.open("rb") as file:
+                            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return job.result()
+
+
 def column(job: Job) -> dict[str, str]:
     def both(pair: Any) -> str:
         return " / ".join(f"{size / MIB:.0f}" for size in pair)
@@ -190,6 +207,7 @@ def main() -> int:
     )
     parser.add_argument("budget", help="of the offloaded job; the other has memory='min'")
     parser.add_argument("--width", type=int, default=768, help="a multiple of 64")
+    parser.add_argument("--inner", type=int, help="the MLP's width; by default 3 times --width")
     parser.add_argument("--depth", type=int, default=12)
     parser.add_argument("--vocabulary", type=int, default=8192)
     parser.add_argument("--tokens", type=int, default=256)
@@ -209,16 +227,16 @@ def main() -> int:
     except ValueError as error:
         parser.error(str(error))
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
-        folder = Path(name)
+        folder = Path(name).resolve()
         parameters, rates = in_new_process(write_models, options, folder), disk_rates(folder)
-        away = in_new_process(measure, options, folder, {"memory": limit, "offload": folder})
-        held = in_new_process(measure, options, folder, {"memory": "min"})
+        away = without_page_cache(options, folder, {"memory": limit, "offload": folder})
+        held = without_page_cache(options, folder, {"memory": "min"})
     left, right = column(held), column(away)
     rows = [(name, left[name], right[name]) for name in left]
     print_table([f"{parameters / 1e6:.0f}M parameters", "In memory", f"In {options.budget}"], rows)
     floor = sum(size / rate for size, rate in zip(away.moved, rates, strict=True))
     print(f"\nThe disk reads {rates[0] / 1e6:.0f} MB/s and writes {rates[1] / 1e6:.0f} MB/s.")
-    print(f"With no page cache, a step's traffic would take it {floor:.2f} s.")
+    print(f"At those rates a step's traffic takes {floor:.2f} s.")
     return held.digest != away.digest or max(away.peaks.values()) > 1.15 * limit + 32 * MIB
 
 
