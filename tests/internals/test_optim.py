@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from support import full_run, train, unchanged
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Muon, Optimizer
 from torch.optim import optimizer as optimizer_module
 from torch.optim.lr_scheduler import StepLR
 
@@ -17,10 +17,10 @@ def sgd():
     return SGD([torch.ones(1, requires_grad=True)])
 
 
-@pytest.mark.parametrize("kind", [Adam, AdamW, SGD])
+@pytest.mark.parametrize("kind", [Adam, AdamW, SGD, Muon])
 def test_the_update_rules_know_every_setting(kind):
     assert optim.new_settings(kind) == {}
-    settings = kind([torch.ones(1)]).defaults.keys() - {"decoupled_weight_decay"}
+    settings = kind([torch.ones(1, 1)]).defaults.keys() - {"decoupled_weight_decay"}
     assert settings <= inspect.signature(kind).parameters.keys()
 
 
@@ -32,6 +32,14 @@ def test_a_setting_that_a_later_torch_adds_is_refused_unless_left_alone(monkeypa
     optimizer.param_groups[0]["dampening"] = 0.5
     with pytest.raises(RuntimeError, match="SGD has no dampening, or it is left at 0"):
         optim.refuse_new_settings(optimizer)
+
+
+@pytest.mark.parametrize("name", [None, "original", "match_rms_adamw"])
+def test_muons_rate_is_the_one_that_its_step_takes(name):
+    weight = torch.zeros(9, 4)
+    weight.grad = torch.eye(9, 4)  # its norm is 2
+    Muon([weight], 0.5, momentum=0, ns_steps=0, adjust_lr_fn=name).step()
+    assert -2 * weight[0, 0].item() == pytest.approx(optim.muon_rate(0.5, name, weight.shape))
 
 
 def test_every_kind_of_hook_on_a_step_is_in_a_table_that_we_read():

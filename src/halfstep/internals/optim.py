@@ -5,9 +5,9 @@ import gc
 import inspect
 from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Size, Tensor
 from torch.amp import GradScaler
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Muon, Optimizer, _muon
 from torch.optim import optimizer as optimizer_module
 
 from halfstep.internals.assumptions import broken
@@ -17,7 +17,12 @@ T = TypeVar("T")
 # The arguments that the update rules follow, or that choose only how torch computes the same.
 _COMMON = "params lr weight_decay maximize foreach differentiable fused "
 _ADAM = _COMMON + "betas eps amsgrad capturable decoupled_weight_decay"
-_KNOWN = {Adam: _ADAM, AdamW: _ADAM, SGD: _COMMON + "momentum dampening nesterov"}
+_KNOWN = {
+    Adam: _ADAM,
+    AdamW: _ADAM,
+    SGD: _COMMON + "momentum dampening nesterov",
+    Muon: "params lr weight_decay momentum nesterov ns_coefficients eps ns_steps adjust_lr_fn",
+}
 
 
 @functools.cache
@@ -33,6 +38,11 @@ def refuse_new_settings(optimizer: Optimizer) -> None:
     for name, default in new_settings(kind).items():
         if any(group.get(name, default) != default for group in optimizer.param_groups):
             raise broken(f"{type(optimizer).__name__} has no {name}, or it is left at {default!r}")
+
+
+def muon_rate(lr: float, adjust_lr_fn: str | None, shape: Size) -> float:
+    """For a matrix of that shape. Torch is asked, since a release may add to the choices."""
+    return _muon._adjust_lr(lr, adjust_lr_fn, shape)
 
 
 def is_step_watched(optimizer: Optimizer, ours: int) -> bool:

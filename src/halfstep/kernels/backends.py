@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from halfstep import devices, errors
+from halfstep import devices, errors, internals
 from halfstep.devices.late import moved_to
-from halfstep.kernels import bounds, pieces, reference, self_test
+from halfstep.kernels import bounds, pieces, products, reference, self_test
 from halfstep.kernels.layout import Slot
 from halfstep.kernels.rules import Rule
 
@@ -79,8 +79,17 @@ class Kernels:
         return reference.TEMPORARY_BYTES * max(joined, min(max(sizes), devices.piece(device)))
 
     def operation(self, name: str) -> Any:
-        """The module that serves "attention" or "linear" for tensors on the CPU."""
+        """The module that serves "attention", "linear" or "products" for tensors on the CPU."""
         return _operation(name, self._forced in (None, "numba"))
+
+    def product(self, device: torch.device) -> products.Product:
+        """For bf16 matrices. The choice of back end changes none of its bits."""
+        if device.type != "cpu":
+            return products.WIDE if devices.lacks_bf16(device) else products.NATIVE
+        if torch.bfloat16 in products.native_dtypes():
+            return products.NATIVE
+        suits = internals.cpu_suits_our_kernels()
+        return self.operation("products").product if suits else products.WIDE
 
     def checksum(self) -> Callable[[torch.UntypedStorage], int]:
         """For storages on the CPU. Values compare only within one function."""
@@ -94,12 +103,12 @@ class Kernels:
         """As `Backend.update`, for slots on any devices."""
         bounds.check_storages([slot.grad for slot in slots], "a gradient")
         self.check(slots, lambda weight: "")
-        self.launch(rule, slots, multiplier, applied)
+        rule.apply(self, slots, multiplier, applied)
 
     def launch(
         self, rule: Rule, slots: Sequence[Slot], multiplier: Tensor, applied: Tensor
     ) -> None:
-        """`update`, for slots that have just passed `check`, and their gradients `sum_squares`."""
+        """One elementwise pass. The slots have passed `check`, their gradients `sum_squares`."""
         for device, indices in _by_device([slot.weight for slot in slots]).items():
             here = slots if len(indices) == len(slots) else [slots[i] for i in indices]
             near = [t if t.device == device else moved_to(device, t) for t in (multiplier, applied)]

@@ -243,6 +243,16 @@ class BoundOptimizer:
             for state in map(self._states.__getitem__, dict.fromkeys(group["params"])):
                 yield state, self.local.optimizer.state.get(state.weight), self._probed[index]
 
+    def stage_bytes(self, kernels: Kernels, device: torch.device) -> int:
+        """The temporaries of a rule that is not elementwise, when the kernels step it."""
+        if self.rule is None or self.rule.is_elementwise:
+            return 0
+        most = 0
+        for group in self.optimizer.param_groups:
+            weights = [w for w in group["params"] if w.requires_grad and w.device == device]
+            most = max(most, self.rule.from_group(group).temporaries(kernels, weights))
+        return most
+
     def is_fused(self) -> bool:
         """Whoever hooks or wraps `step` expects it to be called, so the kernels then stand back."""
         if self.compact:

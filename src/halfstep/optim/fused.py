@@ -16,6 +16,7 @@ from halfstep.kernels import Kernels, Slot
 from halfstep.kernels.bounds import check_storages
 from halfstep.kernels.rules import Rule, trace
 from halfstep.kernels.rules.adam import Adam
+from halfstep.kernels.rules.muon import Muon
 from halfstep.kernels.rules.sgd import SGD
 from halfstep.optim.repeats import Launch, Repeats
 from halfstep.tensors import CASTABLE
@@ -26,6 +27,7 @@ _TORCH_RULES: dict[type, type[Rule]] = {
     torch.optim.Adam: Adam,
     torch.optim.AdamW: Adam,
     torch.optim.SGD: SGD,
+    torch.optim.Muon: Muon,
 }
 
 
@@ -43,7 +45,7 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 def compact_refusal(cause: str) -> ValueError:
     return ValueError(
         f"The state cannot be compact, because {cause}. state='compact' serves torch.optim.Adam, "
-        "AdamW and SGD, and halfstep.optim.AdamW and SGD, on plain parameters with dense "
+        "AdamW, SGD and Muon, and halfstep.optim.AdamW and SGD, on plain parameters with dense "
         "gradients, without amsgrad, differentiable or hooks on step(), and with beta1 <= beta2. "
         "For anything else use state='exact'."
     )
@@ -75,8 +77,8 @@ class FusedUpdate:
         refuse_new_settings(optimizer)
         self._optimizer, self._states, self._repeats = optimizer, states, repeats
         self._rules = [kind.from_group(group) for group in optimizer.param_groups]
-        for rule in self._rules:
-            trace(rule)  # refuses settings that are not finite
+        for rule, group in zip(self._rules, optimizer.param_groups, strict=True):
+            rule.check(group["params"])
         self._earlier: list[tuple[Tensor, Any]] = []  # what new entries have replaced
         self.left_over: list[Tensor] = []
         self._ready = repeats.recall(optimizer, states, self._rules) or []
@@ -109,8 +111,13 @@ class FusedUpdate:
 
     def allocate(self, kernels: Kernels) -> None:
         """Make and check all the state that the kernels need. `close` or `take_back` follows."""
-        if self._ready:
-            return
+        if not self._ready:
+            self._fill_slots(kernels)
+        for rule, slots in self._ready:
+            if not rule.is_elementwise:
+                _try_room(rule, [slot.weight for slot in slots], kernels)
+
+    def _fill_slots(self, kernels: Kernels) -> None:
         by_group = list(map(self._launches, self._rules, self._served))
         self._ready = [launch for launches in by_group for launch in launches]
         slots = [slot for _, some in self._ready for slot in some]
@@ -127,7 +134,7 @@ class FusedUpdate:
 
     def apply(self, kernels: Kernels, multiplier: Tensor, applied: Tensor) -> None:
         for rule, slots in self._ready:
-            kernels.launch(rule, slots, multiplier, applied)
+            rule.apply(kernels, slots, multiplier, applied)
 
     def take_back(self) -> None:
         """A first step that failed leaves no state."""
@@ -161,6 +168,13 @@ class FusedUpdate:
             (dataclasses.replace(rule, first=True) if first else rule, slots)
             for (first, _), slots in alike.items()
         ]
+
+
+def _try_room(rule: Rule, weights: list[Tensor], kernels: Kernels) -> None:
+    """If a stage's temporaries do not fit, that should show before any weight has changed."""
+    for device in {weight.device for weight in weights}:
+        size = rule.temporaries(kernels, [weight for weight in weights if weight.device == device])
+        torch.empty(size, dtype=torch.uint8, device=device)
 
 
 def _put_back(optimizer: Optimizer, earlier: list[tuple[Tensor, Any]], applied: object) -> None:

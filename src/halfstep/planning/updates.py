@@ -36,7 +36,9 @@ def temporaries(rehearsal: Rehearsal, engine: Engine) -> int | None:
         return None
     # Gradients that are clipped or unscaled are copies.
     is_changed = engine.options.clip_norm is not None or engine.scaler.is_enabled()
-    multiplier, most = torch.tensor(0.5 if is_changed else 1.0), 0
+    multiplier, device = torch.tensor(0.5 if is_changed else 1.0), engine.groups[0].memory.device
+    fused = (bound for bound in engine.optimizers if bound not in own)
+    most = max((bound.stage_bytes(engine.kernels, device) for bound in fused), default=0)
     for bound in own:
         for group in bound.optimizer.param_groups if rehearsal.is_for_a_gpu else ():
             if group.get("foreach", False) is None and not group.get("fused"):

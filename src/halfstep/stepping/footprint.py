@@ -42,6 +42,7 @@ def count(
                     temporaries += weight.numel() * (12 if weight.dtype in HALF else 8)
         if bound.is_fused():  # the stand-in for a GPU has Triton's kernels, which need none
             temporaries = 0 if device == stand_ins.META else kernels.temporaries(stepped)
+            temporaries += bound.stage_bytes(kernels, device)
         update = max(update, temporaries)
     weights = [state.weight for state in states]
     trained = [weight for weight in weights if weight.requires_grad]

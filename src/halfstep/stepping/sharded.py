@@ -17,7 +17,7 @@ SAVE_BY_RUN = "A sharded run is saved by `run.save(folder)` and `run.load(folder
 
 
 def check_shardable(optimizer: Optimizer) -> None:
-    if rule_of(type(optimizer)) is None:
+    if (rule := rule_of(type(optimizer))) is None or not rule.is_elementwise:
         raise TypeError(
             f"{type(optimizer).__name__} may need whole parameters, and each rank has only a part. "
             "With fully_shard use Adam, AdamW or SGD."
@@ -29,6 +29,7 @@ class ShardedOptimizer(BoundOptimizer):
 
     def attach(self, changes: Changes) -> None:
         optimizer, states = self.optimizer, self._states
+        check_shardable(optimizer)  # a trainer brings it after the model
         state = {states[w].weight: map_nested(fsdp.local, s) for w, s in optimizer.state.items()}
         optimizer.state.clear()
         super().attach(changes)

@@ -17,16 +17,15 @@ from torch import Tensor
 from halfstep.kernels import bounds
 from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.formats import CompactMasters, Floats
-from halfstep.kernels.cpu.loops import LANES, Array, Variable, loop, on_stack, repeat, sweep, when
+from halfstep.kernels.cpu.loops import Array, Variable, loop, on_stack, repeat, sweep, when
+from halfstep.kernels.cpu.panels import ROWS, Operand, blocks, multiply_panels, threads_for
 from halfstep.kernels.cpu.threads import Plan, Worker
-from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, prefetch, transposed
+from halfstep.kernels.cpu.tiles import COLUMNS, prefetch
 from halfstep.kernels.cpu.values import F32, I8, I16, I32, I64, Value, constant, minimum, where
 from halfstep.kernels.formats import BF16, KINDS
 from halfstep.kernels.pages import in_huge_pages
+from halfstep.kernels.products import DEPTH
 
-_ROWS = 3 * LANES // 4  # of a tile: its sums then fill three quarters of the registers
-_DEPTH, _MOST_ROWS, _MOST_COLUMNS = 256, 384, 512  # of a block
-_WORK_FOR_A_THREAD = 1 << 19  # multiplications; fewer do not repay waking it
 _STRETCH = 1 << 16  # elements of a term that a thread adds at once
 _FIELDS = 17  # the arguments of one product
 _ROLE = "an operand of a linear layer"
@@ -48,46 +47,6 @@ class _Product(NamedTuple):
     low: int = 0  # the remainder of a 24-bit sum; None there for one in fp32
 
 
-class _Operand(NamedTuple):
-    """One side of a product. Its lines are rows of the input or weight; strides count elements."""
-
-    values: Floats
-    across: Value  # from one line to the next
-    along: Value
-
-    def pack(self, start: Value, lines: Value, depth: Value, panels: Array, width: int) -> None:
-        """Into panels of `width` lines, which are interleaved. The last line fills the last up."""
-        values, across, along = self
-
-        def line(index: Value) -> Value:
-            return start + minimum(index, lines - 1) * across
-
-        squares, whole = depth - depth % SQUARE, lines - lines % width
-        with when(along == 1):
-            for first in loop(0, lines, width):
-                for part in range(0, width, SQUARE):
-                    count = min(SQUARE, width - part)
-                    starts = [line(first + part + min(i, count - 1)) for i in range(SQUARE)]
-                    for k in loop(0, squares, SQUARE):
-                        target = panels + (first * _DEPTH + k * width + part)
-                        square = [values[begin + k, SQUARE] for begin in starts]
-                        for i, each in enumerate(transposed(square)):
-                            target[i * width] = each.pick(range(count))
-        side_by_side = (across == 1) & (along != 1)
-        with when(side_by_side):
-            for k in loop(0, squares, SQUARE):
-                for first in loop(0, whole, width):
-                    target = panels + (first * _DEPTH + k * width)
-                    for i in range(SQUARE):
-                        target[i * width] = values[start + first + (k + i) * along, width]
-        for first in loop(0, lines, width):
-            done = where((along == 1) | side_by_side & (first < whole), squares, 0)
-            for k in loop(done, depth):
-                for index in loop(first, first + width):
-                    place = first * (_DEPTH - 1) + k * width + index
-                    panels[place] = values[line(index) + k * along, 1]
-
-
 class _Sum(NamedTuple):
     """The addresses of a gradient sum in fp32 and 0, or of one in bf16 and of its remainder."""
 
@@ -96,10 +55,10 @@ class _Sum(NamedTuple):
 
     def prefetch(self, corner: Value, pitch: Value) -> None:
         with when(self.low == 0):
-            prefetch(Array(self.total, F32) + corner, pitch, _ROWS)
+            prefetch(Array(self.total, F32) + corner, pitch, ROWS)
         with when(self.low != 0):
-            prefetch(Array(self.total, I16) + corner, pitch, _ROWS)
-            prefetch(Array(self.low, I8) + corner, pitch, _ROWS)
+            prefetch(Array(self.total, I16) + corner, pitch, ROWS)
+            prefetch(Array(self.low, I8) + corner, pitch, ROWS)
 
     def add(self, index: Value, term: Value) -> None:
         with when(self.low == 0):
@@ -115,7 +74,7 @@ def _products(kind: int, *given: Value) -> None:
     worker = Worker(*given)
     addresses = worker.addresses
     most_rows, most_columns = worker.arguments[0], worker.arguments[1]
-    lefts, rights = worker.scratch(most_rows * _DEPTH), worker.scratch(most_columns * _DEPTH)
+    lefts, rights = worker.scratch(most_rows * DEPTH), worker.scratch(most_columns * DEPTH)
     sums = worker.scratch(most_rows * most_columns)  # tile by tile
     one = Floats(kind, on_stack(most_rows, F32, 1).address)
     one[0] = constant(most_rows.builder, F32, 1)
@@ -127,29 +86,29 @@ def _products(kind: int, *given: Value) -> None:
             worker.arguments[passed.value + i] for i in range(_FIELDS)
         )
         start = where(addresses[rest[0]] == 0, one.raw.address, addresses[rest[0]])
-        left = _Operand(Floats(kind, start), *rest[1:3])
-        right = _Operand(Floats(kind, addresses[rest[3]]), *rest[4:])
+        left = Operand(Floats(kind, start), *rest[1:3])
+        right = Operand(Floats(kind, addresses[rest[3]]), *rest[4:])
         results, biases = Floats(kind, addresses[out]), Floats(kind, addresses[bias])
         job, blocks_down = number - first, (rows + block_rows - 1) // block_rows
         row, column = job % blocks_down * block_rows, job // blocks_down * block_columns
         height, width = minimum(rows - row, block_rows), minimum(columns - column, block_columns)
-        for k in loop(0, depth, _DEPTH):
-            deep = minimum(depth - k, _DEPTH)
-            left.pack(row * left.across + k * left.along, height, deep, lefts, _ROWS)
+        for k in loop(0, depth, DEPTH):
+            deep = minimum(depth - k, DEPTH)
+            left.pack(row * left.across + k * left.along, height, deep, lefts, ROWS)
             right.pack(column * right.across + k * right.along, width, deep, rights, COLUMNS)
-            for i in loop(0, height, _ROWS):
-                high, last = minimum(height - i, _ROWS), k + deep == depth
-                strip = sums + where(depth > _DEPTH, i * block_columns, 0)  # else it stays in cache
+            for i in loop(0, height, ROWS):
+                high, last = minimum(height - i, ROWS), k + deep == depth
+                strip = sums + where(depth > DEPTH, i * block_columns, 0)  # else it stays in cache
                 corner = (row + i) * pitch + column
                 earlier = _Sum(addresses[out], addresses[low])
                 for j in loop(0, width, COLUMNS):
                     with when(last & (pitch != 0)):
                         earlier.prefetch(corner + j, pitch)
-                    panels = lefts + i * _DEPTH, rights + j * _DEPTH
-                    _multiply(strip + j * _ROWS, *panels, high, deep, k > 0)
+                    panels = lefts + i * DEPTH, rights + j * DEPTH
+                    multiply_panels(strip + j * ROWS, *panels, high, deep, k > 0)
                 for line in loop(0, where(last, high, 0)):
                     for j, lanes in sweep(0, width, COLUMNS):
-                        place = (j - j % COLUMNS) * _ROWS + line * COLUMNS + j % COLUMNS
+                        place = (j - j % COLUMNS) * ROWS + line * COLUMNS + j % COLUMNS
                         total = Variable(strip[place, lanes])
                         with when(biases.raw.address != 0):
                             total.value += biases[column + j, lanes]
@@ -159,46 +118,19 @@ def _products(kind: int, *given: Value) -> None:
                             earlier.add(corner + line * pitch + j, total.value)
 
 
-def _multiply(
-    tile: Array, left: Array, right: Array, rows: Value, depth: Value, add: Value
-) -> None:
-    """One tile from two panels. A last tile of few rows does not compute the others."""
-    few = _ROWS // 3
-    for count, fits in ((few, rows <= few), (_ROWS, rows > few)):
-        with when(fits):
-            multiply(
-                tile, COLUMNS, left, (1, _ROWS), right, COLUMNS, rows=count, depth=depth, add=add
-            )
-
-
-def _blocks(rows: int, columns: int, threads: int) -> tuple[int, int, int]:
-    """The height and width of a block, and how many there are: enough to keep all threads busy."""
-    down, across = -(-rows // _MOST_ROWS), -(-columns // _MOST_COLUMNS)
-    while True:
-        height = -(-rows // (down * _ROWS)) * _ROWS
-        width = -(-columns // (across * COLUMNS)) * COLUMNS
-        count = -(-rows // height) * -(-columns // width)
-        if -count % threads <= count // 8 or (height <= 4 * _ROWS and width <= 2 * COLUMNS):
-            return height, width, count
-        if height > 4 * _ROWS and (height > width or width <= 2 * COLUMNS):
-            down += 1
-        else:
-            across += 1
-
-
 def _plan(dtype: torch.dtype, products: list[_Product], threads: int) -> Plan:
     """One launch for all of them."""
     work = sum(each.rows * each.columns * each.depth for each in products)
-    threads = min(threads, 1 + work // _WORK_FOR_A_THREAD)
+    threads = threads_for(work, threads)
     arguments: list[int] = []
     jobs = most_rows = most_columns = 0
     for product in products:
-        height, width, count = _blocks(product.rows, product.columns, threads)
+        height, width, count = blocks(product.rows, product.columns, threads)
         arguments += jobs, jobs + count, height, width, *product[:5], *product.left, *product.right
         arguments += product.pitch, product.low
         most_rows, most_columns = max(most_rows, height), max(most_columns, width)
         jobs += count
-    scratch = (most_rows + most_columns) * _DEPTH + most_rows * most_columns
+    scratch = (most_rows + most_columns) * DEPTH + most_rows * most_columns
     span = span_of(_products, KINDS[dtype])
     return Plan(span, [most_rows, most_columns, *arguments], jobs, scratch, threads)
 

@@ -12,8 +12,13 @@ import functools
 import hashlib
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from halfstep.kernels import Kernels, Slot
 
 # An operation's name and its operands. The leaves are named below, and hold a position at most.
 Term = tuple[Any, ...]
@@ -40,10 +45,12 @@ class Rule:
     """An elementwise update. A subclass's fields are read, by name, from a parameter group.
 
     Attributes:
+        is_elementwise: False if `apply` adds a stage that needs whole tensors.
         first: The moments are new, and hold zeros.
     """
 
     moments: ClassVar[tuple[Moment, ...]] = ()
+    is_elementwise: ClassVar[bool] = True
     first: bool = dataclasses.field(default=False, kw_only=True)
 
     @classmethod
@@ -52,12 +59,15 @@ class Rule:
         names: tuple[str, ...] = cls.__match_args__  # the fields, apart from `first`
         return cls(*[_plain(group[name]) for name in names])
 
+    def check(self, weights: Iterable[Tensor]) -> None:
+        """Refuse settings, or a group's parameters, that it cannot step."""
+        trace(self)
+
     def kept(self) -> tuple[Moment, ...]:
         """The moments that these settings need."""
         return self.moments
 
     def why_not_compact(self) -> str | None:
-        """The setting that rules out compact state, if there is one."""
         """What rules compact state out, if anything does."""
         codecs, keys = [m.codec for m in self.kept()], ", ".join(m.key for m in self.kept())
         if codecs != list(Codec)[: len(codecs)]:
@@ -82,6 +92,16 @@ class Rule:
         act on the settings. In arithmetic a comparison counts as 1 or 0.
         """
         raise NotImplementedError
+
+    def apply(
+        self, kernels: "Kernels", slots: Sequence["Slot"], multiplier: Tensor, applied: Tensor
+    ) -> None:
+        """Step the slots. A rule with stages launches each of them here, a tensor at a time."""
+        kernels.launch(self, slots, multiplier, applied)
+
+    def temporaries(self, kernels: "Kernels", weights: Iterable[Tensor]) -> int:
+        """The most bytes that its stages hold, for these weights of one device."""
+        return 0
 
 
 class Formula(NamedTuple):
@@ -109,13 +129,17 @@ def trace(rule: Rule) -> tuple[Formula, tuple[float, ...]]:
     if len(new) != len(kept):
         raise TypeError(f"{rule} must return its {len(kept)} moments, and gave {len(new)}.")
     result, *terms = (notes.term(_as_number(each), True) for each in (weight, *new))
-    if not math.isfinite(sum(notes.numbers)):
+    check_finite(rule, notes.numbers)
+    codecs, counts = tuple(m.codec for m in kept), any(s[0] != "number" for s in notes.scalars)
+    return Formula(tuple(notes.scalars), result, tuple(terms), codecs, counts), tuple(notes.numbers)
+
+
+def check_finite(rule: Rule, numbers: Iterable[float]) -> None:
+    if not math.isfinite(sum(numbers)):
         raise ValueError(
             f"A setting of the optimizer is not finite: {rule}. No weight was changed. Check the "
             "scheduler, and whatever else writes to param_groups."
         )
-    codecs, counts = tuple(m.codec for m in kept), any(s[0] != "number" for s in notes.scalars)
-    return Formula(tuple(notes.scalars), result, tuple(terms), codecs, counts), tuple(notes.numbers)
 
 
 def _first_moments(rule: Rule, grad: float) -> list[float]:
@@ -221,4 +245,4 @@ def _plain(setting: Any) -> Any:
     """Tensors and lists would make the rule unhashable, or let it change in the cache."""
     if isinstance(setting, tuple | list):
         return tuple(map(float, setting))
-    return setting if setting is None or type(setting) is bool else float(setting)
+    return setting if setting is None or isinstance(setting, bool | str) else float(setting)
