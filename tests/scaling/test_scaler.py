@@ -186,4 +186,6 @@ def test_the_optimizer_of_a_run_is_refused():
     run.backward(model(torch.zeros(1)).sum())
     with pytest.raises(RuntimeError, match=r"run\.unscale"):
         run.scaler.unscale_(torch.optim.SGD(model.parameters()))
+    with pytest.raises(RuntimeError, match=r"scaler = run\.scaler"):
+        LossScaler().step(run._given[1])
     assert run.step().grad_norm == 1

@@ -16,6 +16,7 @@ from halfstep.run import checks
 from halfstep.saving import exports, files, folders, snapshot
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Engine, Options, Step, take_step
+from halfstep.stepping.loop import hand_to_scaler
 from halfstep.stepping.sharded import SAVE_BY_RUN
 from halfstep.weights.attachment import parameter_names
 
@@ -71,6 +72,7 @@ def prepare(
     engine.schedulers.take_on(schedulers)
     run = Run(engine, (model, optimizer))
     engine.add_models(models, optimizers, training=bool(optimizers))
+    hand_to_scaler(engine)
     return run
 
 
@@ -82,7 +84,10 @@ class Run:
 
     @property
     def scaler(self) -> LossScaler:
-        """The run's scaler. It is there, disabled, also when losses are not scaled."""
+        """Drives the run in a loop that was written for `torch.amp.GradScaler`.
+
+        It is there, disabled, also when losses are not scaled.
+        """
         return self._engine.scaler
 
     def backward(

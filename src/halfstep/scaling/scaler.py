@@ -11,18 +11,21 @@ from torch.optim import Optimizer
 from halfstep import errors
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
+from halfstep.scaling.runs import Driven, Runs, combined
+from halfstep.scaling.scaled import Origin, carries_scale, marked, plain
 from halfstep.scaling.schedule import Scale
 from halfstep.tensors import map_nested
 from halfstep.weights.gradients import inverse_of, is_watched, real_values, times, true_gradient
 from halfstep.weights.rollback import Overflow, undone_on_error
 
-SCALED = "halfstep.scaled"  # marks the backward node of a scaled loss
+SCALED = "halfstep.scaled"  # on the backward node of a scaled loss: the scaler's `Scale`
 
 
 class LossScaler:
     """Scales losses up, so that fp16 gradients do not underflow, and adapts the factor.
 
-    Pass one to `halfstep.prepare`, or use it alone exactly like `torch.amp.GradScaler`.
+    Use it exactly like `torch.amp.GradScaler`: alone, or as `run.scaler`, where its methods drive
+    the run. To choose the settings of that one, pass it to `halfstep.prepare`.
 
     Args:
         device: Where the state starts out. It follows the gradients afterwards.
@@ -55,7 +58,7 @@ class LossScaler:
                 "write LossScaler(init_scale=...)."
             )
         usable = device is not None and torch.accelerator.is_available()
-        self._kernels = Kernels()
+        self._kernels, self._runs = Kernels(), Runs()
         self._checked: dict[Optimizer, tuple[list[str], Tensor]] = {}
         self._stepped: set[Optimizer] = set()
         state = dict(  # noqa: C408
@@ -78,7 +81,7 @@ class LossScaler:
         """Plain data, so that pickles name no other class of ours."""
         core = self._core
         state = {**vars(self), "_core": (core.device, core.enabled, core.state_dict())}
-        return {key: value for key, value in state.items() if key != "_kernels"}
+        return {key: value for key, value in state.items() if key not in ("_kernels", "_runs")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_core" not in state:  # version 1
@@ -88,19 +91,29 @@ class LossScaler:
             numbers |= state.pop("_schedule")._asdict()
             state["_core"] = numbers["scale"].device, state.pop("_enabled"), numbers
             del state["_watch"], state["_device"]
-        vars(self).update(state, _core=Scale(*state["_core"]), _kernels=Kernels())
+        vars(self).update(state, _core=Scale(*state["_core"]), _kernels=Kernels(), _runs=Runs())
 
     def scale(self, outputs: Any) -> Any:
         """A tensor, or a collection of them, times the scale; in at least fp32."""
 
-        def scaled(tensor: Tensor) -> Tensor:
-            result = times(tensor, self._core.value)
-            if not torch.compiler.is_compiling() and result.grad_fn is not None:
-                result.grad_fn.metadata[SCALED] = True  # type: ignore[index]
-            return result
+        factor, compiling = self._core.in_force(), torch.compiler.is_compiling()
+        runs = [] if compiling else self._runs.alive()
 
-        if not self._core.enabled:
-            return outputs
+        def scaled(tensor: Tensor) -> Tensor:
+            result = tensor
+            if factor is not None:
+                result = times(tensor if compiling else plain(tensor), factor)
+                if not compiling and result.grad_fn is not None:
+                    result.grad_fn.metadata[SCALED] = self._core  # type: ignore[index]
+            if not (runs and result.requires_grad) or carries_scale(result):
+                return result
+            fault = "was scaled a second time" if carries_scale(tensor) else None
+            return marked(result, Origin(self._runs.backward, factor, fault))
+
+        for run in runs:
+            run.note_scaling()
+        if factor is None:
+            return map_nested(scaled, outputs) if runs else outputs
         if isinstance(outputs, Tensor | list | tuple | dict):
             return map_nested(scaled, outputs)
         if isinstance(outputs, Iterable) and not isinstance(outputs, str):
@@ -109,6 +122,9 @@ class LossScaler:
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, once in a step."""
+        run = self._runs.owner(optimizer) if self._core.enabled else self._runs.find(optimizer)
+        if run is not None:
+            return run.unscale(optimizer)
         if not self._core.enabled:
             return
         if optimizer in self._checked:
@@ -123,13 +139,21 @@ class LossScaler:
 
         A closure must call `scaler.scale(loss).backward()`.
         """
-        if not self._core.enabled:
+        run = self._runs.owner(optimizer)
+        if run is None and not self._core.enabled:
             return optimizer.step(*args, **kwargs)
         if optimizer in self._stepped:
             raise RuntimeError("This optimizer has already stepped. Call update() first.")
         closure = kwargs.pop("closure", None)
-        if args and callable(args[0]):
+        if args and (callable(args[0]) or (run is not None and args[0] is None)):
             closure, args = args[0], args[1:]
+        if run is not None:
+            if args or kwargs:
+                raise TypeError(
+                    "A halfstep run passes only a closure on to the optimizer's step(). Give the "
+                    "optimizer its other arguments as attributes or in its param_groups."
+                )
+            return run.step(optimizer, closure)
         if closure is not None:
             result = self._step_with(closure, optimizer, *args, **kwargs)
         else:
@@ -142,14 +166,16 @@ class LossScaler:
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """End the step: adapt the scale, or set it to `new_scale`."""
+        if runs := [run for run in self._runs.alive() if run.awaits_update()]:
+            return self._update_runs(runs, new_scale if self._core.enabled else None)
         if not self._core.enabled:
             return
         if new_scale is not None:
             self._change(scale=new_scale)
         elif not self._checked:
             raise RuntimeError(
-                "update() found no step to learn from. Call step(optimizer) first. The scaler of "
-                "a halfstep run is updated by run.step(), and needs no such call."
+                "update() found no step to learn from. Call step(optimizer) first. After "
+                "run.step(), which updates the scaler itself, leave this call out."
             )
         checked, self._checked, self._stepped = list(self._checked.values()), {}, set()
         if new_scale is None:
@@ -212,6 +238,18 @@ class LossScaler:
     def _change(self, **settings: Any) -> None:
         self._core.set(**{**self._core.state_dict(), **settings})
 
+    def _update_runs(self, runs: list[Driven], new_scale: float | Tensor | None) -> None:
+        with uninterrupted():
+            if new_scale is not None:
+                self._change(scale=new_scale)
+            try:
+                findings = [found for run in runs if (found := run.finding()) is not None]
+                if findings and new_scale is None:
+                    self._core.record(*combined(findings))
+            finally:
+                for run in runs:
+                    run.end()
+
     def _unscale(self, optimizer: Optimizer) -> Tensor:
         """Returns each gradient's sum of squares, and keeps it for `update`."""
         named = {
@@ -225,7 +263,7 @@ class LossScaler:
         if any(map(is_watched, named)):
             raise RuntimeError(
                 "This optimizer belongs to a halfstep run, which would unscale a second time. "
-                "Call run.unscale() and run.step() in place of the scaler's methods."
+                "Use that run's scaler, `scaler = run.scaler`, or run.unscale() and run.step()."
             )
         if not named:
             raise RuntimeError(
@@ -264,3 +302,7 @@ class LossScaler:
 def scale_of(scaler: LossScaler) -> Scale:
     """For the run that moves it. A function, because every member of the class is public."""
     return scaler._core
+
+
+def runs_of(scaler: LossScaler) -> Runs:
+    return scaler._runs

@@ -46,6 +46,10 @@ class Scale:
         self.device, self.enabled = device, enabled
         self.set(**state)
 
+    def in_force(self) -> Tensor | None:
+        """What losses are multiplied by, if they are. A new scale is a new tensor."""
+        return self.value if self.enabled else None
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "scale": self.value.item(),

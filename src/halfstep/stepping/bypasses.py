@@ -6,6 +6,7 @@ Unscaling is right only if all that happens in backward is linear in the gradien
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -16,12 +17,16 @@ from torch.optim import Optimizer
 from halfstep import errors, internals
 from halfstep.devices.late import Readings, moved_to
 from halfstep.internals.optim import grad_scalers_scales
+from halfstep.internals.scalers import idle_grad_scales
+from halfstep.scaling.scaler import SCALED
 from halfstep.stepping.state import Verdict
 from halfstep.tensors import tensors_in
 from halfstep.weights.fp32_sums import graph_of
 from halfstep.weights.gradients import Gradients, real_values
 
 _NO_SCALING = "Use precision='bf16', or pass scaler=halfstep.LossScaler(enabled=False)."
+_TAKE_OUT = "Write `scaler = run.scaler` in its place, or take it out and call run.backward(loss)."
+_NEAR_LOSS = 32  # nodes; a scaled loss may since have been divided, or added to others
 
 
 class Bypasses:
@@ -29,25 +34,58 @@ class Bypasses:
 
     def __init__(self, gradients: Gradients) -> None:
         self._gradients = gradients
-        self._passes = 0
+        self._passes = self._plain_steps = 0
         self._settled: set[str] = set()
         self.unread = Readings()  # each step polls them
 
-    def check_loss(self, loss: Tensor) -> None:
-        """Of the first pass: whether a `GradScaler` that was left in the loop has multiplied it."""
+    def check_loss(self, loss: Tensor, own: object) -> None:
+        """Of the first pass: whether a scaler that was left in the loop has multiplied it.
+
+        `own`: what the run's scaler leaves on a node.
+        """
         if "loss" in self._settled:
             return
         self._settled.add("loss")
-        factors, node = list[Tensor](), loss.grad_fn
-        for _ in range(3):  # it may have been divided for accumulation since
-            if node is not None and node.name() == "MulBackward0":
-                factors += [t for t in tensors_in(list(internals.saved_by(node))) if not t.ndim]
-            node = next(iter(node.next_functions), (None,))[0] if node is not None else None
-        scales = grad_scalers_scales() if factors else []
-        if any(factor.data_ptr() == scale.data_ptr() for factor in factors for scale in scales):
+        seen = count()
+        nodes = graph_of(loss, stops_at=lambda _: next(seen) >= _NEAR_LOSS)
+        products = [node for node in nodes if node.name() == "MulBackward0"]
+        products = [node for node in products if node.metadata.get(SCALED) is not own]
+        saved = tensors_in([list(internals.saved_by(node)) for node in products])
+        factors = {t.data_ptr() for t in saved if not t.ndim and internals.has_own_memory(t)}
+        scales = {scale.data_ptr() for scale in grad_scalers_scales()} if factors else set()
+        if factors & scales or any(SCALED in node.metadata for node in products):
             errors.warn(
-                "This loss was multiplied by a torch GradScaler, and run.step() will not undo "
-                "that. Take the GradScaler out, and pass the loss itself to run.backward()."
+                "This loss was multiplied by a GradScaler or a LossScaler that is not the run's, "
+                f"and the run's step will not undo that. {_TAKE_OUT}"
+            )
+
+    def check_plain_backward(self, verdict: Verdict) -> None:
+        """The same in the first steps of a loop whose losses the run never sees.
+
+        A scaler that serves another model has unscaled by the second. In the first, the norm tells.
+        """
+        self._plain_steps += 1
+        if self._plain_steps > 2 or not self._settled.isdisjoint(("loss", "plain")):
+            return
+        scales = idle_grad_scales()
+        if scales and (self._plain_steps == 2 or verdict.norm > min(scales) ** 0.5):
+            self._settled.add("plain")
+            errors.warn(
+                "A GradScaler has scaled a loss, and has unscaled nothing. If these gradients come "
+                f"from that loss, they are {min(scales):g} times too large. {_TAKE_OUT}"
+            )
+
+    def check_unscaled(self, loss: Tensor) -> None:
+        """Of the first pass of a run without fp16: whether the loop's autocast has brought it."""
+        if "fp16" in self._settled:
+            return
+        self._settled.add("fp16")
+        casts = (node for node in graph_of(loss) if node.name() == "ToCopyBackward0")
+        if any(internals.gradient_dtype(node, 0) is torch.float16 for node in casts):
+            errors.warn(
+                "A part of this loss was computed in fp16, as under torch.autocast, but the run's "
+                "precision has no fp16, so its scaler is disabled and small gradients underflow. "
+                "Give autocast the dtype of precision=, or pass scaler=halfstep.LossScaler()."
             )
 
     def watch_backward(self, loss: Tensor, scale: Tensor, stack: ExitStack) -> None:
@@ -119,14 +157,20 @@ class Bypasses:
                 + _NO_SCALING,
             )
 
-    def note_edit_of_all(self, finite: Tensor) -> None:
-        """Of the gradients of a step, before they were unscaled."""
+    def note_edit_of_all(self, verdict: Verdict, knows_scale: bool) -> None:
+        """Of the gradients of a step, before they were unscaled.
+
+        `knows_scale`: the loop was written for a scaler, and may have multiplied its limit by it.
+        """
         message = (
             "Every gradient was edited while it still carried the loss scale, so a limit such "
-            "as clip_grad_norm_'s was far too tight. Call run.unscale() before editing, or "
-            "pass clip_norm= to halfstep.prepare."
+            "as clip_grad_norm_'s was far too tight. Call run.unscale() or scaler.unscale_() "
+            "before editing, or pass clip_norm= to halfstep.prepare."
         )
-        self.unread.add(finite, lambda was: errors.warn(message) if was else None)
+        found = verdict.finite
+        if knows_scale:  # whether the scaled norm is nearer to 1 than to the scale
+            found = found & (verdict.norm < verdict.multiplier.sqrt()) & (verdict.norm > 0)
+        self.unread.add(found, lambda was: errors.warn(message) if was else None)
 
     def _warn_if(self, found: Tensor, subject: str, message: str) -> None:
         def warn(is_so: Tensor) -> None:

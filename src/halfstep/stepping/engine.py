@@ -24,6 +24,7 @@ from halfstep.ranks.ddp import Replicas
 from halfstep.ranks.fsdp import SHARD_FIRST, Shards
 from halfstep.scaling import LossScaler
 from halfstep.scaling.history import ScaleHistory
+from halfstep.scaling.scaled import carries_scale, plain
 from halfstep.scaling.scaler import SCALED, scale_of
 from halfstep.stepping import footprint, lending, moving
 from halfstep.stepping.buffers import Buffers
@@ -42,10 +43,9 @@ from halfstep.stepping.state import (
     plain_arithmetic,
     stamp,
 )
-from halfstep.tensors import HALF
-from halfstep.weights import slices
-from halfstep.weights.gradients import Gradients, inverse_of, is_watched, true_gradient
-from halfstep.weights.state import States, sum_in
+from halfstep.stepping.unscaling import Unscaling
+from halfstep.weights.gradients import Gradients, is_watched
+from halfstep.weights.state import States
 from halfstep.wrappers import has_forward
 
 
@@ -67,6 +67,7 @@ class Engine:
         self.buffers, self.history = Buffers(self.current, self.kernels), ScaleHistory()
         self.edits, self.outsiders = EditWatch(self.states), Outsiders(self.gradients)
         self.bypasses, self.replacements = Bypasses(self.gradients), Replacements()
+        self.unscaling = Unscaling(self.current, self.gradients)
         self.groups: list[ModelGroup] = []
         self.shards: Shards | None = None
         self.offload: Offload | None = None
@@ -84,6 +85,9 @@ class Engine:
         counted = footprint.count(
             self.models, self.gradients.watched.values(), self.optimizers, self.kernels, device
         )
+        if self.unscaling.by_optimizer and self.offload is None and self.shards is None:
+            widened = counted.accumulated - counted.summed  # true gradients need fp32
+            counted = counted._replace(update=counted.update + widened)
         if self.shards is None:
             return counted
         gathered, whole = self.shards.gathered()
@@ -197,7 +201,7 @@ class Engine:
                 self.adopt_new_weights(frozen_too=True)
             if current.phase in (Phase.SPOILED, Phase.TORN):
                 self.clear()
-            self._unscale()
+            self.unscaling.unscale()
             try:
                 self._changes.detach()
                 self.replicas.detach()
@@ -253,18 +257,24 @@ class Engine:
         retain_graph: bool | None = None,
         create_graph: bool = False,
         inputs: Any = None,
+        *,
+        scaled_by: Tensor | None = None,
     ) -> None:
-        """If it raises, the gradients are as they were, or complete, or the phase is SPOILED."""
+        """If it raises, the gradients are as they were, or complete, or the phase is SPOILED.
+
+        `scaled_by`: what the run's scaler has already multiplied the loss by.
+        """
         self._check_loss(loss)
-        self.bypasses.check_loss(loss)
+        loss = plain(loss)
+        self.bypasses.check_loss(loss, scale_of(self.scaler))
         current, gradients, earlier, complete = self.current, self.gradients, None, False
         try:
             with uninterrupted():
-                self._before_backward()
+                self._before_backward(loss)
                 before = current.phase, current.scale, current.stamps
                 # DDP and FSDP move gradients where our hooks do not see it.
                 earlier, gradients.added = gradients.present(), bool(self.ranks.groups)
-                self._backward(loss, (gradient, retain_graph, create_graph, inputs))
+                self._backward(loss, (gradient, retain_graph, create_graph, inputs), scaled_by)
                 complete = True
         except BaseException:
             if earlier is not None and not (complete and self.ranks.groups):
@@ -285,25 +295,18 @@ class Engine:
             self.discard()
             self.current.refusal = refusal
 
-    def _before_backward(self) -> None:
+    def _before_backward(self, loss: Tensor) -> None:
         # A torn rank refuses in its step, where the others hear of it and do not wait.
         if not (self.ranks.groups and self.current.phase is Phase.TORN):
             self.check_whole()
         self._catch_up()
-        if self.current.phase is Phase.UNSCALED:
-            if self.gradients.nonzero(self.gradients.watched):
-                raise RuntimeError(
-                    "run.backward() came after run.unscale(), and would add scaled gradients to "
-                    "unscaled ones. Call run.unscale() after the step's last backward, or discard "
-                    "the gradients with zero_grad()."
-                )
-            self.clear()
+        self.unscaling.before_backward(loss, sharded=self.shards is not None)
         self.check_origin()
 
-    def _backward(self, loss: Tensor, arguments: tuple[Any, ...]) -> None:
-        current, first, scale = self.current, self.groups[0], scale_of(self.scaler)
-        if current.phase is Phase.IDLE:  # a copy: the scaler may be shared, and move on meanwhile
-            current.enter(Phase.ACCUMULATING, scale.value.clone() if scale.enabled else None)
+    def _backward(self, loss: Tensor, arguments: tuple[Any, ...], scaled_by: Tensor | None) -> None:
+        current, first = self.current, self.groups[0]
+        if current.phase is Phase.IDLE:  # the scaler may be shared, and move on meanwhile
+            current.enter(Phase.ACCUMULATING, scale_of(self.scaler).in_force())
         if not self.ranks.groups:
             current.refusal = None
         with ExitStack() as stack:
@@ -323,6 +326,7 @@ class Engine:
                 first.casts.for_backward(),
                 relays if first.casts.casts or current.scale is not None else None,
                 arguments,
+                scaled_by,
             )
         self.edits.set_marks()
         if current.scale is not None:
@@ -339,10 +343,11 @@ class Engine:
                 "The loss does not require grad. Compute it outside torch.no_grad(), with no "
                 ".detach(), from parameters that are not all frozen."
             )
-        if self.scaler.is_enabled() and SCALED in getattr(loss.grad_fn, "metadata", ()):
+        is_product = self.scaler.is_enabled() and SCALED in getattr(loss.grad_fn, "metadata", ())
+        if is_product or carries_scale(loss):
             raise ValueError(
                 "This loss comes from scaler.scale(), and run.backward() would scale it a "
-                "second time. Pass the loss itself."
+                "second time. Pass the loss itself, or call its own backward()."
             )
 
     def _catch_up(self) -> None:
@@ -357,75 +362,24 @@ class Engine:
         self._share_scale(self.replicas.take_up(replaced))
 
     def check_origin(self) -> None:
-        """Under loss scaling, refuse gradients that do not carry the scale."""
-        gradients = self.gradients
-        suspects = gradients.watched if self.current.phase is Phase.IDLE else gradients.stray
-        if self.scaler.is_enabled() and (stray := gradients.nonzero(suspects)):
-            raise RuntimeError(
-                f"The gradients of {errors.listing(sorted(stray), 3)} did not come from "
-                "run.backward(), so they lack the loss scale. Replace `loss.backward()` with "
-                "`run.backward(loss)`, and discard these with zero_grad()."
-            )
-        gradients.stray.clear()
+        self.unscaling.check_origin(self.scaler.is_enabled())
 
-    def unscale(self) -> None:
+    def unscale(self, weights: Sequence[Tensor] | None = None) -> None:
+        """All gradients, or those of some weights."""
         self.check_whole()
         self.refresh()
         self.check_origin()
-        if self.current.carried is not None and (weights := self.gradients.present()):
-            with plain_arithmetic():
-                squares = self.current.measure(weights, self.kernels).squares
-                self.current.overflows = dict(zip(weights, squares * 0, strict=True))
-        with uninterrupted():
-            self._unscale()  # with grad mode as it is: `create_graph` may have left a graph
-
-    def _multiply(self, factor: Tensor) -> None:
-        try:
-            self.gradients.multiply(factor)
-        except BaseException:
-            self.current.fail(Phase.SPOILED, "unscale")
-            raise
-
-    def _unscale(self) -> None:
-        if self.current.carried is not None:
-            self._multiply(inverse_of(self.current.carried))
-        if self.current.phase is not Phase.TORN:
-            self.current.phase = Phase.UNSCALED
-        for weight in self.gradients.present():
-            if weight.grad.dtype in HALF:  # type: ignore[union-attr]
-                sum_in(weight, None)  # so that an edit in fp32 can be assigned
-                self.states[weight].widened = True
+        chosen = self.gradients.present() if weights is None else weights
+        self.unscaling.note_overflows(chosen, self.kernels)
+        self.unscaling.unscale(weights)
 
     def scale_again(self) -> None:
         """Undo `unscale` with today's scale, so that a further backward can add to what is here."""
         if self.current.phase is Phase.UNSCALED:
-            scale = scale_of(self.scaler).value.clone() if self.scaler.is_enabled() else None
-            with uninterrupted():
-                if scale is not None:
-                    self._multiply(scale)
-                self.current.enter(Phase.ACCUMULATING, scale)
+            self.unscaling.carry(scale_of(self.scaler).in_force())
 
     def resume_step(self, grads: Mapping[Tensor, Tensor], scale: Any, unscaled: bool) -> None:
-        """Take up a step that was saved halfway, perhaps by a run in another precision."""
-        self.clear()
-        scaling = self.scaler.is_enabled()
-        factor = None if scale is None or scaling or unscaled else inverse_of(scale)
-        for weight, saved in grads.items():
-            grad = saved
-            if grad.dtype is not weight.dtype or factor is not None:
-                self.gradients.widen(weight)
-                grad = true_gradient(grad, factor)
-            weight.grad = grad.to(weight.device, copy=True)
-            if factor is None and not (unscaled and scaling):
-                self.gradients.resume_in_24_bits(weight)
-            self.states[weight].home.put_away()
-            slices.hand_back(saved)
-            self.states[weight].home.put_away()
-        if grads:
-            scale = torch.ones(()) if scale is None else scale.clone()
-            self.current.enter(
-                Phase.UNSCALED if unscaled else Phase.ACCUMULATING, scale if scaling else None
-            )
+        self.unscaling.resume(grads, scale, unscaled, self.scaler.is_enabled())
 
     def discard(self) -> None:
         """Forget the step that is under way, as if its batches had never been seen."""
@@ -434,5 +388,4 @@ class Engine:
         self.clear()
 
     def clear(self) -> None:
-        self.gradients.clear()
-        self.current.enter(Phase.IDLE, None)
+        self.unscaling.clear()

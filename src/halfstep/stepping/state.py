@@ -1,7 +1,8 @@
 """The step that is under way: its phase, its loss scale and the verdict on its gradients."""
 
 import enum
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -45,6 +46,33 @@ class Verdict(NamedTuple):
         return Verdict(*self[:4], multiplier.float())
 
 
+class Spent:
+    """The gradients that an update has used, and has left for the loop to zero."""
+
+    def __init__(self) -> None:
+        self._marks: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
+
+    def add(self, weights: Iterable[Tensor]) -> None:
+        for weight in weights:
+            if (grad := weight.grad) is not None:
+                self._marks[weight] = weakref.ref(grad), internals.version(grad)
+
+    def covers(self, weight: Tensor) -> bool:
+        """Whether its gradient is one of them, and has not been written since."""
+        if weight not in self._marks or (grad := weight.grad) is None:
+            return False
+        ref, version = self._marks[weight]
+        return ref() is grad and version == internals.version(grad)
+
+    def renew(self) -> None:
+        """Before a backward: what the loop has zeroed in place holds nothing new either."""
+        marks, self._marks = self._marks, {}
+        self.add(weight for weight, (ref, _) in marks.items() if ref() is weight.grad)
+
+    def clear(self) -> None:
+        self._marks = {}
+
+
 class StepState:
     """All that a run remembers between a step's first forward pass and its update.
 
@@ -53,6 +81,10 @@ class StepState:
         overflows: NaN for each gradient that was not finite when it was unscaled, else 0. An edit
             may hide that, but the scale was too high all the same.
         stamps: Each gradient's identity and version, as the last backward left it.
+        unscaled: The weights whose gradients are true ones, though the phase is ACCUMULATING: a
+            scaler unscales one optimizer at a time.
+        checked: The optimizers for which the loop has asked for that.
+        spent: Gradients that belong to no step any more.
         buffers: By a module's position and a name: the buffer, and its value before this step.
         agreed: Whether this rank has taken part in the step's collective.
         failed_call: The name of the one that left the phase SPOILED or TORN.
@@ -62,7 +94,7 @@ class StepState:
 
     def __init__(self) -> None:
         self.buffers: dict[tuple[int, str], tuple[Tensor, Tensor]] | None = None
-        self.agreed, self.unread = False, Readings()
+        self.agreed, self.unread, self.spent = False, Readings(), Spent()
         self.refusal: Exception | None = None
         self.phase, self.failed_call = Phase.IDLE, ""
         self.enter(Phase.IDLE, None)
@@ -71,6 +103,8 @@ class StepState:
         self.phase, self.scale = Phase.TORN if self.phase is Phase.TORN else phase, scale
         self.overflows: dict[Tensor, Tensor] = {}
         self.stamps: dict[Tensor, tuple[int, int]] = {}
+        self.unscaled: set[Tensor] = set()
+        self.checked: set[object] = set()
 
     def fail(self, phase: Phase, call: str) -> None:
         if self.phase is not Phase.TORN:
@@ -116,6 +150,10 @@ class StepState:
         """The factor by which the gradients are now too large, if any."""
         return self.scale if self.phase is Phase.ACCUMULATING else None
 
+    def carried_by(self, weights: Iterable[Tensor]) -> Tensor | None:
+        """The same for some gradients, of which all or none have been unscaled."""
+        return None if self.unscaled and not self.unscaled.isdisjoint(weights) else self.carried
+
     def measure(self, weights: list[Tensor], kernels: Kernels) -> Verdict:
         """This rank's own verdict."""
         grads: list[Any] = [weight.grad for weight in weights]
@@ -128,10 +166,10 @@ class StepState:
             marks = [self.overflows.get(weight, none).to(none.device) for weight in weights]
             squares = squares + torch.stack(marks)
         norm = squares.sum().sqrt()
-        if self.carried is None:
+        if (carried := self.carried_by(weights)) is None:
             multiplier = torch.ones_like(norm)
         else:
-            multiplier = moved_to(norm.device, self.carried).to(norm.dtype).reciprocal()
+            multiplier = moved_to(norm.device, carried).to(norm.dtype).reciprocal()
             norm = norm * multiplier
         finite = norm < torch.inf
         if self.scale is not None:  # a scale below 1 can hide an overflow of fp32

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ def take_step(
     optimizer: Optimizer | None,
     clip_norm: Limit,
     keep_others: bool = False,
+    *,
+    conclude: Callable[[Verdict], None] | None = None,
 ) -> Step:
     """Take the gradient norm, apply the update, then advance the loss scale and schedulers.
 
@@ -34,6 +37,7 @@ def take_step(
     Args:
         clip_norm: Gives the limit, which a trainer may set from within the closure.
         keep_others: Leave the gradients of the optimizers that do not step, as torch does.
+        conclude: Takes the place of clearing the gradients and moving the loss scale.
     """
     current, begun = engine.current, list[object]()  # whatever may have changed the run
     refusal, current.refusal, current.agreed = current.refusal, None, False
@@ -65,7 +69,7 @@ def take_step(
             begun.append(verdict)
             with plain_arithmetic():
                 step = Step(verdict.finite, verdict.norm, current.scale)
-                error = _finish(engine, chosen, verdict, keep_others)
+                error = _finish(engine, chosen, verdict, keep_others, conclude)
         except BaseException as failure:
             if begun:
                 current.fail(Phase.TORN, "step")
@@ -123,11 +127,15 @@ def _measure(engine: Engine, chosen: list[BoundOptimizer]) -> Verdict:
         weights = list(dict.fromkeys(weights))
     if not weights:
         raise RuntimeError(
-            "run.step() found no gradients. Call run.backward(loss) before it, with no "
-            "zero_grad() in between. A run ignores what another run's backward leaves on its "
-            "parameters: to train two models on one loss, prepare them in one call."
+            "The step found no gradients. Call run.backward(loss) or scaler.scale(loss).backward() "
+            "before it, with no zero_grad() in between. A run ignores what another run's backward "
+            "leaves on its parameters: to train two models on one loss, prepare them in one call."
         )
+    unscaled = engine.current.unscaled
+    if unscaled and not (unscaled.isdisjoint(weights) or unscaled.issuperset(weights)):
+        engine.unscale(weights)  # the update has one multiplier for all
     verdict = engine.current.measure(weights, engine.kernels)
+    engine.bypasses.check_plain_backward(verdict)
     for group in engine.groups:  # a replay may have gone wrong, which the host does not know yet
         verdict = verdict._replace(finite=group.memory.checks.vetoed(verdict.finite))
     engine.bypasses.unread.poll()
@@ -136,10 +144,10 @@ def _measure(engine: Engine, chosen: list[BoundOptimizer]) -> Verdict:
     if engine.current.scale is not None and not all(bound.is_fused() for bound in chosen):
         engine.bypasses.check_samples(verdict, engine.current.scale)
     # All of them edited is the mark of a `clip_grad_norm_` left over from another loop.
-    stamps = engine.current.stamps if engine.current.carried is not None else {}
+    stamps = engine.current.stamps if engine.current.carried_by(weights) is not None else {}
     edited = (stamps.get(w) not in (None, stamp(w.grad)) for w in weights)
     if stamps and len(weights) > 1 and all(edited):
-        engine.bypasses.note_edit_of_all(verdict.finite)
+        engine.bypasses.note_edit_of_all(verdict, engine.unscaling.by_optimizer)
     for weight in weights:
         engine.states[weight].loans.recall()
     return verdict
@@ -174,7 +182,7 @@ def _update(
         # An optimizer's own code may refuse, so it goes first, while nothing has changed.
         for bound, maybe in zip(chosen, plans, strict=True):
             if (maybe is None or maybe.left_over) and verdict.finite:
-                carried = engine.current.carried
+                carried = engine.current.carried_by(own.weights)
                 edited = bound.step_own_code(maybe, kernels, verdict.multiplier, carried, begun)
                 if engine.current.scale is not None:
                     engine.bypasses.check_hooks(bound.optimizer, edited, engine.models)
@@ -234,7 +242,8 @@ def _update_by_closure(
     try:
         given = any(weight.grad is not None for weight in bound.weights)
         first = multiplier() if given else torch.ones(())
-        bound.step_with_closure(evaluate, engine.kernels, first, lambda: engine.current.carried)
+        carried = partial(engine.current.carried_by, bound.weights)
+        bound.step_with_closure(evaluate, engine.kernels, first, carried)
         begun.append(bound)
         return history[-1 if given else 0] if history else measure()
     except Overflow:
@@ -244,14 +253,35 @@ def _update_by_closure(
 
 
 def _finish(
-    engine: Engine, chosen: list[BoundOptimizer], verdict: Verdict, keep_others: bool
+    engine: Engine,
+    chosen: list[BoundOptimizer],
+    verdict: Verdict,
+    keep_others: bool,
+    conclude: Callable[[Verdict], None] | None,
 ) -> Exception | None:
     """Returns an error that is to be raised although the step is complete."""
-    weights, squares, _, finite, _ = verdict
-    scale = engine.current.scale
+    weights, finite = verdict.weights, verdict.finite
     engine.buffers.settle(finite)
     engine.states.forget_loads()
     engine.edits.after_update(weights)
+    if conclude is not None:
+        conclude(verdict)
+    elif (hopeless := _conclude(engine, chosen, verdict, keep_others)) is not None:
+        return hopeless
+    if not engine.schedulers:
+        return None
+    if not all(bound.is_fused() for bound in chosen):
+        finite = finite.cpu()  # the host has waited for it already
+    idle = [bound.optimizer for bound in engine.optimizers if bound not in chosen]
+    return engine.schedulers.advance(idle, finite, engine.current.unread)
+
+
+def _conclude(
+    engine: Engine, chosen: list[BoundOptimizer], verdict: Verdict, keep_others: bool
+) -> FloatingPointError | None:
+    """Clear the gradients and move the loss scale."""
+    weights, squares, _, finite, _ = verdict
+    scale = engine.current.scale
     for weight in weights if keep_others else ():
         weight.grad = None
     if keep_others and engine.gradients.present():
@@ -268,9 +298,4 @@ def _finish(
         )
     except FloatingPointError as hopeless:
         return hopeless
-    if not engine.schedulers:
-        return None
-    if not all(bound.is_fused() for bound in chosen):
-        finite = finite.cpu()  # the host has waited for it already
-    idle = [bound.optimizer for bound in engine.optimizers if bound not in chosen]
-    return engine.schedulers.advance(idle, finite, engine.current.unread)
+    return None

@@ -44,6 +44,13 @@ def graph_of(loss: Tensor, stops_at: Callable[[Any], bool] | None = None) -> lis
     return reachable(filter(None, [loss.grad_fn]), stops_at)[0]
 
 
+def leaves_of(loss: Tensor) -> tuple[set[Tensor], bool]:
+    """Those that its graph shows, and whether they are all: a reentrant checkpoint hides some."""
+    nodes = graph_of(loss)
+    leaves = {node.variable for node in nodes if type(node) is internals.AccumulateGrad}
+    return leaves, not any(type(node) is internals.ReentrantCheckpoint for node in nodes)
+
+
 def feeds(nodes: Iterable[Any]) -> dict[Edge, list[Edge]]:
     """For each input that these nodes lead to, the outputs that feed it."""
     found: dict[Edge, list[Edge]] = defaultdict(list)

@@ -113,7 +113,8 @@ class Gradients:
         handles: list[Any] = []
         changes.add(lambda: (self.watched.pop(tensor, None), [each.remove() for each in handles]))
         self.watched[tensor], state.name = state, name
-        self.stray.add(tensor)
+        if tensor.grad is not None:
+            self.stray.add(tensor)
         if tensor.is_floating_point() or tensor.is_complex():
             hook, wanted = _Watch(self, tensor), tensor.requires_grad
             tensor.requires_grad = True  # a frozen one may be unfrozen later
@@ -127,8 +128,14 @@ class Gradients:
         policy: AbstractContextManager[object],
         relays: frozenset[Tensor] | None,
         arguments: tuple[Any, ...],
+        scaled_by: Tensor | None = None,
     ) -> None:
-        """`relays`: leaves that only pass gradients on. None: the graph has no 16-bit tensors."""
+        """Add the gradients of `loss` times `scale`.
+
+        Args:
+            relays: Leaves that only pass gradients on. None: the graph has no 16-bit tensors.
+            scaled_by: What the caller has multiplied the loss by. It then unscales other leaves.
+        """
         with ExitStack() as stack:
             self.expected, self.were_scaled = set(), scale is not None
             narrow, self._streams = [], {}
@@ -146,9 +153,11 @@ class Gradients:
             stack.callback(self.expected.clear)
             stack.callback(self.direct.clear)
             stack.callback(self._streams.clear)
-            loss = loss if scale is None else times(loss, scale)
+            if scale is not None:
+                loss = times(loss, scale if scaled_by is None else scale / scaled_by)
             if relays is not None or scale is not None:
-                nodes = self._hook_graph(loss, scale, stack, set(), relays or frozenset())
+                outside = scale if scaled_by is None else None
+                nodes = self._hook_graph(loss, outside, stack, set(), relays or frozenset())
                 self._widen_largest(narrow, nodes)
                 del nodes
             stack.enter_context(internals.owning_backward(self))
@@ -333,12 +342,12 @@ class Gradients:
             tensor.grad = None
         return True
 
-    def multiply(self, factor: Tensor) -> None:
-        for tensor in self.present():
+    def multiply(self, tensors: Iterable[Tensor], factor: Tensor, in_place: set[Tensor]) -> None:
+        for tensor in tensors:
             self.remainders.drop(tensor.grad)  # the update would not have used it either
-            is_new = tensor.grad.dtype in HALF  # type: ignore[union-attr]
+            reuse = tensor.grad.dtype in HALF or tensor in in_place  # type: ignore[union-attr]
             self.widen(tensor)  # a true gradient would underflow fp16
-            tensor.grad = times(tensor.grad, factor, reuse=is_new)  # type: ignore[arg-type]
+            tensor.grad = times(tensor.grad, factor, reuse=reuse)  # type: ignore[arg-type]
             self.watched[tensor].home.put_away()
 
     def clear(self) -> None:

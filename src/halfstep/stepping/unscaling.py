@@ -1,0 +1,163 @@
+"""Know which gradients carry the loss scale, and take it off or put it on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import errors, internals
+from halfstep.interrupts import uninterrupted
+from halfstep.kernels import Kernels
+from halfstep.kernels.layout import is_dense
+from halfstep.stepping.state import Phase, StepState, plain_arithmetic
+from halfstep.tensors import HALF, overlapping
+from halfstep.weights import slices
+from halfstep.weights.fp32_sums import leaves_of
+from halfstep.weights.gradients import Gradients, inverse_of, times, true_gradient
+from halfstep.weights.state import sum_in
+
+
+class Unscaling:
+    """Moves a run's gradients between the phases of its step.
+
+    Attributes:
+        by_optimizer: Whether the loop unscales and steps through the scaler, as with torch's.
+    """
+
+    def __init__(self, current: StepState, gradients: Gradients) -> None:
+        self._current, self._gradients = current, gradients
+        self.by_optimizer = False
+
+    def pending(self) -> list[Tensor]:
+        """The weights with a gradient that no update has used."""
+        return [w for w in self._gradients.present() if not self._current.spent.covers(w)]
+
+    def check_origin(self, scaling: bool) -> None:
+        """Under loss scaling, refuse gradients that do not carry the scale."""
+        gradients = self._gradients
+        if scaling:
+            unexplained = self.pending() if self._current.phase is Phase.IDLE else ()
+            if stray := gradients.nonzero(gradients.stray.union(unexplained)):
+                raise RuntimeError(
+                    f"The gradients of {errors.listing(sorted(stray), 3)} did not come from a "
+                    "backward of this run, so they lack the loss scale, or carry another. Write "
+                    "`run.backward(loss)`, or `scaler.scale(loss).backward()` with "
+                    "`scaler = run.scaler`, and discard these with zero_grad()."
+                )
+        gradients.stray.clear()
+
+    def before_backward(self, loss: Tensor, sharded: bool) -> None:
+        """Refuse to add scaled gradients to true ones that have yet to be used."""
+        current, gradients = self._current, self._gradients
+        current.spent.renew()
+        if current.phase is Phase.UNSCALED:
+            if gradients.nonzero(self.pending()):
+                raise RuntimeError(
+                    "run.backward() came after run.unscale(), and would add scaled gradients to "
+                    "unscaled ones. Call run.unscale() after the step's last backward, or discard "
+                    "the gradients with zero_grad()."
+                )
+            self.clear()
+        waiting = current.unscaled.intersection(self.pending() if current.unscaled else ())
+        if waiting:
+            leaves, is_complete = leaves_of(loss)
+            reached = waiting & leaves if is_complete and not sharded else waiting
+            if names := gradients.nonzero(reached):
+                raise RuntimeError(
+                    f"This backward came after scaler.unscale_(), and would add scaled gradients "
+                    f"to the unscaled ones of {errors.listing(sorted(names), 3)}. Unscale after "
+                    "the last backward before the step, or discard them with zero_grad()."
+                )
+            waiting -= reached
+        current.unscaled = waiting
+
+    def note_overflows(self, weights: Sequence[Tensor], kernels: Kernels) -> None:
+        """Before they are unscaled, since an edit may then hide one."""
+        current = self._current
+        if current.carried is not None and (scaled := self._scaled_among(weights)):
+            with plain_arithmetic():
+                squares = current.measure(scaled, kernels).squares
+                current.overflows.update(zip(scaled, squares * 0, strict=True))
+
+    def unscale(self, weights: Sequence[Tensor] | None = None) -> None:
+        """All, or only these. Grad mode stays as it is: `create_graph` may have left a graph."""
+        current, chosen = self._current, self._gradients.present() if weights is None else weights
+        with uninterrupted():
+            if current.carried is not None:
+                factor, in_place = inverse_of(current.carried), weights is not None
+                self._multiply(self._scaled_among(chosen), factor, in_place)
+                current.unscaled.update(weights or ())
+            if weights is None and current.phase is not Phase.TORN:
+                current.phase, current.unscaled = Phase.UNSCALED, set()
+            for weight in chosen:
+                if weight.grad.dtype in HALF:  # type: ignore[union-attr]
+                    sum_in(weight, None)  # so that an edit in fp32 can be assigned
+                    self._gradients.watched[weight].widened = True
+
+    def carry(self, scale: Tensor | None) -> None:
+        """Have the pending gradients carry this scale, so that a backward can add to them."""
+        current = self._current
+        with uninterrupted():
+            if scale is not None:
+                factor = scale if current.carried is None else scale / current.carried
+                if not (factor.is_cpu and factor == 1 and current.carried is not None):
+                    self._multiply(self.pending(), factor, current.carried is not None)
+            current.enter(Phase.ACCUMULATING, scale)
+
+    def unfinished(self) -> tuple[dict[Tensor, Tensor], bool]:
+        """What a checkpoint holds of the step: its gradients, and whether all are unscaled."""
+        current = self._current
+        grads: dict[Tensor, Any] = {weight: weight.grad for weight in self.pending()}
+        if current.carried is None or current.unscaled.isdisjoint(grads):
+            return grads, current.phase is Phase.UNSCALED
+        if current.unscaled.issuperset(grads):
+            return grads, True
+        again = current.unscaled.intersection(grads)
+        return grads | {w: times(grads[w].detach(), current.carried) for w in again}, False
+
+    def resume(
+        self, grads: Mapping[Tensor, Tensor], scale: Any, unscaled: bool, scaling: bool
+    ) -> None:
+        """Take up a step that was saved halfway, perhaps by a run in another precision."""
+        self.clear()
+        factor = None if scale is None or scaling or unscaled else inverse_of(scale)
+        for weight, saved in grads.items():
+            grad, home = saved, self._gradients.watched[weight].home
+            if grad.dtype is not weight.dtype or factor is not None:
+                self._gradients.widen(weight)
+                grad = true_gradient(grad, factor)
+            weight.grad = grad.to(weight.device, copy=True)
+            if factor is None and not (unscaled and scaling):
+                self._gradients.resume_in_24_bits(weight)
+            home.put_away()
+            slices.hand_back(saved)
+            home.put_away()
+        if grads:
+            scale = torch.ones(()) if scale is None else scale.clone()
+            self._current.enter(
+                Phase.UNSCALED if unscaled else Phase.ACCUMULATING, scale if scaling else None
+            )
+
+    def clear(self) -> None:
+        self._gradients.clear()
+        self._current.spent.clear()
+        self._current.enter(Phase.IDLE, None)
+
+    def _scaled_among(self, weights: Sequence[Tensor]) -> list[Tensor]:
+        return [weight for weight in weights if weight not in self._current.unscaled]
+
+    def _multiply(self, weights: Sequence[Tensor], factor: Tensor, in_place: bool) -> None:
+        try:
+            self._gradients.multiply(weights, factor, _unshared(weights) if in_place else set())
+        except BaseException:
+            self._current.fail(Phase.SPOILED, "unscale")
+            raise
+
+
+def _unshared(weights: Sequence[Tensor]) -> set[Tensor]:
+    """Those whose gradient may be written over. Autograd can leave two as views of one tensor."""
+    grads: dict[Tensor, Any] = {weight: weight.grad for weight in weights}
+    views = {w: grad.detach() for w, grad in grads.items() if internals.has_own_memory(grad)}
+    shared = overlapping(views.values())
+    return {weight for weight, view in views.items() if view not in shared and is_dense(view)}
