@@ -202,7 +202,8 @@ class BoundOptimizer:
         if not self._stepping:
             raise RuntimeError(
                 "This optimizer belongs to a halfstep run, and stepping it directly would skip "
-                "the unscaling and the masters. Replace `optimizer.step()` with `run.step()`."
+                "the unscaling and the masters. Replace `optimizer.step()` with `run.step()`. If "
+                "a GradScaler has called it, write `scaler = run.scaler` in that one's place."
             )
 
     def refresh(self, take_in: Callable[[list[Tensor]], None]) -> None:

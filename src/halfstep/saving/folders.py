@@ -41,7 +41,7 @@ def save(engine: Engine, path: files.PathLike, extra: Any, *, frozen: bool) -> N
     def check() -> None:
         engine.current.settle()
         engine.check_whole()
-        if engine.gradients.present():
+        if engine.unscaling.pending():
             raise RuntimeError("A sharded run is saved between steps. Call run.step() first.")
 
     def write_own() -> None:

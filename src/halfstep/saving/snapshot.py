@@ -18,7 +18,6 @@ from halfstep.saving import bases
 from halfstep.saving.optimizers import Incoming
 from halfstep.scaling.scaler import scale_of
 from halfstep.stepping import Engine
-from halfstep.stepping.state import Phase
 from halfstep.tensors import HALF, map_nested
 from halfstep.weights import masters, quantised, slices
 from halfstep.weights.attachment import parameter_names
@@ -86,6 +85,7 @@ def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
     narrow = (w for group in engine.groups for w, dtype in group.dtypes.items() if dtype in HALF)
     # As by `weight.data = other`. With no master, the run that loads them would round them.
     replaced = {w for w in narrow if w.dtype is torch.float32 and not w.requires_grad}
+    grads, unscaled = engine.unscaling.unfinished()
     state: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
@@ -108,13 +108,11 @@ def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
         },
         "unfinished_step": {
             "gradients": {
-                name: _gradient(engine, weight.grad)
-                for weight, name in names.items()
-                if weight.grad is not None
+                name: _gradient(engine, grads[w]) for w, name in names.items() if w in grads
             },
             "overflows": {names[w]: v for w, v in step.overflows.items() if w in names},
             "scale": step.scale,
-            "unscaled": step.phase is Phase.UNSCALED,
+            "unscaled": unscaled,
             "statistics": engine.buffers.state_dict(),
         },
         "random": generators.saved_state(*random_owner(engine)),
