@@ -74,21 +74,19 @@ class Scaled(Tensor):
                 return func(*args, **kwargs)
         if func in _COPIERS:
             return func(*plain(args), **kwargs)
+        name = getattr(func, "__name__", "").strip("_")
+        is_lookup = name == "get" or func is torch.autograd.grad  # as of the attribute `grad`
+        with subclasses.disable_subclass_functions():  # first, since the call may write in place
+            origin = None if is_lookup else _origin_after(name, tensors_in((args, kwargs)))
         if any(kind not in (cls, Tensor, nn.Parameter) for kind in types):
             result = func(*plain(args), **plain(kwargs))  # the other subclass has its turn
         else:
             with subclasses.disable_subclass_functions():
                 result = func(*args, **kwargs)
-        name = getattr(func, "__name__", "").strip("_")
-        if name == "get" or func is torch.autograd.grad:  # an attribute, such as `grad`
-            return result
-        changed = args[0] if name == "setitem" else result
-        if not tensors_in(changed):
-            return result
         with subclasses.disable_subclass_functions():
-            origin = _origin_after(name, tensors_in((args, kwargs)))
-            changed = map_nested(lambda each: _follow(each, origin), changed)
-        return result if name == "setitem" else changed
+            if name == "setitem":
+                _follow(args[0], origin)
+            return map_nested(lambda each: _follow(each, origin), result)
 
 
 def marked(tensor: Tensor, origin: Origin) -> Tensor:

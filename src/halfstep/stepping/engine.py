@@ -16,7 +16,13 @@ from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
 from halfstep.memory.budget import Footprint
 from halfstep.offload.attachment import Offload
-from halfstep.optim.binding import BoundOptimizer, check_steppable, keeps_compact, take_over
+from halfstep.optim.binding import (
+    BoundOptimizer,
+    check_steppable,
+    keeps_compact,
+    state_holder,
+    take_over,
+)
 from halfstep.optim.fused import rule_of, weights_of
 from halfstep.optim.optimizers import is_compact
 from halfstep.ranks.agreement import Ranks
@@ -173,7 +179,13 @@ class Engine:
         self.optimizers.append(bound)
         self._changes.add(undo=self.optimizers.pop)
         bound.attach(self._changes)
+        saving = state_holder(optimizer).register_state_dict_pre_hook(self._before_checksums)
+        bound.on_release(saving.remove)
         self.refresh()
+
+    def _before_checksums(self, _: Optimizer) -> None:
+        """An optimizer's `state_dict` takes its weights' addresses, which looks like a write."""
+        self.edits.read_marks(trust=True)
 
     def bound(self, optimizer: Optimizer) -> BoundOptimizer | None:
         return next((each for each in self.optimizers if each.optimizer is optimizer), None)

@@ -66,7 +66,7 @@ def take_step(
                 current.settle()
                 with plain_arithmetic():
                     verdict = _update(engine, chosen, clip_norm, begun)
-            begun.append(verdict)
+            begun[:] = [verdict]  # its plans would keep gradients alive that are now replaced
             with plain_arithmetic():
                 step = Step(verdict.finite, verdict.norm, current.scale)
                 error = _finish(engine, chosen, verdict, keep_others, conclude)
