@@ -125,6 +125,15 @@ class Run:
             )
         return take_step(engine, closure, optimizer, lambda: engine.options.clip_norm)
 
+    def average(self, decay: float | Callable[[int], float]) -> Any:
+        """An fp32 copy of the model that follows the masters; a list for a list.
+
+        After each applied step, `average = decay * average + (1 - decay) * master`. `decay` is a
+        number, or a function of the number of steps applied so far. The run saves and loads it.
+        """
+        copies = self._attached().averages.add(decay)
+        return copies[0] if isinstance(self._given[0], nn.Module) else copies
+
     def autocast(self) -> AbstractContextManager[None]:
         """The cast policy as a context, for code outside any `forward`."""
         return self._attached().groups[0].casts.autocast()

@@ -33,6 +33,7 @@ from halfstep.scaling.history import ScaleHistory
 from halfstep.scaling.scaled import carries_scale, plain
 from halfstep.scaling.scaler import SCALED, scale_of
 from halfstep.stepping import footprint, lending, moving
+from halfstep.stepping.averages import Averages
 from halfstep.stepping.buffers import Buffers
 from halfstep.stepping.bypasses import Bypasses
 from halfstep.stepping.edits import EditWatch
@@ -81,6 +82,7 @@ class Engine:
         self.schedulers = Schedulers(self.current.settle)
         self.detached = False
         self._changes = Changes()
+        self.averages = Averages(self, self._changes)
         self._unchecked: list[nn.Module] = []  # models that have had no backward yet
 
     @property

@@ -262,6 +262,7 @@ def _finish(
     """Returns an error that is to be raised although the step is complete."""
     weights, finite = verdict.weights, verdict.finite
     engine.buffers.settle(finite)
+    engine.averages.follow(chosen, finite)
     engine.states.forget_loads()
     engine.edits.after_update(weights)
     if conclude is not None:
