@@ -129,7 +129,8 @@ class Run:
         """An fp32 copy of the model that follows the masters; a list for a list.
 
         After each applied step, `average = decay * average + (1 - decay) * master`. `decay` is a
-        number, or a function of the number of steps applied so far. The run saves and loads it.
+        number, or a function of how many steps the average has followed, from 0. The copy is in
+        eval mode, and shares the model's frozen weights. The run saves and loads it.
         """
         copies = self._attached().averages.add(decay)
         return copies[0] if isinstance(self._given[0], nn.Module) else copies

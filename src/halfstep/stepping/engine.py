@@ -97,7 +97,7 @@ class Engine:
             widened = counted.accumulated - counted.summed  # true gradients need fp32
             counted = counted._replace(update=counted.update + widened)
         if self.shards is None:
-            return counted
+            return self.averages.added_to(counted, device)
         gathered, whole = self.shards.gathered()
         return counted._replace(gathered=gathered, tensors=[*counted.tensors, *whole])
 

@@ -57,6 +57,7 @@ def take_step(
             if closure and len(chosen) == 1 and first.takes_closure and not first.is_fused():
                 stack.enter_context(uninterrupted())
                 current.settle()
+                engine.averages.before_update(chosen)
                 verdict = _update_by_closure(engine, first, closure, clip_norm, begun)
             else:
                 if closure is not None:
@@ -64,6 +65,7 @@ def take_step(
                         closure()
                 stack.enter_context(uninterrupted())
                 current.settle()
+                engine.averages.before_update(chosen)
                 with plain_arithmetic():
                     verdict = _update(engine, chosen, clip_norm, begun)
             begun[:] = [verdict]  # its plans would keep gradients alive that are now replaced
@@ -262,7 +264,7 @@ def _finish(
     """Returns an error that is to be raised although the step is complete."""
     weights, finite = verdict.weights, verdict.finite
     engine.buffers.settle(finite)
-    engine.averages.follow(chosen, finite)
+    engine.averages.follow(finite)
     engine.states.forget_loads()
     engine.edits.after_update(weights)
     if conclude is not None:

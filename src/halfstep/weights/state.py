@@ -35,6 +35,7 @@ class ParameterState:
         writer: Who has written it since its edits were last looked for, if that is known.
         loans: Of its weight to deferred logits. Recall them before its memory is written or freed.
         home: Where its tensors are made, and where they wait between uses.
+        averages: Its counterparts in the run's moving averages, which reside where its master does.
     """
 
     def __init__(self, parameter: Tensor) -> None:
@@ -44,6 +45,7 @@ class ParameterState:
         self.writer: Literal["load", "halfstep"] | None = None
         self.loans = Loans()
         self.home: Home = IN_MEMORY
+        self.averages: tuple[Tensor, ...] = ()
         self._extra: Tensor | None = None
         self._offered: SavedExtra | None = None
         self._displaced: SavedExtra | None = None
