@@ -7,6 +7,7 @@ import weakref
 from contextlib import nullcontext
 from pathlib import Path
 
+import averaging
 import pytest
 import sampling
 import tied
@@ -333,6 +334,7 @@ def case_wrong_set_ups_are_refused(rank):
     dist.barrier()
 
 
+case_moving_averages = averaging.under_ddp
 case_deferred_logits = two_ranks.under_ddp
 case_deferred_logits_under_fsdp = two_ranks.under_fsdp
 

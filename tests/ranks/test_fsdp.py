@@ -331,6 +331,8 @@ def two_refuse_wrong_set_ups(rank):
     run, model = sharded("bf16")
     with pytest.raises(RuntimeError, match=r"run\.save\(folder\)"):
         run.state_dict()
+    with pytest.raises(RuntimeError, match="FSDP has sharded"):
+        run.average(0.9)
     with pytest.raises(TypeError if rank else RuntimeError, match=r"saved|Another rank"):
         run.save("refused", extra=object() if rank else None)
     assert not Path("refused/index.pt").exists()

@@ -408,6 +408,18 @@ def test_a_run_file_of_version_2_loads_onto_its_base_and_no_other():
         run.load(p.DATA / "run_without_base.pt")
 
 
+def test_a_run_file_of_version_3_goes_on_with_its_average():
+    (run, pair), saved = p.with_teacher(), load("run_with_average", weights_only=True)
+    assert saved["version"] == 3
+    run.load(p.DATA / "run_with_average.pt")
+    average = run.average(lambda step: step / (step + 1))
+    for batch in p.AFTER:
+        run.backward(p.exact_loss(pair["student"], batch))
+        run.step()
+    each_step = [in_stock_fp32(p.sgd, ALL[: count + 1]) for count in range(len(ALL))]
+    assert_close(p.flat(average["student"].parameters()), torch.stack(each_step).mean(0))
+
+
 def test_a_later_pickle_of_an_optimizer_goes_on_like_stock_fp32():
     model, optimizer = load("later_adamw")
     p.plain_steps(model, optimizer, p.AFTER)

@@ -39,3 +39,10 @@ if __name__ == "__main__":
         run, pair = p.with_teacher()
         pair["student"].load_state_dict({"weight": p.wave(4, 8, phase=9)}, strict=False)
         run.save(path, extra=2, frozen=False)
+    if not (path := p.DATA / "run_with_average.pt").exists():
+        run, pair = p.with_teacher()
+        run.average(lambda step: step / (step + 1))
+        for batch in p.BEFORE:
+            run.backward(p.exact_loss(pair["student"], batch))
+            run.step()
+        run.save(path, frozen=False)

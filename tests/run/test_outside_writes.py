@@ -212,7 +212,7 @@ def test_an_average_of_16_bit_clones_is_found(in_place, every):
     run = prepare(model, torch.optim.Adam(model.parameters(), 1e-3))
     average = [weight.detach().clone() for weight in model.parameters()]
     blend = torch.Tensor.lerp_ if in_place else torch.lerp
-    with pytest.warns(UserWarning, match=r"clone of '0\.weight'"):
+    with pytest.warns(UserWarning, match=r"clone of '0\.weight'.* run\.average"):
         for seed in range(0, 50, every):
             train(run, model, range(seed, seed + every))
             average = [

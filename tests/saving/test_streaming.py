@@ -37,6 +37,7 @@ def start(width, state="exact", kind=torch.optim.AdamW, layer=nn.Linear):
 @pytest.mark.parametrize("state", ["exact", pytest.param("compact", marks=pytest.mark.long)])
 def test_no_call_holds_more_than_a_few_slices(state, tmp_path):
     run, _ = start(WIDTH, state)
+    run.average(0.9)
     with (tmp_path / "old.pt").open("wb") as file:  # as earlier releases wrote it
         torch.save(run.state_dict(), file)
     calls = {

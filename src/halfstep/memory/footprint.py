@@ -23,6 +23,7 @@ class Footprint(NamedTuple):
     gathered: int = 0  # room for FSDP's whole weights and gradients, and its buffers
     smallest: "Footprint | None" = None  # the same, once all is offloaded that can be
     headroom: int = 0  # of the budget, in which no activation is to be kept
+    averages: int = 0  # the moving averages' own weights and buffers
 
     @property
     def weights(self) -> int:
@@ -31,8 +32,8 @@ class Footprint(NamedTuple):
 
     @property
     def state(self) -> int:
-        """The master weights and the optimizer's state, once they all exist."""
-        return self.masters + self.moments + self.to_come
+        """The master weights, the optimizer's state and the averages, once they all exist."""
+        return self.masters + self.moments + self.to_come + self.averages
 
     @property
     def accumulated(self) -> int:
@@ -43,7 +44,8 @@ class Footprint(NamedTuple):
     def existing(self) -> int:
         """What there is between two passes."""
         gradients = self.gradients * self.accumulating
-        return self.parameters + self.buffers + self.masters + self.moments + gradients
+        state = self.masters + self.moments + self.averages
+        return self.parameters + self.buffers + state + gradients
 
     @property
     def fixed(self) -> int:

@@ -20,11 +20,12 @@ from halfstep.changes import Changes
 from halfstep.devices.pinned import can_address_host
 from halfstep.internals import fsdp
 from halfstep.kernels import Kernels
+from halfstep.kernels.pieces import Row
 from halfstep.memory import heap, storages
 from halfstep.memory.attachment import MemoryAttachment
 from halfstep.memory.footprint import Footprint
 from halfstep.memory.passes import inputs_of, volume
-from halfstep.offload import inventory
+from halfstep.offload import averages, inventory
 from halfstep.offload.inventory import Inventory, Peaks
 from halfstep.offload.mapped import MappedStore
 from halfstep.offload.pinned import PinnedStore
@@ -139,6 +140,22 @@ class Offload:
             demand = self._count(self._optimizers())
             inventory.check_optimizers([optimizer], self._limit, demand)
             self._place(demand, self._measured)
+
+    def recount(self) -> None:
+        """Place anew, because some parameters are about to have more state."""
+        with _own_work():
+            self._place(self._count(self._optimizers()), self._measured)
+
+    def serve(self, copies: Mapping[nn.Module, nn.Module], changes: Changes) -> None:
+        """Have the modules' copies in an average hold their weights only while they compute."""
+        known = [block for block in self._inventory.blocks if block.module in copies]
+        blocks = {block.module for block in known}
+        for module in filter(has_forward, blocks | {block.model for block in known}):
+            changes.wrap(copies[module], averages.Fetches(self._store, is_block=module in blocks))
+
+    def in_batches(self, rows: Sequence[Row]) -> Iterator[Sequence[Row]]:
+        """For work on tensors that may have left, outside a pass and the optimizer's kernels."""
+        return averages.in_batches(self._store, self.placement.window, rows)
 
     def _optimizers(self) -> list[Optimizer]:
         return [each.optimizer for each in self._bound]

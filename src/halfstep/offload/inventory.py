@@ -111,6 +111,7 @@ class Inventory:
                 form = FORMATS.get((dtype, compact))
                 each = each * (PACKED_SHARE if compact else 1)
                 each += form.dtype.itemsize if form else 0
+                each += sum(twin.itemsize for twin in self._states[weight].averages)
                 items += [Item(weight, Kind.STATE, int(each * count))] * bool(each)
                 items += [Item(weight, Kind.WEIGHT, size, blocks)] * can_leave
                 if blocks and not replicated:
@@ -190,6 +191,7 @@ def resident(whole: Footprint, demand: Demand, placement: Placement) -> Footprin
         masters=0,
         moments=max(0, whole.state - sizes[Kind.STATE]),
         to_come=0,
+        averages=0,
     )
     if not sizes[Kind.GRADIENT]:
         return counted

@@ -124,10 +124,11 @@ class Residence:
             weight.requires_grad and (weight, Kind.FROZEN) not in away
         )
         entries = [optimizer.state.get(weight) for optimizer in self._optimizers()]
+        moments = [each for each in tensors_in(entries) if each.ndim]
         kinds: dict[Kind, list[Any]] = {
             Kind.WEIGHT if is_trained else Kind.FROZEN: [weight]
             * (not self.visits.is_here(weight)),
-            Kind.STATE: [state.extra(), *(each for each in tensors_in(entries) if each.ndim)],
+            Kind.STATE: [state.extra(), *moments, *state.averages],
             Kind.GRADIENT: self._sum_of(weight),
         }
         for kind, tensors in kinds.items():

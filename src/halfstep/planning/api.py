@@ -153,6 +153,8 @@ def _prepared(rehearsal: Rehearsal, optimizers: list[Optimizer], options: Option
         warnings.filterwarnings("ignore", "The memory budget of")  # `fits` says so
         with rehearsal.setting_up():
             run = prepare(rehearsal.models, twins or None, **options)
+            for _ in range(rehearsal.averages if twins else 0):
+                run.average(0.5)
         memory = engine_of(run).groups[0].memory
         if memory.budget is not None:  # so that it finds the least that would do
             memory.budget.stops_early = False
@@ -169,6 +171,7 @@ def _result(rehearsal: Rehearsal, run: Run, optimizers: list[Optimizer]) -> Plan
         moments=footprint.moments + footprint.to_come,
         update=None if not optimizers else footprint.update if update is None else update,
         assumed=updates.estimated(optimizers),
+        averages=footprint.averages,
     )
 
 

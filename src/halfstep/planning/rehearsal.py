@@ -22,7 +22,7 @@ from halfstep.planning.operations import FakeOperations, Stopped
 from halfstep.report import Plan
 from halfstep.report.records import Bytes, Level
 from halfstep.tensors import total_bytes
-from halfstep.weights.attachment import module_names, parameter_names
+from halfstep.weights.attachment import module_names, parameter_names, states_of
 from halfstep.weights.gradients import bytes_of_sum
 
 _POINTS = 100  # of each half of the curve
@@ -35,7 +35,11 @@ _ABSENT = "The GPU has bf16, fused attention and Triton, and works on pieces tha
 
 
 class Rehearsal:
-    """Counts the bytes of some passes, and keeps the pass with the highest peak."""
+    """Counts the bytes of some passes, and keeps the pass with the highest peak.
+
+    Attributes:
+        averages: How many moving averages the models have, if they are prepared.
+    """
 
     def __init__(
         self,
@@ -49,6 +53,10 @@ class Rehearsal:
         self.device, self.is_for_a_gpu = device, device != CPU
         self._is_absent = devices.is_absent(device.type)
         self._trains = False
+        known = [states for model in models if (states := states_of(model))]
+        self.averages = max(
+            (len(s.averages) for states in known for s in states.values()), default=0
+        )
         self._ledger = Ledger(stand_ins.stand_in(self.device))
         self._operations = FakeOperations(self._ledger)
         self._peak = self._activations = self._gradients = self._after = 0
@@ -145,17 +153,17 @@ class Rehearsal:
 
     def result(
         self, set_up: tuple[str, str, str | int | None], masters: int, moments: int,
-        update: int | None, assumed: list[str],
+        update: int | None, assumed: list[str], averages: int = 0,
     ) -> Plan:  # fmt: skip
         """No pass has counted the `moments`. `update` is the temporaries of the step."""
         buffers = {buffer: None for model in self.models for buffer in model.buffers()}
         weights = total_bytes([*parameter_names(self.models), *buffers])
         gradients, curve = self._gradients, self._curve
         if update is not None:
-            held = max(self._after, weights + masters + gradients)
+            held = max(self._after, weights + masters + averages + gradients)
             curve = [*curve, ("update", held + update, gradients)]
         timeline = tuple(
-            Level(phase, max(total - weights - masters - grads, 0), grads)
+            Level(phase, max(total - weights - masters - averages - grads, 0), grads)
             for phase, total, grads in curve
         )
         notes = [*self._operations.assumed, *assumed, *[_ON_A_GPU] * self.is_for_a_gpu]
@@ -163,7 +171,7 @@ class Rehearsal:
         precision, state, memory = set_up
         return Plan(
             peak=max(total for _, total, _ in curve) + moments,
-            bytes=Bytes(weights, masters, moments, gradients, self._activations),
+            bytes=Bytes(weights, masters, moments, gradients, self._activations, averages),
             fits=True,
             assumptions=tuple(notes),
             precision=precision,

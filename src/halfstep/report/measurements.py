@@ -32,6 +32,7 @@ def report_of(engine: Engine) -> Report:
         moments=footprint.moments or footprint.to_come,
         gradients=seen.gradients if seen and seen.gradients else footprint.gradients * trains,
         activations=None if seen is None else seen.activations,
+        averages=footprint.averages,
     )
     compact = any(bound.compact for bound in engine.optimizers)
     parameters, moments, gradients = footprint.in_fp32
@@ -41,11 +42,12 @@ def report_of(engine: Engine) -> Report:
         moments=moments if compact else ours.moments,
         gradients=gradients * trains,
         activations=None if seen is None else seen.activations_in_fp32,
+        averages=len(engine.averages) * (parameters + footprint.buffers),  # a deepcopy each
     )
     offload = engine.offload
     away = None if offload is None else offloaded(offload.target, offload.placement)
     held = in_memory(ours, away)
-    fixed = held.weights + held.masters + held.moments
+    fixed = held.weights + held.masters + held.moments + held.averages
     timeline = () if seen is None else _timeline(seen, held, footprint)
     if away is not None and away.gradients:  # the survey has counted those that left, too
         timeline = tuple(

@@ -15,7 +15,7 @@ class Offloaded:
 
     target: str
     weights: int  # trained and frozen
-    state: int  # masters and moments
+    state: int  # masters, moments and averages
     gradients: int
     window: int  # in memory, for the blocks that are in use or on their way
     stored: int  # at the target; frozen weights may stay in their checkpoint instead

@@ -3,12 +3,20 @@
 Pickles name this class, so it must stay in this module.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 
 from halfstep.report.document import Block, Heading, Paragraph, Plot, Presentable, Table
 from halfstep.report.offloads import Offloaded
-from halfstep.report.records import Bytes, Level, in_memory, memory_plot, offload_blocks, size_text
+from halfstep.report.records import (
+    Bytes,
+    Level,
+    in_memory,
+    kinds_in,
+    memory_plot,
+    offload_blocks,
+    size_text,
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,7 +57,7 @@ class Plan(Presentable):
             ("Device", self.device),
             ("Micro-batches", f"{self.micro_batches} in a step"),
         ]
-        kinds = [(kind, size_text(size)) for kind, size in asdict(self.bytes).items()]
+        kinds = [(kind, size_text(getattr(self.bytes, kind))) for kind in kinds_in(self.bytes)]
         verdict, tone = f"Peak of a step: {size_text(self.peak)}.", ""
         if isinstance(self.memory, int):
             verdict += " The budget can be met." if self.fits else " No smaller budget can be met."

@@ -5,7 +5,7 @@ Pickles name these classes, so they must stay in this module.
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial
 
 from halfstep.precision import Policy
@@ -22,7 +22,7 @@ from halfstep.report.document import (
 from halfstep.report.offloads import Offloaded
 from halfstep.tensors import size_name
 
-_KINDS = ("weights", "masters", "moments", "gradients", "activations")
+_KINDS = ("weights", "masters", "moments", "averages", "gradients", "activations")
 _ARITHMETIC = {"native": "native", "wide": "wide (stored in 16 bits, multiplied in fp32)"}
 
 
@@ -35,6 +35,7 @@ class Bytes:
     moments: int  # all the optimizer's state
     gradients: int
     activations: int | None  # as backward begins; None before the first
+    averages: int = 0  # of `Run.average`; also for pickles that lack it
 
 
 @dataclass(frozen=True)
@@ -115,9 +116,15 @@ def _set_up(report: Report) -> list[Block]:
     return [Heading("halfstep report", 1), Table(("", ""), rows, left=(0, 1))]
 
 
+def kinds_in(sizes: Bytes) -> list[str]:
+    """The rows of a table. Few runs have averages."""
+    return [kind for kind in _KINDS if kind != "averages" or sizes.averages]
+
+
 def _memory(report: Report) -> list[Block]:
-    ours, stock = astuple(report.bytes), astuple(report.stock_bytes)
-    pairs = [*zip(_KINDS, ours, stock, strict=True)]
+    kinds = kinds_in(report.bytes)
+    ours, stock = ([getattr(b, kind) for kind in kinds] for b in (report.bytes, report.stock_bytes))
+    pairs = [*zip(kinds, ours, stock, strict=True)]
     pairs.append(("sum", sum(filter(None, ours)), sum(filter(None, stock))))
     rows = [(k, size_text(a), size_text(b), f"{a / b:.2f}x" if b else "-") for k, a, b in pairs]
     blocks: list[Block] = [Heading("Memory"), Table(("", "This run", "Stock fp32", "Ratio"), rows)]
@@ -146,20 +153,24 @@ def in_memory(sizes: Bytes, away: Offloaded | None) -> Bytes:
     """What is not offloaded. The window counts among the weights."""
     if away is None:
         return sizes
-    state = max(0, sizes.masters + sizes.moments - away.state)
-    masters = state * sizes.masters // max(sizes.masters + sizes.moments, 1)
+    whole = sizes.masters + sizes.moments + sizes.averages
+    state = max(0, whole - away.state)
+    masters, averages = (state * part // max(whole, 1) for part in (sizes.masters, sizes.averages))
     weights = sizes.weights - away.weights + away.window
     gradients = max(0, sizes.gradients - away.gradients)
-    return Bytes(weights, masters, state - masters, gradients, sizes.activations)
+    return Bytes(
+        weights, masters, state - masters - averages, gradients, sizes.activations, averages
+    )
 
 
 def offload_blocks(sizes: Bytes, away: Offloaded | None) -> list[Block]:
     if away is None:
         return []
     held = in_memory(sizes, away)
+    state = "masters, moments and averages" if sizes.averages else "masters and moments"
     rows = [
         ("weights", held.weights - away.window, away.weights),
-        ("masters and moments", held.masters + held.moments, away.state),
+        (state, held.masters + held.moments + held.averages, away.state),
         ("gradients", held.gradients, away.gradients),
         ("blocks in use", away.window, 0),
     ]
@@ -190,6 +201,7 @@ def memory_plot(timeline: Sequence[Level], fixed: Bytes, peak: int, memory: obje
         ("weights", charts.BLUE, [fixed.weights] * len(levels)),
         ("masters", charts.SKY, [fixed.masters] * len(levels)),
         ("moments", charts.GREEN, [fixed.moments] * len(levels)),
+        ("averages", charts.GREY, [fixed.averages] * len(levels)),
         ("gradients", charts.PINK, [level.gradients for level in levels]),
         ("activations and temporaries", charts.ORANGE, [level.activations for level in levels]),
     )

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep import devices, errors
+from halfstep.changes import Changes
 from halfstep.devices import generators
 from halfstep.internals import fsdp
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels.formats import COMPACT_EXTRA
-from halfstep.saving import bases
+from halfstep.saving import averages, bases
 from halfstep.saving.optimizers import Incoming
 from halfstep.scaling.scaler import scale_of
 from halfstep.stepping import Engine
@@ -26,7 +28,9 @@ from halfstep.weights.state import ParameterState
 
 FORMAT, VERSION = "halfstep.run", 1
 WITHOUT_BASE = 2  # the version of a file that has "frozen", which older releases must refuse
-LARGE = ("models", "remainders", "outside", "optimizers", "unfinished_step")  # `restore` copies
+WITH_AVERAGES = 3  # the same for "averages", which they would lose
+# `restore` copies these.
+LARGE = ("models", "remainders", "outside", "optimizers", "unfinished_step", "averages")
 
 
 def model_state(
@@ -121,6 +125,8 @@ def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
         pairs = zip(engine.models, state["models"], strict=True)
         left_out = [bases.leave_out(model, states, weights) for model, weights in pairs]
         state.update(version=WITHOUT_BASE, frozen=left_out)
+    if engine.averages:
+        state.update(version=WITH_AVERAGES, averages=averages.collect(engine))
     return plain_numbers(state)
 
 
@@ -135,7 +141,7 @@ def restore(engine: Engine, state: Any) -> None:
     _check_version(state)
     engine.current.settle(quietly=True)
     holders = [*(bound.optimizer for bound in engine.optimizers), *engine.schedulers]
-    try:
+    with _refusing_gaps():
         _check_fit(engine, state)
         pairs = zip(engine.optimizers, state["optimizers"], strict=True)
         loading = [Incoming(bound, engine.states, saved["state"]) for bound, saved in pairs]
@@ -143,18 +149,29 @@ def restore(engine: Engine, state: Any) -> None:
         incoming += [slices.deep_copy(saved["state"]) for saved in state["schedulers"]]
         step = state["unfinished_step"]
         step = slices.deep_copy(step, shared=step["gradients"].values())
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(
-            f"The saved run is incomplete ({error!r}). Load all that state_dict() returned."
-        ) from error
+        averaged = state["averages"] if state["version"] == WITH_AVERAGES else []
     with uninterrupted():
-        _load_all_or_none(engine, holders, incoming, state["scaler"])
+        with Changes().all_or_nothing() as changes:
+            with _refusing_gaps():
+                averages.make_room(engine, averaged, changes)
+            _load_all_or_none(engine, holders, incoming, state["scaler"])
         with engine.current.replacing():
             engine.clear()
             _load_tensors(engine, state, step)
             for each in loading:
                 each.finish()
+            averages.load(engine, averaged)
             generators.load_state(state["random"], *random_owner(engine))
+
+
+@contextmanager
+def _refusing_gaps() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"The saved run is incomplete ({error!r}). Load all that state_dict() returned."
+        ) from error
 
 
 def _load_all_or_none(engine: Engine, holders: list[Any], parts: list[Any], scaler: Any) -> None:
@@ -316,10 +333,10 @@ def _check_version(state: Any) -> None:
             "This is not a saved halfstep run. Load what run.save() or run.state_dict() made; "
             "plain weights go to model.load_state_dict()."
         )
-    if state.get("version") not in (VERSION, WITHOUT_BASE):
+    if state.get("version") not in (VERSION, WITHOUT_BASE, WITH_AVERAGES):
         raise ValueError(
             f"The run was saved by a newer halfstep, in format version {state.get('version')!r}; "
-            f"this one reads up to {WITHOUT_BASE}. Upgrade halfstep."
+            f"this one reads up to {WITH_AVERAGES}. Upgrade halfstep."
         )
 
 

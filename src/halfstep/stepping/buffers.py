@@ -46,7 +46,7 @@ class Buffers:
                     (index, name): buffer
                     for index, module in enumerate(self._modules)
                     for name, buffer in internals.persistent_buffers(module).items()
-                    if _may_be_statistic(buffer)
+                    if may_be_statistic(buffer)
                 }
                 copies = _copies([buffer.detach() for buffer in found.values()])
                 self._step.buffers = {key: (found[key], copies[i]) for i, key in enumerate(found)}
@@ -106,7 +106,7 @@ def _copies(tensors: list[Tensor]) -> dict[int, Tensor]:
     return copies
 
 
-def _may_be_statistic(buffer: Tensor) -> bool:
+def may_be_statistic(buffer: Tensor) -> bool:
     if type(buffer) is not Tensor or buffer.layout is not torch.strided or buffer.is_quantized:
         return False
     return buffer.is_floating_point() or buffer.numel() <= _LARGEST_COUNTER

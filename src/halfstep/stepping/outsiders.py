@@ -167,7 +167,7 @@ class Outsiders:
             errors.warn(
                 f"A 16-bit clone of {self._gradients.watched[weight].name!r} follows it "
                 "slowly, as a moving average does. Its small updates are rounded or lost. "
-                "Start it from run.export() or copy.deepcopy(model), which are fp32."
+                "Use run.average(decay), which keeps one in fp32 and reads the master weights."
             )
 
 

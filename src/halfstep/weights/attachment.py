@@ -147,6 +147,13 @@ def _answer_orthogonal(state: ParameterState) -> bool:
     return Tensor.is_complex(state.weight)
 
 
+def copy_as(alias: Tensor, weight: Tensor | None) -> None:
+    """Have copies and pickles of `alias` be those of `weight`; with None, its own again."""
+    _copy_plainly(alias)
+    methods = {} if weight is None else vars(weight)
+    vars(alias).update({name: methods[name] for name in _OUR_METHODS if name in methods})
+
+
 def _copy_plainly(weight: Tensor) -> None:
     for name in _OUR_METHODS:
         vars(weight).pop(name, None)

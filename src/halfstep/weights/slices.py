@@ -65,23 +65,24 @@ def walk(*tensors: Any, for_host: bool = True) -> Iterator[tuple[Any, ...]]:
         return
     mappings = [None if tensor is None else _mapping_of(tensor) for tensor in row]
     size = max(SLICE, devices.piece(torch.device("cpu") if for_host else tensors[0].device))
-    for parts in _cut(row, size):
+    for parts in cut(row, size):
         yield parts
         for part, mapping in zip(parts, mappings, strict=True):
             if mapping is not None:
                 _drop_file_pages(part, mapping)
 
 
-def _cut(row: tuple[Any, ...], size: int) -> Iterator[tuple[Any, ...]]:
+def cut(row: tuple[Any, ...], size: int) -> Iterator[tuple[Any, ...]]:
+    """Matching views of at most `size` elements."""
     first = row[0]
     if first.numel() <= size:
         yield row
     elif len(first) == 1:
-        yield from _cut(tuple(t if t is None else t[0] for t in row), size)
+        yield from cut(tuple(t if t is None else t[0] for t in row), size)
     else:
         count = max(1, size * len(first) // first.numel())
         for start in range(0, len(first), count):
-            yield from _cut(tuple(t if t is None else t[start : start + count] for t in row), size)
+            yield from cut(tuple(t if t is None else t[start : start + count] for t in row), size)
 
 
 def copy(target: Tensor, source: Tensor) -> Tensor:
