@@ -194,7 +194,11 @@ class Averages(list[Average]):
 
     def _rows(self, average: Average, rules: dict[int, Blend]) -> dict[Blend, list[Row]]:
         """A weight moves when its own optimizer steps. One that has none moves with any."""
-        engine, first, found = self._engine, next(iter(rules.values())), defaultdict(list)
+        engine, first, found = (
+            self._engine,
+            next(iter(rules.values())),
+            defaultdict[Blend, list[Row]](list),
+        )
         of_weight: dict[Tensor, Blend | None] = {}
         for position, bound in enumerate(engine.optimizers):
             for weight in bound.weights:
