@@ -127,7 +127,7 @@ class Inventory:
         their device. An RNN wants its weights in one buffer.
         """
         copies = Counter(type(block.module) for block in self.blocks)
-        found, others = set[Any](), {next(model.parameters(), None) for model in self._models}
+        found, others = set[Any](), set[Any](next(m.parameters(), None) for m in self._models)
         for block in self.blocks:
             is_repeated = block.is_region and copies[type(block.module)] > 1
             is_plain = not any(isinstance(each, nn.RNNBase) for each in block.module.modules())
