@@ -45,9 +45,9 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 def compact_refusal(cause: str) -> ValueError:
     return ValueError(
         f"The state cannot be compact, because {cause}. state='compact' serves torch.optim.Adam, "
-        "AdamW, SGD and Muon, and halfstep.optim.AdamW and SGD, on plain parameters with dense "
-        "gradients, without amsgrad, differentiable or hooks on step(), and with beta1 <= beta2. "
-        "For anything else use state='exact'."
+        "AdamW and SGD, torch.optim.Muon, and halfstep.optim.AdamW and SGD, on plain parameters "
+        "with dense gradients, without amsgrad, differentiable or hooks on step(), and with "
+        "beta1 <= beta2. For anything else use state='exact'."
     )
 
 
