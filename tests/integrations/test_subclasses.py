@@ -53,35 +53,36 @@ def assert_starts_level(trainer):
     assert second["rewards/margins"] > 0
 
 
-def sft(folder):
+def sft(folder, **settings):
     data = Dataset.from_dict({"prompt": PROMPTS, "completion": GOOD})
-    arguments = trl.SFTConfig(str(folder), **PLAIN)
+    arguments = trl.SFTConfig(str(folder), **PLAIN | settings)
     return trl.SFTTrainer(llama(), arguments, train_dataset=data, processing_class=letters())
 
 
-def grpo(folder):
+def grpo(folder, **settings):
     def reward(completion_ids, **_):
         return [float(sum(ids)) for ids in completion_ids]
 
     llama().save_pretrained(folder)  # from which the trainer loads its reference too
     # With so few choices, rounding does not change what is drawn.
     sampling = {"num_generations": 4, "max_completion_length": 2, "top_k": 2}
-    arguments = trl.GRPOConfig(str(folder), beta=0.1, **sampling, **PLAIN)
+    arguments = trl.GRPOConfig(str(folder), beta=0.1, **sampling, **PLAIN | settings)
     data = Dataset.from_dict({"prompt": PROMPTS})
     return trl.GRPOTrainer(str(folder), reward, arguments, data, processing_class=letters())
 
 
-def kto(folder):
+def kto(folder, **settings):
     rows = {"prompt": PROMPTS * 2, "completion": GOOD + BAD, "label": [True] * 4 + [False] * 4}
     parts = {"train_dataset": Dataset.from_dict(rows), "processing_class": letters()}
-    return trl.KTOTrainer(llama(), llama(), trl.KTOConfig(str(folder), **PLAIN), **parts)
+    arguments = trl.KTOConfig(str(folder), **PLAIN | settings)
+    return trl.KTOTrainer(llama(), llama(), arguments, **parts)
 
 
 @pytest.mark.parametrize(
     ("build", "precision", "zero"),
     [
         (sft, "bf16", None),
-        (lambda folder: dpo(folder, llama(), llama()), "bf16", "rewards/margins"),
+        (lambda folder, **own: dpo(folder, llama(), llama(), **own), "bf16", "rewards/margins"),
         (grpo, "fp16", "kl"),
         (kto, "bf16-mixed", "rewards/margins"),
     ],
@@ -89,7 +90,7 @@ def kto(folder):
 )
 def test_trl_learns_as_in_fp32(build, precision, zero, tmp_path):
     def movement(precision):
-        trainer = build(tmp_path)
+        trainer = build(tmp_path, **{precision[:4]: True} if precision else {})
         run = precision and prepared(trainer, precision)
         trainer.train()
         assert zero is None or trainer.state.log_history[0][zero] == 0
@@ -180,8 +181,9 @@ def test_a_synchronised_reference_moves_by_less_than_16_bits_can_hold(tmp_path):
     assert relative_error(movement("bf16"), movement(None)) < 0.05
 
 
-def test_precomputed_log_probabilities_are_computed_again_or_refused(tmp_path):
-    prepared(trainer := dpo(tmp_path, with_ties(), precompute_ref_log_probs=True), "bf16")
+@pytest.mark.parametrize("own", [False, True])
+def test_precomputed_log_probabilities_are_computed_again_or_refused(own, tmp_path):
+    prepared(trainer := dpo(tmp_path, with_ties(), precompute_ref_log_probs=True, bf16=own), "bf16")
     assert trainer.evaluate()["eval_same_loss"] == pytest.approx(math.log(2))
     trainer.state.log_history.clear()
     assert_starts_level(trainer)

@@ -31,11 +31,10 @@ class References:
     They have an engine of their own, which keeps them out of the run's steps and files.
     """
 
-    def __init__(self, trainer: Any, options: Options) -> None:
+    def __init__(self, trainer: Any, found: list[nn.Module], options: Options) -> None:
         self._trainer, self._model = trainer, internals.inside_compiled(trainer.model)
         self._engine = Engine(options._replace(memory=None, scaler=None))
         self._engines = [self._engine]
-        found = _references_of(trainer, self._model)
         self._models = checks.check_models(found) if found else []
         if self._models:
             ModelGroup(self._models, [], self._engine.options)
@@ -105,7 +104,7 @@ class References:
             )
 
 
-def _references_of(trainer: Any, model: nn.Module) -> list[nn.Module]:
+def references_of(trainer: Any, model: nn.Module) -> list[nn.Module]:
     """Its `ref_model`, and any other copy of the model, such as a teacher for self-distillation.
 
     Reward models and other teachers are functions of their own, which rounding would only change.

@@ -1,10 +1,10 @@
 """One line for `transformers.Trainer` and its subclasses."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,11 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from halfstep import internals
+from halfstep.changes import Changes
+from halfstep.integrations import adoption, methods
 from halfstep.integrations.checkpoints import saving_masters, streamed_state, write_weights
 from halfstep.integrations.driver import Driver
-from halfstep.integrations.references import References
+from halfstep.integrations.references import References, references_of
 from halfstep.optim.binding import keeps_compact
 from halfstep.optim.fused import weights_of
 from halfstep.precision import Policy
@@ -28,8 +30,6 @@ from halfstep.stepping import Engine, Options
 from halfstep.stepping.result import norm_on_device
 
 __all__ = ["prepare_trainer"]
-
-_OWN_PRECISION = ("bf16", "fp16", "bf16_full_eval", "fp16_full_eval")
 
 
 def prepare_trainer(
@@ -44,51 +44,57 @@ def prepare_trainer(
 ) -> Run:
     """Have a trainer train its model through halfstep, with the options of `halfstep.prepare`.
 
-    Clipping and the schedule stay those of its `TrainingArguments`. The run is returned for its
-    `export` and `detach`; the trainer does the stepping and the saving.
+    Clipping and the schedule stay those of its `TrainingArguments`, and "auto" follows their `bf16`
+    or `fp16`. The run is returned for its `export` and `detach`; the trainer does the stepping and
+    the saving.
     """
     _check(trainer)
     options = Options(precision, state, memory, None, scaler, offload, device)
-    driver = Driver(options)
+    options = adoption.adopted(trainer, options)
+    driver, changes = Driver(options), Changes()
     if driver.aim_at(trainer.args.device):
         options = options._replace(device=trainer.args.device)
-    references = References(trainer, options)
-    with references.rounded_alike():
-        driver.attach(trainer.model)  # type: ignore[arg-type]
-        references.attach(driver.engine)
-    run = _TrainerRun(driver.engine, trainer.model, references)
-    try:
-        references.precompute_again()
-    except BaseException:
-        run.detach()
-        raise
-    _Bridge(trainer, driver, references)
-    return run
+    model = internals.inside_compiled(trainer.model)  # type: ignore[arg-type]
+    with changes.all_or_nothing():
+        others = references_of(trainer, model)
+        for each in (model, *others):
+            adoption.unwrap(each, changes)
+        adoption.keep_unwrapped(trainer.accelerator, changes)
+        references = References(trainer, others, options)
+        with references.rounded_alike():
+            driver.attach(model)
+            references.attach(driver.engine)
+        try:
+            references.precompute_again()
+        except BaseException:
+            references.detach()
+            driver.detach()
+            raise
+        _Bridge(trainer, driver, references, changes)
+    return _TrainerRun(driver.engine, trainer.model, references, changes)
 
 
 class _TrainerRun(Run):
-    """A run that ends for the trainer's reference models too."""
+    """A run that ends for the trainer and its reference models too."""
 
-    def __init__(self, engine: Engine, model: Any, references: References) -> None:
+    def __init__(
+        self, engine: Engine, model: Any, references: References, changes: Changes
+    ) -> None:
         super().__init__(engine, (model, None))
-        self._references = references
+        self._references, self._on_trainer = references, changes
 
     def detach(self) -> tuple[Any, Any]:
-        """End the run. The model and its reference models are plain and fp32 again."""
+        """End the run. The models are plain and fp32, and the trainer has its own precision."""
+        given = super().detach()
         self._references.detach()
-        return super().detach()
+        self._on_trainer.detach()
+        return given
 
 
 def _check(trainer: Trainer) -> None:
     if not isinstance(trainer, Trainer):
         raise TypeError(
             f"prepare_trainer needs a transformers.Trainer, not {type(trainer).__name__}."
-        )
-    switched_on = [f"{name}=True" for name in _OWN_PRECISION if getattr(trainer.args, name, False)]
-    if switched_on or trainer.accelerator.mixed_precision != "no":
-        raise ValueError(
-            f"The trainer's own mixed precision is on ({', '.join(switched_on) or 'in Accelerate'})"
-            ". Switch it off, and write `prepare_trainer(trainer, precision='bf16')`."
         )
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.args.n_gpu > 1:
         raise ValueError(
@@ -104,12 +110,16 @@ def _check(trainer: Trainer) -> None:
 class _Bridge:
     """Wraps the methods by which this one trainer reaches gradients, steps and files."""
 
-    def __init__(self, trainer: Any, driver: Driver, references: References) -> None:
+    def __init__(
+        self, trainer: Any, driver: Driver, references: References, changes: Changes
+    ) -> None:
         self.trainer, self.driver, self.references = trainer, driver, references
-        self.engine = driver.engine
+        self.engine, self.changes = driver.engine, changes
         self.optimizer: _Optimizer | None = None
         self.norm: Tensor | None = None
         accelerator = trainer.accelerator
+        changes.add(self._hand_back)
+        changes.add(partial(setattr, accelerator, "scaler", accelerator.scaler))
         accelerator.scaler = driver.scaler  # which the trainer saves and loads
         self._replace(accelerator, "backward", self._backward)
         self._replace(accelerator, "clip_grad_norm_", self._clip)
@@ -126,15 +136,17 @@ class _Bridge:
             self._replace(trainer, "_load_scaler", lambda *_: None)
 
     def _replace(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
+        self.changes.add(methods.replace(owner, name, method))
 
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self.engine.detached:
-                return original(*args, **kwargs)
-            return method(original, *args, **kwargs)
-
-        setattr(owner, name, wrapper)
+    def _hand_back(self) -> None:
+        """Have the trainer prepare its model and its optimizer afresh, in its own way."""
+        trainer, accelerator = self.trainer, self.trainer.accelerator
+        if self.optimizer is not None and trainer.optimizer is self.optimizer:
+            trainer.optimizer = self.optimizer.optimizer
+        prepared = (trainer.model, trainer.model_wrapped)
+        accelerator._models[:] = [each for each in accelerator._models if each not in prepared]
+        vars(internals.inside_compiled(trainer.model)).pop("_is_accelerate_prepared", None)
+        trainer.model_wrapped = trainer.model
 
     def _backward(self, _: object, loss: Tensor, **options: Any) -> None:
         self.driver.backward(loss / self.trainer.accelerator.gradient_accumulation_steps, **options)
@@ -252,7 +264,7 @@ class _Optimizer(AcceleratedOptimizer):
     def step(self, closure: Any = None) -> None:
         bridge = self._bridge
         if bridge.engine.detached:
-            raise RuntimeError("The trainer's run has been detached. Build a new Trainer.")
+            raise RuntimeError("The trainer's run has been detached. Call trainer.train() again.")
         if self.gradient_state.sync_gradients:
             bridge.driver.step(self.optimizer, closure)
             if bridge.norm is not None and bridge.driver.latest is not None:
