@@ -9,13 +9,13 @@ class InFp64:
 
     def __init__(self, read, decay):
         self.read, self.decay, self.steps = read, decay, 0
-        self.start = {key: value.double() for key, value in read().items()}
+        self.start = {key: value.cpu().double() for key, value in read().items()}
         self.values = dict(self.start)
 
     def follow(self):
         decay = self.decay(self.steps) if callable(self.decay) else self.decay
         for key, value in self.read().items():
-            self.values[key] = decay * self.values[key] + (1 - decay) * value.double()
+            self.values[key] = decay * self.values[key] + (1 - decay) * value.cpu().double()
         self.steps += 1
 
     def error(self, average):

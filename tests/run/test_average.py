@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import itertools
 import math
 import weakref
 
@@ -14,11 +15,13 @@ from support import (
     Calls,
     assert_same,
     dot,
+    fails_at,
     gradients,
     loss_of,
     mlp,
     prepare,
     relative_error,
+    run_out_of_memory,
     train,
     true_gradients,
     unchanged,
@@ -309,3 +312,32 @@ def test_what_cannot_be_averaged_is_refused():
     assert_same(true_gradients(run, model, loss_of(model)), before)
     with pytest.raises(TypeError, match="sparse, quantised"):
         with_sgd(Calls(None, w=torch.eye(3).to_sparse()), "fp32").average(0.5)
+
+
+def test_it_follows_a_loop_on_the_scaler_with_muon_beside_adamw():
+    model = mlp()
+    matrices, others = ([w for w in model.parameters() if w.ndim == n] for n in (2, 1))
+    optimizers = [torch.optim.Muon(matrices, 0.02), torch.optim.AdamW(others, 0.01)]
+    run = prepare(model, optimizers, "fp16")
+    average, exact, scaler = run.average(warm_up), oracle(run, model, warm_up), run.scaler
+    for seed, factor in enumerate([1, math.inf, 1, 1]):
+        scaler.scale(loss_of(model, seed) * factor).backward()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+        model.zero_grad()
+        if factor == 1:
+            exact.follow()
+    assert exact.error(average) < 1e-5
+
+
+@pytest.mark.long
+def test_running_out_of_memory_anywhere_leaves_no_half_made_average():
+    for call in itertools.count(1, 7):
+        run, model = with_frozen_base("bf16")
+        before = run.state_dict()
+        if not fails_at(call, lambda run=run: run.average(0.5), run_out_of_memory):
+            break
+        assert_same(run.state_dict(), before)
+        assert train(run, model, [0])[0].applied and not run.report().bytes.averages
+    assert call > 100
