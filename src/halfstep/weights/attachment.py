@@ -13,7 +13,7 @@ from halfstep.internals import fsdp
 from halfstep.kernels.formats import FP16_MAX
 from halfstep.tensors import HALF, overlapping
 from halfstep.weights import slices
-from halfstep.weights.quantised import quantised_in
+from halfstep.weights.quantised import check_sharded, quantised_in
 from halfstep.weights.state import ParameterState, States, sum_in
 from halfstep.wrappers import Layer, layers_of
 
@@ -46,6 +46,7 @@ class WeightAttachment:
 
     def __init__(self, models: Sequence[nn.Module], dtypes: Mapping[Tensor, torch.dtype]) -> None:
         self._models, self._dtypes = models, dict(dtypes)
+        check_sharded(models, dtypes)
         names = parameter_names(models)
         changing = self.changing = [
             w for w, to in dtypes.items() if w.dtype is not to and not fsdp.is_dtensor(w)
