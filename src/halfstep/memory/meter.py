@@ -113,8 +113,9 @@ class Meter(internals.TorchDispatchMode):
             self.track_all((*made, *given))
             node = internals.running_node()
             self._count_sums(sums.summed_by(node))
-            # What a recipe made is freed by now.
-            self.sample(max(self.scratch_of(node, kind, made, given), remade))
+            # What a recipe made is freed by now. A power has held it beside two factors.
+            scratch = self.scratch_of(node, kind, made, given)
+            self.sample(2 * scratch + remade if kind == "Pow" else max(scratch, remade))
 
     def scratch_of(self, node: Any, kind: str, made: Any, given: Any) -> int:
         """What a backward node has held beside the gradients that it was given and has made."""
