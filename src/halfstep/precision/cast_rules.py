@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from halfstep import internals
 from halfstep.ops import lookups, wide
@@ -61,13 +62,14 @@ def matrix(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
         and dtype in native
         and func is F.linear
         and not kwargs
-        and _is_dense(args[0], args[1])
+        and _is_dense(args[0])
+        and _is_dense(args[1])
     ):
         return func(*[cast(each, dtype) for each in args])  # the commonest call, the short way
     dtype = dtype or widest(args, kwargs)
     emulated = False
     for tensor in operands((*args, *kwargs.values())):
-        if tensor.layout is not torch.strided and not tensor.is_nested:
+        if not (_is_dense(tensor) or tensor.is_nested):
             dtype = torch.float32  # sparse products sum in their own dtype, or lack the kernel
         emulated = emulated or (tensor.is_cpu and tensor.dtype in CASTABLE)
     if kwargs.get("out") is not None or not (emulated and dtype in HALF and dtype not in native):
@@ -90,8 +92,9 @@ def _is_large_batch(input: Any = None, weight: Any = None) -> bool:
     return batched and len(input) >= 2 * wide.samples_in_a_piece(input, weight)
 
 
-def _is_dense(first: Tensor, second: Tensor) -> bool:
-    return first.layout is torch.strided and second.layout is torch.strided
+def _is_dense(tensor: Tensor) -> bool:
+    """The compiler takes no sparse tensors, and forbids reading `layout` in a custom backward."""
+    return is_dynamo_compiling() or tensor.layout is torch.strided
 
 
 def _is_large_matrix(value: object) -> bool:

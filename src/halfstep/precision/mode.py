@@ -114,6 +114,9 @@ class CastMode(TorchFunctionMode):
         self.latest_rule, self.straight_calls = object(), set[Any]()
         self._joined: Callable[[], object] = _nothing
 
+    # Compiled by itself after a graph break, it would answer `x.device` with `x.shape`: the
+    # compiler's guards do not tell one property from another. Within a graph it is still traced.
+    @internals.never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():
             return self._traced(func, args, kwargs or {})

@@ -48,6 +48,7 @@ class WideMode(TorchFunctionMode):
         internals.check_checkpoints_show()
         self._rules = _rules_by_function()
 
+    @internals.never_compiled  # as the core's mode is, and for its reason
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         rule = self._rules.get(func)
