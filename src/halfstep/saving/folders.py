@@ -25,7 +25,7 @@ from halfstep.ranks.fsdp import ShardState
 from halfstep.saving import bases, files, shards, snapshot
 from halfstep.saving.optimizers import Incoming, put_moments
 from halfstep.stepping import Engine
-from halfstep.weights import slices
+from halfstep.weights import quantised, slices
 from halfstep.weights.moments import ORDER_KEY, unpack
 from halfstep.weights.state import ParameterState, States
 
@@ -62,7 +62,7 @@ def save(engine: Engine, path: files.PathLike, extra: Any, *, frozen: bool) -> N
     base = {} if frozen else _records_of_base(engine)
     together(engine, write_own)
     with devices.made_current(engine.ranks.device):
-        shards.write(folder, split, path)
+        shards.write(folder, split, path, _codes(engine))
     together(engine, publish)
 
 
@@ -81,10 +81,10 @@ def load(engine: Engine, path: files.PathLike) -> Any:
     keys = defaultdict(list)
     for key, name in own["split"].items():
         keys[name].append(key)
-    sizes = {name: states[name].parameter.numel() for name in keys}
+    sizes, codes = {name: states[name].parameter.numel() for name in keys}, _codes(engine)
 
     def blanks(names: list[str]) -> dict[str, Tensor]:
-        return {key: shards.blank(states[name]) for name in names for key in keys[name]}
+        return {key: shards.blank(states[name], codes) for name in names for key in keys[name]}
 
     with uninterrupted(), engine.current.replacing():
         together(engine, lambda: _restore(engine, own, same_layout))
@@ -140,6 +140,16 @@ def _buffers(engine: Engine) -> list[dict[str, Any]]:
     return [{k: v for k, v in s.items() if not isinstance(v, nn.Parameter)} for s in states]
 
 
+def _codes(engine: Engine) -> set[Tensor]:
+    return {w for group in engine.groups for w in group.quantised if not w.requires_grad}
+
+
+def _scales(engine: Engine) -> list[dict[str, Any]]:
+    """Records of those of 4-bit layers. They cannot be loaded, so they must be the same."""
+    found = (quantised.scales_of_shards(m, m.state_dict(keep_vars=True)) for m in engine.models)
+    return [{key: bases.record_of(value) for key, value in each.items()} for each in found]
+
+
 def _outline(engine: Engine) -> dict[str, Any]:
     """What must be the same in the run that loads."""
     names = {state.parameter: name for name, state in _states(engine).items()}
@@ -158,7 +168,10 @@ def _collect(engine: Engine, split: dict[str, shards.Source], base: Any) -> dict
     """This rank's own state. What is sharded goes into `split`, which reads it later, in fp32."""
     states = {name: state for name, state in _states(engine).items() if name not in base}
     owners = {name: name for name, state in states.items() if isinstance(state, ShardState)}
-    split.update({name: (states[name], states[name].read_to_host) for name in owners})
+    codes = _codes(engine)
+    for name in owners:
+        state = states[name]
+        split[name] = state, state.weight.detach if state.parameter in codes else state.read_to_host
 
     @lru_cache(1)
     def unpacked(bound: BoundOptimizer, state: ParameterState) -> dict[str, Any]:
@@ -189,6 +202,7 @@ def _collect(engine: Engine, split: dict[str, shards.Source], base: Any) -> dict
         "split": owners,
         "whole": {n: snapshot.with_master(s) for n, s in states.items() if n not in owners},
         "buffers": _buffers(engine),
+        "scales": _scales(engine),
         "optimizers": optimizers,
         "schedulers": list(map(snapshot.scheduler_state, engine.schedulers)),
         "scaler": engine.scaler.state_dict(),
@@ -215,6 +229,9 @@ def _read(engine: Engine, root: Path) -> tuple[Path, Any, bool, bool]:
                 f"The saved run has other {part} than this one. Build the model and call "
                 "halfstep.prepare as the saved run did."
             )
+    for ours, saved in zip(_scales(engine), own.get("scales", ()), strict=False):
+        if other := [key for key in {**ours, **saved} if ours.get(key) != saved.get(key)]:
+            raise quantised.another_model(other)
     intact = files.are_intact(folder, listed[dist.get_rank() :: dist.get_world_size()])
     return folder, own, same_layout, intact
 

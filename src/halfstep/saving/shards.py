@@ -4,7 +4,7 @@ It would hold all that one call is given, and the fp32 form of a run's state is 
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,16 +35,20 @@ def batches(sizes: Mapping[T, int]) -> Iterator[list[T]]:
         yield batch
 
 
-def _dtype(state: ShardState) -> torch.dtype:
-    return torch.promote_types(state.weight.dtype, torch.float32)
+def _dtype(state: ShardState, codes: Container[Tensor]) -> torch.dtype:
+    """Quantised weights stay as they are: a cast would change the codes that read as NaN."""
+    dtype = state.weight.dtype
+    return dtype if state.parameter in codes else torch.promote_types(dtype, torch.float32)
 
 
-def blank(state: ShardState) -> Tensor:
+def blank(state: ShardState, codes: Container[Tensor]) -> Tensor:
     """On the host. Only this one part passes through the device, where torch builds it."""
-    return state.spread(torch.empty_like(state.weight, dtype=_dtype(state))).cpu()
+    return state.spread(torch.empty_like(state.weight, dtype=_dtype(state, codes))).cpu()
 
 
-def write(folder: Path, sources: Mapping[str, Source], shown: files.PathLike) -> None:
+def write(
+    folder: Path, sources: Mapping[str, Source], shown: files.PathLike, codes: Container[Tensor]
+) -> None:
     dcp = _checkpoint()
     planner, writer = (
         dcp.DefaultSavePlanner(),
@@ -54,7 +58,7 @@ def write(folder: Path, sources: Mapping[str, Source], shown: files.PathLike) ->
 
     def resolve(item: Any) -> Tensor:
         state, read = sources[item.index.fqn]
-        return read().detach().to("cpu", _dtype(state))
+        return read().detach().to("cpu", _dtype(state, codes))
 
     def write_data(plan: Any, planner: Any) -> Any:
         sizes = {i: item.tensor_data.chunk.sizes.numel() for i, item in enumerate(plan.items)}
@@ -74,7 +78,7 @@ def write(folder: Path, sources: Mapping[str, Source], shown: files.PathLike) ->
     planner.resolve_data, writer.write_data = resolve, write_data
     forms = {  # they only tell torch where each part belongs
         key: state.spread(
-            state.weight.new_zeros((), dtype=_dtype(state)).expand(state.weight.shape)
+            state.weight.new_zeros((), dtype=_dtype(state, codes)).expand(state.weight.shape)
         )
         for key, (state, _) in sources.items()
     }

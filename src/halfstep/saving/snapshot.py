@@ -38,6 +38,7 @@ def model_state(
 ) -> dict[str, Any]:
     """The model's `state_dict`, with what `read` makes of each parameter's record. Ties stay."""
     state = model.state_dict(keep_vars=True)
+    state.update(quantised.scales_of_shards(model, state))
     codes = {w for group in engine.groups for w in group.quantised if not fsdp.is_dtensor(w)}
     made = {
         value: read(engine.states[value])
