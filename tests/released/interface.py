@@ -129,6 +129,8 @@ def commands():
 
 def _keeps_parameters(old, new):
     """Old calls mean the same: additions are optional, and shift no positional argument."""
+    required = [" ".join(p.split()[:2]) for p in new]  # one may have gained a default
+    new = [bare if bare in old else p for p, bare in zip(new, required, strict=True)]
     before, after = ([p for p in each if p.startswith(_POSITIONAL)] for each in (old, new))
     added = [p for p in new if p not in old]
     return (

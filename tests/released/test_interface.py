@@ -29,6 +29,8 @@ def example(a, b=1, *, c=2): ...
     [
         (lambda a, b=1, *, c=2: 0, True),
         (lambda a, b=1, d=0, *, e=0, c=2, **more: 0, True),
+        (lambda a=0, b=1, *, c=2: 0, True),
+        (lambda a, b, *, c=2: 0, False),
         (lambda a, d=0, b=1, *, c=2: 0, False),
         (lambda a, b=1, *, c=2, d: 0, False),
         (lambda a, b=0, *, c=2: 0, False),

@@ -7,6 +7,7 @@ that a script can still set environment variables before torch reads them.
 import dis
 import functools
 import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from typing import Any
 
 _HOME = "halfstep.compat."
 _ROOTS = ("apex", "amp_C", "fairseq", "fairscale", "lightning_lite")
+# We have one corner of each, so a program that asks whether they are installed is told no.
+_FRAGMENTS = ("fairseq", "fairscale", "lightning_lite")
 # Ours even where the real package has them.
 _REPLACED_MODULES = (
     "apex.amp",
@@ -24,9 +27,6 @@ _REPLACED_MODULES = (
 )
 _REPLACED_NAMES = ("checkpoint_wrapper", "is_checkpointing", "is_recomputing", "MixedPrecision")
 _INSTEAD = {
-    "FusedAdagrad": "Use torch.optim.Adagrad.",
-    "FusedNovoGrad": "Use FusedLAMB or FusedAdam, or install NVIDIA's apex for this optimizer.",
-    "FusedMixedPrecisionLamb": "Use FusedLAMB with amp.initialize(opt_level='O2').",
     "FP16_Optimizer": "Use apex.fp16_utils.FP16_Optimizer.",
     "wrap_optimizer": "Use amp.initialize(model, optimizer, num_losses=n) and amp.scale_loss.",
 }
@@ -73,6 +73,8 @@ def _refuse(module: str, name: str) -> Any:
     caller = sys._getframe(1)
     # `from module import name` would replace an AttributeError's message with its own.
     importing = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
+    if importing and _in_bare_folder(old := f"{module.removeprefix(_HOME)}.{name}"):
+        return importlib.import_module(old)
     if importing and f"{module}.{name}" not in sys.modules:
         raise ImportError(not_provided(f"{module}.{name}"))
     raise AttributeError(not_provided(f"{module}.{name}"))
@@ -117,6 +119,30 @@ def _supplement(real: ModuleType, name: str) -> None:
     vars(real)["__getattr__"] = lookup
 
 
+def _real(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """What Python would find without us."""
+    others = (f for f in sys.meta_path if not hasattr(f, "halfstep_roots"))
+    found = (finder.find_spec(name, path) for finder in others if hasattr(finder, "find_spec"))
+    return next(filter(None, found), None)
+
+
+def _in_bare_folder(name: str) -> ModuleSpec | None:
+    """A module of the program's own, in a folder that has one of our names and no `__init__`."""
+    root = name.rpartition(".")[0]
+    folder = _real(root, None) if root in _ROOTS and _is_ours(sys.modules.get(root)) else None
+    if folder is None or folder.loader is not None or _is_provided(name):
+        return None
+    return _real(name, list(folder.submodule_search_locations or ()))
+
+
+def _is_probed() -> bool:
+    """Whether the finder's caller is `importlib.util.find_spec`, which only asks what is there."""
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.endswith("importlib._bootstrap>"):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals is vars(importlib.util)
+
+
 class _Finder:
     """Finds our module for an old path, or the real one with our names added."""
 
@@ -129,20 +155,19 @@ class _Finder:
             return None
         under_ours = _is_ours(sys.modules.get(name.rpartition(".")[0]))
         if not _is_provided(name):
-            if under_ours:
+            own = _in_bare_folder(name)
+            if under_ours and own is None and not _is_probed():
                 raise ModuleNotFoundError(not_provided(name), name=name)
-            return None
-        real: Any = None if under_ours or name in _REPLACED_MODULES else self._real(name, path)
+            return own
+        real: Any = None if under_ours or name in _REPLACED_MODULES else _real(name, path)
         # A bare folder, such as a clone of the project beside the script, is no installation.
         if real is None or (real.loader is None and name in _ROOTS):
+            if name in _FRAGMENTS and _is_probed():
+                return None
             return ModuleSpec(name, _Alias(), origin=_HOME + name)  # type: ignore[arg-type]
         if real.loader is not None:
             real.loader = _Supplementing(real.loader)
         return real
-
-    def _real(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        others = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
-        return next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
 
 
 class _Alias:

@@ -1,4 +1,4 @@
-"""apex's functions on lists of tensors. Each sets `flag` to 1 on an input that is not finite."""
+"""apex's functions on lists of tensors. Most set `flag` to 1 on an input that is not finite."""
 
 from collections.abc import Sequence
 
@@ -6,22 +6,34 @@ import torch
 from torch import Tensor
 
 from halfstep.compat._imports import explain_missing_names
+from halfstep.compat.apex._lists import Lists, rows_of
 from halfstep.compat.apex.amp._amp_state import disable_casts
+from halfstep.compat.apex.optimizers.fused_adam import (
+    multi_tensor_adam,
+    multi_tensor_adam_capturable,
+    multi_tensor_adam_capturable_master,
+)
 from halfstep.compat.apex.optimizers.fused_lamb import clip_divisor, lamb_update
 from halfstep.kernels import Kernels
 from halfstep.tensors import at_least_fp32
 
-__all__ = ["multi_tensor_axpby", "multi_tensor_l2norm", "multi_tensor_lamb", "multi_tensor_scale"]
+__all__ = [
+    "multi_tensor_adam",
+    "multi_tensor_adam_capturable",
+    "multi_tensor_adam_capturable_master",
+    "multi_tensor_axpby",
+    "multi_tensor_l2norm",
+    "multi_tensor_lamb",
+    "multi_tensor_scale",
+]
 explain_missing_names(__name__)
-
-_Lists = Sequence[Sequence[Tensor]]
 
 
 @torch.no_grad()
 @disable_casts()
-def multi_tensor_scale(chunk_size: int, flag: Tensor, tensor_lists: _Lists, scale: float) -> None:
+def multi_tensor_scale(chunk_size: int, flag: Tensor, tensor_lists: Lists, scale: float) -> None:
     """`[sources, targets]`: target = source * scale."""
-    rows = _rows(tensor_lists, 2)
+    rows = rows_of(tensor_lists, 2)
     _check(flag, tensor_lists[0])
     for source, target in rows:
         target.copy_((at_least_fp32(source) * float(scale)).reshape_as(target))
@@ -30,10 +42,10 @@ def multi_tensor_scale(chunk_size: int, flag: Tensor, tensor_lists: _Lists, scal
 @torch.no_grad()
 @disable_casts()
 def multi_tensor_axpby(
-    chunk_size: int, flag: Tensor, tensor_lists: _Lists, a: float, b: float, arg_to_check: int
+    chunk_size: int, flag: Tensor, tensor_lists: Lists, a: float, b: float, arg_to_check: int
 ) -> None:
     """`[xs, ys, outs]`: out = a * x + b * y. Checks x (0), y (1) or both (-1)."""
-    rows = _rows(tensor_lists, 3)
+    rows = rows_of(tensor_lists, 3)
     _check(flag, [row[side] for row in rows for side in (0, 1) if arg_to_check in (side, -1)])
     for x, y, out in rows:
         total = at_least_fp32(x) * float(a) + at_least_fp32(y).reshape_as(x) * float(b)
@@ -43,10 +55,10 @@ def multi_tensor_axpby(
 @torch.no_grad()
 @disable_casts()
 def multi_tensor_l2norm(
-    chunk_size: int, flag: Tensor, tensor_lists: _Lists, per_tensor: bool | None = False
+    chunk_size: int, flag: Tensor, tensor_lists: Lists, per_tensor: bool | None = False
 ) -> tuple[Tensor, Tensor]:
     """`[xs]`: the norm of all, with shape `[1]`, and each one's norm or an empty tensor."""
-    squares = _check(flag, [x for (x,) in _rows(tensor_lists, 1)])
+    squares = _check(flag, [x for (x,) in rows_of(tensor_lists, 1)])
     each = squares if per_tensor else squares[:0]
     device = tensor_lists[0][0].device if len(squares) else flag.device
     return squares.sum(0, keepdim=True).sqrt().float().to(device), each.sqrt().float().to(device)
@@ -57,7 +69,7 @@ def multi_tensor_l2norm(
 def multi_tensor_lamb(
     chunk_size: int,
     flag: Tensor,
-    tensor_lists: _Lists,
+    tensor_lists: Lists,
     lr: float,
     beta1: float,
     beta2: float,
@@ -75,15 +87,8 @@ def multi_tensor_lamb(
     group = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
     group |= {"step": step, "bias_correction": bias_correction, "grad_averaging": grad_averaging}
     divisor = clip_divisor(torch.as_tensor(global_grad_norm).reshape(()), max_grad_norm)
-    entries = [(weight, grad, moments) for grad, weight, *moments in _rows(tensor_lists, 4)]
+    entries = [(weight, grad, moments) for grad, weight, *moments in rows_of(tensor_lists, 4)]
     lamb_update(group, entries, divisor, mode, use_nvlamb)
-
-
-def _rows(tensor_lists: _Lists, count: int) -> list[tuple[Tensor, ...]]:
-    sizes = {tuple(tensor.numel() for tensor in tensors) for tensors in tensor_lists}
-    if len(tensor_lists) != count or len(sizes) != 1:
-        raise RuntimeError(f"Expected {count} lists, whose tensors match in number and in size.")
-    return list(zip(*tensor_lists, strict=True))
 
 
 def _check(flag: Tensor, tensors: Sequence[Tensor]) -> Tensor:

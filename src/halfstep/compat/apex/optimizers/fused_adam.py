@@ -1,22 +1,109 @@
-"""`FusedAdam`, on the core's kernels."""
+"""`FusedAdam` and the functions of `amp_C` that it offers, on the core's kernels."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.compat.apex.optimizers._moments import TwoMoments
-from halfstep.kernels import Slot
+from halfstep.compat.apex._lists import Lists, rows_of
+from halfstep.compat.apex.amp._amp_state import disable_casts
+from halfstep.compat.apex.optimizers._base import ANY_ADAM, ApexOptimizer, Group, Verdict, number_on
+from halfstep.kernels import Kernels, Slot
 from halfstep.kernels.rules.adam import Adam
+from halfstep.optim.fused import weights_of
+from halfstep.tensors import CASTABLE
+from halfstep.weights import moments
 from halfstep.weights.state import States
+
+__all__ = ["FusedAdam"]
 
 _NO_CORRECTION = 2.0**40  # a step count at which every power of a beta is 0
 
 
-class FusedAdam(TwoMoments):
+def multi_tensor_adam(
+    chunk_size: int, flag: Tensor, tensor_lists: Lists, lr: float, beta1: float, beta2: float,
+    eps: float, step: int, mode: int, bias_correction: int, weight_decay: float,
+) -> None:  # fmt: skip
+    """`[grads, weights, means, squares]`: one step of `FusedAdam`. It does not use `flag`."""
+    group = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
+    group |= {"step": step, "bias_correction": bias_correction}
+    _step_rows(group, mode, rows_of(tensor_lists, 4), None)
+
+
+def multi_tensor_adam_capturable(
+    chunk_size: int, flag: Tensor, tensor_lists: Lists, lr: Tensor, beta1: float, beta2: float,
+    eps: float, step: Tensor, mode: int, bias_correction: int, weight_decay: float,
+    inv_scale: Tensor,
+) -> None:  # fmt: skip
+    """The same on `grads * inv_scale`. Nothing changes if `flag` is set."""
+    group = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
+    group |= {"step": step, "bias_correction": bias_correction}
+    verdict = Verdict(inv_scale.reshape(()).float(), flag.reshape(()) == 0)
+    _step_rows(group, mode, rows_of(tensor_lists, 4), verdict)
+
+
+def multi_tensor_adam_capturable_master(
+    chunk_size: int, flag: Tensor, tensor_lists: Lists, *settings: object
+) -> None:
+    """The same on a fifth list, of fp32 masters, which are then rounded into the weights."""
+    rows = rows_of(tensor_lists, 5)
+    grads, _, means, squares, masters = tensor_lists
+    multi_tensor_adam_capturable(chunk_size, flag, [grads, masters, means, squares], *settings)  # type: ignore[arg-type]
+    with torch.no_grad(), disable_casts():
+        for _, weight, _, _, master in rows:
+            weight.copy_(torch.where(flag.reshape(()) == 0, master.reshape_as(weight), weight))
+
+
+@torch.no_grad()
+@disable_casts()
+def _step_rows(
+    group: Group, decoupled: int, rows: Sequence[Sequence[Tensor]], verdict: Verdict | None
+) -> None:
+    """The tensors are the caller's, so moments that the kernels cannot take are copied."""
+    if others := {tensor.dtype for row in rows for tensor in row} - {*CASTABLE}:
+        raise RuntimeError(
+            f"multi_tensor_adam takes fp16, bf16 and fp32 tensors, not {others.pop()}. Use "
+            "torch.optim.AdamW for those."
+        )
+    entries = []
+    for grad, weight, *given in rows:
+        entry = {m.key: t.reshape_as(weight) for m, t in zip(ANY_ADAM.kept(), given, strict=True)}
+        entries.append((weight, grad.reshape_as(weight), moments.exact(entry, ANY_ADAM, weight)))
+    if entries:
+        verdict = verdict or Verdict.unscaled(entries[0][0].device)
+        _adam_update(Kernels(), group, decoupled, entries, States(), verdict)
+    for (_, _, *given), (_, _, held) in zip(rows, entries, strict=True):
+        for target, value in zip(given, held, strict=True):
+            if target.data_ptr() != value.data_ptr():
+                target.copy_(value.reshape_as(target))
+
+
+def _adam_update(
+    kernels: Kernels,
+    group: Group,
+    decoupled: int,
+    entries: Iterable[tuple[Tensor, Tensor, Sequence[Tensor]]],
+    states: States,
+    verdict: Verdict,
+) -> None:
+    fixed = {"amsgrad": False, "maximize": False, "decoupled_weight_decay": bool(decoupled)}
+    done = group["step"] - 1 if group["bias_correction"] else _NO_CORRECTION
+    slots = [
+        Slot(w, states[w].ensure_master(), grad, held, number_on(w.device, done, torch.float32))
+        for w, grad, held in entries
+    ]
+    kernels.update(Adam.from_group({**group, **fixed}), slots, *verdict)
+
+
+class FusedAdam(ApexOptimizer):
     """AdamW, or with `adam_w_mode=False` Adam with L2 decay."""
 
     adam_w_mode: int
+    capturable: bool
     master_weights: bool
+    multi_tensor_adam = staticmethod(multi_tensor_adam)
 
     def __init__(
         self,
@@ -45,17 +132,15 @@ class FusedAdam(TwoMoments):
             master_weights=master_weights,
         )
 
-    def _update(self, grads: list[Tensor]) -> None:
-        one = torch.ones((), dtype=torch.float32, device=grads[0].device)
+    @cached_property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Only for fp16, which `GradScaler` refuses: Lightning will not clip where this holds."""
+        return self.capturable and any(w.dtype is torch.float16 for w in weights_of(self))
+
+    def _update(self, grads: list[Tensor], verdict: Verdict | None) -> None:
+        verdict = verdict or Verdict.unscaled(grads[0].device)
         for group in self.param_groups:
             # Without master weights, those of 16-bit parameters last for this one update.
             states = self._hooks.states if self.master_weights else States()
-            fixed = {"amsgrad": False, "maximize": False}
-            rule = Adam.from_group({**group, **fixed, "decoupled_weight_decay": self.adam_w_mode})
-            done = group["step"] - 1 if group["bias_correction"] else _NO_CORRECTION
-            slots = [
-                Slot(w, states[w].ensure_master(), grad, moments, moments[0].new_full((), done))
-                for w, grad, moments in self._entries(group)
-            ]
-            self._kernels.update(rule, slots, one, one.bool())
-        self._hooks.states.forget_loads()
+            entries = self._entries(group)
+            _adam_update(self._kernels, group, self.adam_w_mode, entries, states, verdict)

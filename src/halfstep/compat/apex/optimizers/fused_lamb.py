@@ -1,21 +1,23 @@
 """LAMB (You et al., 2019): Adam's direction, with a step in proportion to each tensor's norm."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.compat.apex.optimizers._moments import Group, TwoMoments
+from halfstep.compat.apex.optimizers._base import ApexOptimizer, Group, Verdict
 
 __all__ = ["FusedLAMB"]
 
 
-class FusedLAMB(TwoMoments):
+class FusedLAMB(ApexOptimizer):
     """LAMB, after clipping all gradients together to `max_grad_norm`."""
 
     adam_w_mode: int
     use_nvlamb: bool
+    _tensors_in_update = 6
 
     def __init__(
         self,
@@ -50,7 +52,7 @@ class FusedLAMB(TwoMoments):
             use_nvlamb=use_nvlamb,
         )
 
-    def _update(self, grads: list[Tensor]) -> None:
+    def _update(self, grads: list[Tensor], verdict: Verdict | None) -> None:
         norm = self._kernels.sum_squares(grads).sum().sqrt()
         divisor = clip_divisor(norm, self.defaults["max_grad_norm"])
         for group in self.param_groups:
@@ -71,7 +73,9 @@ def lamb_update(
 ) -> None:
     """Step each weight and its moments on `grad / divisor`, in fp32, and never wait for the GPU."""
     (beta1, beta2), decay, step = group["betas"], group["weight_decay"], group["step"]
-    first, second = (1 - beta**step if group["bias_correction"] else 1 for beta in (beta1, beta2))
+    first, second = (
+        _correction(b, step) if group["bias_correction"] else 1 for b in group["betas"]
+    )
     for weight, grad, (mean, square) in entries:
         master, grad = weight.float(), grad.float() / divisor.to(grad.device)
         if decay and not decoupled:
@@ -85,4 +89,14 @@ def lamb_update(
         if decay or always_adapt:
             size, length = torch.linalg.vector_norm(master), torch.linalg.vector_norm(direction)
             direction.mul_(torch.where((size != 0) & (length != 0), size / length, 1.0))
-        weight.copy_(master.sub_(direction, alpha=float(group["lr"])))
+        lr = group["lr"]
+        if isinstance(lr, Tensor) and lr.device == direction.device:
+            direction, lr = direction.mul_(lr.reshape(())), 1
+        weight.copy_(master.sub_(direction, alpha=float(lr)))
+
+
+def _correction(beta: float, step: int | Tensor) -> float | Tensor:
+    """`1 - beta**step`. For a count on the device, in a form that is accurate in fp32."""
+    if isinstance(step, Tensor):
+        return -torch.expm1(step.reshape(()) * (math.log(beta) if beta else -math.inf))
+    return 1 - beta**step
