@@ -36,7 +36,7 @@ def start(folder, *arguments, options=()):
 
 
 def test_the_old_paths(tmp_path):
-    (tmp_path / "apex").mkdir()  # a clone beside the script is no installation
+    write(tmp_path, {"apex/agent.py": "", "apex/replay.py": ""})  # a bare folder is no installation
     code = """
         import importlib.util, sys
         import pytest
@@ -50,10 +50,23 @@ def test_the_old_paths(tmp_path):
         halfstep.compat.install()
         assert len(sys.meta_path) == finders + 1
 
+        # A probe is told of apex, but not of packages of which there is only a corner.
+        assert importlib.util.find_spec("apex")
+        assert importlib.util.find_spec("apex.transformer") is None
+        for name in ("fairscale", "fairseq", "lightning_lite"):
+            assert importlib.util.find_spec(name) is None
+        with pytest.raises(ModuleNotFoundError):
+            importlib.util.find_spec("fairscale.nn")
+        import apex.agent
+        from apex import replay
+        assert apex.agent.__file__.startswith(sys.argv[1]) and replay.__name__ == "apex.replay"
+
         from apex.amp._amp_state import _amp_state as state
         import apex, amp_C
         from apex import amp, optimizers
         from apex.amp import _amp_state, amp as inner
+        from apex.contrib import xentropy
+        from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
         from apex.fp16_utils import *
         from apex.multi_tensor_apply import multi_tensor_applier
         from apex.normalization.fused_layer_norm import FusedLayerNorm
@@ -72,10 +85,10 @@ def test_the_old_paths(tmp_path):
         assert FP16_Optimizer and DynamicLossScaler and network_to_half and clip_grad_norm
         for line, error, advice in [
             ("import apex.transformer", ImportError, "real apex"),
-            ("from apex import contrib", ImportError, "real apex"),
-            ("from apex.optimizers import FusedAdagrad", ImportError, "torch.optim.Adagrad"),
+            ("from apex.contrib import sparsity", ImportError, "real apex"),
+            ("from apex.contrib.layer_norm.layer_norm import FastLayerNormFN", ImportError, ""),
             ("optimizers.FP16_Optimizer", AttributeError, "fp16_utils"),
-            ("from amp_C import multi_tensor_adam", ImportError, ""),
+            ("from amp_C import multi_tensor_sgd", ImportError, ""),
             ("from fairseq.models import Model", ImportError, "real fairseq"),
         ]:
             with pytest.raises(error, match=f"halfstep replaces.*{advice}"):
@@ -158,3 +171,41 @@ def test_a_missing_script_gets_one_line(capsys):
     assert main(["run", "absent.py"]) == main(["run"]) == 1
     first, _ = capsys.readouterr().err.splitlines()
     assert "'absent.py': no such file" in first
+
+
+@pytest.mark.parametrize("size", ["lots", "6", "0GiB", "120%", ""])
+def test_a_bad_size_is_refused_before_the_script_starts(size, capsys):
+    from halfstep.cli import main
+
+    # Were it to start, it would take this process's place.
+    assert main(["run", "--memory", size, "-m", "this"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"halfstep: --memory={size!r}")
+
+
+@pytest.mark.parametrize("uses_amp", [False, True])
+def test_the_memory_flag_reaches_children_or_says_that_it_did_nothing(
+    tmp_path, uses_amp, monkeypatch
+):
+    launcher = """
+        import subprocess, sys
+        assert sys.argv[2:] == ["--memory", "its own"]
+        subprocess.run([sys.executable, "-c", "pass"], check=True)
+        subprocess.run([sys.executable, sys.argv[1]], check=True)
+        sys.exit(7)
+    """
+    worker = """
+        import torch
+        from apex import amp
+        from halfstep.memory.regions import is_recomputed
+        model = amp.initialize(torch.nn.TransformerEncoderLayer(8, 2), verbosity=0)
+        assert any(map(is_recomputed, model.modules()))
+    """
+    write(tmp_path, {"launcher.py": launcher, "worker.py": worker if uses_amp else ""})
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    process = start(tmp_path, "--memory", "80%", "launcher.py", "worker.py", "--memory", "its own")
+    _, errors = process.communicate()
+    assert process.returncode == 7, errors
+    assert errors.count("--memory 80% did nothing") == (not uses_amp)
+    assert not list(scratch.glob("halfstep*"))

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from support import assert_same
 
 ROOT = Path(__file__).parents[2]
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
@@ -38,6 +40,18 @@ def test_the_example_resumes_and_ends_within_one_percent_of_o0(tmp_path):
     exact, mixed = (float(report.split()[-1]) for report in reports)
     assert exact < 0.3
     assert mixed == pytest.approx(exact, rel=0.01)
+
+
+@pytest.mark.long
+def test_the_memory_flag_reaches_torchruns_workers_and_changes_no_bit(tmp_path):
+    def train(name, *flag):
+        program = ROOT / "examples/apex_style.py", tmp_path / name, "--steps", 10
+        python(*RUN.split(), *flag, *TORCHRUN.split(), *program)
+        return torch.load(tmp_path / name)
+
+    assert_same(train("recomputed", "--memory", "1GiB"), train("plain"))
+    with pytest.raises(AssertionError, match="KiB cannot be met"):
+        train("refused", "--memory", "2KiB")
 
 
 @pytest.mark.long

@@ -1,13 +1,19 @@
 """Checks that need two processes. They run as a program, and as a case of ranks/test_ddp.py."""
 
 import itertools
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
 from apex import amp, parallel
+from apex.optimizers import FusedAdagrad, FusedAdam, FusedLAMB
 from torch import nn
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor, init_device_mesh
 from torch.utils.checkpoint import checkpoint
+
+from halfstep.compat._memory_flag import SETTING
+from halfstep.memory.regions import is_recomputed
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
@@ -93,6 +99,46 @@ for level, wrap in itertools.product(
     dist.all_gather(others, master.detach())
     assert torch.equal(*others), (level, wrap)
     amp._amp_state.handle._deactivate()
+
+
+def trained_with(memory, level, wrap):
+    os.environ[SETTING], amp._amp_state.memory = memory, None
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 16) for _ in range(2)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    amp.initialize(model, optimizer, opt_level=level, max_loss_scale=8, verbosity=0)
+    assert is_recomputed(model[0]) == bool(memory)
+    model = wrap(model)
+    torch.manual_seed(rank)
+    for _ in range(3):
+        optimizer.zero_grad()
+        with amp.scale_loss(model(torch.randn(4, 8))[:, 0].mean(), optimizer) as scaled:
+            scaled.backward()
+        optimizer.step()
+    amp._amp_state.handle._deactivate()
+    return list(amp.master_params(optimizer))
+
+
+for setting in (("O1", parallel.DistributedDataParallel), ("O2", as_views)):
+    recomputed, plain = (trained_with(memory, *setting) for memory in ("1GiB", ""))
+    assert all(map(torch.equal, recomputed, plain)), setting
+
+mesh = init_device_mesh("cpu", (2,))
+for ours, stock in ((FusedAdam, torch.optim.AdamW), (FusedAdagrad, torch.optim.Adagrad)):
+    torch.manual_seed(0)
+    whole = nn.Parameter(torch.randn(3, 2))  # so the shards differ in size
+    shard = nn.Parameter(distribute_tensor(whole.detach().clone(), mesh, [Shard(0)]))
+    pair = stock([whole], 0.1, weight_decay=0.1), ours([shard], 0.1, weight_decay=0.1)
+    for is_partial in (False, True, False):
+        terms = torch.randn(2, 3, 2)
+        whole.grad, grad = terms.sum(0), DTensor.from_local(terms[rank], mesh, [Partial()])
+        shard.grad = grad if is_partial else grad.redistribute(mesh, [Shard(0)])
+        for optimizer in pair:
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(shard.full_tensor(), whole)
+with pytest.raises(RuntimeError, match="DTensors"):
+    FusedLAMB([shard]).step()
 
 reducer = parallel.Reducer(layer())
 reducer.module(x).sum().backward()

@@ -36,6 +36,8 @@ LEFT_OUT = {
         "precision/test_peaks.py::test_a_large_reduction",
         "saving/test_streaming.py::test_no_call_holds",
         "memory/test_overruns.py",
+        "compat/test_memory.py::test_*budget_holds",
+        "compat/test_memory.py::test_models_of_separate_calls",
     ],
     "autograd's device thread may hold the last graph a little longer": [
         "memory/test_recompute.py::test_backward_inside_a_region",

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 
 import torch
@@ -21,7 +21,7 @@ from halfstep.memory.sizes import parse_size
 from halfstep.weights.attachment import states_of
 from halfstep.weights.homes import IN_MEMORY
 from halfstep.weights.state import States
-from halfstep.wrappers import has_forward
+from halfstep.wrappers import has_forward, layers_of
 
 
 class MemoryAttachment:
@@ -35,15 +35,11 @@ class MemoryAttachment:
         self.device, self._first_device = device or _home(models), device or _first_device(models)
         self._weight_bytes: int | None = None
         self.checks, self._has_warned = Checks(), False
-        word = memory.strip().lower() if isinstance(memory, str) else None
-        self._on = memory is not None and word != "none"
-        minimal = word in ("min", "minimum", "minimal")
-        self._limit = parse_size(memory, self.device) if self._on and not minimal else None
+        self.setting = read_setting(memory, self.device)
         modules = [module for model in models for module in model.modules()]
         for module in filter(region_of, modules):
             check_within_unit(module)
         self.budget: Budget | None = None
-        self.setting = "min" if minimal else self._limit
         self.survey = Survey(models, self.device)
 
     def attach(
@@ -54,7 +50,7 @@ class MemoryAttachment:
     ) -> None:
         """Wrap the regions, and put them under the budget if there is one."""
         regions = []
-        for model in self._models if self._on else ():
+        for model in () if self.setting is None else self._models:
             for module, (name, cuts) in find_regions(model).items():
                 if (region := region_of(module)) is None:  # else `recompute` has made one
                     region = Region(repr(name or type(model).__name__))
@@ -63,9 +59,9 @@ class MemoryAttachment:
                         changes.wrap(layer, Cut(region, spacing))
                 regions.append(region)
         self._take_over_checks(changes)
-        if self._limit is not None:
+        if isinstance(self.setting, int):
             self.budget = Budget(
-                self._limit, self.device, partial(self._footprint, footprint), refuse
+                self.setting, self.device, partial(self._footprint, footprint), refuse
             )
             for region in regions:
                 changes.add(partial(setattr, region, "chooser", None))
@@ -116,6 +112,14 @@ class MemoryAttachment:
 
     def watch_backward(self, loss: Tensor, retained: bool, stack: ExitStack) -> None:
         """Have the budget and the survey follow a backward, until `stack` closes."""
+        context = self.following(loss, retained, stack)
+        plan = None if self.budget is None else self.budget.planned_peak
+        stack.enter_context(self.survey.around(context, loss, plan))
+
+    def following(
+        self, loss: Tensor, retained: bool, stack: ExitStack
+    ) -> AbstractContextManager[None]:
+        """The budget's context for a backward. Its replays are checked as `stack` closes."""
         budget = self.budget
         if budget is None and _first_device(self._models) != self._first_device:
             self._follow_weights()
@@ -126,18 +130,34 @@ class MemoryAttachment:
                 "A memory budget cannot measure a compiled model. Every region is recomputed, as "
                 "with memory='min', and the limit is not checked. Say memory='min' to accept that.",
             )
-        context = nullcontext() if budget is None else budget.backward(loss, retained)
-        plan = None if budget is None else budget.planned_peak
-        stack.enter_context(self.survey.around(context, loss, plan))
+        return nullcontext() if budget is None else budget.backward(loss, retained)
 
     def refusal(self) -> Exception | None:
         """The error for a replay that has proved wrong, or for a pass that could not fit."""
         return self.checks.error() or (None if self.budget is None else self.budget.refusal())
 
-    def before_update(self) -> None:
-        """Tell the budget that the optimizer is about to step."""
+    def before_update(self, backward: str = "run.backward()") -> None:
+        """Tell the budget that the optimizer is about to step. `backward` is for its warning."""
         if self.budget is not None:
-            self.budget.before_update()
+            self.budget.before_update(backward)
+
+
+def read_setting(memory: object, device: torch.device) -> str | int | None:
+    """None, "min", or a budget in bytes."""
+    word = memory.strip().lower() if isinstance(memory, str) else None
+    if memory is None or word == "none":
+        return None
+    return "min" if word in ("min", "minimum", "minimal") else parse_size(memory, device)
+
+
+def leave_attachment(model: nn.Module) -> None:
+    """Free a model for another attachment, which will take over its regions.
+
+    For an owner that cannot hold on to its `Changes`, since those would keep the models alive.
+    """
+    for module in model.modules():
+        for layer in (*layers_of(module, Entry), *layers_of(module, WarnsBeforeSaving)):
+            layer.remove()
 
 
 def _home(models: Sequence[nn.Module]) -> torch.device:

@@ -325,12 +325,12 @@ class Budget:
         self._profiles = [each for each in self._profiles if each is not profile]
         return refusals.cannot_be_met(self.limit, least, footprint)
 
-    def before_update(self) -> None:
-        """End a pass that no `run.backward` has ended."""
+    def before_update(self, backward: str) -> None:
+        """End a pass that no backward has ended. `backward` names the call that would have."""
         unfinished = self._pass is not None and self._pass.profiler is not None
         if unfinished and not self.measurements:
             errors.warn(
-                "The memory budget is planned during run.backward(), which this step did not call, "
+                f"The memory budget is planned during {backward}, which this step did not call, "
                 "so every step recomputes all that it can. Replace `loss.backward()` with it.",
             )
         self._pass = None

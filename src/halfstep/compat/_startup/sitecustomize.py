@@ -3,18 +3,26 @@
 import importlib.util
 import os
 import sys
+from types import ModuleType
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _load(name: str) -> ModuleType:
+    """A file of `halfstep.compat` by itself, since importing the package would import torch."""
+    source = os.path.join(os.path.dirname(_HERE), f"{name}.py")
+    spec = importlib.util.spec_from_file_location(f"_halfstep{name}", source)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _start() -> None:
-    here = os.path.dirname(os.path.abspath(__file__))
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     if importlib.util.find_spec("halfstep") is not None:  # a child may be another installation
-        source = os.path.join(os.path.dirname(here), "_imports.py")
-        spec = importlib.util.spec_from_file_location("_halfstep_imports", source)
-        assert spec is not None and spec.loader is not None
-        imports = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(imports)
-        imports.install()
+        _load("_imports").install()
+        _load("_memory_flag").watch()
     this = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__) is None:
         sys.modules[__name__] = this

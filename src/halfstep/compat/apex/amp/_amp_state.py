@@ -27,6 +27,7 @@ class AmpState:
         self.hard_override = False
         self.allow_incoming_model_not_fp32 = False
         self.verbosity = 1
+        self.memory: Any = None  # what `halfstep run --memory` has put on the models
 
     def __getattr__(self, name: str) -> Any:
         if name in _MADE_LATER:

@@ -1,7 +1,7 @@
 """`scale_loss`: run one backward pass at a scale, and leave true gradients behind."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,6 +30,19 @@ def scale_loss(
         raise RuntimeError(
             "amp.scale_loss needs `model, optimizer = amp.initialize(model, optimizer)` first."
         )
+    listed = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
+    memory = _amp_state.memory
+    with (
+        nullcontext() if memory is None else memory.around_backward(loss, listed),
+        _scaled(loss, listed, loss_id, delay_unscale, delay_overflow_check) as scaled,
+    ):
+        yield scaled
+
+
+@contextmanager
+def _scaled(
+    loss: Tensor, listed: list[Any], loss_id: int, delay_unscale: bool, delay_overflow_check: bool
+) -> Iterator[Tensor]:
     if not _amp_state.opt_properties.enabled:
         yield loss
         return
@@ -41,7 +54,6 @@ def scale_loss(
         )
     scaler = _amp_state.loss_scalers[loss_id]
     scale = scaler.loss_scale()
-    listed = list(optimizers) if isinstance(optimizers, list | tuple) else [optimizers]
     found = list(map(stash_of, listed))
     stashes = list(dict.fromkeys(filter(None, found)))
     busy = any(stash.with_masters or stash.params_have_scaled_gradients for stash in stashes)

@@ -16,6 +16,7 @@ from halfstep.compat.apex.amp._amp_state import (
     warn_deprecated,
     warn_or_err,
 )
+from halfstep.compat.apex.amp._memory import Memory
 from halfstep.compat.apex.amp._stash import follow_load
 from halfstep.compat.apex.amp.handle import start_casting
 from halfstep.compat.apex.amp.scaler import LossScaler
@@ -111,7 +112,7 @@ def initialize(
     result = models if optimizers is None else (models, optimizers)
     _amp_state.verbosity = verbosity
     if not enabled:
-        _amp_state.opt_properties, _amp_state.loss_scalers = Properties(None), []
+        _start_disabled(models, optimizers)
         return result
     given = cast_model_type, patch_torch_functions, keep_batchnorm_fp32, master_weights, loss_scale
     options = _resolve(opt_level, dict(zip(_PROPERTIES, given, strict=True)))
@@ -121,6 +122,7 @@ def initialize(
     model_list, optimizer_list = _checked_models(models), _checked_optimizers(optimizers)
     _refuse_prepared(model_list, optimizer_list)
     device_types = _training_devices(model_list)
+    memory = Memory.asked_for(model_list)
     scalers = [
         LossScaler(options.loss_scale, min_loss_scale=min_loss_scale, max_loss_scale=max_loss_scale)
         for _ in range(num_losses)
@@ -132,9 +134,25 @@ def initialize(
         _optimizers.attach(optimizer, bool(options.master_weights), bool(options.cast_model_type))
     _amp_state.opt_properties, _amp_state.loss_scalers = options, scalers
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
+    _recompute(memory, optimizer_list)
     if options.patch_torch_functions:
         start_casting(device_types, verbose=verbosity == 2)
     return result
+
+
+def _start_disabled(models: Any, optimizers: Any) -> None:
+    """As in apex, the arguments are not checked."""
+    models, optimizers = (x if isinstance(x, list) else [x] for x in (models, optimizers))
+    memory = Memory.asked_for([model for model in models if isinstance(model, nn.Module)])
+    _amp_state.opt_properties, _amp_state.loss_scalers = Properties(None), []
+    _recompute(memory, optimizers)
+
+
+def _recompute(memory: Memory | None, optimizers: list[Any]) -> None:
+    if memory is not None:
+        memory.start()
+    if _amp_state.memory is not None:
+        _amp_state.memory.follow(optimizers)
 
 
 def _resolve(opt_level: str, overrides: Mapping[str, Any]) -> Properties:
