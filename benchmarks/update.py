@@ -3,6 +3,8 @@
 The optimizers take turns in one process, and a ratio is the median over the rounds. For halfstep's
 rows, the bytes that the two passes must move are set against the bandwidth of a plain loop. On
 the CPU, a second table counts the vector instructions in the Numba kernels.
+
+With --muon it times Muon on the four matrices of one block.
 """
 
 import argparse
@@ -24,6 +26,7 @@ from torch import nn
 import halfstep
 
 Update = Callable[[], object]
+Kind = Callable[..., torch.optim.Optimizer]
 _UNTIMED_ROUNDS = 2
 
 
@@ -36,12 +39,12 @@ class Contender(NamedTuple):
     traffic: float | None = None  # bytes read and written for each parameter
 
 
-def ours(state: str, weights: nn.ParameterList) -> Update:
-    optimizer = torch.optim.AdamW(weights, lr=1e-4)
+def ours(state: str, weights: nn.ParameterList, kind: Kind = torch.optim.AdamW) -> Update:
+    optimizer = kind(weights, lr=1e-4)
     return halfstep.prepare(weights, optimizer, precision="bf16", state=state, clip_norm=1.0).step
 
 
-def theirs(kind: Callable[..., torch.optim.Optimizer], weights: nn.ParameterList) -> Update:
+def theirs(kind: Kind, weights: nn.ParameterList) -> Update:
     optimizer = kind(list(weights), lr=1e-4)
 
     def update() -> None:
@@ -75,9 +78,43 @@ def contenders() -> list[Contender]:
     return found
 
 
+def muon_in_fp32(weights: nn.ParameterList) -> Update:
+    """Torch's default Muon without its cast to bf16, as one would write it for a CPU."""
+    means = [torch.zeros_like(weight) for weight in weights]
+
+    @torch.no_grad()
+    def update() -> None:
+        nn.utils.clip_grad_norm_(weights, 1.0)
+        for weight, mean in zip(weights, means, strict=True):
+            rows, columns = weight.shape
+            x = weight.grad.lerp(mean.lerp_(weight.grad, 0.05), 0.95)
+            x = (x.T if rows > columns else x) / x.norm()
+            for _ in range(5):
+                gram = x @ x.T
+                x = x.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+            rate = 1e-4 * max(1, rows / columns) ** 0.5
+            weight.mul_(1 - 1e-5).sub_(x.T if rows > columns else x, alpha=rate)
+        weights.zero_grad()
+
+    return update
+
+
+def muon_contenders() -> list[Contender]:
+    muon = torch.optim.Muon
+    return [
+        Contender("torch Muon, fp32", torch.float32, partial(theirs, muon)),
+        Contender("the same with fp32 products", torch.float32, muon_in_fp32),
+        Contender("halfstep exact", torch.bfloat16, partial(ours, "exact", kind=muon)),
+        Contender("halfstep compact", torch.bfloat16, partial(ours, "compact", kind=muon)),
+    ]
+
+
+def matrices(width: int) -> list[tuple[int, ...]]:
+    return [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+
+
 def shapes(width: int) -> list[tuple[int, ...]]:
-    matrices = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
-    block = [*matrices, *[(rows,) for rows, _ in matrices], *[(width,)] * 4]
+    block = [*matrices(width), *[(rows,) for rows, _ in matrices(width)], *[(width,)] * 4]
     return [(50257, width), (1024, width), *block * 6, (width,), (width,)]
 
 
@@ -96,11 +133,13 @@ def bandwidth(device: torch.device) -> float:
     return 3 * first.nbytes / min(seconds(partial(first.add_, second), device) for _ in range(7))
 
 
-def time_updates(width: int, rounds: int, device: torch.device) -> None:
+def time_updates(
+    everyone: list[Contender], sizes: list[tuple[int, ...]], rounds: int, device: torch.device
+) -> None:
     torch.manual_seed(0)
-    values = [torch.randn(shape, device=device) / 50 for shape in shapes(width)]
+    values = [torch.randn(shape, device=device) / 50 for shape in sizes]
     count = sum(value.numel() for value in values)
-    everyone, times = contenders(), []
+    times = []
     models = [nn.ParameterList(v.to(each.dtype, copy=True) for v in values) for each in everyone]
     updates = [each.build(model) for each, model in zip(everyone, models, strict=True)]
     grads = [torch.empty_like(value) for value in values]
@@ -116,9 +155,9 @@ def time_updates(width: int, rounds: int, device: torch.device) -> None:
         taken = median(turn[index] for turn in times)
         ratio = median(turn[index] / turn[0] for turn in times)
         share = f"{each.traffic * count / taken / limit:.0%}" if each.traffic else ""
-        rows.append((each.name, f"{taken * 1e3:.1f}", f"{ratio:.2f}", share))
+        rows.append((each.name, f"{taken * 1e3:.1f}", f"{ratio:.3f}", share))
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    print(f"{count / 1e6:.0f}M parameters on {where}, which moves {limit / 1e9:.0f} GB/s")
+    print(f"{count / 1e6:.3g}M parameters on {where}, which moves {limit / 1e9:.0f} GB/s")
     print_table(("Optimizer", "ms", "To torch", "Share of bandwidth"), rows)
 
 
@@ -156,14 +195,18 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--width", type=int, default=768, help="of the model (default: 768)")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--muon", action="store_true", help="time Muon in place of AdamW")
     options = parser.parse_args()
     if min(options.width, options.rounds) < 1:
         parser.error("--width and --rounds must be at least 1")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device here; leave out --device")
+    device = torch.device(options.device)
+    if options.muon:
+        return time_updates(muon_contenders(), matrices(options.width), options.rounds, device)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["NUMBA_CACHE_DIR"] = folder  # a kernel from the cache has no assembly
-        time_updates(options.width, options.rounds, torch.device(options.device))
+        time_updates(contenders(), shapes(options.width), options.rounds, device)
         print()
         if options.device == "cpu" and not check_assembly():
             sys.exit("A kernel is not vectorised.")

@@ -25,6 +25,8 @@ CHECK = """
     assert self_test.fault(Kernels().backend(torch.device("cpu")), torch.device("cpu")) is None
     updates = runpy.run_path(sys.argv[4])
     updates["test_awkward_tensors"]("adamw", "compact", "bf16", torch.device("cpu"))
+    products = runpy.run_path(sys.argv[4].replace("test_every_backend", "test_products"))
+    products["test_the_kernel_has_the_bits_of_its_definition_with_any_threads"](True)
     for path, given, expected in torch.load(sys.argv[3]):
         suite = runpy.run_path(path)
         for threads in (1, 2):

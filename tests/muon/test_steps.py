@@ -59,6 +59,7 @@ def stock(weight, grads, **settings):
 
 @pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.parametrize("shape", [(24, 70), (70, 24)])
+@pytest.mark.sampled
 def test_every_setting_is_as_near_to_fp64_as_torchs(name, shape, product):
     (weight, grads), settings = problem(shape), SETTINGS[name]
     (found, entry), theirs = ours(weight, grads, **settings), stock(weight, grads, **settings)
@@ -156,6 +157,22 @@ def test_beside_adamw_it_moves_a_model_as_stock_does():
     plain = Net()
     train_stock(plain, optimizers_for(plain), range(3))
     assert relative_error(movement(run.export()), movement(plain.state_dict())) < 0.1
+
+
+def test_a_loop_with_the_runs_scaler_takes_the_same_steps():
+    runs, models = [], [Net(), Net()]
+    for model in models:
+        optimizers = optimizers_for(model)
+        runs.append(prepare(model, optimizers, "fp16", state="compact"))
+    train(runs[0], models[0], range(3))
+    scaler = runs[1].scaler
+    for seed in range(3):
+        scaler.scale(joined_loss(model, seed)).backward()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+        model.zero_grad()
+    assert_same(runs[1].export(), runs[0].export())
 
 
 @pytest.mark.parametrize("way", ["hook", "subclass"])
