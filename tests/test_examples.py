@@ -1,12 +1,16 @@
 """The examples and the benchmarks, run as their users would run them."""
 
 import math
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from launching import torchrun
+from memory.watching import allocator_peak
+from support import assert_same
 from torch import nn
 
 import halfstep
@@ -120,6 +124,71 @@ def test_the_gans_moving_average_draws_the_whole_ring(tmp_path):
     assert (points.norm(dim=1) - 2).abs().median() < 0.2
     eighths = torch.atan2(*points.T).histc(8, -math.pi, math.pi) / len(points)
     assert eighths.min() > 0.05
+
+
+def ordinary_loop_in_stock_torch(folder):
+    """The example without its import, and with the line that its comment gives for the two."""
+    lines = (ROOT / "examples/ordinary_loop.py").read_text().splitlines()
+    lines.remove("import halfstep")
+    at = next(i for i, line in enumerate(lines) if line.startswith("run = halfstep.prepare("))
+    assert lines[at + 1] == "scaler = run.scaler"
+    lines[at : at + 2] = [lines[at - 1].partition(": ")[2]]
+    (script := folder / "stock.py").write_text("\n".join(lines))
+    return script
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.long)])
+def test_the_ordinary_loop_learns_like_fp32_and_resumes(dtype, tmp_path, monkeypatch, capsys):
+    def final_loss(script, name, *options):
+        arguments = script, tmp_path / name, "--width", 64, "--steps", 80, "--micro-batches", 2
+        monkeypatch.setattr(sys, "argv", list(map(str, (*arguments, *options))))
+        names = runpy.run_path(str(script))
+        assert ("halfstep" in names) == (script is ours)
+        return float(capsys.readouterr().out.split()[-1])
+
+    ours, stock = ROOT / "examples/ordinary_loop.py", ordinary_loop_in_stock_torch(tmp_path)
+    expected = final_loss(stock, "fp32", "--dtype", "float32")
+    assert expected < 0.7 * math.log(128)
+    assert final_loss(ours, "whole", "--dtype", dtype) == pytest.approx(expected, rel=0.01)
+
+    for name, first in (("resumed", ours), ("adopted", stock))[: 1 + (dtype == "float16")]:
+        final_loss(first, name, "--dtype", dtype, "--stop-at", 6)
+        assert final_loss(ours, name, "--dtype", dtype) == pytest.approx(expected, rel=0.01)
+    found, whole = (torch.load(tmp_path / name) for name in ("resumed", "whole"))
+    assert_same(found, whole)
+    assert whole["model"]["head.weight"].dtype is getattr(torch, dtype)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_ordinary_loop_has_the_peak_of_the_bare_one(dtype, tmp_path, monkeypatch, capsys):
+    def peak(script, name, dtype):
+        arguments = script, tmp_path / name, "--dtype", dtype, "--steps", 2, "--micro-batches", 2
+        monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
+        return allocator_peak(lambda: runpy.run_path(str(script)))
+
+    ours, bare = ROOT / "examples/ordinary_loop.py", tmp_path / "bare.py"
+    text = ours.read_text().replace("precision=dtype)", "precision=dtype, clip_norm=1.0)")
+    text = text.replace("scaler.scale(loss).backward()", "run.backward(loss)")
+    start, end = text.index("scaler.unscale_"), text.index("\n\n    if rank == 0 and step")
+    bare.write_text(f"{text[:start]}norm = torch.tensor(run.step().grad_norm){text[end:]}")
+    found, expected = peak(ours, "ours", dtype), peak(bare, "bare", dtype)
+    stock = peak(ordinary_loop_in_stock_torch(tmp_path), "stock", "float32")
+    capsys.readouterr()
+    print(f"peak bytes in {dtype}: {found}; bare: {expected}; stock in fp32: {stock}")
+    assert found < 1.01 * expected and found < stock
+
+
+@pytest.mark.long
+def test_the_ordinary_loop_on_two_ranks_learns_like_one_process_in_fp32(tmp_path):
+    options = "--width", 32, "--steps", 60
+    stock = ordinary_loop_in_stock_torch(tmp_path)
+    expected = run(stock, tmp_path / "fp32", *options, "--dtype", "float32")
+    for stop in (30, 60):
+        arguments = tmp_path / "ours", *options, "--dtype", "float16", "--stop-at", stop
+        found = torchrun(2, ROOT / "examples/ordinary_loop.py", *arguments).stdout.splitlines()
+    assert found[0].startswith("step 30 ")
+    assert float(found[-1].split()[-1]) == pytest.approx(float(expected[-1].split()[-1]), rel=0.01)
 
 
 def test_the_step_benchmark_trains_the_same_model_in_every_set_up():

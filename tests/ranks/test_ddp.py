@@ -27,6 +27,8 @@ from support import (
     tolerance,
 )
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import halfstep
@@ -62,6 +64,66 @@ def case_every_setting_matches_one_process(rank):
         assert relative_error(movement(run.export()), moved) < limit, (precision, options)
         assert_same_on_all_ranks((found, run.export()))
     del os.environ["HALFSTEP_ARITHMETIC"]
+
+
+def case_a_loop_for_grad_scaler_matches_one_process(rank):
+    moved, norms = stock_training(steps=3, calls=3)
+    for precision, view, in_place in sampling.product(PRECISIONS, (False, True), (False, True)):
+        scaler = halfstep.LossScaler(
+            init_scale=8 << rank, growth_interval=2, enabled="fp16" in precision
+        )
+        wrapping = {"gradient_as_bucket_view": view}
+        run, model = replicated(precision, rank, wrapping=wrapping, scaler=scaler)
+        optimizer, found = run._given[1], []
+        for step in range(3):
+            for call in range(3):
+                model.require_backward_grad_sync = call == 2 or step == 1
+                with model.no_sync() if step == 1 and call == 0 else nullcontext():
+                    scaler.scale(own_loss(model, 3 * step + call)).backward()
+            scaler.unscale_(optimizer)
+            found.append(float(nn.utils.clip_grad_norm_(model.parameters(), 0.5)))
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad(set_to_none=not in_place)
+        limit, case = 3 * tolerance(precision), (precision, view, in_place)
+        assert found == pytest.approx(norms, rel=limit), case
+        assert relative_error(movement(run.export()), moved) < limit, case
+        assert_same_on_all_ranks((found, run.export(), scaler.state_dict()))
+
+
+def case_a_loop_for_grad_scaler_backs_off_on_all_ranks(rank):
+    for steps in (True, False):
+        model, own = dot(), nn.Parameter(torch.ones(1))
+        optimizer = sgd([model.w, own])
+        run, wrapped = prepare(model, optimizer, "fp16"), DDP(model)
+        loss = wrapped(torch.ones(1)) + own.sum() * (torch.inf if rank else 1)
+        run.scaler.scale(loss).backward()
+        run.scaler.unscale_(optimizer)
+        if steps:
+            run.scaler.step(optimizer)
+        run.scaler.update()
+        assert (run.scaler.get_scale(), model.w, own) == (4, 1, 1)
+
+
+def case_a_loop_for_grad_scaler_under_fsdp(rank):
+    moved, _ = stock_training(steps=3, calls=2)
+    for precision in ("bf16", "fp16", "fp16-mixed"):
+        model, mesh = Net(), init_device_mesh("cpu", (2,))
+        for unit in (*model.blocks, model):
+            fully_shard(unit, mesh=mesh)
+        optimizer = sgd(model.parameters())
+        run = prepare(model, optimizer, precision)
+        for step in range(3):
+            optimizer.zero_grad()
+            for call in range(2):
+                run.scaler.scale(own_loss(model, 2 * step + call)).backward()
+            run.scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            run.scaler.step(optimizer)
+            run.scaler.update()
+        run.save("ordinary")  # with gradients that the loop has yet to zero
+        if weights := run.export():
+            assert relative_error(movement(weights), moved) < 3 * tolerance(precision), precision
 
 
 def case_stochastic_rounding_ignores_the_ranks_seeds(rank):
