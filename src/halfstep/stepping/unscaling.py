@@ -43,7 +43,8 @@ class Unscaling:
                     f"The gradients of {errors.listing(sorted(stray), 3)} did not come from a "
                     "backward of this run, so they lack the loss scale, or carry another. Write "
                     "`run.backward(loss)`, or `scaler.scale(loss).backward()` with "
-                    "`scaler = run.scaler`, and discard these with zero_grad()."
+                    "`scaler = run.scaler` and outside any compiled function. Discard these with "
+                    "zero_grad()."
                 )
         gradients.stray.clear()
 
