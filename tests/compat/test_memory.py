@@ -178,6 +178,14 @@ def test_a_backward_outside_scale_loss_is_told_that_nothing_is_planned(flag):
         program.optimizers[0].step()
 
 
+def test_a_lazy_model_is_refused_and_left_as_it_was(flag):
+    flag("min")
+    model = nn.Sequential(nn.Linear(2, 2), nn.LazyLinear(2))
+    with pytest.raises(RuntimeError, match=r"'1\.weight'.*Call the model once"):
+        amp.initialize(model, opt_level="O2", verbosity=0)
+    assert model[0].weight.dtype is torch.float32
+
+
 def test_copies_and_pickles_are_plain_amp_models(flag):
     flag("1GiB")
     program = Program("O2").train(1)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from halfstep import errors
 from halfstep.changes import Changes
 from halfstep.compat import _memory_flag
 from halfstep.compat.apex.amp._amp_state import _amp_state, disable_casts
@@ -58,7 +59,16 @@ class Memory:
     def asked_for(cls, models: Sequence[nn.Module]) -> "Memory | None":
         """The one that would take in these models too, if the program runs with the flag."""
         setting = _memory_flag.take() if models else None
-        return None if setting is None else cls(setting, models, _amp_state.memory)
+        if setting is None:
+            return None
+        named = (each for model in models for each in model.named_parameters())
+        if lazy := [name for name, weight in named if nn.parameter.is_lazy(weight)]:
+            raise RuntimeError(
+                "--memory chooses what to recompute from the weights' shapes, and "
+                f"{errors.listing(lazy, 3)} have none yet. Call the model once before "
+                "amp.initialize, or leave out the flag."
+            )
+        return cls(setting, models, _amp_state.memory)
 
     def start(self) -> None:
         """Take over from the earlier one. The models must have their final dtypes."""
