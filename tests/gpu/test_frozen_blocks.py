@@ -188,6 +188,23 @@ def nested(run, model):
     return train(run, model)
 
 
+def from_the_side(run, model):
+    """The loss has terms that blocks do not return: a late one, and one of a block left unused."""
+    aside = []
+
+    def forward(block, x):
+        y = Block.forward(block, x)
+        aside.append(block.up(x).float().square().mean())
+        return y
+
+    for block in model.blocks[3:6]:
+        block.forward = partial(forward, block)
+    loss = loss_of(model)
+    run.backward(loss + aside[0], retain_graph=True)
+    run.backward(aside[2] + aside[1])
+    return float(run.step().grad_norm)
+
+
 def unfreezing(run, model):
     seen = train(run, model, [0])
     model.blocks[3].requires_grad_()
@@ -218,7 +235,7 @@ def moving(run, model):
 @pytest.mark.parametrize(
     "work",
     [two_graphs, checkpointed, partial(checkpointed, reentrant=True), in_segments, nested,
-     unfreezing, failing, moving],
+     from_the_side, unfreezing, failing, moving],
 )  # fmt: skip
 def test_other_loops_have_the_same_bits(base, work):
     _, _, model = compare(work, base)
@@ -249,11 +266,39 @@ def test_what_cannot_be_foreseen_is_refused(base, tmp_path):
     aside = []
     with model.blocks[2].up.register_forward_hook(lambda *call: aside.append(call[2])):
         loss_of(model)
-    before = run.export()
-    with pytest.raises(RuntimeError, match="gradients are wrong"):
-        for _ in range(2):  # a device tells of it late
-            run.backward(aside[0].float().sum())  # it reaches the block by none of its outputs
-            run.step()
-            torch.cuda.synchronize()
-            aside = [loss_of(model)]
-    assert_same(run.export(), before)
+    (grad,) = torch.autograd.grad(aside[0].sum(), model.blocks[2].norm.weight)
+    assert grad.isnan().all()
+    with pytest.warns(UserWarning, match="gradients are wrong"):
+        run.detach()
+
+
+@pytest.mark.slow
+@pytest.mark.sampled
+@pytest.mark.parametrize("safe", [False, True])
+def test_adapters_are_added_and_merged_and_train_through_a_cache(tmp_path, safe):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=WORDS, num_hidden_layers=8, **sizes)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / "base")
+    ids, outcomes = torch.arange(12, device="cuda")[None], []
+    for own in ({"memory": "min"}, {"offload": tmp_path / "offload"}):
+        torch.manual_seed(0)
+        adapter = partial(peft.LoraConfig, target_modules="all-linear", init_lora_weights=False)
+        model = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "base")
+        model = peft.get_peft_model(model, adapter())
+        run = prepare(model, torch.optim.AdamW(model.parameters()), "bf16", device="cuda", **own)
+        cache = model(ids[:, :6], use_cache=True).past_key_values
+        run.backward(model(ids[:, 6:], labels=ids[:, 6:], past_key_values=cache).loss)
+        assert run.step().applied
+        with torch.no_grad():
+            model.add_adapter("other", adapter(target_modules=["q_proj"]))
+            model.set_adapter("other")
+            seen = [model(ids).logits.cpu()]
+            model.set_adapter("default")
+            model.merge_adapter(safe_merge=safe)
+            model.unmerge_adapter()
+            merged = model.merge_and_unload(safe_merge=safe)
+            assert merged.model.layers[1].mlp.up_proj.weight.is_cpu == ("offload" in own)
+            seen.append(merged(ids).logits.cpu())
+        outcomes.append((seen, {name: each.cpu() for name, each in merged.state_dict().items()}))
+    assert_same(*outcomes)

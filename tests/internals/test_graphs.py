@@ -56,6 +56,12 @@ def test_backward_runs_the_newest_ready_node_first():
     assert ran == [term.grad_fn for term in reversed(terms)]
 
 
+def test_the_order_of_the_next_node_is_known():
+    expected = internals.next_creation_order()
+    assert internals.creation_order(leaf().exp().grad_fn) == expected
+    assert internals.next_creation_order() > expected
+
+
 def test_a_node_knows_the_dtype_in_which_each_input_is_summed():
     x = leaf(dtype=torch.bfloat16)
     assert internals.gradient_dtype(x.exp().grad_fn, 0) is torch.bfloat16

@@ -23,6 +23,7 @@ from halfstep.internals.graphs import (
     gradient_hook_table,
     graph_is_retained,
     in_backward,
+    next_creation_order,
     running_node,
     saved_by,
     saved_tensor_hooks,

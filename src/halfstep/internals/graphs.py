@@ -34,6 +34,11 @@ def creation_order(node: Any) -> int:
     return node._sequence_nr()
 
 
+def next_creation_order() -> int:
+    """That of the next node which this thread makes."""
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+
+
 def gradient_dtype(node: Any, slot: int) -> torch.dtype:
     """The dtype in which autograd sums what flows into one input of a backward node."""
     return node._input_metadata[slot].dtype

@@ -175,6 +175,10 @@ class Offload:
                 changes.wrap(model, _ChecksBeforeSaving(self), internals.SAVE_METHOD)
                 if has_forward(model):
                     changes.wrap(model, _Begins(self))
+        for module in module_names(models) if self._store.shelf is not None else ():
+            for name in ("merge", "unmerge") if hasattr(module, "merged") else ():
+                if callable(getattr(module, name, None)):
+                    changes.wrap(module, _OnDevice(self._residence, self._states), name)
         on_device = [weight for weight in parameter_names(models) if not weight.is_cpu]
         changes.add(undo=lambda: list(map(self._residence.visits.unshelve, on_device)))
         with _own_work():
@@ -232,6 +236,7 @@ class Offload:
             self._store.check()
             self._schedule.begin_forward(model)
             self._schedule.sweep()
+            self._residence.visits.move_newcomers(each.module for each in self._inventory.blocks)
             inputs = volume(inputs_of(args, kwargs)[1])
             (self._before_pass if trains else self._before_evaluation)(inputs)
             self._residence.settle(restore=trains)
@@ -297,7 +302,7 @@ class Offload:
                 self._assumed = None
                 self._follow(self._smallest, restore=False)
 
-    def watch_backward(self, stack: ExitStack) -> None:
+    def watch_backward(self, loss: Tensor, stack: ExitStack) -> None:
         """Until `stack` closes. It must come before the budget's own watch."""
         self._passes_so_far = self._passes_so_far + 1 if self._gradients.present() else 1
         if not self._has_warned and internals.has_compiled() and self._schedule.has_missed_most():
@@ -307,6 +312,7 @@ class Offload:
                 "gradients come into memory during a pass. Leave out torch.compile."
             )
         stack.push(self._end_backward)
+        self._residence.visits.watch_backward(loss, stack)
 
     def _end_backward(self, error: object, *_: object) -> None:
         budget, self._profiler = self._memory.budget, lambda: None
@@ -347,6 +353,24 @@ class _ChecksBeforeSaving(Layer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.offload.check()
         return self.inner(*args, **kwargs)
+
+
+class _OnDevice(Layer):
+    """On an adapter's `merge` and `unmerge`, which add the device's tensors to a frozen weight."""
+
+    order = Order.INNERMOST
+
+    def __init__(self, residence: Residence, states: States) -> None:
+        self.residence, self.states = residence, states
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        weights = list(self.wrapper.module.parameters())
+        try:
+            with torch.no_grad(), self.residence.visits.forward(weights):
+                return self.inner(*args, **kwargs)
+        finally:
+            for weight in weights:
+                self.states[weight].home.put_away()
 
 
 class _Begins(Layer):

@@ -9,12 +9,15 @@ neither crashes nor gives a plausible number.
 """
 
 import threading
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from halfstep import internals
 from halfstep.devices.pinned import Feed
@@ -22,10 +25,19 @@ from halfstep.memory import storages
 from halfstep.memory.storages import as_bytes
 from halfstep.offload.placement import Kind
 from halfstep.offload.store import Store
-from halfstep.weights import slices
+from halfstep.weights import fp32_sums, slices
 from halfstep.weights.state import ParameterState
 
 _WAY_OUT = "Use offload='cpu', which keeps them in the host's memory as tensors of the device."
+_MOST_CALLS = 1 << 14  # that are remembered
+
+
+class _Call(NamedTuple):
+    """Of a block: the places of its backward nodes in their order, and what those need."""
+
+    start: int
+    stop: int
+    weights: Sequence[Tensor]
 
 
 class _Visit(NamedTuple):
@@ -45,6 +57,7 @@ class Visits:
         self._here: dict[Tensor, _Visit] = {}
         self._callers: list[Tensor] = []  # the weights of the blocks whose forward is running
         self._in_backward: Sequence[Tensor] = ()
+        self._calls: deque[_Call] = deque(maxlen=_MOST_CALLS)
         self._feed = None if store.shelf is None else Feed(store.device)
         self._lock = threading.RLock()  # backward runs on the device's thread and on the caller's
 
@@ -71,6 +84,15 @@ class Visits:
                 weight.data = slices.copy(torch.empty_like(weight, device=self._device), weight)
             del self._shelved[weight]
 
+    def move_newcomers(self, blocks: Iterable[nn.Module]) -> None:
+        """A new adapter is made on the device of its base weight, which was the CPU just then."""
+        for block in blocks if self._shelved else ():
+            weights = list(block.parameters())
+            if any(map(self._shelved.__contains__, weights)):
+                for tensor in (*weights, *block.buffers()):
+                    if tensor.is_cpu and tensor not in self._shelved:
+                        tensor.data = tensor.data.to(self._device)
+
     def refuse_tracing(self, weights: Iterable[Tensor]) -> None:
         if self._shelved and any(w in self._shelved and w.is_cpu for w in weights):
             raise RuntimeError(
@@ -81,14 +103,35 @@ class Visits:
     @contextmanager
     def forward(self, weights: Iterable[Tensor]) -> Iterator[Sequence[Tensor]]:
         """Around a block's forward. Gives what its backward needs, for `backward`."""
-        before = self._callers
+        before, start = self._callers, internals.next_creation_order()
         self._callers = [*before, *filter(self._shelved.__contains__, weights)]
         try:
             self._follow()
             yield self._callers
+            if self._callers and (stop := internals.next_creation_order()) > start:
+                self._calls.append(_Call(start, stop, self._callers))
         finally:
             self._callers = before
             self._follow()
+
+    def watch_backward(self, loss: Tensor, hooks: ExitStack) -> None:
+        """Find every way into a block: a cache or an auxiliary loss passes by what it returns."""
+        if not self._calls:
+            return
+        nodes = sorted(fp32_sums.graph_of(loss), key=internals.creation_order)
+        orders, call_of = list(map(internals.creation_order, nodes)), dict[Any, _Call]()
+        for call in reversed(self._calls):  # so a block within another comes later
+            inside = nodes[bisect_left(orders, call.start) : bisect_left(orders, call.stop)]
+            call_of.update(dict.fromkeys(inside, call))
+        entries = {loss.grad_fn}
+        for node in nodes:
+            ahead = (each for each, _ in node.next_functions)
+            entries.update(each for each in ahead if call_of.get(each) is not call_of.get(node))
+        for node in entries & call_of.keys():
+            hooks.enter_context(node.register_prehook(partial(self._entered, call_of[node])))
+
+    def _entered(self, call: _Call, grads: object) -> None:
+        self.backward(call.weights, is_recorded=torch.is_grad_enabled())
 
     def backward(self, weights: Sequence[Tensor], *, is_recorded: bool = False) -> None:
         """Backward has come to a block that needs these. `is_recorded`: it makes a graph."""

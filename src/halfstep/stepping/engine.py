@@ -327,7 +327,7 @@ class Engine:
             _, retain_graph, create_graph, _ = arguments
             retained = create_graph if retain_graph is None else retain_graph
             if self.offload is not None:
-                self.offload.watch_backward(stack)
+                self.offload.watch_backward(loss, stack)
             first.memory.watch_backward(loss, retained, stack)
             if current.scale is not None:
                 self.bypasses.watch_backward(loss, current.scale, stack)
