@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from launching import Launch, assert_same_on_all_ranks, cases_in, collectives, from_all_ranks
 from logits import two_ranks
+from muon import two_ranks as muon
 from problem import Net, joined_loss, movement, own_loss, sgd, stock_training
 from support import (
     PRECISIONS,
@@ -397,6 +398,8 @@ def case_wrong_set_ups_are_refused(rank):
 
 
 case_moving_averages = averaging.under_ddp
+case_muon = muon.under_ddp
+case_muon_is_refused_under_fsdp = muon.under_fsdp
 case_deferred_logits = two_ranks.under_ddp
 case_deferred_logits_under_fsdp = two_ranks.under_fsdp
 

@@ -149,7 +149,7 @@ def check_optimizers(
             f"{type(optimizer).__name__} steps all its weights at once, so offload= cannot move "
             f"them or their state. They need more than {size_name(_IN_OWN_STEP * count)}"
         )
-        cure = "Use torch.optim.AdamW, Adam or SGD, or train fewer parameters"
+        cure = "Use torch.optim.AdamW, Adam, SGD or Muon, or train fewer parameters"
         if limit is not None and _IN_OWN_STEP * count > limit:
             raise ValueError(f"{cause}, and memory= is {size_name(limit)}. {cure}.")
         if limit is None and demand and 4 * count > sum(item.size for item in demand.items):

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from halfstep import errors, internals
+from halfstep import internals
+from halfstep.kernels.products import native_dtypes
 from halfstep.precision import cast_rules, index_rules, probabilities, reduction_rules, table
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.precision.flags import Flags
@@ -220,11 +221,3 @@ def join_replays(mode: TorchFunctionMode) -> None:
 def _replay_under(mode: TorchFunctionMode, function: Callable[..., Any], *args: Any) -> Any:
     with mode if internals.top_function_mode(type(mode)) is None else nullcontext():
         return function(*args)
-
-
-def native_dtypes() -> frozenset[torch.dtype]:
-    """Chosen from the CPU's features and never from a timing, so that runs repeat."""
-    forced = errors.forced("HALFSTEP_ARITHMETIC", ("native", "wide"))
-    if forced is not None:
-        return frozenset(HALF if forced == "native" else ())
-    return frozenset(filter(internals.cpu_multiplies_in, HALF))

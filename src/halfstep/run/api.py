@@ -46,8 +46,8 @@ def prepare(
             or "fp16" for 16-bit weights with fp32 masters; or a `Policy`. "auto" is "bf16-mixed",
             or "fp16-mixed" on a GPU without bf16; with compact state, "bf16" or "fp16".
         state: "exact", for fp32 masters and moments, or "compact", for 24-bit masters and 8-bit
-            moments under Adam, AdamW or SGD. A `halfstep.optim` optimizer that was built compact
-            stays so.
+            moments under Adam, AdamW, SGD or Muon. A `halfstep.optim` optimizer that was built
+            compact stays so.
         memory: None keeps what autograd saves, and "min" recomputes all that it can. Bytes, or
             text such as "6GiB" or "80%", bound the peak of the whole step.
         clip_norm: The limit on the norm of all gradients that are stepped. None and 0 mean none.

@@ -11,9 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from halfstep import internals
 from halfstep.compat.apex.amp._amp_state import disable_casts
+from halfstep.kernels.products import native_dtypes
 from halfstep.ops.casts import operands
 from halfstep.precision import cast_rules, table
-from halfstep.precision.mode import join_replays, native_dtypes
+from halfstep.precision.mode import join_replays
 
 RULES: dict[str, cast_rules.Rule] = {
     **dict.fromkeys((*table.MATRIX, *table.PRODUCTS, "__matmul__"), cast_rules.matrix),
