@@ -22,6 +22,11 @@ SETTINGS = {
     "float16": {**FOUR, "bnb_4bit_quant_storage": torch.float16, "bnb_4bit_use_double_quant": True},
     "8-bit": {"load_in_8bit": True},
 }
+PLAIN = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "logging_steps": 1, "report_to": []}
+PLAIN |= {"max_steps": 2, "save_strategy": "no", "optim": "sgd", "learning_rate": 0.01}
+PROMPTS = ["two and two", "the sky is", "cats like", "water is"]
+GOOD = [" make four", " blue by day", " warm milk", " wet"]
+BAD = [" are 22", " a fish", " tax law", " dry as dust"]
 
 
 def llama(**settings):
@@ -30,6 +35,11 @@ def llama(**settings):
     tokens = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     settings = {"num_attention_heads": 2, "initializer_range": 0.1, **settings}
     return LlamaForCausalLM(LlamaConfig(**sizes, **tokens, **settings))
+
+
+def with_ties():
+    """An eighth of the values that fp16 holds lie halfway between two of bf16's."""
+    return llama().half().float()
 
 
 def letters():

@@ -8,7 +8,17 @@ import sentence_transformers as st
 import torch
 import trl
 from datasets import Dataset
-from integrations.small_models import bits, letters, llama, qlora
+from integrations.small_models import (
+    BAD,
+    GOOD,
+    PLAIN,
+    PROMPTS,
+    bits,
+    letters,
+    llama,
+    qlora,
+    with_ties,
+)
 from peft import LoraConfig, get_peft_model
 from sentence_transformers.sentence_transformer import losses, modules
 from support import assert_same, relative_error
@@ -21,16 +31,6 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:::peft", "ignore:::trl", "ignore:::bitsandbytes"),
 ]
-PLAIN = {"use_cpu": True, "bf16": False, "disable_tqdm": True, "logging_steps": 1, "report_to": []}
-PLAIN |= {"max_steps": 2, "save_strategy": "no", "optim": "sgd", "learning_rate": 0.01}
-PROMPTS = ["two and two", "the sky is", "cats like", "water is"]
-GOOD = [" make four", " blue by day", " warm milk", " wet"]
-BAD = [" are 22", " a fish", " tax law", " dry as dust"]
-
-
-def with_ties():
-    """An eighth of the values that fp16 holds lie halfway between two of bf16's."""
-    return llama().half().float()
 
 
 def prepared(trainer, precision, **options):

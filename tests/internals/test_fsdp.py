@@ -61,6 +61,38 @@ def test_it_gathers_from_new_memory_once_it_is_told(shard):
     assert layer(torch.ones(2)).tolist() == [6, 6]
 
 
+def test_it_follows_the_parameters_that_a_module_is_given(shard):
+    layer = shard(nn.Linear(2, 2, bias=False))
+    weight, ones = layer.weight, torch.ones(2)
+    expected = weight.full_tensor().sum(1).tolist()
+    layer.weight = nn.Parameter(torch.full_like(weight, 3))
+    layer.load_state_dict(layer.state_dict())  # which makes FSDP take the new one
+    layer.weight = weight
+    fsdp.adopt_parameters(layer)
+    assert layer(ones).tolist() == expected
+
+
+def test_a_root_stays_gathered_after_a_forward_pass_until_it_is_resharded(shard):
+    model = nn.Sequential(shard(nn.Linear(2, 2)))
+    assert not fsdp.has_run(model)
+    model(torch.ones(1, 2))
+    assert fsdp.has_run(model) and not fsdp.is_dtensor(model[0].weight)
+    fsdp.reshard(model)
+    assert fsdp.is_dtensor(model[0].weight)
+
+
+def test_a_policy_can_be_changed_before_the_first_call(shard):
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    for undone, dtype in ((False, torch.float32), (True, torch.bfloat16)):
+        layer = shard(nn.Linear(2, 2), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        undo = fsdp.change_policies(layer, lambda _: MixedPrecisionPolicy())
+        assert fsdp.unsupported_fsdp_option(*fsdp.fsdp_groups(layer)) is None
+        if undone:
+            undo()
+        assert layer(torch.ones(1, 2)).dtype is dtype
+
+
 def test_a_group_shows_the_options_that_we_do_not_serve(shard):
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from halfstep import internals
+from halfstep.integrations.fsdp_state import like_parameter
 from halfstep.saving import pretrained, snapshot, tensor_files
 from halfstep.stepping import Engine
 from halfstep.weights import slices
@@ -74,7 +75,7 @@ class _Masters:
             self._destination, self._read = destination, {}
         if key in destination and (state := self._states[weight]).extra() is not None:
             if weight not in self._read:
-                self._read[weight] = state.read_to_host()
+                self._read[weight] = like_parameter(state, state.read_to_host())
             destination[key] = self._read[weight]
 
 

@@ -47,6 +47,10 @@ class Driver:
     def offloads(self) -> bool:
         return self._options.offload is not None
 
+    @property
+    def is_sharded(self) -> bool:
+        return self._engine is not None and self._engine.shards is not None
+
     def aim_at(self, device: torch.device) -> bool:
         """Take the trainer's device. Returns whether the engine will move the models there."""
         options = self._options
@@ -71,20 +75,29 @@ class Driver:
             raise RuntimeError("No model has been set up yet. Call fabric.setup(model, optimizer).")
         return self._engine
 
-    def attach(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
+    def attach(
+        self, model: nn.Module, optimizers: Sequence[Optimizer] = (), *, sharded: bool = False
+    ) -> None:
+        """`sharded`: whether the trainer expects FSDP2, and so could save it."""
         engine = self._engine
         if engine is None or engine.detached:
-            engine = Engine(self._options)
+            # FSDP has placed its shards itself.
+            engine = Engine(self._options._replace(device=None) if sharded else self._options)
+        if engine.shards is not None:
+            raise ValueError(
+                "A sharded run has one model, and this is a second. Set up one module that holds "
+                "both."
+            )
         if engine.groups and engine.groups[0].memory.budget is not None:
             raise ValueError(
                 "A memory budget covers one model, and this is a second. Set up one module that "
                 "holds both, or use memory='min'."
             )
         models = checks.check_models(model)
-        if any(map(fsdp.is_unit, model.modules())):
+        if not sharded and any(map(fsdp.is_unit, model.modules())):
             raise TypeError(
-                "A trainer cannot save a run that fully_shard has split. Use DDP with it, or "
-                "halfstep.prepare in a loop of your own."
+                "fully_shard has split this model, but the trainer is not set up for FSDP2. Give "
+                "Lightning a ModelParallelStrategy, or Hugging Face's a whole model and fsdp=True."
             )
         new = [optimizer for optimizer in optimizers if not engine.bound(optimizer)]
         engine.add_models(models, new, training=True)
@@ -99,8 +112,15 @@ class Driver:
             self.engine.add_optimizer(optimizer)
             stream_mapped_states(self.engine.optimizers[-1], self.engine.states)
 
+    def unbind(self, optimizer: Optimizer) -> None:
+        """Discard its state too, which would otherwise come back into memory."""
+        if (bound := self.engine.bound(optimizer)) is not None:
+            bound.local.optimizer.state.clear()
+            self.engine.remove_optimizer(optimizer)
+
     def detach(self) -> None:
-        if self._engine is not None and not self._engine.detached:
+        """A sharded model stays prepared, since FSDP has fixed its dtypes."""
+        if self._engine is not None and not self._engine.detached and not self.is_sharded:
             self._engine.detach()
         self._engine, self._limits, self.latest = None, {}, None
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep import errors
-from halfstep.integrations import checkpoint_io
+from halfstep.integrations import checkpoint_io, model_parallel
 from halfstep.integrations.checkpoint_io import StreamingCheckpointIO
 from halfstep.integrations.driver import Driver
 from halfstep.optim.fused import weights_of
@@ -34,7 +34,7 @@ __all__ = ["FabricPrecision", "StreamingCheckpointIO", "TrainerPrecision"]
 
 _NAMES = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 _CLIP_HOOK = "configure_gradient_clipping"
-_ENGINES = ("DeepSpeed", "FSDP", "ModelParallel", "XLA", "DataParallel")
+_ENGINES = ("DeepSpeed", "FSDP", "XLA", "DataParallel")
 
 
 class _Plugin:
@@ -85,6 +85,14 @@ class FabricPrecision(_Plugin, _FabricBase):
     def convert_module(self, module: nn.Module) -> nn.Module:
         set_up = _arguments_of_setup()
         optimizers = set_up.get("optimizers", ())
+        if set_up and model_parallel.shards(strategy := set_up["self"].strategy):
+            if optimizers:
+                raise ValueError(
+                    "fully_shard replaces the parameters that this optimizer holds. Build it after "
+                    "`fabric.setup(model)`, and pass it to `fabric.setup_optimizers`."
+                )
+            model_parallel.connect(strategy, self._driver, self)  # it attaches, after sharding
+            return module
         if set_up:
             _check_strategy(set_up["self"].strategy)
             checkpoint_io.install(set_up["self"].strategy)
@@ -93,6 +101,11 @@ class FabricPrecision(_Plugin, _FabricBase):
             module.to(set_up["self"].device)
         self._driver.attach(module, optimizers)
         return module
+
+    def teardown(self) -> None:
+        if self._driver.is_sharded:
+            self.run.detach()  # it says why not
+        super().teardown()
 
     def convert_output(self, data: Any) -> Any:
         """The model's call is not the outermost in `forward_context`, so it has widened nothing."""
@@ -125,7 +138,8 @@ class TrainerPrecision(_Plugin, _TrainerBase):
     """`Trainer(plugins=[TrainerPrecision("bf16")])`, with the options of `halfstep.prepare`.
 
     When `fit`, `validate`, `test` or `predict` returns, the model is a plain fp32 one again.
-    One that is offloaded on a CPU might not fit, and stays prepared until `run.detach()`.
+    One that is offloaded on a CPU might not fit, and stays prepared until `run.detach()`. A
+    sharded one stays prepared for good.
     """
 
     _stays = False  # prepared, after Lightning's teardown
@@ -143,6 +157,8 @@ class TrainerPrecision(_Plugin, _TrainerBase):
         if module.trainer.state.fn == "fit" and self._driver.policy.weights is not torch.float32:
             _check_no_averaging(module.trainer.callbacks)
         strategy, driver = module.trainer.strategy, self._driver
+        if model_parallel.shards(strategy):
+            return self._convert_sharded(module, strategy)
         if checkpoint_io.install(strategy) and module.trainer.ckpt_path and driver.offloads:
             errors.warn(
                 "Lightning has read the whole checkpoint into memory, before halfstep was set up. "
@@ -156,13 +172,22 @@ class TrainerPrecision(_Plugin, _TrainerBase):
             self._stays = driver.offloads and device.type == "cpu"
         return module
 
+    def _convert_sharded(self, module: Any, strategy: Any) -> nn.Module:
+        self.teardown()
+        if not (driver := self._driver).holds(module):
+            driver.detach()
+            driver.aim_at(strategy.root_device)
+            model_parallel.attach(driver, module.to(strategy.root_device))
+            self._stays = True
+        model_parallel.connect(strategy, driver, self)
+        return module
+
     def connect(self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: Any) -> Any:
         module: Any = self._driver.engine.models[0]
         if module.trainer.state.fn == "fit":
             engine = self._driver.engine
             for old in [b.optimizer for b in engine.optimizers if b.optimizer not in optimizers]:
-                old.state.clear()  # of an earlier `fit`; it would come back into memory
-                engine.remove_optimizer(old)
+                self._driver.unbind(old)  # of an earlier `fit`
             for optimizer in optimizers:
                 self._driver.bind(optimizer)
             per_step = [each.scheduler for each in lr_schedulers if each.interval == "step"]
@@ -274,8 +299,8 @@ def _reads_gradients(module: Any) -> bool:
 def _check_strategy(strategy: object) -> None:
     if any(kind.__name__.startswith(_ENGINES) for kind in type(strategy).__mro__):
         raise TypeError(
-            f"halfstep's plugins do not work with {type(strategy).__name__}. Use one device or "
-            "strategy='ddp'."
+            f"halfstep's plugins do not work with {type(strategy).__name__}. Use one device, "
+            "strategy='ddp', or ModelParallelStrategy with fully_shard."
         )
 
 

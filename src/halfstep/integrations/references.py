@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from halfstep import devices, errors, internals
+from halfstep.internals import fsdp
 from halfstep.precision import resolve_precision
 from halfstep.run import checks
 from halfstep.stepping import Engine, Options
@@ -70,6 +71,9 @@ class References:
         others = [w for w in parameter_names([self._model, *self._models]) if w not in trained]
         equals = _equals(others, trained)
         yield
+        if others and (ranks := self._engines[-1].ranks).groups and self._engines[-1].shards:
+            differ = ranks.sum(torch.tensor([float(w not in equals) for w in others])).tolist()
+            equals = {w: equals[w] for w, count in zip(others, differ, strict=True) if not count}
         for engine in self._engines:
             for group in engine.groups:
                 mixed = group.casts.policy.weights is torch.float32
@@ -78,7 +82,7 @@ class References:
                     if mixed:  # a frozen weight that came in 16 bits has been left so
                         state.store_as(torch.float32, with_master=False)
                     for source in [w for w in equals[weight] if w.dtype is weight.dtype][:1]:
-                        state.write(source)
+                        state.write(fsdp.local(source))
 
     def precompute_again(self) -> None:
         """Replace the log-probabilities that TRL computed when the trainer was built."""
@@ -125,18 +129,19 @@ def references_of(trainer: Any, model: nn.Module) -> list[nn.Module]:
                     "neither can be prepared alone. Pass `copy.deepcopy(model)` as ref_model."
                 )
             floats = [weight for weight in weights if weight.dtype in CASTABLE]
-            may_be_copy = type(other) in kinds and not shared
+            # A whole copy could not be rounded as the shards are.
+            may_be_copy = type(other) in kinds and not shared and not trainer.is_fsdp_enabled
             if name == "ref_model" or (may_be_copy and len(_equals(floats, ours)) == len(floats)):
                 found.append(other)
     return list(dict.fromkeys(found))
 
 
 def _equals(weights: Sequence[Tensor], among: Iterable[Tensor]) -> dict[Tensor, list[Tensor]]:
-    """For each weight that has any, those with its values, in whatever dtype."""
+    """For each weight that has any, those with its values in any dtype. Of shards, this rank's."""
 
     def sampled(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, object]]:
         for each in tensors:
-            if each.dtype in CASTABLE and internals.has_own_memory(values := each.detach()):
+            if each.dtype in CASTABLE and internals.has_own_memory(values := _part(each)):
                 first = next(iter(slices.parts_of(values)))
                 yield each, (each.shape, *first.reshape(-1)[:_SAMPLE].tolist())
                 slices.hand_back(first)
@@ -147,10 +152,14 @@ def _equals(weights: Sequence[Tensor], among: Iterable[Tensor]) -> dict[Tensor, 
     found: dict[Tensor, list[Tensor]] = defaultdict(list)
     for weight, sample in sampled(weights):
         for other in candidates[sample]:
-            pairs = slices.walk(weight, other, for_host=False)
+            pairs = slices.walk(_part(weight), _part(other), for_host=False)
             if all(torch.equal(a.float(), b.to(a.device).float()) for a, b in pairs):
                 found[weight].append(other)
     return found
+
+
+def _part(weight: Tensor) -> Tensor:
+    return fsdp.local(weight).detach()
 
 
 def _must_precompute_again(trainer: Any, options: Options) -> bool:
@@ -178,6 +187,8 @@ def _average_masters(stock: Callable[..., None], model: Any, target: Any, alpha:
     ours, theirs = states_of(model), states_of(target)
     if ours is None or theirs is None:
         return stock(model, target, alpha)
+    fsdp.reshard(model)
+    fsdp.reshard(target)
     for weight, source in zip(target.parameters(), model.parameters(), strict=True):
         state = theirs[weight]
         state.ensure_master()

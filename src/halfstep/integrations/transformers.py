@@ -16,10 +16,11 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from halfstep import internals
 from halfstep.changes import Changes
-from halfstep.integrations import adoption, methods
+from halfstep.integrations import adoption, methods, trainer_fsdp
 from halfstep.integrations.checkpoints import saving_masters, streamed_state, write_weights
 from halfstep.integrations.driver import Driver
 from halfstep.integrations.references import References, references_of
+from halfstep.internals import fsdp
 from halfstep.optim.binding import keeps_compact
 from halfstep.optim.fused import weights_of
 from halfstep.precision import Policy
@@ -60,9 +61,15 @@ def prepare_trainer(
         for each in (model, *others):
             adoption.unwrap(each, changes)
         adoption.keep_unwrapped(trainer.accelerator, changes)
+        if trainer.is_fsdp_enabled:
+            trainer_fsdp.check(trainer, others, options)
+            for each in others:  # TRL has sharded them, with the trainer's casts
+                changes.add(undo=fsdp.change_policies(each, trainer_fsdp.without_casts))
         references = References(trainer, others, options)
+        if trainer.is_fsdp_enabled:
+            trainer_fsdp.shard(trainer)
         with references.rounded_alike():
-            driver.attach(model)
+            driver.attach(model, sharded=trainer.is_fsdp_enabled)
             references.attach(driver.engine)
         try:
             references.precompute_again()
@@ -96,10 +103,10 @@ def _check(trainer: Trainer) -> None:
         raise TypeError(
             f"prepare_trainer needs a transformers.Trainer, not {type(trainer).__name__}."
         )
-    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.args.n_gpu > 1:
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_xla_enabled or trainer.args.n_gpu > 1:
         raise ValueError(
-            "prepare_trainer does not work with DeepSpeed, the trainer's FSDP, or several GPUs in "
-            "one process. Leave out deepspeed= and fsdp=, and start it with torchrun for DDP."
+            "prepare_trainer does not work with DeepSpeed, XLA's FSDP, or several GPUs in one "
+            "process. Leave those out, and start it with torchrun for DDP or fsdp=True."
         )
     if trainer.model_init is not None:
         raise ValueError(
@@ -128,10 +135,13 @@ class _Bridge:
         self._replace(trainer, "save_model", self._save)
         self._replace(trainer, "_save", self._save_weights)
         self._replace(trainer, "_save_checkpoint", self._save_checkpoint)
-        self._replace(trainer, "_save_optimizer_and_scheduler", self._save_optimizer)
-        self._replace(trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
-        self._replace(trainer, "_load_from_checkpoint", self._load)
-        self._replace(trainer, "_load_best_model", self._load)
+        if driver.is_sharded:
+            trainer_fsdp.ShardedBridge(trainer, driver, changes)
+        else:
+            self._replace(trainer, "_save_optimizer_and_scheduler", self._save_optimizer)
+            self._replace(trainer, "_load_optimizer_and_scheduler", self._load_optimizer)
+            self._replace(trainer, "_load_from_checkpoint", self._load)
+            self._replace(trainer, "_load_best_model", self._load)
         if driver.scaler is None:  # a checkpoint made in fp16 has a scale that is of no use now
             self._replace(trainer, "_load_scaler", lambda *_: None)
 
@@ -163,7 +173,8 @@ class _Bridge:
                 return self.norm
         self.norm = None
         self.driver.unscale_in_fp32()
-        return torch.nn.utils.clip_grad_norm_(given, max_norm, norm_type)
+        norm: Any = torch.nn.utils.clip_grad_norm_(given, max_norm, norm_type)
+        return norm.full_tensor() if fsdp.is_dtensor(norm) else norm
 
     def _reads_clipped(self) -> bool:
         """Whether the user's code runs between the trainer's clipping and the step."""

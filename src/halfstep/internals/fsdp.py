@@ -1,6 +1,7 @@
 """The private calls into `fully_shard` and DTensor, without importing either."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -53,3 +54,39 @@ def unsupported_fsdp_option(group: Any) -> str | None:
 def adopt_shard(group: Any, weight: Tensor) -> None:
     """Have FSDP gather from the parameter's new memory, and free the old."""
     next(each for each in group.fsdp_params if each.sharded_param is weight).reset_sharded_param()
+
+
+def adopt_parameters(module: nn.Module) -> None:
+    """The same for all that the unit's modules hold now, even if they are other objects."""
+    for group in fsdp_groups(module):
+        for each in group.fsdp_params:
+            each.reset_sharded_param()
+
+
+def reshard(model: nn.Module) -> None:
+    """Have every module hold its sharded parameters."""
+    units: Any = filter(is_unit, model.modules())
+    for unit in units:
+        unit.reshard()
+
+
+def has_run(model: nn.Module) -> bool:
+    return any(gathered_in(group) for part in model.modules() for group in fsdp_groups(part))
+
+
+def change_policies(model: nn.Module, change: Callable[[Any], Any]) -> Callable[[], None]:
+    """Of each `MixedPrecisionPolicy`, before the first call. Returns what puts them back."""
+    units: Any = [module for module in model.modules() if is_unit(module)]
+    groups = [group for unit in units for group in fsdp_groups(unit)]
+    holders = [*(u._get_fsdp_state() for u in units), *groups]
+    holders += [each for group in groups for each in group.fsdp_params]
+    names = ("mp_policy", "_mp_policy")
+    before = [(each, n, vars(each)[n]) for each in holders for n in names if n in vars(each)]
+    for holder, name, policy in before:
+        setattr(holder, name, change(policy))
+
+    def undo() -> None:
+        for each in before:
+            setattr(*each)
+
+    return undo
