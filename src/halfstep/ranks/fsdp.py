@@ -102,7 +102,7 @@ class Shards:
             weights = fsdp.sharded_in(unit)
             trained = [weight for weight in weights if weight.requires_grad]
             if len({dtypes.get(w, w.dtype) for w in trained}) > 1:
-                dtypes.update({w: asked[w] for w in trained if w in asked})
+                dtypes.update({w: asked[w] for w in trained if w in asked and w in wanted})
             if len({dtypes.get(w, w.dtype) for w in trained}) > 1:
                 raise ValueError(
                     f"The policy would store {errors.listing(map(self._names.get, weights), 3)} in "
