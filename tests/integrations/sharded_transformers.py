@@ -8,7 +8,17 @@ import torch.distributed as dist
 import trl
 from accelerate import DistributedType, PartialState
 from datasets import Dataset
-from integrations.small_models import BAD, GOOD, PLAIN, PROMPTS, letters, llama, with_ties
+from integrations.small_models import (
+    BAD,
+    GOOD,
+    PLAIN,
+    PROMPTS,
+    bits,
+    letters,
+    llama,
+    qlora,
+    with_ties,
+)
 from integrations.test_transformers import ReadsClipped, lora
 from language import gpt, texts
 from peft import PeftModel
@@ -132,6 +142,20 @@ def case_the_trainer_resumes_lora_and_loads_the_best_model(rank):
         adapters = [key for key in saved if "lora_" in key]
         assert_same([weights[key] for key in adapters], [saved[key] for key in adapters])
     assert relative_error(first, last) > 0
+
+
+def case_the_trainer_resumes_qlora(rank):
+    def trained(folder, resume=None):
+        first = rank == 0 and qlora(f"base-{folder}", "bfloat16")  # only that rank writes the base
+        dist.barrier()
+        model, _ = first or qlora(f"base-{folder}", "bfloat16")
+        codes = bits(model.state_dict(), lambda key: key.endswith("base_layer.weight"))
+        weights = train(trainer_for(model, folder, bf16=True, **SAVING), resume).export()
+        assert bits(weights, codes.__contains__) == codes
+        assert all(value.any() for key, value in weights.items() if "lora_B" in key)
+        return bits(weights)
+
+    assert trained("qlora") == trained("out", "qlora/checkpoint-2")
 
 
 def case_the_trainers_checkpoints_move_to_and_from_stock(rank):

@@ -65,8 +65,8 @@ def masters_in_place(engine: Engine, *, loading: bool) -> Iterator[dict[Tensor, 
                 setattr(module, name, copies[weight])
         yield copies
     with uninterrupted():
-        for weight, master in copies.items() if loading else ():
-            engine.states[weight].write(fsdp.local(master))
+        for original, copy in copies.items() if loading else ():
+            engine.states[original].write(fsdp.local(copy))
 
 
 def like_parameter(state: ParameterState, part: Tensor, *, to_host: bool = True) -> Tensor:
