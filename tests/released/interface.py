@@ -29,8 +29,14 @@ _MODULES = {
     "halfstep.compat.apex.amp._amp_state": ("_amp_state", "master_params", "maybe_print"),
     "halfstep.compat.apex.amp.amp": ("init", "half_function", "float_function", "promote_function"),
 }
-_NOT_IN_APEX = ("advance_numbers", "start_casting", "override")
-_MADE_BY_HALFSTEP = ("Run", "Step", "Report", "Diagnosis")  # so their constructors are private
+_NOT_IN_APEX = ("advance_numbers", "start_casting", "override", "rule")
+_MADE_BY_HALFSTEP = (
+    "Run",
+    "Step",
+    "Report",
+    "Diagnosis",
+    "Plan",
+)  # so their constructors are private
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 
 

@@ -123,7 +123,7 @@ class Visits:
         for call in reversed(self._calls):  # so a block within another comes later
             inside = nodes[bisect_left(orders, call.start) : bisect_left(orders, call.stop)]
             call_of.update(dict.fromkeys(inside, call))
-        entries = {loss.grad_fn}
+        entries: set[Any] = {loss.grad_fn}
         for node in nodes:
             ahead = (each for each, _ in node.next_functions)
             entries.update(each for each in ahead if call_of.get(each) is not call_of.get(node))
