@@ -81,6 +81,26 @@ def test_state_dicts_pass_to_stock_muon_and_back(state):
     train_stock(plain, theirs, [2])
 
 
+@pytest.mark.parametrize("kind", [Muon, torch.optim.SGD])
+def test_stock_raises_on_compact_momentum_and_prepare_can_still_adopt_it(kind):
+    model, loss = stack(1, 64)
+    optimizer = kind(model.parameters(), 0.01, momentum=0.9)
+    run = prepare(model, optimizer, "bf16-mixed", state="compact")
+    run.backward(loss())
+    run.step()
+    plain = copy.deepcopy(model)
+    theirs = kind(plain.parameters(), 0.01, momentum=0.9)
+    theirs.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    plain[0].weight.grad = torch.ones_like(plain[0].weight)
+    with pytest.raises(RuntimeError, match="size"):
+        theirs.step()
+    theirs.zero_grad()
+    prepare(plain, theirs, "bf16-mixed")
+    run.detach()
+    assert momenta(optimizer)[0].any()
+    assert_same(momenta(theirs), momenta(optimizer))
+
+
 @pytest.mark.parametrize("state", ["exact", "compact"])
 def test_a_file_from_when_muon_ran_its_own_step_still_loads(state):
     """It holds two steps in bf16. The other file has their gradients, and a third step's result."""

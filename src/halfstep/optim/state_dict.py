@@ -62,7 +62,8 @@ class StateDictHooks:
             if (saved := _pop_extra(optimizer.state, weight, index)) is not None:
                 self.states[weight].offer(saved)
             if weight in optimizer.state and weight.dtype in CASTABLE:
-                optimizer.state[weight] = map_nested(at_least_fp32, optimizer.state[weight])
+                entry = moments.unguarded(optimizer.state[weight])
+                optimizer.state[weight] = map_nested(at_least_fp32, entry)
         self.conform(optimizer)
 
     def conform(self, optimizer: Optimizer) -> None:
@@ -95,6 +96,8 @@ class StateDictHooks:
         self.claim_masters()
         state = state_dict["state"]
         for index, weight in _indexed(optimizer, state_dict) if self._with_masters else ():
+            if index in state:
+                state[index] = moments.guarded(state[index])
             saved = self.states[weight].saved_extra()
             if saved is not None:
                 key = index if state.get(index) else f"master.{index}"
@@ -104,7 +107,7 @@ class StateDictHooks:
 
     def _before_load(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Keep from torch what it would round to the parameter's dtype."""
-        state = dict(state_dict["state"])
+        state = {key: moments.unguarded(entry) for key, entry in state_dict["state"].items()}
         self._loading = []
         if self.compact and self.rule is not None:
             groups = [{**optimizer.defaults, **group} for group in state_dict["param_groups"]]

@@ -69,7 +69,7 @@ class Incoming:
         entries = dict(saved["state"])
         for ours, theirs in zip(bound.optimizer.param_groups, saved["param_groups"], strict=False):
             for weight, index in zip(ours["params"], theirs["params"], strict=False):
-                if isinstance(entry := entries.get(index), dict):
+                if isinstance(entry := moments.unguarded(entries.get(index)), dict):
                     later = self._later[weight] = self._moments_in(entry, weight)
                     entries[index] = {k: v for k, v in entry.items() if k not in later}
         listed = (entry for entry in entries.values() if isinstance(entry, dict))

@@ -26,11 +26,30 @@ Kind = type[Rule] | None  # the optimizer's rule, if it has one
 
 ORDER_KEY = "dim_order"  # of the weight when its moments were packed; marks the entry as compact
 PACKED_SHARE = (codec.GROUP + 4) / (4 * codec.GROUP)  # of an fp32 moment's bytes
+_MOMENTUM, _MOMENTUM_CODES = "momentum_buffer", "momentum_codes"
 _CURE = "Load the state of this model, or delete this parameter's entry."
 
 
 def has_moments(entry: Entry, first: Moment) -> bool:
     return entry[first.key] is not None if first.key in entry else ORDER_KEY in entry
+
+
+def guarded(entry: Any) -> Any:
+    """For a `state_dict`, which plain SGD and Muon may load.
+
+    They would start a missing momentum afresh, but raise on an empty one.
+    """
+    if isinstance(entry, dict) and _MOMENTUM_CODES in entry and _MOMENTUM not in entry:
+        return {**entry, _MOMENTUM: torch.empty(0, dtype=torch.float32, device="cpu")}
+    return entry
+
+
+def unguarded(entry: Any) -> Any:
+    """Undoes `guarded`, and edits nothing."""
+    guard = entry.get(_MOMENTUM) if isinstance(entry, dict) and ORDER_KEY in entry else None
+    if isinstance(guard, Tensor) and not guard.numel():
+        return {key: value for key, value in entry.items() if key != _MOMENTUM}
+    return entry
 
 
 def step_count(entry: Entry, device: torch.device) -> Tensor:
