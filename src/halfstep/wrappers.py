@@ -5,13 +5,14 @@ pair of them cannot close a context after Ctrl-C, and they travel with every cop
 """
 
 import copy
+import dis
 import enum
 import functools
 import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
@@ -140,6 +141,31 @@ def layers_of(module: nn.Module, kind: type[L]) -> list[L]:
 
 def has_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) or type(module).forward is not nn.Module.forward
+
+
+def modules_behind(function: Any) -> list[nn.Module]:
+    """Those that a replaced method holds, as far as its closures and its own globals show."""
+    found, seen, waiting = [], set(), [function]
+    while waiting:
+        if id(each := waiting.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, nn.Module):
+            found.append(each)
+        elif isinstance(each, Wrapper):
+            waiting += [each.module, each.method]
+        elif isinstance(each, functools.partial):
+            waiting += [each.func, *each.args, *each.keywords.values()]
+        elif inspect.ismethod(each):
+            waiting += [each.__self__, each.__func__]
+        elif inspect.isfunction(each):
+            waiting += [vars(each).get("__wrapped__"), *(each.__defaults__ or ())]
+            for cell in each.__closure__ or ():
+                with suppress(ValueError):  # an empty one
+                    waiting.append(cell.cell_contents)
+            names = (i.argval for i in dis.get_instructions(each) if i.opname == "LOAD_GLOBAL")
+            waiting += (v for v in map(each.__globals__.get, names) if not inspect.isfunction(v))
+    return found
 
 
 @contextmanager

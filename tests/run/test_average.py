@@ -223,6 +223,67 @@ def test_an_adapter_is_merged_only_into_a_base_of_its_own():
     assert_same(dict(model.state_dict()), dict(before))
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_merging_the_models_adapter_leaves_it_alone(precision):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(mlp(), config)
+    run = with_adam(model, precision)
+    average, x = run.average(0.5), torch.randn(6, 8)
+    train(run, model, range(2))
+    expected = copy.deepcopy(average)
+    model.merge_adapter()
+    run.state_dict()
+    assert_same(snapshot(copy.deepcopy(average)), snapshot(expected))
+    assert relative_error(average(x), expected(x)) < 0.02
+    model.unmerge_adapter()
+    train(run, model, range(2))
+    expected = snapshot(copy.deepcopy(average))
+    model.merge_and_unload()
+    run.detach()
+    assert_same(snapshot(average), expected)
+
+
+REPLACEMENTS = {
+    "compiled": lambda forward: torch.compile(forward, backend="eager"),
+    "decorated": lambda forward: torch.autocast("cpu", enabled=False)(forward),
+    "closure": lambda forward: lambda x: forward(x),
+    "script": lambda forward: eval("lambda x: old(x)", {"old": forward}),
+}
+
+
+@pytest.mark.parametrize("how", REPLACEMENTS)
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_it_never_computes_with_the_trained_weights(how, is_whole):
+    run = with_adam(model := mlp())
+    early, x = run.average(1), torch.randn(6, 8)
+    expected, module = early(x), model if is_whole else model[0]
+    train(run, model, range(2))
+    module.forward = REPLACEMENTS[how](module.forward)
+    with pytest.raises(TypeError, match="before you replace"):
+        run.average(1)
+    assert_same(early(x), expected)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_loop_that_resumes_without_it_is_warned(precision):
+    saved = mlp(seed=1).state_dict()
+    run = with_adam(model := mlp(), precision)
+    run.average(0.999)
+    model.load_state_dict(saved)
+    with pytest.warns(UserWarning, match="starts from the old"):
+        train(run, model, [0])
+    run.average(warm_up).load_state_dict(saved)
+    with pytest.warns(UserWarning, match="keeps only 10%"):
+        train(run, model, [0])
+    average = run.average(lambda step: warm_up(step + 1000))  # what the warnings advise
+    for each in (model, average):
+        each.load_state_dict(saved)
+    exact = oracle(run, model, 0.9)
+    follow(run, model, exact, range(2))
+    assert exact.error(average) < 1e-4
+
+
 def test_detaching_leaves_a_plain_model_that_rests():
     run, model = with_frozen_base("bf16")
     average = run.average(0.5)

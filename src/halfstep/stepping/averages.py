@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from halfstep import devices, errors
+from halfstep import devices, errors, internals
 from halfstep.changes import Changes
 from halfstep.devices import stand_ins
 from halfstep.devices.late import moved_to
@@ -50,19 +50,37 @@ class Owner(Protocol):
     def footprint(self, device: torch.device) -> Footprint: ...
 
 
+class _Mark(NamedTuple):
+    """Tells later whether a tensor has been given other values."""
+
+    version: int
+    fingerprint: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Mark":
+        return cls(internals.version(tensor), slices.fingerprint(tensor))
+
+    def differs(self, tensor: Tensor) -> bool:
+        """Only a tensor that has been written to makes it wait for a device."""
+        is_written = internals.version(tensor) != self.version
+        return is_written and slices.fingerprint(tensor) != self.fingerprint
+
+
 class Average:
     """One copy of the models, and how it moves.
 
     Attributes:
         decay: None if it has come from a file, and the user has not asked for it yet.
         steps: How many it has followed, by the optimizer's position.
-        origin: Until its first step, a fingerprint of each weight as it was copied.
+        origin: Until its first step, the marks of each weight and its twin as it was copied.
+        is_early: Whether it was made before the run had met its ranks.
     """
 
     def __init__(self, copy: ModelCopy, decay: Decay | None) -> None:
         self.copy, self.decay = copy, decay
         self.steps: defaultdict[int, int] = defaultdict(int)
-        self.origin: dict[Tensor, int] = {}
+        self.origin: dict[Tensor, tuple[_Mark, _Mark]] = {}
+        self.is_early = False
 
     def rules(self, positions: Sequence[int]) -> dict[int, Blend]:
         """For the next step of each of these optimizers."""
@@ -143,15 +161,37 @@ class Averages(list[Average]):
             self.pop()
 
     def _note_origin(self, average: Average) -> None:
-        if not (self._engine.ranks.groups or devices.planned()):
-            average.origin = {w: slices.fingerprint(t) for w, t in average.copy.own.items()}
+        if not devices.planned():
+            average.origin = {w: (_Mark.of(w), _Mark.of(t)) for w, t in average.copy.own.items()}
+            average.is_early = not self._engine.ranks.groups
+
+    def _check_start(self, average: Average, rules: dict[int, Blend]) -> None:
+        """A loop that resumes from its own checkpoint may have left the average behind."""
+        origin, decay = average.origin, min((rule.decay for rule in rules.values()), default=1)
+        if any(mark.differs(average.copy.own[w]) for w, (_, mark) in origin.items()):
+            if callable(average.decay) and decay < 0.5:  # else it has no warm-up, or is past it
+                errors.warn(
+                    "The average has been loaded, but its count starts from 0, so this step "
+                    f"keeps only {decay:.0%} of its values. Add the number of earlier steps in "
+                    "the decay function, or resume with run.load(), which restores the count."
+                )
+        elif (
+            0 < decay < 1
+            and not (average.is_early and _has_ranks())  # `_meet_ranks` starts it again
+            and any(mark.differs(weight) for weight, (mark, _) in origin.items())
+        ):
+            errors.warn(
+                "The model's weights have been loaded or changed since run.average(), so the "
+                "average starts from the old ones. Call run.average() after that, or load the "
+                "average too."
+            )
 
     def _meet_ranks(self, average: Average) -> None:
         """DDP has given all ranks the first one's weights, since this one copied its own."""
-        if self._engine.ranks.groups:
-            for weight, origin in average.origin.items():
-                if slices.fingerprint(average.copy.own[weight]) == origin:  # else the user's values
-                    average.copy.restart(weight)
+        if self._engine.ranks.groups and average.is_early:
+            for weight, (_, mark) in average.origin.items():
+                if slices.fingerprint(average.copy.own[weight]) == mark.fingerprint:
+                    average.copy.restart(weight)  # else it has the user's values
             average.origin = {}
 
     def before_update(self, chosen: Sequence[BoundOptimizer]) -> None:
@@ -172,6 +212,8 @@ class Averages(list[Average]):
         for average in unasked:
             self.discard(average)
         with own_work():
+            for average, rules in due:
+                self._check_start(average, rules)
             for average in self:
                 average.copy.catch_up()
                 self._meet_ranks(average)
@@ -251,6 +293,10 @@ def own_work() -> Iterator[None]:
     """Whatever context the user has called us in."""
     with torch.inference_mode(False), plain_arithmetic():
         yield
+
+
+def _has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _checked(name: str, decay: object, cure: str) -> float:

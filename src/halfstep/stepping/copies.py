@@ -21,11 +21,12 @@ from halfstep.offload.attachment import Offload
 from halfstep.precision import PolicyAttachment
 from halfstep.stepping.buffers import may_be_statistic
 from halfstep.stepping.models import ModelGroup
+from halfstep.stepping.state import plain_arithmetic
 from halfstep.tensors import CASTABLE, HALF, at_least_fp32, tensors_in
 from halfstep.weights import masters, slices
 from halfstep.weights.attachment import copy_as, module_names, parameter_names
 from halfstep.weights.state import States
-from halfstep.wrappers import Layer
+from halfstep.wrappers import Layer, Order, modules_behind
 
 
 class ModelCopy:
@@ -64,9 +65,11 @@ class ModelCopy:
         if self._offload is not None:
             self._offload.serve(self._modules, self._wrappers)
         shared = {twin for weight, twin in self._twins.items() if weight not in self.own}
-        for module in module_names(self.models):
+        for source, module in self._modules.items():
             if shared and hasattr(module, "merged") and callable(getattr(module, "merge", None)):
                 self._wrappers.wrap(module, _NoMerge(), "merge")
+                for name in ("merge", "unmerge") if hasattr(source, "unmerge") else ("merge",):
+                    self._wrappers.wrap(source, _SeparateFirst(self), name)
             is_free = self._offload is None and isinstance(module, nn.RNNBase)
             if is_free and shared.isdisjoint(module.parameters()):
                 module.flatten_parameters()  # type: ignore[operator]
@@ -109,6 +112,12 @@ class ModelCopy:
                 twin.data = self._states[weight].blank(weight.data, twin.dtype)
                 self.restart(weight)
         self._choose_arithmetic()
+
+    def stop_sharing(self, module: nn.Module) -> None:
+        """Before a write to the frozen weights of one of the model's modules."""
+        with torch.inference_mode(False), plain_arithmetic():
+            self.catch_up()
+            self.separate(w for w in module.parameters() if self._twins.get(w, w) is not w)
 
     def _share(self, weight: Tensor) -> None:
         state, twin = self._states[weight], self._twins[weight]
@@ -258,9 +267,31 @@ def _copied(
             "its own, as TorchScript does. Use the eager module, and have any __deepcopy__ pass "
             "its `memo` on."
         )
+    for module, name in modules.items():
+        reached = modules_behind(vars(memo[id(module)]).get("forward"))
+        if any(each in modules and list(each.parameters()) for each in reached):
+            raise TypeError(
+                f"The forward of {repr(name) if name else 'the model'} has been replaced by a "
+                "function that holds the model itself, so a copy would compute with the trained "
+                "weights. Call run.average() before you replace it. To compile, use "
+                "model.compile() or torch.compile(model)."
+            )
     for each in copies:
         each.eval()
     return copies, {module: memo[id(module)] for module in modules}
+
+
+class _SeparateFirst(Layer):
+    """On an adapter's `merge` and `unmerge` in the model, which write to the shared base."""
+
+    order = Order.PROBE  # before any other layer changes the weights
+
+    def __init__(self, copy: ModelCopy) -> None:
+        self.copy = copy
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.copy.stop_sharing(self.wrapper.module)
+        return self.inner(*args, **kwargs)
 
 
 class _NoMerge(Layer):
