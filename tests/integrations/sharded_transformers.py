@@ -23,6 +23,8 @@ from integrations.test_transformers import ReadsClipped, lora
 from language import gpt, texts
 from peft import PeftModel
 from support import assert_same, relative_error, tolerance
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import GPT2LMHeadModel, Trainer, TrainingArguments
 
 import halfstep
@@ -156,6 +158,16 @@ def case_the_trainer_resumes_qlora(rank):
         return bits(weights)
 
     assert trained("qlora") == trained("out", "qlora/checkpoint-2")
+
+
+def case_a_quantised_layers_trained_bias_is_refused_in_a_16_bit_unit(rank):
+    first = rank == 0 and qlora("base-bias", "uint8", bias="all")
+    dist.barrier()
+    model, _ = first or qlora("base-bias", "uint8", bias="all")
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    with pytest.raises(ValueError, match=r"several dtypes.*'-mixed' precision"):
+        halfstep.prepare(model, precision="bf16")
+    assert {w.dtype for w in model.parameters() if w.requires_grad} == {torch.float32}
 
 
 def case_the_trainers_checkpoints_move_to_and_from_stock(rank):
