@@ -3,10 +3,11 @@
 import pytest
 from integrations import sharded_lightning, sharded_transformers
 from launching import Launch, cases_in
+from released import sharded
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::trl")]
 
-for module in (sharded_lightning, sharded_transformers):
+for module in (sharded, sharded_lightning, sharded_transformers):
     globals().update({name: getattr(module, name) for name in cases_in(vars(module))})
 
 

@@ -5,9 +5,13 @@
 A sample that exists is never written again.
 """
 
+import tempfile
+
 import numpy as np
 import torch
+from launching import Launch
 from released import programs as p
+from released import sharded
 
 import halfstep
 from halfstep.integrations.lightning import TrainerPrecision
@@ -46,3 +50,6 @@ if __name__ == "__main__":
             run.backward(p.exact_loss(pair["student"], batch))
             run.step()
         run.save(path, frozen=False)
+    if not sharded.ONE_FILE.exists():
+        with tempfile.TemporaryDirectory() as folder:
+            Launch(sharded.__file__, 2, folder, "write_").check("write_samples")

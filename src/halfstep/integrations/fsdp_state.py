@@ -28,7 +28,8 @@ from halfstep.tensors import map_nested
 from halfstep.weights import moments
 from halfstep.weights.state import ParameterState
 
-Codes = Mapping[str, moments.Entry]  # this rank's compact moments, by the parameters' names
+FORMAT, VERSION = "halfstep.compact_moments", 1
+Codes = Mapping[str, Any]  # what `codes_of` made on this rank; empty if a checkpoint has none
 
 
 def reshard(engine: Engine) -> None:
@@ -117,14 +118,14 @@ class StandIn(Optimizer):
         if not self._loaded:
             return
         engine, bound, saved = self._engine, self._bound, self._loaded
-        entries = {}
+        entries, by_name = {}, _entries_in(codes)
         with uninterrupted():
             pairs = zip(bound.optimizer.param_groups, saved["param_groups"], strict=True)
             for group, settings in pairs:
                 for weight, key in zip(group["params"], settings["params"], strict=True):
                     entry = map_nested(fsdp.local, saved["state"].get(key, {}))
                     record = engine.states[weight]
-                    entries[weight] = _as_it_was(bound, record, entry, codes.get(record.name))
+                    entries[weight] = _as_it_was(bound, record, entry, by_name.get(record.name))
                 group.update(settings, params=group["params"])
             engine.refresh()
             state = bound.local.state_dict()
@@ -164,22 +165,39 @@ def _as_it_was(
 
 def codes_of(engine: Engine) -> Codes:
     """What compact state needs beside the trainer's files, to resume bit for bit."""
-    return {
+    entries = {
         state.name: dict(entry)
         for bound in engine.optimizers
         for state, entry, _ in bound.entries()
         if bound.compact and state.compact and entry
     }
+    return {"format": FORMAT, "version": VERSION, "codes": entries}
+
+
+def _entries_in(codes: Codes) -> Mapping[str, moments.Entry]:
+    """By the parameters' names."""
+    if not codes:
+        return {}
+    where = "The checkpoint's halfstep_compact files, or its entry of that name,"
+    cure = "remove them, and the fp32 moments are packed afresh. The optimizer was not loaded."
+    if codes.get("format") != FORMAT:
+        raise ValueError(f"{where} are not halfstep's compact moments. Restore or {cure}")
+    if codes.get("version") != VERSION:
+        raise ValueError(
+            f"{where} were saved by a newer halfstep, in format version {codes.get('version')!r}; "
+            f"this one reads up to {VERSION}. Upgrade halfstep, or {cure}"
+        )
+    return codes["codes"]
 
 
 def write_codes(engine: Engine, folder: files.PathLike) -> None:
-    if codes := codes_of(engine):
-        files.write(_codes_file(folder), {"codes": codes})
+    if (codes := codes_of(engine))["codes"]:
+        files.write(_codes_file(folder), dict(codes))
 
 
 def read_codes(folder: files.PathLike) -> Codes:
     path = _codes_file(folder)
-    return files.read(path, mapped=["codes"])["codes"] if path.is_file() else {}
+    return files.read(path, mapped=["codes"]) if path.is_file() else {}
 
 
 def _codes_file(folder: files.PathLike) -> Path:
