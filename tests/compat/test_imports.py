@@ -88,7 +88,7 @@ def test_the_old_paths(tmp_path):
             ("from apex.contrib import sparsity", ImportError, "real apex"),
             ("from apex.contrib.layer_norm.layer_norm import FastLayerNormFN", ImportError, ""),
             ("optimizers.FP16_Optimizer", AttributeError, "fp16_utils"),
-            ("from amp_C import multi_tensor_sgd", ImportError, ""),
+            ("from amp_C import multi_tensor_lamb_stage1_cuda", ImportError, ""),
             ("from fairseq.models import Model", ImportError, "real fairseq"),
         ]:
             with pytest.raises(error, match=f"halfstep replaces.*{advice}"):

@@ -18,6 +18,7 @@ from halfstep.compat.apex.multi_tensor_apply import multi_tensor_applier as appl
 from halfstep.compat.apex.optimizers import (
     FusedAdagrad,
     FusedAdam,
+    FusedLAMB,
     FusedMixedPrecisionLamb,
     FusedNovoGrad,
     FusedSGD,
@@ -367,4 +368,98 @@ def test_the_capturable_adam_functions_unscale_and_skip():
     settings = LR, B1, B2, 1e-8, 1, 1, 1, 0
     apply(amp_C.multi_tensor_adam, flag, [[]] * 4, *settings)
     with pytest.raises(RuntimeError, match="float64"):
-        apply(amp_C.multi_tensor_adam, flag, [[torch.ones(2).double()]] * 4, *settings)
+        apply(
+            amp_C.multi_tensor_adam,
+            flag,
+            [[torch.ones(2).double()], [torch.ones(2)]] * 2,
+            *settings,
+        )
+
+
+def as_pairs(tensors):
+    return [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64, torch.complex128], ids=str)
+@pytest.mark.parametrize("kind", [*FORMULAS, FusedLAMB])
+def test_wide_weights_train_and_resume_beside_fp32_ones(kind, dtype, kernels):
+    shapes = [(700, 401), (), (3,)]
+    weights = [nn.Parameter(torch.randn(shape, dtype=dtype).t()) for shape in shapes]
+    weights += some_weights()
+    formula = FORMULAS.get(kind, Lamb)([weight.clone() for weight in as_pairs(weights)])
+    optimizer = make(kind, weights)
+    for _ in range(3):
+        grads = [torch.randn(weight.shape, dtype=weight.dtype).conj() for weight in weights]
+        formula.step(as_pairs(grads))
+        for weight, grad in zip(weights, grads, strict=True):
+            weight.grad = grad
+        optimizer.step()
+        state, optimizer = saved(optimizer.state_dict()), make(kind, weights)
+        optimizer.load_state_dict(state)
+    assert_follows(as_pairs(weights), formula)
+    if dtype is not torch.complex64:  # the mixed LAMB's rate and count are fp32
+        tolerance = 1e-8 if kind is FusedMixedPrecisionLamb else 1e-12
+        assert relative_error(as_pairs(weights[:3]), formula.weights[:3]) < tolerance
+
+
+@pytest.mark.parametrize("kind", WITH_MASTERS)
+def test_a_scaler_unscales_and_skips_fp64_weights_too(kind):
+    weights = [*some_weights(torch.float64), *some_weights(HALF)]
+    formula = FORMULAS[kind]([weight.clone() for weight in weights])
+    optimizer = make(kind, weights, **WITH_MASTERS[kind](HALF))
+    scaler = torch.amp.GradScaler(weights[0].device.type, init_scale=64.0)
+    for factor in (torch.inf, 1, torch.nan, 1):
+        grads = like(weights)
+        optimizer.zero_grad()
+        loss = sum((w.double() * g).sum() for w, g in zip(weights, grads, strict=True))
+        scaler.scale(loss * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if factor == 1:
+            formula.step(grads)
+    assert relative_error(weights[:4], formula.weights[:4]) < 1e-8
+
+
+@pytest.mark.parametrize("dtype", [FLOAT, torch.float64], ids=str)
+@pytest.mark.parametrize("kind", [FusedAdagrad, FusedNovoGrad])
+def test_amp_cs_adagrad_and_novograd_follow_their_formulas(kind, dtype):
+    for options in OPTIONS[kind]:
+        weights = [weight.data for weight in some_weights(dtype)]
+        formula = FORMULAS[kind]([w.clone() for w in weights], **{**options, "init_zero": True})
+        moments, norms = [w.new_zeros(w.shape) for w in weights], torch.zeros(4, dtype=dtype)
+        for count in (1, 2, 3):
+            formula.step(grads := like(weights))
+            if kind is FusedAdagrad:
+                function = amp_C.multi_tensor_adagrad
+                settings = LR, 1e-10, options["adagrad_w_mode"], DECAY
+            else:
+                function = amp_C.multi_tensor_novograd
+                settings = norms, LR, B1, B2, 1e-8, count, options["bias_correction"], DECAY
+                settings += options["grad_averaging"], not options["reg_inside_moment"]
+                settings += (options["norm_type"],)
+            apply(function, torch.zeros(1).int(), [grads, weights, moments], *settings)
+        assert_follows(weights, formula, 1e-6 if dtype is FLOAT else 1e-12)
+
+
+@pytest.mark.parametrize("late_decay", BOTH)
+@pytest.mark.parametrize(
+    ("momentum", "dampening", "nesterov"), [(0, 0, False), (B1, 0.3, False), (B1, 0, True)]
+)
+def test_amp_cs_sgd_is_torchs(momentum, dampening, nesterov, late_decay):
+    weights = [weight.data for weight in some_weights(HALF)]
+    masters, exact = [w.float() for w in weights], [w.double() for w in weights]
+    momenta = [torch.full(weight.shape, torch.nan) for weight in weights]
+    stock = torch.optim.SGD(exact, LR, momentum, dampening, 0 if late_decay else DECAY, nesterov)
+    optimizer = FusedSGD(masters, LR)
+    for index, overflow in enumerate((0, 1, 0, 0)):
+        grads, flag = like(weights), optimizer._dummy_overflow_buf.fill_(overflow)
+        lists = [[4 * grad for grad in grads], masters, momenta, weights]
+        settings = DECAY, momentum, dampening, LR, nesterov, not index, late_decay, 0.25
+        apply(optimizer.multi_tensor_sgd, flag, lists, *settings)
+        if not overflow:
+            for weight in exact if late_decay else ():
+                weight.mul_(1 - LR * DECAY)
+            step(stock, exact, [grad.double() for grad in grads])
+    assert relative_error(masters, exact) < 1e-6
+    assert_same(weights, [master.half() for master in masters])
+    assert optimizer.multi_tensor_sgd is amp_C.multi_tensor_sgd

@@ -8,23 +8,29 @@ from torch import Tensor
 from halfstep.compat._imports import explain_missing_names
 from halfstep.compat.apex._lists import Lists, rows_of
 from halfstep.compat.apex.amp._amp_state import disable_casts
+from halfstep.compat.apex.optimizers.fused_adagrad import multi_tensor_adagrad
 from halfstep.compat.apex.optimizers.fused_adam import (
     multi_tensor_adam,
     multi_tensor_adam_capturable,
     multi_tensor_adam_capturable_master,
 )
 from halfstep.compat.apex.optimizers.fused_lamb import clip_divisor, lamb_update
+from halfstep.compat.apex.optimizers.fused_novograd import multi_tensor_novograd
+from halfstep.compat.apex.optimizers.fused_sgd import multi_tensor_sgd
 from halfstep.kernels import Kernels
 from halfstep.tensors import at_least_fp32
 
 __all__ = [
+    "multi_tensor_adagrad",
     "multi_tensor_adam",
     "multi_tensor_adam_capturable",
     "multi_tensor_adam_capturable_master",
     "multi_tensor_axpby",
     "multi_tensor_l2norm",
     "multi_tensor_lamb",
+    "multi_tensor_novograd",
     "multi_tensor_scale",
+    "multi_tensor_sgd",
 ]
 explain_missing_names(__name__)
 

@@ -110,7 +110,8 @@ class Counter:
 
     def _bytes_of_moments(self, optimizer: Any, index: int, group: dict[str, Any]) -> float:
         if (layout := getattr(optimizer, "_layout", None)) and hooks_of(optimizer) is not None:
-            return _IN_FP32 * len(layout.kept())
+            widest = max((weight.element_size() for weight in group["params"]), default=0)
+            return max(_IN_FP32, widest) * len(layout.kept())
         key = id(optimizer), type(optimizer), index
         if key not in self._moment_bytes:
             self._moment_bytes[key] = moment_bytes(optimizer, group)

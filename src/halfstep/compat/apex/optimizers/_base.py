@@ -1,6 +1,6 @@
 """What apex's optimizers share: fp32 moments, each group's step count, and a scaler's verdict."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,11 +15,14 @@ from halfstep.kernels.rules import Rule
 from halfstep.kernels.rules.adam import Adam
 from halfstep.optim.fused import weights_of
 from halfstep.optim.optimizers import Fused
-from halfstep.tensors import CASTABLE, tensors_in
+from halfstep.tensors import CASTABLE, laid_out_like, tensors_in
 from halfstep.weights import moments
 from halfstep.weights.gradients import inverse_of
 
 Group = dict[str, Any]
+Entry = tuple[Tensor, Tensor, Sequence[Tensor]]  # a weight, its gradient and its moments; all real
+# apex refuses these, but a program that prefers apex steps them with torch where that is absent.
+_WIDE = (torch.float64, torch.complex64, torch.complex128)
 ANY_ADAM = Adam(0, (0, 0), 0, 0, False)  # for the keys of its moments
 
 
@@ -57,9 +60,7 @@ class ApexOptimizer(Fused):
 
     @cached_property
     def _dummy_overflow_buf(self) -> Tensor:
-        """The flag that subclasses pass to `amp_C`'s functions."""
-        device = next((weight.device for weight in weights_of(self)), None)
-        return torch.zeros(1, dtype=torch.int32, device=device)
+        return new_flag(self)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(vars(self)["set_grad_none"] if set_to_none is None else set_to_none)
@@ -69,9 +70,9 @@ class ApexOptimizer(Fused):
             loss = None if closure is None else closure()
         grads = [weight.grad for weight in weights_of(self) if weight.grad is not None]
         for grad in grads:
-            if grad.layout is not torch.strided or grad.dtype not in CASTABLE:
+            if grad.layout is not torch.strided or grad.dtype not in (*CASTABLE, *_WIDE):
                 raise RuntimeError(
-                    f"{type(self).__name__} takes dense fp16, bf16 and fp32 gradients, not "
+                    f"{type(self).__name__} takes dense gradients of 16 bits or more, not "
                     f"{grad.layout} {grad.dtype}. For sparse ones use torch.optim.SparseAdam."
                 )
         if any(map(is_dtensor, grads)):
@@ -85,7 +86,7 @@ class ApexOptimizer(Fused):
                 if self._hooks.unclaimed:  # the model may have been loaded after the optimizer
                     self._hooks.claim_masters()
                     self._hooks.unclaimed = {}
-                self._update(grads, verdict)
+                self._update([as_real(grad.resolve_conj()) for grad in grads], verdict)
                 self._hooks.states.forget_loads()
         return loss
 
@@ -125,17 +126,53 @@ class ApexOptimizer(Fused):
     def _update(self, grads: list[Tensor], verdict: Verdict | None) -> None:
         raise NotImplementedError
 
-    def _entries(self, group: Mapping[str, Any]) -> Iterator[tuple[Tensor, Tensor, list[Tensor]]]:
+    def _entries(self, group: Mapping[str, Any]) -> Iterator[Entry]:
         """Each weight that has a gradient, with that gradient and its moments."""
         for weight in dict.fromkeys(group["params"]):
             if (grad := weight.grad) is None:
                 continue
-            held = moments.exact(self.state[weight], self._layout, weight)
+            held = moments_of(self.state[weight], self._layout, weight)
             if is_dtensor(grad):  # it may be a partial sum
                 grad = grad.redistribute(weight.device_mesh, weight.placements).to_local()
                 grad = grad.wait() if hasattr(grad, "wait") else grad
                 weight, held = local(weight), [local(moment) for moment in held]
-            yield weight, grad, held
+            yield entry_of(weight, grad, held)
+
+
+def new_flag(optimizer: torch.optim.Optimizer) -> Tensor:
+    """The flag that subclasses pass to `amp_C`'s functions."""
+    device = next((weight.device for weight in weights_of(optimizer)), None)
+    return torch.zeros(1, dtype=torch.int32, device=device)
+
+
+def moments_of(state: dict[str, Any], rule: Rule, weight: Tensor) -> list[Tensor]:
+    """In fp32, or in the weight's dtype if that is wider, and laid out like the weight."""
+    if weight.dtype not in _WIDE:
+        return moments.exact(state, rule, weight)
+    for key, _ in rule.kept():
+        if (held := state.get(key)) is None:
+            state[key] = torch.zeros_like(weight)
+        elif held.shape != weight.shape:
+            raise ValueError(
+                f"The optimizer's {key!r} has shape {list(held.shape)}, but its parameter has "
+                f"{list(weight.shape)}. Load the state of this model."
+            )
+        elif _form(held) != _form(weight):
+            state[key] = laid_out_like(weight, held, weight.dtype)
+    return [state[key] for key, _ in rule.kept()]
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.device, tensor.stride()
+
+
+def entry_of(weight: Tensor, grad: Tensor, held: Sequence[Tensor]) -> Entry:
+    return as_real(weight), as_real(grad.resolve_conj()), [as_real(moment) for moment in held]
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """As in torch's optimizers, a complex number is two weights."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _is_split_like(weight: Any, other: Any) -> bool:

@@ -1,6 +1,5 @@
 """`FusedAdam` and the functions of `amp_C` that it offers, on the core's kernels."""
 
-from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -9,12 +8,10 @@ from torch.optim.optimizer import ParamsT
 
 from halfstep.compat.apex._lists import Lists, rows_of
 from halfstep.compat.apex.amp._amp_state import disable_casts
-from halfstep.compat.apex.optimizers._base import ANY_ADAM, ApexOptimizer, Group, Verdict, number_on
-from halfstep.kernels import Kernels, Slot
+from halfstep.compat.apex.optimizers._base import ApexOptimizer, Group, Verdict
+from halfstep.compat.apex.optimizers._elementwise import Count, step_entries, step_rows
 from halfstep.kernels.rules.adam import Adam
 from halfstep.optim.fused import weights_of
-from halfstep.tensors import CASTABLE
-from halfstep.weights import moments
 from halfstep.weights.state import States
 
 __all__ = ["FusedAdam"]
@@ -29,7 +26,7 @@ def multi_tensor_adam(
     """`[grads, weights, means, squares]`: one step of `FusedAdam`. It does not use `flag`."""
     group = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
     group |= {"step": step, "bias_correction": bias_correction}
-    _step_rows(group, mode, rows_of(tensor_lists, 4), None)
+    step_rows(_rule(group, mode), rows_of(tensor_lists, 4), _done(group), None)
 
 
 def multi_tensor_adam_capturable(
@@ -41,7 +38,7 @@ def multi_tensor_adam_capturable(
     group = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
     group |= {"step": step, "bias_correction": bias_correction}
     verdict = Verdict(inv_scale.reshape(()).float(), flag.reshape(()) == 0)
-    _step_rows(group, mode, rows_of(tensor_lists, 4), verdict)
+    step_rows(_rule(group, mode), rows_of(tensor_lists, 4), _done(group), verdict)
 
 
 def multi_tensor_adam_capturable_master(
@@ -56,45 +53,13 @@ def multi_tensor_adam_capturable_master(
             weight.copy_(torch.where(flag.reshape(()) == 0, master.reshape_as(weight), weight))
 
 
-@torch.no_grad()
-@disable_casts()
-def _step_rows(
-    group: Group, decoupled: int, rows: Sequence[Sequence[Tensor]], verdict: Verdict | None
-) -> None:
-    """The tensors are the caller's, so moments that the kernels cannot take are copied."""
-    if others := {tensor.dtype for row in rows for tensor in row} - {*CASTABLE}:
-        raise RuntimeError(
-            f"multi_tensor_adam takes fp16, bf16 and fp32 tensors, not {others.pop()}. Use "
-            "torch.optim.AdamW for those."
-        )
-    entries = []
-    for grad, weight, *given in rows:
-        entry = {m.key: t.reshape_as(weight) for m, t in zip(ANY_ADAM.kept(), given, strict=True)}
-        entries.append((weight, grad.reshape_as(weight), moments.exact(entry, ANY_ADAM, weight)))
-    if entries:
-        verdict = verdict or Verdict.unscaled(entries[0][0].device)
-        _adam_update(Kernels(), group, decoupled, entries, States(), verdict)
-    for (_, _, *given), (_, _, held) in zip(rows, entries, strict=True):
-        for target, value in zip(given, held, strict=True):
-            if target.data_ptr() != value.data_ptr():
-                target.copy_(value.reshape_as(target))
-
-
-def _adam_update(
-    kernels: Kernels,
-    group: Group,
-    decoupled: int,
-    entries: Iterable[tuple[Tensor, Tensor, Sequence[Tensor]]],
-    states: States,
-    verdict: Verdict,
-) -> None:
+def _rule(group: Group, decoupled: int) -> Adam:
     fixed = {"amsgrad": False, "maximize": False, "decoupled_weight_decay": bool(decoupled)}
-    done = group["step"] - 1 if group["bias_correction"] else _NO_CORRECTION
-    slots = [
-        Slot(w, states[w].ensure_master(), grad, held, number_on(w.device, done, torch.float32))
-        for w, grad, held in entries
-    ]
-    kernels.update(Adam.from_group({**group, **fixed}), slots, *verdict)
+    return Adam.from_group({**group, **fixed})
+
+
+def _done(group: Group) -> Count:
+    return group["step"] - 1 if group["bias_correction"] else _NO_CORRECTION
 
 
 class FusedAdam(ApexOptimizer):
@@ -142,5 +107,5 @@ class FusedAdam(ApexOptimizer):
         for group in self.param_groups:
             # Without master weights, those of 16-bit parameters last for this one update.
             states = self._hooks.states if self.master_weights else States()
-            entries = self._entries(group)
-            _adam_update(self._kernels, group, self.adam_w_mode, entries, states, verdict)
+            rule, entries = _rule(group, self.adam_w_mode), self._entries(group)
+            step_entries(self._kernels, rule, entries, _done(group), states, verdict)

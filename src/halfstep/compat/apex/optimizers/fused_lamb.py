@@ -1,13 +1,14 @@
 """LAMB (You et al., 2019): Adam's direction, with a step in proportion to each tensor's norm."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from halfstep.compat.apex.optimizers._base import ApexOptimizer, Group, Verdict
+from halfstep.compat.apex.optimizers._base import ApexOptimizer, Entry, Group, Verdict
+from halfstep.tensors import at_least_fp32
 
 __all__ = ["FusedLAMB"]
 
@@ -61,29 +62,30 @@ class FusedLAMB(ApexOptimizer):
 
 def clip_divisor(norm: Tensor, max_norm: float) -> Tensor:
     """What brings gradients whose joint norm is `norm` within `max_norm`; 0 means no limit."""
-    return (norm / (max_norm or torch.inf)).clamp(min=1).float()
+    return (norm / (max_norm or torch.inf)).clamp(min=1)
 
 
 def lamb_update(
     group: Group,
-    entries: Iterable[tuple[Tensor, Tensor, Sequence[Tensor]]],
+    entries: Iterable[Entry],
     divisor: Tensor,
     decoupled: int,  # decay joins the direction, and not the gradient
     always_adapt: bool | None,  # the trust ratio applies to tensors without decay too
 ) -> None:
-    """Step each weight and its moments on `grad / divisor`, in fp32, and never wait for the GPU."""
+    """Step each weight and its moments on `grad / divisor`, in at least fp32. It never waits."""
     (beta1, beta2), decay, step = group["betas"], group["weight_decay"], group["step"]
     first, second = (
         _correction(b, step) if group["bias_correction"] else 1 for b in group["betas"]
     )
     for weight, grad, (mean, square) in entries:
-        master, grad = weight.float(), grad.float() / divisor.to(grad.device)
+        master = at_least_fp32(weight)
+        grad = grad.to(master.dtype) / divisor.to(master.dtype).to(grad.device)
         if decay and not decoupled:
             grad = grad.add(master, alpha=decay)
         mean.mul_(beta1).add_(grad, alpha=1 - beta1 if group["grad_averaging"] else 1)
         square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        root = (square.float() / second).sqrt_().add_(group["eps"])
-        direction = (mean.float() / first).div_(root)
+        root = (square.to(master.dtype) / second).sqrt_().add_(group["eps"])
+        direction = (mean.to(master.dtype) / first).div_(root)
         if decay and decoupled:
             direction.add_(master, alpha=decay)
         if decay or always_adapt:

@@ -1,5 +1,6 @@
 """LAMB with master weights, which takes a `GradScaler`'s verdict without waiting for it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -93,13 +94,14 @@ class FusedMixedPrecisionLamb(ApexOptimizer):
                 self._step_weight(group, weight, grad, moments, divisor, verdict)
 
     def _step_weight(
-        self, group: Group, weight: Tensor, grad: Tensor, moments: list[Tensor], divisor: Tensor,
-        verdict: Verdict | None,
+        self, group: Group, weight: Tensor, grad: Tensor, moments: Sequence[Tensor],
+        divisor: Tensor, verdict: Verdict | None,
     ) -> None:  # fmt: skip
-        state = self._hooks.states[weight]
-        is_reduced = weight.dtype is self.reduced_precision_dtype
-        has_master = is_reduced and state.ensure_master() is not None
-        held = [state.read() if has_master else weight, *moments]
+        is_reduced = weight.dtype is self.reduced_precision_dtype and weight.dtype in HALF
+        state = self._hooks.states[weight] if is_reduced else None
+        if state is not None and state.ensure_master() is None:
+            state = None
+        held = [weight if state is None else state.read(), *moments]
         new = held if verdict is None else [tensor.clone() for tensor in held]
         near = {key: number_on(weight.device, group[key], torch.float32) for key in ("lr", "step")}
         entry = new[0], grad, new[1:]
@@ -107,5 +109,5 @@ class FusedMixedPrecisionLamb(ApexOptimizer):
         if verdict is not None:
             for old, value in zip(held, new, strict=True):
                 old.copy_(torch.where(verdict.applied.to(old.device), value, old))
-        if has_master:
+        if state is not None:
             state.write(held[0])

@@ -1,13 +1,18 @@
 """NovoGrad (Ginsburg et al., 2019): momentum, over a moving norm of each tensor's gradient."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from halfstep.compat.apex._lists import Lists, rows_of
+from halfstep.compat.apex.amp._amp_state import disable_casts
 from halfstep.compat.apex.optimizers._base import ApexOptimizer, Group, Verdict
+from halfstep.kernels import Kernels
 from halfstep.kernels.rules import Moment, Rule
+from halfstep.tensors import at_least_fp32
 
 __all__ = ["FusedNovoGrad"]
 
@@ -20,10 +25,78 @@ class _Mean(Rule):
     moments = (Moment("exp_avg"),)
 
 
+@torch.no_grad()
+@disable_casts()
+def multi_tensor_novograd(
+    chunk_size: int, flag: Tensor, tensor_lists: Lists, grad_norms: Tensor, lr: float,
+    beta1: float, beta2: float, eps: float, step: int, bias_correction: int, weight_decay: float,
+    grad_averaging: int, mode: int, norm_type: int,
+) -> None:  # fmt: skip
+    """`[grads, weights, means]`: one step of `FusedNovoGrad`. It does not use `flag`.
+
+    `grad_norms` holds each tensor's moving norm, and is updated too.
+    """
+    rows = rows_of(tensor_lists, 3)
+    _check_norm_type(norm_type)
+    if grad_norms.shape != (len(rows),):
+        raise RuntimeError(f"Expected {len(rows)} norms, not the shape {list(grad_norms.shape)}.")
+    group = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
+    group |= {"step": step, "bias_correction": bias_correction, "grad_averaging": grad_averaging}
+    group |= {"norm_type": norm_type}
+    norms = _norms(Kernels(), tensor_lists[0], norm_type)
+    for (grad, weight, mean), old, norm in zip(rows, grad_norms, norms, strict=True):
+        old.copy_(average := _averaged(group, old, norm))
+        wide = mean.reshape_as(weight).to(average.dtype)
+        _step_weight(group, mode, weight, grad.reshape_as(weight), wide, average)
+        mean.copy_(wide.reshape_as(mean))
+
+
+def _check_norm_type(kind: int) -> None:
+    if kind not in (_LARGEST, _EUCLIDEAN):
+        raise RuntimeError(
+            f"FusedNovoGrad's norm_type is 2, or 0 for the largest magnitude, not {kind!r}."
+        )
+
+
+def _norms(kernels: Kernels, grads: Sequence[Tensor], kind: int) -> list[Tensor]:
+    """Each is on its gradient's device, in that one's dtype or fp32."""
+    if grads and kind == _EUCLIDEAN:
+        norms = list(kernels.sum_squares(grads).sqrt())
+    else:
+        norms = [grad.abs().max() if grad.numel() else grad.new_zeros(()) for grad in grads]
+    return [
+        norm.to(torch.promote_types(grad.dtype, torch.float32)).to(grad.device)
+        for norm, grad in zip(norms, grads, strict=True)
+    ]
+
+
+def _averaged(group: Group, old: Tensor, norm: Tensor) -> Tensor:
+    old, beta = old.to(norm), group["betas"][1]
+    if group["norm_type"] == _EUCLIDEAN:  # the squares are averaged, and might overflow
+        return torch.hypot(old * math.sqrt(beta), norm * math.sqrt(1 - beta))
+    return old * beta + norm * (1 - beta)
+
+
+def _step_weight(
+    group: Group, mode: int, weight: Tensor, grad: Tensor, mean: Tensor, norm: Tensor
+) -> None:
+    betas, decay, master = group["betas"], group["weight_decay"], at_least_fp32(weight)
+    first, second = (1 - b ** group["step"] if group["bias_correction"] else 1 for b in betas)
+    grad, divisor = grad.to(master.dtype), norm / math.sqrt(second) + group["eps"]
+    if not mode:
+        grad = (grad / divisor).add_(master, alpha=decay)
+    mean.mul_(betas[0]).add_(grad, alpha=1 - betas[0] if group["grad_averaging"] else 1)
+    direction = mean / first
+    if mode:
+        direction.div_(divisor).add_(master, alpha=decay)
+    weight.copy_(master.sub_(direction, alpha=float(group["lr"])))
+
+
 class FusedNovoGrad(ApexOptimizer):
     """With `reg_inside_moment`, as in the paper, the norm and the decay apply before momentum."""
 
     moment_mode: int
+    multi_tensor_novograd = staticmethod(multi_tensor_novograd)
     _layout = _Mean()
     _tensors_in_update = 4
 
@@ -58,11 +131,7 @@ class FusedNovoGrad(ApexOptimizer):
 
     def _before_step(self) -> None:
         for group in self.param_groups:
-            if group["norm_type"] not in (_LARGEST, _EUCLIDEAN):
-                raise RuntimeError(
-                    "FusedNovoGrad's norm_type is 2, or 0 for the largest magnitude, not "
-                    f"{group['norm_type']!r}."
-                )
+            _check_norm_type(group["norm_type"])
             if "exp_avg_sq" in group:
                 self._take_norms_from(group)
 
@@ -83,39 +152,12 @@ class FusedNovoGrad(ApexOptimizer):
 
     def _update(self, grads: list[Tensor], verdict: Verdict | None) -> None:
         for group in self.param_groups:
+            stepped = [w for w in dict.fromkeys(group["params"]) if w.grad is not None]
             entries = list(self._entries(group))
-            norms = self._norms([grad for _, grad, _ in entries], group["norm_type"])
-            for (weight, grad, (mean,)), norm in zip(entries, norms, strict=True):
-                average = self._averaged(group, weight, norm.to(weight.device))
-                self._step_weight(group, weight, grad.float(), mean, average)
-
-    def _norms(self, grads: list[Tensor], kind: int) -> list[Tensor]:
-        if grads and kind == _EUCLIDEAN:
-            return list(self._kernels.sum_squares(grads).sqrt().float())
-        return [(g.abs().max() if g.numel() else g.new_zeros(())).float() for g in grads]
-
-    def _averaged(self, group: Group, weight: Tensor, norm: Tensor) -> Tensor:
-        entry, beta = self.state[weight], group["betas"][1]
-        old = entry.get("grad_norm")
-        if old is None:
-            old = torch.zeros_like(norm) if group["init_zero"] else norm
-        old = old.to(norm)
-        if group["norm_type"] == _EUCLIDEAN:  # the squares are averaged, and might overflow
-            entry["grad_norm"] = torch.hypot(old * math.sqrt(beta), norm * math.sqrt(1 - beta))
-        else:
-            entry["grad_norm"] = old * beta + norm * (1 - beta)
-        return entry["grad_norm"]
-
-    def _step_weight(
-        self, group: Group, weight: Tensor, grad: Tensor, mean: Tensor, norm: Tensor
-    ) -> None:
-        betas, decay, master = group["betas"], group["weight_decay"], weight.float()
-        first, second = (1 - b ** group["step"] if group["bias_correction"] else 1 for b in betas)
-        divisor = norm / math.sqrt(second) + group["eps"]
-        if not self.moment_mode:
-            grad = (grad / divisor).add_(master, alpha=decay)
-        mean.mul_(betas[0]).add_(grad, alpha=1 - betas[0] if group["grad_averaging"] else 1)
-        direction = mean / first
-        if self.moment_mode:
-            direction.div_(divisor).add_(master, alpha=decay)
-        weight.copy_(master.sub_(direction, alpha=float(group["lr"])))
+            norms = _norms(self._kernels, [grad for _, grad, _ in entries], group["norm_type"])
+            for owner, (weight, grad, (mean,)), norm in zip(stepped, entries, norms, strict=True):
+                state = self.state[owner]
+                if (old := state.get("grad_norm")) is None:
+                    old = torch.zeros_like(norm) if group["init_zero"] else norm
+                state["grad_norm"] = _averaged(group, old, norm)
+                _step_weight(group, self.moment_mode, weight, grad, mean, state["grad_norm"])

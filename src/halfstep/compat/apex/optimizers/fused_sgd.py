@@ -1,22 +1,57 @@
 """`FusedSGD`: torch's SGD, with apex's options."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from halfstep.compat.apex._lists import Lists, rows_of
 from halfstep.compat.apex.amp._amp_state import disable_casts
+from halfstep.compat.apex.optimizers._base import new_flag
 from halfstep.compat.apex.parallel.LARC import without_decay
 from halfstep.internals.optim import without_hooks
+from halfstep.tensors import at_least_fp32
 
 _SETTINGS = ("wd_after_momentum", "materialize_master_grads", "set_grad_none", "_has_rate")
+
+
+@torch.no_grad()
+@disable_casts()
+def multi_tensor_sgd(
+    chunk_size: int, flag: Tensor, tensor_lists: Lists, weight_decay: float, momentum: float,
+    dampening: float, lr: float, nesterov: bool, first_run: bool, wd_after_momentum: bool,
+    scale: float,
+) -> None:  # fmt: skip
+    """`[grads, weights, momenta]`: one step of `FusedSGD` on `grads * scale`.
+
+    The new weights are also rounded into a fourth list, if any. Nothing changes if `flag` is set.
+    """
+    for grad, weight, mean, *copies in rows_of(tensor_lists, 4 if len(tensor_lists) == 4 else 3):
+        master, skipped = at_least_fp32(weight), flag.reshape(()).to(weight.device) != 0
+        direction = grad.reshape_as(weight).to(master.dtype) * float(scale)
+        results = []
+        if weight_decay and not wd_after_momentum:
+            direction.add_(master, alpha=weight_decay)
+        if momentum:
+            old = mean.reshape_as(weight).to(master.dtype)
+            new = direction if first_run else (old * momentum).add_(direction, alpha=1 - dampening)
+            direction = direction.add(new, alpha=momentum) if nesterov else new
+            results.append((mean, new))
+        if weight_decay and wd_after_momentum:
+            direction = direction.add(master, alpha=weight_decay)
+        master = master.sub(direction, alpha=float(lr))
+        for target, value in (*results, *((each, master) for each in (weight, *copies))):
+            target.copy_(torch.where(skipped, target, value.reshape_as(target)))
 
 
 class FusedSGD(torch.optim.SGD):
     """`wd_after_momentum` keeps decay out of the momentum. amp reads `materialize_master_grads`."""
 
     _has_rate = True  # else each group brings its own
+    multi_tensor_sgd = staticmethod(multi_tensor_sgd)
 
     def __init__(
         self,
@@ -39,6 +74,10 @@ class FusedSGD(torch.optim.SGD):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **{name: getattr(self, name) for name in _SETTINGS}}
+
+    @cached_property
+    def _dummy_overflow_buf(self) -> Tensor:
+        return new_flag(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not self._has_rate and isinstance(param_group, dict) and "lr" not in param_group:
