@@ -122,3 +122,18 @@ def test_a_large_cross_entropy_keeps_no_copy_of_the_logits():
     assert alive.now() < logits.nbytes / 100
     with pytest.raises(RuntimeError, match="Flatten"):
         SoftmaxCrossEntropyLoss.apply(logits[None], labels[None])
+
+
+@pytest.mark.parametrize(
+    ("ours", "stock"),
+    [(normalization.FusedLayerNorm, nn.LayerNorm), (normalization.FusedRMSNorm, nn.RMSNorm)],
+)
+def test_a_reset_leaves_a_programs_own_parameters_as_torchs_does(ours, stock):
+    states = []
+    for layer in (ours(3), stock(3)):
+        layer.gate = nn.Parameter(torch.empty(3))
+        for weight in layer.parameters():
+            nn.init.constant_(weight, 2)
+        layer.reset_parameters()
+        states.append(dict(layer.state_dict()))
+    assert_same(*states)

@@ -224,8 +224,9 @@ class _Norm(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for name, weight in self.named_parameters(recurse=False):
-            nn.init.constant_(weight, 1 if name == "weight" else 0)
+        for name in self._parameter_names:
+            if (weight := getattr(self, name)) is not None:
+                nn.init.constant_(weight, 1 if name == "weight" else 0)
 
     def extra_repr(self) -> str:
         shape = tuple(self.normalized_shape)
