@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -163,10 +164,11 @@ class BoundOptimizer:
             set_hooks(self.optimizer, own)
 
         changes.add(self.release, undo=undo)
-        self._handles.add(holder.register_step_pre_hook(self._refuse_leftover_step).remove)
-        self._handles.add(holder.register_state_dict_pre_hook(lambda _: self.settle()).remove)
+        self._handles.add((hooks := ExitStack()).close)  # first, so that no failure leaves a hook
+        hooks.enter_context(holder.register_step_pre_hook(self._refuse_leftover_step))
+        hooks.enter_context(holder.register_state_dict_pre_hook(lambda _: self.settle()))
         loading = holder.register_load_state_dict_pre_hook(lambda *_: self.settle(quietly=True))
-        self._handles.add(loading.remove)
+        hooks.enter_context(loading)
         self._handles.add(self._hooks.remove)
         if own is None:
             self._hooks.attach(holder)

@@ -71,8 +71,7 @@ def prepare(
     engine = Engine(options)
     engine.schedulers.take_on(schedulers)
     run = Run(engine, (model, optimizer))
-    engine.add_models(models, optimizers, training=bool(optimizers))
-    hand_to_scaler(engine)
+    engine.add_models(models, optimizers, training=bool(optimizers), last=hand_to_scaler)
     return run
 
 

@@ -30,6 +30,8 @@ def write(file: IO[bytes], value: Any) -> None:
         for name, tensor in records.items():
             with _new_record(archive, file, f"archive/data/{name}", tensor.nbytes) as record:
                 slices.write_to(record, tensor)
+        for entry in archive.infolist():  # as in torch's files, the directory has no padding
+            entry.extra = b""
 
 
 def _new_record(archive: zipfile.ZipFile, file: IO[bytes], name: str, size: int) -> IO[bytes]:

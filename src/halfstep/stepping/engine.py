@@ -1,6 +1,6 @@
 """The engine under `Run` and the trainers: its set-up and backward. `update.py` takes its steps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -114,9 +114,14 @@ class Engine:
         return self.offload
 
     def add_models(
-        self, models: list[nn.Module], optimizers: Sequence[Optimizer], *, training: bool
+        self,
+        models: list[nn.Module],
+        optimizers: Sequence[Optimizer],
+        *,
+        training: bool,
+        last: Callable[["Engine"], None] | None = None,
     ) -> None:
-        """With those of their optimizers that exist. If it raises, nothing has changed."""
+        """With the optimizers that exist. If it or `last` raises, nothing has changed."""
         group = ModelGroup(models, optimizers, self.options)
         for device in group.devices if training else ():
             self.kernels.backend(device)  # so that a broken install fails now
@@ -163,6 +168,8 @@ class Engine:
             changes.add(undo=partial(setattr, self, "groups", list(self.groups)))
             self.groups.append(group)
             group.memory.check_state(self._counted, bool(optimizers))
+            if last is not None:
+                last(self)
             self._unchecked += models
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
@@ -181,8 +188,9 @@ class Engine:
         self.optimizers.append(bound)
         self._changes.add(undo=self.optimizers.pop)
         bound.attach(self._changes)
-        saving = state_holder(optimizer).register_state_dict_pre_hook(self._before_checksums)
-        bound.on_release(saving.remove)
+        bound.on_release((hooks := ExitStack()).close)  # first, so that no failure leaves the hook
+        holder = state_holder(optimizer)
+        hooks.enter_context(holder.register_state_dict_pre_hook(self._before_checksums))
         self.refresh()
 
     def _before_checksums(self, _: Optimizer) -> None:
