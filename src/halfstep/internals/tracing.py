@@ -25,6 +25,15 @@ def never_compiled(method: Any) -> Any:
     return method
 
 
+def while_tracing(function: Any) -> Any:
+    """Has torch.compile call it once, as it traces, and take the result for a constant.
+
+    This is `torch.compiler.assume_constant_result`, which would import the compiler.
+    """
+    function._dynamo_marked_constant = True
+    return function
+
+
 def uncompiled() -> AbstractContextManager[object]:
     """Has compiled code run eagerly, without importing the compiler if nobody has."""
     loaded = "torch._dynamo" in sys.modules
@@ -62,6 +71,24 @@ def is_transforming() -> bool:
 def needs_stock_operations() -> bool:
     """Whether something is tracing, or forward-mode derivatives are being taken."""
     return is_transforming() or torch.autograd.forward_ad._current_level >= 0 or _C._is_tracing()
+
+
+def compiler_takes_operators() -> bool:
+    """Whether torch.compile is tracing, and nothing else that needs stock operations.
+
+    An exported program must load without halfstep.
+    """
+    return (
+        torch.compiler.is_dynamo_compiling()
+        and not _is_exporting()
+        and not _C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+    )
+
+
+@while_tracing
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()  # traced, it is always true in some releases
 
 
 @contextmanager

@@ -24,20 +24,23 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     @internals.never_compiled
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        *operands, mask, stats = ctx.saved_tensors
-        with internals.disable_function_modes(), internals.disable_autocast():
-            # Hooks, or an assignment to `.data`, may have made something else of what was saved.
-            as_saved = (
-                internals.are_plain_on_cpu([d_out, *operands], [d_out.dtype])
-                and internals.are_plain_on_cpu([stats], [torch.float32])
-                and [each.shape for each in operands] == ctx.shapes
-            )
-            if as_saved and not torch.is_grad_enabled():
-                given = d_out, *operands, mask, stats, *ctx.options
-                grads = operators.call("attention_backward", ctx.kernel.backward, *given)
-            else:
-                grads = _by_autograd(d_out, [*operands, mask], ctx.options)
-        return None, *grads, None, None, None
+        return None, *gradients(ctx, d_out), None, None, None
+
+
+def gradients(ctx: Any, d_out: Tensor) -> Any:
+    """Of the query, the key and the value, from what `_Attention.forward` leaves in `ctx`."""
+    *operands, mask, stats = ctx.saved_tensors
+    with internals.disable_function_modes(), internals.disable_autocast():
+        # Hooks, or an assignment to `.data`, may have made something else of what was saved.
+        as_saved = (
+            internals.are_plain_on_cpu([d_out, *operands], [d_out.dtype])
+            and internals.are_plain_on_cpu([stats], [torch.float32])
+            and [each.shape for each in operands] == ctx.shapes
+        )
+        if as_saved and not torch.is_grad_enabled():
+            given = d_out, *operands, mask, stats, *ctx.options
+            return operators.call("attention_backward", ctx.kernel.backward, *given)
+        return _by_autograd(d_out, [*operands, mask], ctx.options)
 
 
 _apply = internals.untransformed_apply(_Attention)

@@ -46,7 +46,7 @@ class _Linear(torch.autograd.Function):
                 if (total := into.in_24_bits() or into.in_fp32()) is not None:
                     sums.add_product(total, d_out, input, ctx.kept[0])
                     input = None
-            grads = _gradients((d_out, input, weight), *ctx.kept)
+            grads = gradients((d_out, input, weight), *ctx.kept)
             d_input = grads.pop(0) if for_input else None
             d_weight = None if input is None else grads.pop(0)
             if into is not None and d_weight is not None:
@@ -54,9 +54,8 @@ class _Linear(torch.autograd.Function):
         return d_input, d_weight, grads.pop() if for_bias else None, None
 
 
-def _gradients(
-    tensors: tuple[Any, ...], kernel: Any, by_column: bool, biased: bool
-) -> list[Tensor]:
+def gradients(tensors: tuple[Any, ...], kernel: Any, by_column: bool, biased: bool) -> list[Tensor]:
+    """As `kernels.linear.backward`, of its three tensors, whatever kind those are."""
     d_out, input, weight = tensors
     if kernel is None:
         grads = definition.backward(d_out, input, weight, by_column, False, F.linear)

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from halfstep import devices, internals
+from halfstep.internals.tracing import compiler_takes_operators, while_tracing
 from halfstep.kernels import Kernels
-from halfstep.ops import sums
+from halfstep.ops import compiling, sums
 from halfstep.ops.attention import attention
 from halfstep.ops.casts import cast
+from halfstep.ops.compiling import surely
 from halfstep.ops.linear import linear
 from halfstep.precision import cast_rules
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
@@ -21,6 +24,8 @@ ANY_REAL = (*CASTABLE, torch.float64, torch.bool, torch.long, torch.uint8)
 _OPERANDS = ("query", "key", "value")
 # Below these lengths torch's lower cost for each call wins: in native arithmetic, and in wide.
 _SHORTEST, _SHORTEST_IF_WIDE = 128, 16
+# The compiler sets a length of 1 apart anyway. Any other limit would take a second graph.
+_SHORTEST_IF_COMPILED = 2
 
 
 class _Form(NamedTuple):
@@ -45,6 +50,7 @@ class FastPaths:
         self._kernels = Kernels()
         self._suits_cpu = internals.cpu_suits_our_kernels()
         importlib.import_module("halfstep.ops.registry")
+        self._in_graphs = importlib.import_module("halfstep.ops.compiled")
 
     def matrix(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
         """For `linear` and `addmm`."""
@@ -64,30 +70,34 @@ class FastPaths:
         given = _matrix_in(func, args, kwargs)
         first = args[0] if args else kwargs.get("input")
         is_wide = dtype not in native and getattr(first, "is_cpu", False)
-        if not (is_wide or _is_large_weight(given)) or internals.needs_stock_operations():
+        if not (is_wide or _is_large_weight(given)) or _steps_aside():
             return None
-        operands, kernel = _linear_operands(func, args, kwargs), None
+        operands = _linear_operands(func, args, kwargs)
         if is_wide:
             if not self.takes("wide product", self._linear_obstacle(*operands)):
                 return None
-            kernel = self._kernels.operation("linear")
         elif not _suit_native_product(*operands):
             return None
         narrow = [t if t is None or t.dtype is dtype else t.to(dtype=dtype) for t in operands]
+        if is_dynamo_compiling():
+            return self._in_graphs.linear(*narrow)
+        kernel = self._kernels.operation("linear") if is_wide else None
         return linear(*narrow, (kernel, sums.source_of(given)))
 
     def attention(
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     ) -> Any:
         named = cast_rules.attention_arguments(args, kwargs)
-        if internals.needs_stock_operations() or not self.takes(
+        if _steps_aside() or not self.takes(
             "attention", self._attention_obstacle(named, dtype, native)
         ):
             return cast_rules.attention(func, args, kwargs, dtype, native)
         assert dtype is not None
         query, key, value = (cast(named[name], dtype) for name in _OPERANDS)
-        scale = query.shape[-1] ** -0.5 if named.get("scale") is None else float(named["scale"])
         mask, causal = named.get("attn_mask"), bool(named.get("is_causal"))
+        if is_dynamo_compiling():
+            return self._in_graphs.attention(query, key, value, mask, causal, named.get("scale"))
+        scale = query.shape[-1] ** -0.5 if named.get("scale") is None else float(named["scale"])
         return attention(
             self._kernels.operation("attention"), query, key, value, mask, causal, scale
         )
@@ -100,13 +110,17 @@ class FastPaths:
 
     def takes(self, name: str, obstacle: str | None) -> bool:
         """Note a call, and say whether our code serves it."""
-        self._taken.add((name, obstacle))
+        self._note(name, obstacle)
         return obstacle is None
+
+    @while_tracing  # a compiled checkpoint may have no side effects
+    def _note(self, name: str, obstacle: str | None) -> None:
+        self._taken.add((name, obstacle))
 
     def _linear_obstacle(self, input: Any, weight: Any, bias: Any) -> str | None:
         if input is None or weight is None:
             return "not by one matrix, or with options"
-        if not internals.are_plain_on_cpu((input, weight, bias), CASTABLE):
+        if not compiling.are_plain_on_cpu((input, weight, bias), CASTABLE):
             return "not dense tensors on the CPU, in 16 or 32 bits"
         if not self._suits_cpu:
             return "another kind of CPU"
@@ -120,9 +134,11 @@ class FastPaths:
         if query.ndim != 4 or key.ndim != 4:
             return "not 4 dimensions"
         shortest = _SHORTEST if dtype in native else _SHORTEST_IF_WIDE
-        if min(query.shape[2], key.shape[2]) < shortest or not (query.numel() and key.numel()):
+        shortest = _SHORTEST_IF_COMPILED if is_dynamo_compiling() else shortest
+        is_short = surely(query.shape[2] < shortest) or surely(key.shape[2] < shortest)
+        if is_short or surely(query.numel() == 0) or surely(key.numel() == 0):
             return f"fewer than {shortest} positions"
-        if not internals.are_plain_on_cpu((*operands, mask), ANY_REAL):
+        if not compiling.are_plain_on_cpu((*operands, mask), ANY_REAL):
             return "not dense tensors on the CPU"
         if dtype not in HALF or any(tensor.dtype not in CASTABLE for tensor in operands):
             return "not in 16 bits"
@@ -130,7 +146,7 @@ class FastPaths:
             return "another kind of CPU"
         if named.get("dropout_p"):
             return "dropout"
-        if not devices.allows_fused_attention():
+        if not _allows_fused_attention():
             return "another back end was chosen"
         grouped = named.get("enable_gqa") and query.shape[1] % key.shape[1] == 0
         heads = key.shape[1] if grouped else query.shape[1]
@@ -141,12 +157,22 @@ class FastPaths:
         return None
 
 
+@while_tracing  # as the compiler reads it for torch's own attention
+def _allows_fused_attention() -> bool:
+    return devices.allows_fused_attention()
+
+
+def _steps_aside() -> bool:
+    return internals.needs_stock_operations() and not compiler_takes_operators()
+
+
 def _shape_obstacle(input: Tensor, weight: Tensor, bias: Tensor | None) -> str | None:
     shape = weight.shape
     fits = len(shape) == 2 and input.shape[-1:] == shape[1:]
     if not (fits and (bias is None or bias.shape == shape[:1])):
         return "unusual shapes"
-    return None if shape[0] and shape[1] > 1 and input.numel() else "nothing to sum"
+    is_empty = surely(shape[0] == 0) or surely(shape[1] < 2) or surely(input.numel() == 0)
+    return "nothing to sum" if is_empty else None
 
 
 def _matrix_in(func: Func, args: Args, kwargs: Kwargs) -> Any:
@@ -181,7 +207,7 @@ def _linear_operands(func: Func, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
     form = _PRODUCTS.get(func)
     if form is not None and len(args) == form.operands and not kwargs:
         *bias, input, matrix = args
-        dense = internals.has_own_memory(matrix) and matrix.ndim == 2
+        dense = compiling.has_own_memory(matrix) and matrix.ndim == 2
         if dense and (form.takes_batches or input.ndim == 2):
             return input, matrix.t(), bias[0] if bias else None
     return None, None, None
@@ -191,7 +217,8 @@ def _is_usable_mask(mask: Tensor, query: Tensor, key: Tensor, causal: object) ->
     if causal or mask.requires_grad or mask.dtype not in (torch.bool, *CASTABLE):
         return False
     full = (*query.shape[:3], key.shape[2])
-    fits = all(
-        size in (1, wanted) for size, wanted in zip(mask.shape[::-1], full[::-1], strict=False)
+    pairs = zip(mask.shape[::-1], full[::-1], strict=False)
+    return all(surely(size == 1) or size == wanted for size, wanted in pairs) and mask.ndim in (
+        2,
+        4,
     )
-    return fits and mask.ndim in (2, 4)
