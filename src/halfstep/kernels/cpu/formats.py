@@ -5,7 +5,18 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from halfstep.kernels.cpu.loops import FEATURES, LANES, Array
-from halfstep.kernels.cpu.values import F32, I8, I16, I32, Operand, Value, call_llvm, minimum, where
+from halfstep.kernels.cpu.values import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    Operand,
+    Value,
+    call_llvm,
+    minimum,
+    where,
+)
 from halfstep.kernels.formats import (
     BF16,
     FP16,
@@ -27,10 +38,14 @@ def narrowed(value: Value, kind: Any, *, signed: bool) -> Value:
     AVX2 narrows within each half of a register. LLVM puts the halves back in order after every
     step, where once at the end is enough.
     """
-    if value.lanes != BATCH or LANES != 8 or "+avx2" not in FEATURES:
+    is_pair = value.lanes == 2 * LANES and kind == I16
+    if not (value.lanes == BATCH or is_pair) or LANES != 8 or "+avx2" not in FEATURES:
         return value.to(kind)
-    a, b, c, d = (value.pick(range(first, first + LANES)) for first in range(0, BATCH, LANES))
+    parts = [value.pick(range(first, first + LANES)) for first in range(0, value.lanes, LANES)]
     sign = "ss" if signed else "us"
+    if is_pair:
+        return _pack(f"{sign}dw", I16, *parts).pick(_runs_of_four(0, 2, 1, 3))
+    a, b, c, d = parts
     if kind == I16:
         low, high = _pack(f"{sign}dw", I16, a, b), _pack(f"{sign}dw", I16, c, d)
         return low.pick(_runs_of_four(0, 2, 1, 3, 4, 6, 5, 7), high)
@@ -55,6 +70,8 @@ class Floats:
     def __getitem__(self, key: tuple[Value, int]) -> Value:
         if self.kind == FP32:
             return self.raw[key]
+        if self.kind == FP16 and "+f16c" in FEATURES:
+            return self.raw[key].view(F16).to(F32)
         half = self.raw[key].to(I32, signed=False)
         return (half << 16).view(F32) if self.kind == BF16 else _from_fp16(half)
 
@@ -62,7 +79,7 @@ class Floats:
         """Rounds as torch does: to nearest, ties to even, and what is too large to infinity."""
         if self.kind == BF16:
             bits = _bits(value)
-            value = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16)
+            value = narrowed((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, I16, signed=True)
         elif self.kind == FP16:
             value = _to_fp16(value, _FP16_OVERFLOW)
         self.raw[index] = value

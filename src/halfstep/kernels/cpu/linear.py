@@ -9,6 +9,7 @@ strides, and no size is zero.
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +19,12 @@ from halfstep.kernels import bounds
 from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.formats import CompactMasters, Floats
 from halfstep.kernels.cpu.loops import Array, Variable, loop, on_stack, repeat, sweep, when
-from halfstep.kernels.cpu.panels import ROWS, Operand, blocks, multiply_panels, threads_for
+from halfstep.kernels.cpu.panels import ROWS, Blocks, Operand, Strip, blocks, threads_for
 from halfstep.kernels.cpu.threads import Plan, Worker
-from halfstep.kernels.cpu.tiles import COLUMNS, prefetch
+from halfstep.kernels.cpu.tiles import prefetch
 from halfstep.kernels.cpu.values import F32, I8, I16, I32, I64, Value, constant, minimum, where
 from halfstep.kernels.formats import BF16, KINDS
 from halfstep.kernels.pages import in_huge_pages
-from halfstep.kernels.products import DEPTH
 
 _STRETCH = 1 << 16  # elements of a term that a thread adds at once
 _FIELDS = 17  # the arguments of one product
@@ -70,12 +70,41 @@ class _Sum(NamedTuple):
             split.write(index, split.read(index, term.lanes) + term, to_nearest)
 
 
+class _Result(NamedTuple):
+    """Where a product goes: into a contiguous matrix, or if `pitch` is not 0 onto a sum."""
+
+    values: Floats
+    biases: Floats  # their address may be 0
+    columns: Value
+    earlier: _Sum
+    pitch: Value
+
+    def prefetch(self, row: Value, column: Value) -> None:
+        with when(self.pitch == 0):
+            prefetch(self.values.raw + (row * self.columns + column), self.columns, ROWS)
+        with when(self.pitch != 0):
+            self.earlier.prefetch(row * self.pitch + column, self.pitch)
+
+    def put(self, strip: Strip, column: Value, width: Value) -> None:
+        def each_vector(applies: Value) -> Iterator[tuple[Value, Value, Value]]:
+            for line in loop(0, where(applies, strip.height, 0)):
+                for j, total in strip.row(line, width):
+                    yield strip.top + line, column + j, total
+
+        is_new, has_bias = self.pitch == 0, self.biases.raw.address != 0
+        for i, j, total in each_vector(is_new & ~has_bias):
+            self.values[i * self.columns + j] = total
+        for i, j, total in each_vector(is_new & has_bias):
+            self.values[i * self.columns + j] = total + self.biases[j, total.lanes]
+        for i, j, total in each_vector(~is_new):
+            self.earlier.add(i * self.pitch + j, total)
+
+
 def _products(kind: int, *given: Value) -> None:
     worker = Worker(*given)
     addresses = worker.addresses
     most_rows, most_columns = worker.arguments[0], worker.arguments[1]
-    lefts, rights = worker.scratch(most_rows * DEPTH), worker.scratch(most_columns * DEPTH)
-    sums = worker.scratch(most_rows * most_columns)  # tile by tile
+    scratch = Blocks(worker, most_rows, most_columns)
     one = Floats(kind, on_stack(most_rows, F32, 1).address)
     one[0] = constant(most_rows.builder, F32, 1)
     passed = Variable(constant(most_rows.builder, I64, 2))  # of the arguments
@@ -89,33 +118,14 @@ def _products(kind: int, *given: Value) -> None:
         left = Operand(Floats(kind, start), *rest[1:3])
         right = Operand(Floats(kind, addresses[rest[3]]), *rest[4:])
         results, biases = Floats(kind, addresses[out]), Floats(kind, addresses[bias])
+        result = _Result(results, biases, columns, _Sum(addresses[out], addresses[low]), pitch)
         job, blocks_down = number - first, (rows + block_rows - 1) // block_rows
         row, column = job % blocks_down * block_rows, job // blocks_down * block_columns
         height, width = minimum(rows - row, block_rows), minimum(columns - column, block_columns)
-        for k in loop(0, depth, DEPTH):
-            deep = minimum(depth - k, DEPTH)
-            left.pack(row * left.across + k * left.along, height, deep, lefts, ROWS)
-            right.pack(column * right.across + k * right.along, width, deep, rights, COLUMNS)
-            for i in loop(0, height, ROWS):
-                high, last = minimum(height - i, ROWS), k + deep == depth
-                strip = sums + where(depth > DEPTH, i * block_columns, 0)  # else it stays in cache
-                corner = (row + i) * pitch + column
-                earlier = _Sum(addresses[out], addresses[low])
-                for j in loop(0, width, COLUMNS):
-                    with when(last & (pitch != 0)):
-                        earlier.prefetch(corner + j, pitch)
-                    panels = lefts + i * DEPTH, rights + j * DEPTH
-                    multiply_panels(strip + j * ROWS, *panels, high, deep, k > 0)
-                for line in loop(0, where(last, high, 0)):
-                    for j, lanes in sweep(0, width, COLUMNS):
-                        place = (j - j % COLUMNS) * ROWS + line * COLUMNS + j % COLUMNS
-                        total = Variable(strip[place, lanes])
-                        with when(biases.raw.address != 0):
-                            total.value += biases[column + j, lanes]
-                        with when(pitch == 0):
-                            results[(row + i + line) * columns + column + j] = total.value
-                        with when(pitch != 0):
-                            earlier.add(corner + line * pitch + j, total.value)
+        for strip in scratch.multiply(
+            left, right, (row, column), height, lambda _, all=width: all, depth, result.prefetch
+        ):
+            result.put(strip, column, width)
 
 
 def _plan(dtype: torch.dtype, products: list[_Product], threads: int) -> Plan:
@@ -130,7 +140,7 @@ def _plan(dtype: torch.dtype, products: list[_Product], threads: int) -> Plan:
         arguments += product.pitch, product.low
         most_rows, most_columns = max(most_rows, height), max(most_columns, width)
         jobs += count
-    scratch = (most_rows + most_columns) * DEPTH + most_rows * most_columns
+    scratch = Blocks.scratch(most_rows, most_columns)
     span = span_of(_products, KINDS[dtype])
     return Plan(span, [most_rows, most_columns, *arguments], jobs, scratch, threads)
 

@@ -1,15 +1,21 @@
 """Blocks and panels: how the matrix kernels share out a product, and pack its operands."""
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from halfstep.kernels.cpu.formats import Floats
-from halfstep.kernels.cpu.loops import LANES, Array, loop, when
-from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, transposed
-from halfstep.kernels.cpu.values import Value, minimum, where
+from halfstep.kernels.cpu.loops import LANES, Array, loop, sweep, when
+from halfstep.kernels.cpu.threads import Worker
+from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, prefetch_line, transposed
+from halfstep.kernels.cpu.values import I64, Value, constant, minimum, where
 from halfstep.kernels.products import DEPTH
 
 ROWS = 3 * LANES // 4  # of a tile: its sums then fill three quarters of the registers
-_MOST_ROWS, _MOST_COLUMNS = 384, 512  # of a block
+_MOST_ROWS, _MOST_COLUMNS = 1056, 384  # of a block; the panels of its columns stay in L2
+_GROUP = 96  # rows that are packed at once, just before they are used
+_PITCH = DEPTH + 16  # of rows that are only widened; a power of two would crowd L1's sets
+_AHEAD = 16  # rows of an operand in memory; no CPU foresees reads that lie so far apart
+_LINE = 32  # elements of 16 bits in a cache line
 _WORK_FOR_A_THREAD = 1 << 19  # multiplications; fewer do not repay waking it
 
 
@@ -34,17 +40,28 @@ class Operand(NamedTuple):
                     count = min(SQUARE, width - part)
                     starts = [line(first + part + min(i, count - 1)) for i in range(SQUARE)]
                     for k in loop(0, squares, SQUARE):
+                        with when(k % _LINE == 0):
+                            for begin in starts[:count]:
+                                prefetch_line(values.raw + (begin + k + _AHEAD * across))
                         target = panels + (first * DEPTH + k * width + part)
                         square = [values[begin + k, SQUARE] for begin in starts]
                         for i, each in enumerate(transposed(square)):
                             target[i * width] = each.pick(range(count))
-        side_by_side = (across == 1) & (along != 1)
+        side_by_side, span = (across == 1) & (along != 1), width + -width % SQUARE
         with when(side_by_side):
             for k in loop(0, squares, SQUARE):
+                for first in loop(0, lines + _LINE, _LINE):
+                    for i in range(_AHEAD, _AHEAD + SQUARE):
+                        prefetch_line(values.raw + (start + first + (k + i) * along))
                 for first in loop(0, whole, width):
                     target = panels + (first * DEPTH + k * width)
-                    for i in range(SQUARE):
-                        target[i * width] = values[start + first + (k + i) * along, width]
+                    # Whole vectors are quicker, and the next line overwrites what is too much.
+                    fits = first + span <= lines
+                    for lanes, applies in {width: ~fits, span: fits}.items():
+                        with when(applies):
+                            for i in range(SQUARE):
+                                count = width if i == SQUARE - 1 else lanes
+                                target[i * width] = values[start + first + (k + i) * along, count]
         for first in loop(0, lines, width):
             done = where((along == 1) | side_by_side & (first < whole), squares, 0)
             for k in loop(done, depth):
@@ -52,17 +69,89 @@ class Operand(NamedTuple):
                     place = first * (DEPTH - 1) + k * width + index
                     panels[place] = values[line(index) + k * along, 1]
 
+    def widen(self, start: Value, lines: Value, depth: Value, rows: Array) -> None:
+        """The contiguous lines of one tile, as they lie. The last line fills the tile up."""
+        for index in loop(0, constant(lines.builder, I64, ROWS)):
+            source = start + minimum(index, lines - 1) * self.across
+            for k, lanes in sweep(0, depth, _LINE // 2):
+                rows[index * _PITCH + k] = self.values[source + k, lanes]
+                prefetch_line(self.values.raw + (source + k + ROWS * self.across))
+
+
+class Strip(NamedTuple):
+    """The finished sums of up to `ROWS` rows of a block, tile by tile."""
+
+    sums: Array
+    top: Value  # its first row, in the result
+    height: Value
+
+    def row(self, line: Value, width: Value) -> Iterator[tuple[Value, Value]]:
+        """A loop over the first `width` columns of one row: where each vector starts, and it."""
+        for j, lanes in sweep(0, width, COLUMNS):
+            beside = j % COLUMNS if lanes == 1 else 0
+            yield j, self.sums[(j - beside) * ROWS + line * COLUMNS + beside, lanes]
+
+
+class Blocks:
+    """One thread's scratch memory, in which it multiplies a block at a time."""
+
+    def __init__(self, worker: Worker, most_rows: Value, most_columns: Value) -> None:
+        self._lefts = worker.scratch(_GROUP * DEPTH)
+        self._rights = worker.scratch(most_columns * DEPTH)
+        self._sums, self._pitch = worker.scratch(most_rows * most_columns), most_columns
+
+    @staticmethod
+    def scratch(most_rows: int, most_columns: int) -> int:
+        return (_GROUP + most_columns) * DEPTH + most_rows * most_columns
+
+    def multiply(
+        self, left: Operand, right: Operand, corner: tuple[Value, Value], height: Value,
+        width_above: Callable[[Value], Value], depth: Value,
+        before_last: Callable[[Value, Value], None] | None = None,
+    ) -> Iterator[Strip]:  # fmt: skip
+        """A loop over the strips of a block of `left @ right.T`.
+
+        Args:
+            width_above: How many of the block's columns the result's rows before some row need.
+            before_last: Gets the row and column of a tile whose last terms are about to be added.
+        """
+        row, column = corner
+        width, as_rows = width_above(row + height), left.along == 1
+        for k in loop(0, where(width > 0, depth, 0), DEPTH):
+            deep = minimum(depth - k, DEPTH)
+            last = k + deep == depth
+            right.pack(column * right.across + k * right.along, width, deep, self._rights, COLUMNS)
+            for i in loop(0, height, ROWS):
+                top, high = row + i, minimum(height - i, ROWS)
+                sums = self._sums + where(depth > DEPTH, i * self._pitch, 0)  # else it stays in L1
+                start = top * left.across + k * left.along
+                with when(as_rows):
+                    left.widen(start, high, deep, self._lefts)
+                with when(~as_rows & (i % _GROUP == 0)):
+                    left.pack(start, minimum(height - i, _GROUP), deep, self._lefts, ROWS)
+                for j in loop(0, width_above(top + high), COLUMNS):
+                    if before_last is not None:
+                        with when(last):
+                            before_last(top, column + j)
+                    tile, panel = sums + j * ROWS, self._rights + j * DEPTH
+                    with when(as_rows):
+                        multiply_panels(tile, self._lefts, panel, high, deep, k > 0, (_PITCH, 1))
+                    with when(~as_rows):
+                        lefts = self._lefts + i % _GROUP * DEPTH
+                        multiply_panels(tile, lefts, panel, high, deep, k > 0)
+                with when(last):
+                    yield Strip(sums, top, high)
+
 
 def multiply_panels(
-    tile: Array, left: Array, right: Array, rows: Value, depth: Value, add: Value
-) -> None:
+    tile: Array, left: Array, right: Array, rows: Value, depth: Value, add: Value,
+    strides: tuple[int, int] = (1, ROWS),
+) -> None:  # fmt: skip
     """One tile from two panels. A last tile of few rows does not compute the others."""
     few = ROWS // 3
     for count, fits in ((few, rows <= few), (ROWS, rows > few)):
         with when(fits):
-            multiply(
-                tile, COLUMNS, left, (1, ROWS), right, COLUMNS, rows=count, depth=depth, add=add
-            )
+            multiply(tile, COLUMNS, left, strides, right, COLUMNS, rows=count, depth=depth, add=add)
 
 
 def blocks(rows: int, columns: int, threads: int) -> tuple[int, int, int]:

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.formats import Floats
-from halfstep.kernels.cpu.loops import Variable, loop, sweep, when
-from halfstep.kernels.cpu.panels import ROWS, Operand, blocks, multiply_panels, threads_for
+from halfstep.kernels.cpu.loops import Variable, loop, when
+from halfstep.kernels.cpu.panels import Blocks, Operand, blocks, threads_for
 from halfstep.kernels.cpu.threads import Plan, Worker
-from halfstep.kernels.cpu.tiles import COLUMNS
 from halfstep.kernels.cpu.values import F32, I32, Value, maximum, minimum, where
 from halfstep.kernels.formats import BF16
-from halfstep.kernels.products import DEPTH, Product
+from halfstep.kernels.products import Product
 
 
 def _product(*given: Value) -> None:
@@ -30,8 +29,7 @@ def _product(*given: Value) -> None:
     left = Operand(Floats(BF16, worker.addresses[2]), *rest[0:2])
     right = Operand(Floats(BF16, worker.addresses[3]), *rest[2:4])
     alpha, beta = (bits.to(I32).view(F32) for bits in rest[4:])
-    lefts, rights = worker.scratch(block_rows * DEPTH), worker.scratch(block_columns * DEPTH)
-    sums = worker.scratch(block_rows * block_columns)  # tile by tile
+    scratch = Blocks(worker, block_rows, block_columns)
     symmetric, blocks_down = halved != 0, (rows + block_rows - 1) // block_rows
     for job in worker.jobs():
         row, column = job % blocks_down * block_rows, job // blocks_down * block_columns
@@ -42,29 +40,19 @@ def _product(*given: Value) -> None:
             end = where(symmetric, stop, columns)
             return maximum(minimum(end - column, block_columns), 0)
 
-        width = width_above(row + height)
-        for k in loop(0, where(width > 0, depth, 0), DEPTH):
-            deep = minimum(depth - k, DEPTH)
-            left.pack(row * left.across + k * left.along, height, deep, lefts, ROWS)
-            right.pack(column * right.across + k * right.along, width, deep, rights, COLUMNS)
-            for i in loop(0, height, ROWS):
-                top, high, last = row + i, minimum(height - i, ROWS), k + deep == depth
-                strip = sums + where(depth > DEPTH, i * block_columns, 0)  # else it stays in cache
-                for j in loop(0, width_above(top + high), COLUMNS):
-                    panels = lefts + i * DEPTH, rights + j * DEPTH
-                    multiply_panels(strip + j * ROWS, *panels, high, deep, k > 0)
-                for line in loop(0, where(last, high, 0)):
-                    start = (top + line) * columns + column
-                    for j, lanes in sweep(0, width_above(top + line + 1), COLUMNS):
-                        place = (j - j % COLUMNS) * ROWS + line * COLUMNS + j % COLUMNS
-                        total = Variable(strip[place, lanes])
-                        with when(addend.raw.address != 0):
-                            total.value = total.value * alpha + addend[start + j, lanes] * beta
-                        out[start + j] = total.value
-                with when(last & symmetric):
-                    for j in loop(column, column + width_above(top + high)):
-                        for below in loop(maximum(top, j + 1), top + high):
-                            out.raw[j * columns + below] = out.raw[below * columns + j]
+        for strip in scratch.multiply(left, right, (row, column), height, width_above, depth):
+            top, stop = strip.top, strip.top + strip.height
+            for line in loop(0, strip.height):
+                start = (top + line) * columns + column
+                for j, sums in strip.row(line, width_above(top + line + 1)):
+                    total = Variable(sums)
+                    with when(addend.raw.address != 0):
+                        total.value = sums * alpha + addend[start + j, sums.lanes] * beta
+                    out[start + j] = total.value
+            with when(symmetric):
+                for j in loop(column, column + width_above(stop)):
+                    for below in loop(maximum(top, j + 1), stop):
+                        out.raw[j * columns + below] = out.raw[below * columns + j]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,8 +66,7 @@ def _plan(
     height, width, jobs = blocks(rows, columns, threads * (2 if symmetric and threads > 1 else 1))
     factors = struct.unpack("2i", struct.pack("2f", alpha, beta))
     arguments = [*sizes, height, width, symmetric, *strides, *factors]
-    scratch = (height + width) * DEPTH + height * width
-    return Plan(span_of(_product), arguments, jobs, scratch, threads)
+    return Plan(span_of(_product), arguments, jobs, Blocks.scratch(height, width), threads)
 
 
 def _launch(

@@ -42,13 +42,18 @@ def multiply(
 
 
 def prefetch(c: Array, c_row: Value, rows: int) -> None:
-    """Start to bring a tile into the second-level cache. No address can fault."""
-    builder = c_row.builder
-    options = [constant(builder, I32, each) for each in (0, 2, 1)]  # a read, that level, data
+    """Start to bring a tile into the second-level cache."""
     for row in range(rows):
         for lane in range(0, COLUMNS, 512 // bits_in(c.type)):
-            place = builder.inttoptr((c + (row * c_row + lane)).address.raw, I8.as_pointer())
-            call_llvm("prefetch.p0", ir.VoidType(), Value(builder, place), *options)
+            prefetch_line(c + (row * c_row + lane))
+
+
+def prefetch_line(start: Array) -> None:
+    """The same for one cache line. No address can fault."""
+    builder = start.address.builder
+    options = [constant(builder, I32, each) for each in (0, 2, 1)]  # a read, that level, data
+    place = builder.inttoptr(start.address.raw, I8.as_pointer())
+    call_llvm("prefetch.p0", ir.VoidType(), Value(builder, place), *options)
 
 
 def transposed(rows: list[Value]) -> list[Value]:

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 Operand = Union["Value", int, float]
 Combine = Callable[["Value", "Value"], "Value"]
@@ -115,7 +115,7 @@ class Value:
 
 
 def bits_in(kind: Any) -> int:
-    return {F32: 32, F64: 64}.get(kind) or kind.width
+    return {F16: 16, F32: 32, F64: 64}.get(kind) or kind.width
 
 
 def vector_of(kind: Any, lanes: int) -> Any:
