@@ -47,6 +47,18 @@ _define(
     lambda d_out, *rest: [t.new_empty(t.transpose(1, 2).shape).transpose(1, 2) for t in rest[:3]],
 )
 _define(
+    "activations",
+    "forward",
+    "(Tensor input, str name) -> Tensor",
+    lambda input, name: torch.empty_like(input),
+)
+_define(
+    "activations",
+    "backward",
+    "(Tensor d_out, Tensor input, str name) -> Tensor",
+    lambda d_out, input, name: torch.empty_like(input),
+)
+_define(
     "cross_entropy",
     "forward",
     "(Tensor logits, Tensor target, Tensor? weight, int ignore_index) -> (Tensor, Tensor)",

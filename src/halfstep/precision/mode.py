@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from halfstep import internals
 from halfstep.kernels.products import native_dtypes
 from halfstep.precision import cast_rules, index_rules, probabilities, reduction_rules, table
+from halfstep.precision.activation_rules import ActivationRules
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.precision.flags import Flags
 from halfstep.precision.head_rules import HeadRules
@@ -78,6 +79,7 @@ class CastMode(TorchFunctionMode):
         by_name.update(dict.fromkeys(("mm", "matmul"), (self.heads.product, "compute")))
         by_name["linear_cross_entropy"] = (self.heads.linear_cross_entropy, torch.float32)
         by_name["cross_entropy"] = (LossRules(self.fast_paths).cross_entropy, torch.float32)
+        by_name |= dict.fromkeys(table.ACTIVATIONS, (ActivationRules(self.fast_paths).rule, None))
         for name in table.PRODUCTS:
             by_name[name] = (probabilities.around(by_name[name][0]), "compute")
         for name, dtype in policy.operations:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from halfstep import devices
 from halfstep.ops.sums import LARGE_ON_DEVICE
 from halfstep.precision import cast_rules, probabilities, table
+from halfstep.precision.activation_rules import is_left_to_torch
 from halfstep.precision.cast_rules import Args, Kwargs
 from halfstep.precision.head_rules import LEAST_CLASSES
 from halfstep.tensors import CASTABLE, HALF
@@ -65,6 +66,7 @@ class Shortcuts:
         self.by_name: dict[str, Shortcut] = {
             **dict.fromkeys(_LEFT_IN_FP32, _is_in_fp32),
             **dict.fromkeys(("cat", "stack"), _joins_equals),
+            **dict.fromkeys(table.ACTIVATIONS, is_left_to_torch),
             "__getitem__": _is_a_slice,
         }
         if devices.has_known_autocast(kind):

@@ -93,6 +93,9 @@ STATISTICS = _names("batch_norm instance_norm")
 # A fill value beyond the range of a 16-bit tensor becomes its largest number.
 FILL = _names("masked_fill masked_fill_")
 
+# In the input's dtype, as if they were not listed, but by lookup where that is faster.
+ACTIVATIONS = _names("gelu silu mish")
+
 # Not rows: these turn the absolute error of their input into a relative one, or into an angle.
 PERIODIC = frozenset(_names("sin cos tan"))
 AMPLIFYING = PERIODIC.union(_names("exp exp2 expm1 sinh cosh softplus sigmoid logsigmoid"))
