@@ -20,8 +20,19 @@ from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.formats import Floats
 from halfstep.kernels.cpu.loops import LANES, Array, Variable, loop, sweep, when
 from halfstep.kernels.cpu.threads import Plan, Worker
-from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, transposed
-from halfstep.kernels.cpu.values import F32, F64, I32, Operand, Value, constant, fma, minimum, where
+from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, prefetch_line, transposed
+from halfstep.kernels.cpu.values import (
+    F32,
+    F64,
+    I32,
+    Operand,
+    Value,
+    constant,
+    fma,
+    maximum,
+    minimum,
+    where,
+)
 from halfstep.kernels.formats import FP32, KINDS
 
 QUERIES, _KEYS = 64, 96  # of a block
@@ -118,17 +129,22 @@ class _Head:
         start = key * stride + where(stride > QUERIES, self._query, 0)
         return Array(address, F32)[start + i, LANES]
 
+    def seen(self, key: Value, count: Value, i: Value) -> Value:
+        """How many of `count` keys from `key` on the tile of query `i` can see."""
+        end = self._query + (i - i % COLUMNS) + COLUMNS
+        return where(self._causal, maximum(minimum(end - key, count), 0), count)
+
     def score(self, scores: Array, key: Value, count: Value) -> None:
         """Fill `scores` for `count` keys from `key` on, with the mask applied."""
-        self.by_key(scores, self.keys + key * self.pitch, self.queries, count)
+        self.by_key(scores, self.keys, self.queries, key, count)
         with when(self._masked):
             for j in loop(0, count):
                 for i in self.each_vector():
                     at = j * QUERIES + i
                     scores[at] = scores[at, LANES] + self._mask(key + j, i)
         with when(self._causal & (key + count > self._query + 1)):
-            for j in loop(0, count):
-                for i in self.each_vector():
+            for i in self.each_vector():
+                for j in loop(maximum(self._query + i - key, 0), self.seen(key, count, i)):
                     ahead, at = (key + j - self._query - i).to(I32), j * QUERIES + i
                     scores[at] = where(ahead > ahead.counting(LANES), -math.inf, scores[at, LANES])
 
@@ -146,20 +162,22 @@ class _Head:
     def read(self, tensor: int, start: Operand, count: Value, rows: Array) -> None:
         """Widen `count` rows of a tensor into scratch memory."""
         address, stride = self.place(tensor)
+        values = Floats(self._kind, address)
         for i in loop(0, count):
-            for d, lanes in sweep(0, self.width):
-                value = Floats(self._kind, address)[(start + i) * stride + d, lanes]
-                rows[i * self.pitch + d] = value
+            for d, lanes in sweep(0, self.width, 16):
+                rows[i * self.pitch + d] = values[(start + i) * stride + d, lanes]
+                prefetch_line(values.raw + ((start + i + QUERIES) * stride + d))
 
     def write(
         self, tensor: int, start: Operand, count: Value, rows: Array, factor: Operand, kind: int
     ) -> None:
         """Round `count` rows, times `factor`, into a tensor."""
         address, stride = self.place(tensor)
+        values = Floats(kind, address)
         for i in loop(0, count):
-            for d, lanes in sweep(0, self.width):
-                value = rows[i * self.pitch + d, lanes] * factor
-                Floats(kind, address)[(start + i) * stride + d] = value
+            for d, lanes in sweep(0, self.width, 16):
+                values[(start + i) * stride + d] = rows[i * self.pitch + d, lanes] * factor
+                prefetch_line(values.raw + ((start + i + QUERIES) * stride + d))
 
     def _each_square(self) -> Iterator[tuple[list[Value], list[Value]]]:
         """Its lines in a block with a query in each row, and with one in each column."""
@@ -180,31 +198,39 @@ class _Head:
             for at, line in zip(targets, lines, strict=True):
                 rows[at] = line
 
-    def by_key(self, scores: Array, table: Array, columns: Array, count: Value) -> None:
-        """`scores = table @ columns`"""
+    def by_key(self, scores: Array, table: Array, columns: Array, key: Value, count: Value) -> None:
+        """`scores = table @ columns`, for `count` of the table's rows from `key` on."""
         for i in loop(0, self.here, COLUMNS):
-            for j in loop(0, count, _ROWS):
+            for j in loop(0, self.seen(key, count, i), _ROWS):
                 multiply(
-                    scores + (j * QUERIES + i), QUERIES, table + j * self.pitch, (self.pitch, 1),
-                    columns + i, QUERIES, rows=_ROWS, depth=self.width, add=False,
+                    scores + (j * QUERIES + i), QUERIES, table + (key + j) * self.pitch,
+                    (self.pitch, 1), columns + i, QUERIES, rows=_ROWS, depth=self.width, add=False,
                 )  # fmt: skip
 
-    def over_keys(self, columns: Array, table: Array, scores: Array, count: Value) -> None:
+    def over_keys(
+        self, columns: Array, table: Array, scores: Array, key: Value, count: Value
+    ) -> None:
         """`columns += table.T @ scores`"""
         for i in loop(0, self.here, COLUMNS):
-            for d in loop(0, self.width, _ROWS):
+            depth = self.seen(key, count, i)
+            for d in loop(0, where(depth > 0, self.width, 0), _ROWS):
                 multiply(
-                    columns + (d * QUERIES + i), QUERIES, table + d, (1, self.pitch),
-                    scores + i, QUERIES, rows=_ROWS, depth=count, add=True,
+                    columns + (d * QUERIES + i), QUERIES, table + (key * self.pitch + d),
+                    (1, self.pitch), scores + i, QUERIES, rows=_ROWS, depth=depth, add=True,
                 )  # fmt: skip
 
-    def over_queries(self, table: Array, scores: Array, rows: Array, count: Value) -> None:
-        """`table += scores @ rows`. The scores must be zero up to the next whole tile."""
+    def over_queries(
+        self, table: Array, scores: Array, rows: Array, key: Value, count: Value
+    ) -> None:
+        """`table += scores @ rows`. The scores must be zero from `seen` up to a whole tile."""
         for d in loop(0, self.width, COLUMNS):
             for j in loop(0, count, _ROWS):
+                blind = where(self._causal, maximum(key + j - self._query, 0), 0)
+                i = blind - blind % COLUMNS
                 multiply(
-                    table + (j * self.pitch + d), self.pitch, scores + j * QUERIES, (QUERIES, 1),
-                    rows + d, self.pitch, rows=_ROWS, depth=self.here, add=True,
+                    table + ((key + j) * self.pitch + d), self.pitch, scores + (j * QUERIES + i),
+                    (QUERIES, 1), rows + (i * self.pitch + d), self.pitch,
+                    rows=_ROWS, depth=self.here - i, add=True,
                 )  # fmt: skip
 
 
@@ -221,22 +247,22 @@ def _attend(kind: int, *given: Value) -> None:
                 head.score(scores, key, count)
                 # Turn scores into weights, and bring earlier blocks' sums to the same maximum.
                 for i in head.each_vector():
-                    earlier = tops[i, LANES]
+                    earlier, seen = tops[i, LANES], head.seen(key, count, i)
                     top = Variable(earlier)
-                    for j in loop(0, count):
+                    for j in loop(0, seen):
                         score = scores[j * QUERIES + i, LANES]
                         top.value = where(score > top.value, score, top.value)
                     tops[i], shift = top.value, where(top.value == -math.inf, 0, top.value)
                     decay = exp(earlier - shift)
                     running = Variable(sums[i, LANES] * decay)
-                    for j in loop(0, count):
+                    for j in loop(0, seen):
                         at = j * QUERIES + i
                         scores[at] = weight = exp(scores[at, LANES] - shift)
                         running.value += weight
                     sums[i] = running.value
                     for d in loop(0, head.width):
                         total[d * QUERIES + i] = total[d * QUERIES + i, LANES] * decay
-                head.over_keys(total, head.values + key * head.pitch, scores, count)
+                head.over_keys(total, head.values, scores, key, count)
             # Kept apart: beside a huge mask value, a logarithm added to it would be lost.
             stats = Array(head.place(_STATS)[0], F32) + 2 * query
             for i in loop(0, head.here):
@@ -261,6 +287,7 @@ def _attend_back(kind: int, grouped: bool, *given: Value) -> None:
     d_rows, d_outs, d_queries = (head.block() for _ in range(3))
     all_scores, all_slopes = (head.scratch((head.key_count + _ROWS) * QUERIES) for _ in range(2))
     shifts, shares, means = (head.scratch(QUERIES) for _ in range(3))
+    zero = constant(head.width.builder, F32, 0).spread(LANES)
 
     def each_key_block() -> Iterator[tuple[Value, Value, Array, Array]]:
         for key, count in head.each_key_block():
@@ -279,25 +306,30 @@ def _attend_back(kind: int, grouped: bool, *given: Value) -> None:
                 shifts[i], shares[i] = stats[2 * i], stats[2 * i + 1]
             for key, count, scores, slopes in each_key_block():
                 head.score(scores, key, count)
-                head.by_key(slopes, head.values + key * head.pitch, d_outs, count)
+                head.by_key(slopes, head.values, d_outs, key, count)
                 for i in head.each_vector():  # scores become weights
-                    shift, share = shifts[i, LANES], shares[i, LANES]
-                    part = Variable(constant(i.builder, F32, 0).spread(LANES))
-                    for j in loop(0, count):
+                    shift, share, seen = (
+                        shifts[i, LANES],
+                        shares[i, LANES],
+                        head.seen(key, count, i),
+                    )
+                    part = Variable(zero)
+                    for j in loop(0, seen):
                         at = j * QUERIES + i
                         scores[at] = weight = exp(scores[at, LANES] - shift) * share
                         part.value = fma(weight, slopes[at, LANES], part.value)
                     means[i] = means[i, LANES] + part.value
-                for block in (scores, slopes):
-                    head.fill(block + count * QUERIES, (_KEYS - count) % _ROWS * QUERIES, 0)
-                head.over_queries(d_values + key * head.pitch, scores, d_rows, count)
+                    for j in loop(seen, seen + (_KEYS - seen) % _ROWS):
+                        scores[j * QUERIES + i] = slopes[j * QUERIES + i] = zero
+                head.over_queries(d_values, scores, d_rows, key, count)
             for key, count, scores, slopes in each_key_block():
-                for j in loop(0, count):  # the weights' gradients become the scores'
-                    for i in head.each_vector():
+                for i in head.each_vector():  # the weights' gradients become the scores'
+                    mean = means[i, LANES]
+                    for j in loop(0, head.seen(key, count, i)):
                         at = j * QUERIES + i
-                        slopes[at] = scores[at, LANES] * (slopes[at, LANES] - means[i, LANES])
-                head.over_queries(d_keys + key * head.pitch, slopes, head.rows, count)
-                head.over_keys(d_queries, head.keys + key * head.pitch, slopes, count)
+                        slopes[at] = scores[at, LANES] * (slopes[at, LANES] - mean)
+                head.over_queries(d_keys, slopes, head.rows, key, count)
+                head.over_keys(d_queries, head.keys, slopes, key, count)
             head.to_rows(d_queries, head.rows)
             head.write(_D_Q, query, head.here, head.rows, head.scale, kind)
         head.write(_D_K, 0, head.key_count, d_keys, head.scale, FP32 if grouped else kind)
