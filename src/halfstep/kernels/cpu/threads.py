@@ -28,7 +28,7 @@ from halfstep.kernels.cpu.values import F32, F64, I32, I64, Operand, Value
 RESULT, _WIDTH = 5, 6
 _ONE_AT_A_TIME = threading.Lock()  # Numba's fallback thread pool aborts on concurrent launches
 _SIGNATURE = "void(int64[::1], int64[::1], int64, int64, int64)"
-_SPAN, _JOBS, _SCRATCH, _THREADS, _ARGUMENTS = range(5)  # of a plan's numbers
+_SPAN, _JOBS, _SCRATCH, _THREADS, _ROUNDS, _ARGUMENTS = range(6)  # of a plan's numbers
 _LINE = 64  # bytes of a cache line
 
 
@@ -153,13 +153,15 @@ def _driver(parallel: bool) -> Any:
         share = (4 * plan[_SCRATCH] + _LINE - 1) // _LINE * _LINE
         memory = np.empty(2 * _LINE + plan[_THREADS] * share, np.uint8)
         taken = (np.int64(memory.ctypes.data) + _LINE - 1) // _LINE * _LINE
-        pointer(taken, np.int64)[0] = 0  # the count of jobs taken, which has a line to itself
+        counts = pointer(taken, np.int64)  # of jobs taken and of rounds, on a line of their own
         calls = blank_calls(plan[_THREADS])
         for member in range(plan[_THREADS]):
             calls[member, 0], calls[member, 1] = plan[_SPAN], plan.ctypes.data
             calls[member, 2] = addresses.ctypes.data
             calls[member, 3], calls[member, 4] = taken + _LINE + member * share, taken
-        make_calls(calls, count, worker, openmp)
+        for number in range(plan[_ROUNDS]):
+            counts[0], counts[1] = 0, number
+            make_calls(calls, count, worker, openmp)
         memory[0] = 0  # a use, or it would be freed early
 
     return compiled(njit, _SIGNATURE, lead, parallel, nogil=True, parallel=parallel)
@@ -169,13 +171,16 @@ class Plan:
     """All of a launch that shapes and strides decide, so that it can be kept for the next.
 
     Each thread takes job numbers from an atomic counter, and has `scratch` fp32 elements to itself.
+    All jobs run once in each of the `rounds`, and a round ends before the next begins.
     """
 
     def __init__(
-        self, span: Any, arguments: Sequence[int], jobs: int, scratch: int, threads: int
-    ) -> None:
+        self, span: Any, arguments: Sequence[int], jobs: int, scratch: int, threads: int,
+        rounds: int = 1,
+    ) -> None:  # fmt: skip
         self._threads = min(threads, jobs)
-        self._numbers = np.array([span.address, jobs, scratch, self._threads, *arguments], np.int64)
+        numbers = [span.address, jobs, scratch, self._threads, rounds, *arguments]
+        self._numbers = np.array(numbers, np.int64)
 
     def run(self, *tensors: Tensor | None) -> None:
         """Launch on these tensors, whose addresses the span gets in this order."""
@@ -198,7 +203,7 @@ class Worker:
     def __init__(self, plan: Value, addresses: Value, scratch: Value, taken: Value) -> None:
         self.arguments, self.addresses = Array(plan, I64) + _ARGUMENTS, Array(addresses, I64)
         self._jobs, self._taken = Array(plan, I64)[_JOBS], taken
-        self._free = Array(scratch, F32)
+        self.round, self._free = Array(taken, I64)[1], Array(scratch, F32)
 
     def scratch(self, count: Operand) -> Array:
         """The next so many elements of this thread's memory. They hold anything."""
