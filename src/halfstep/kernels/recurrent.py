@@ -1,0 +1,235 @@
+"""One layer of an LSTM or a GRU in wide arithmetic. The CPU kernel replaces only `Steps`.
+
+The layer runs in chunks of steps: one large product takes a chunk's inputs, and then the steps run
+one by one. All of it is in fp32, and so are the gates that backward gets: in bf16 a forget gate of
+0.999 would be 1. The states are kept only where a chunk begins, and made again from the gates.
+
+Sequences are packed as torch packs them: `sizes[t]` rows for step `t`, and never more than for the
+step before. A state is (parts, directions, batch, width). The weights are torch's: for each
+direction the two matrices, and then both biases or none.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfstep.kernels import linear
+from halfstep.kernels.cells import CELLS, KEPT
+from halfstep.kernels.pages import in_huge_pages
+
+# A chunk has at least these. Fewer would slow its products, or keep too many states.
+_ROWS, _STEPS, _UNITS = 512, 8, 1 << 16
+
+Order = tuple[tuple[int, int], ...]  # each step's first row in its chunk, and its number of rows
+
+
+class Steps:
+    """The steps of one direction, a chunk at a time. A state is (parts, batch, width), in fp32."""
+
+    products: Any = linear
+
+    def __init__(self, kind: str, weight: Tensor, backward: bool) -> None:
+        self._cell, self._weight = CELLS[kind], weight.float()
+
+    def advance(
+        self, order: Order, driven: Tensor, bias: Tensor, state: Tensor, kept: Tensor | None
+    ) -> Tensor:
+        """Returns the outputs. Moves `state` on, and fills `kept`."""
+        cell, out = self._cell, driven.new_empty(len(driven), state.shape[2])
+        for first, size in order:
+            rows, now = slice(first, first + size), state[:, :size]
+            both = driven[rows], torch.addmm(bias, now[0], self._weight.T)
+            values = cell.activate(
+                both[0].chunk(cell.gates, 1), both[1].chunk(cell.gates, 1), torch
+            )
+            now.copy_(torch.stack([*cell.advance(values, now.unbind(), torch)]))
+            out[rows] = now[0]
+            if kept is not None:
+                kept[rows] = torch.cat([*values], 1)
+        return out
+
+    def retrace(self, order: Order, kept: Tensor, state: Tensor) -> Tensor:
+        """The state that each row began with. Moves `state` on."""
+        before = kept.new_empty(len(state), len(kept), state.shape[2])
+        for first, size in order:
+            rows, now = slice(first, first + size), state[:, :size]
+            before[:, rows] = now
+            values = kept[rows].chunk(KEPT, 1)
+            now.copy_(torch.stack([*self._cell.advance(values, now.unbind(), torch)]))
+        return before
+
+    def retreat(
+        self, order: Order, kept: Tensor, before: Tensor, d_out: Tensor, d_state: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of the products with the input and with the state. Moves `d_state` back."""
+        d_driven, d_fed = kept.new_empty(2, len(kept), len(self._weight))
+        for first, size in order[::-1]:
+            rows, now = slice(first, first + size), d_state[:, :size]
+            now[0] += d_out[rows]
+            given = kept[rows].chunk(KEPT, 1), before[:, rows].unbind(), now.unbind()
+            *slopes, earlier = self._cell.differentiate(*given, torch)
+            d_driven[rows], d_fed[rows] = (torch.cat([*each], 1) for each in slopes)
+            for part, value in enumerate(earlier):
+                now[part] = value
+            now[0].addmm_(d_fed[rows], self._weight)
+        return d_driven, d_fed
+
+
+class _Chunk(NamedTuple):
+    """Steps that follow each other."""
+
+    rows: slice
+    order: Order
+
+
+@functools.lru_cache(maxsize=16)
+def _chunks(sizes: tuple[int, ...], width: int, reverse: bool) -> list[_Chunk]:
+    """In the order of the forward pass."""
+    chunks, start, end, order = [], 0, 0, []
+    least, way = max(_ROWS, _UNITS // width), -1 if reverse else 1
+    for count, size in enumerate(sizes, 1):
+        order.append((end - start, size))
+        end += size
+        if count == len(sizes) or (end - start >= least and len(order) >= _STEPS):
+            chunks.append(_Chunk(slice(start, end), tuple(order[::way])))
+            start, order = end, []
+    return chunks[::way]
+
+
+def _by_direction(weights: Sequence[Tensor], state: Tensor) -> list[Sequence[Tensor]]:
+    count = len(weights) // state.shape[1]
+    return [weights[first : first + count] for first in range(0, len(weights), count)]
+
+
+def _in_fp32(tensor: Tensor) -> Tensor:
+    """A contiguous copy."""
+    return tensor.new_empty(tensor.shape, dtype=torch.float32).copy_(tensor)
+
+
+def blank_results(
+    input: Tensor, state: Tensor, weights: Sequence[Tensor], kind: str, sizes: Sequence[int],
+    dtype: torch.dtype, keep: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """Those of `forward`."""
+    parts, directions, batch, width = state.shape
+    rows, marks = (len(input), len(_chunks(tuple(sizes), width, False))) if keep else (0, 0)
+    return (
+        input.new_empty((len(input), directions * width), dtype=dtype),
+        state.new_empty(state.shape),
+        input.new_empty((directions, rows, KEPT * width), dtype=torch.float32),
+        input.new_empty((directions, marks, parts, batch, width), dtype=torch.float32),
+    )
+
+
+def forward(
+    input: Tensor, state: Tensor, weights: Sequence[Tensor], kind: str, sizes: Sequence[int],
+    dtype: torch.dtype, keep: bool, steps_of: Any = Steps,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The outputs in `dtype`, the last state, and if `keep` the gates and each chunk's state."""
+    out, last, kept, marks = blank_results(input, state, weights, kind, sizes, dtype, keep)
+    in_huge_pages(kept)
+    width = state.shape[3]
+
+    def run(way: int, from_input: Tensor, from_state: Tensor, *biases: Tensor) -> None:
+        steps, from_input = steps_of(kind, from_state, False), from_input.float()
+        now = _in_fp32(state[:, way])
+        first, second = map(_in_fp32, biases) if biases else (None, now.new_zeros(len(from_state)))
+        for number, (rows, order) in enumerate(_chunks(tuple(sizes), width, way == 1)):
+            if keep:
+                marks[way, number] = now
+            driven = steps.products.forward(input[rows].float(), from_input, first)
+            found = steps.advance(order, driven, second, now, kept[way, rows] if keep else None)
+            out[rows, way * width : (way + 1) * width] = found
+            del driven, found
+        last[:, way] = now
+
+    for way, own in enumerate(_by_direction(weights, state)):
+        run(way, *own)
+    return out, last, kept, marks
+
+
+def blank_gradients(
+    d_out: Tensor, d_last: Tensor, input: Tensor, weights: Sequence[Tensor], kept: Tensor,
+    marks: Tensor, kind: str, sizes: Sequence[int], for_input: bool, for_weights: bool,
+) -> list[Tensor]:  # fmt: skip
+    """Those of `backward`."""
+    wanted = [d_last, *[input] * for_input, *(weights if for_weights else ())]
+    return [each.new_empty(each.shape) for each in wanted]
+
+
+def backward(
+    d_out: Tensor, d_last: Tensor, input: Tensor, weights: Sequence[Tensor], kept: Tensor,
+    marks: Tensor, kind: str, sizes: Sequence[int], for_input: bool, for_weights: bool,
+    steps_of: Any = Steps,
+) -> list[Tensor]:  # fmt: skip
+    """The gradients of the first state, and if asked of the input and of all the weights."""
+    (_, directions, _, width), products = d_last.shape, steps_of.products
+    d_first = d_last.new_empty(d_last.shape)
+    summed_in = torch.float32 if directions > 1 else input.dtype
+    d_input = input.new_empty(input.shape if for_input else 0, dtype=summed_in)
+
+    def run(way: int, own: Sequence[Tensor]) -> list[Tensor]:
+        steps, d_state = steps_of(kind, own[1], True), _in_fp32(d_last[:, way])
+        from_input = own[0].float() if for_input else None
+        totals = [d_state.new_zeros(each.shape) for each in own if for_weights]
+        biased = len(totals) > 2
+        for number, (rows, order) in [*enumerate(_chunks(tuple(sizes), width, way == 1))][::-1]:
+            before = steps.retrace(order, kept[way, rows], _in_fp32(marks[way, number]))
+            incoming = d_out[rows, way * width : (way + 1) * width].float().contiguous()
+            d_driven, d_fed = steps.retreat(order, kept[way, rows], before, incoming, d_state)
+            del incoming
+            if for_weights:
+                products.add(totals[0], None, d_driven, input[rows].float())
+                products.add(totals[1], None, d_fed, before[0])
+            del before
+            found = []
+            if for_input or biased:
+                found = products.backward(d_driven, None, from_input, False, biased)
+            if for_input:
+                (d_input[rows].add_ if way else d_input[rows].copy_)(found.pop(0))
+            if biased:
+                totals[2] += found[0]
+                if not CELLS[kind].sums_alike:
+                    found = products.backward(d_fed, None, None, False, True)
+                totals[3] += found[0]
+            del d_driven, d_fed
+        d_first[:, way] = d_state
+        return totals
+
+    d_weights = (
+        [total.to(weights[0].dtype) for total in run(way, own)]
+        for way, own in enumerate(_by_direction(weights, d_last))
+    )
+    rest = [*itertools.chain.from_iterable(d_weights)]
+    return [d_first, *([d_input.to(input.dtype)] if for_input else []), *rest]
+
+
+def _chunk_rows(state: Tensor, sizes: Sequence[int]) -> int:
+    return max(rows.stop - rows.start for rows, _ in _chunks(tuple(sizes), state.shape[3], False))
+
+
+def forward_bytes(
+    input: Tensor, state: Tensor, weights: Sequence[Tensor], kind: str, sizes: Sequence[int]
+) -> int:
+    """The most that `forward` holds beside its operands and results."""
+    (lines, width), widened = weights[1].shape, input.shape[1] * (input.itemsize < 4)
+    matrices = weights[0].numel() + weights[1].numel()
+    return 4 * (matrices + _chunk_rows(state, sizes) * (lines + max(width, widened)))
+
+
+def backward_bytes(
+    input: Tensor, state: Tensor, weights: Sequence[Tensor], kind: str, sizes: Sequence[int],
+    for_input: bool, for_weights: bool,
+) -> int:  # fmt: skip
+    """The same for `backward`, whose last gradients of weights are made once the rest is freed."""
+    cell, (lines, width), features = CELLS[kind], weights[1].shape, input.shape[1]
+    matrices = 4 * lines * (for_input * features + width) + 2 * lines * for_weights * (
+        features + width
+    )
+    row = lines * (2 - cell.sums_alike) + cell.parts * width + max(width, features)
+    summed = for_input and state.shape[1] > 1 and input.itemsize < 4
+    return matrices + 4 * _chunk_rows(state, sizes) * row + 2 * summed * input.numel()

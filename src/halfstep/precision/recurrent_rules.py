@@ -1,0 +1,100 @@
+"""Send LSTMs and GRUs on the CPU to our own operation, where that covers them."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep import internals
+from halfstep.kernels import Kernels
+from halfstep.kernels.cells import CELLS
+from halfstep.ops import lstm
+from halfstep.ops.casts import cast
+from halfstep.precision import cast_rules
+from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
+from halfstep.precision.fast_paths import FastPaths
+from halfstep.tensors import CASTABLE, HALF
+
+_WIDE, _FEW_UNITS, _FEW_STEPS, _FEW_ROWS = 256, 1 << 14, 8, 512  # see `_is_small`
+
+
+class RecurrentRules:
+    """The cast rule of `torch.lstm`, `torch.gru` and the plain RNNs."""
+
+    def __init__(self, fast_paths: FastPaths) -> None:
+        self._fast_paths, self._kernels = fast_paths, Kernels()
+        self._suits_cpu = internals.cpu_suits_our_kernels()
+
+    def recurrent(
+        self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
+    ) -> Any:
+        is_half_on_cpu = dtype in HALF and args and getattr(args[0], "is_cpu", False)
+        if is_half_on_cpu and not internals.needs_stock_operations():
+            call = _call_of(func, args, kwargs)
+            if self._fast_paths.takes("recurrent", self._obstacle(call, dtype, native)):
+                assert call is not None and dtype is not None
+                names = "input", "state", "weights"
+                narrow = {name: cast(getattr(call, name), dtype) for name in names}
+                return lstm.layers(self._kernels.operation("recurrent"), call._replace(**narrow))
+        return cast_rules.recurrent(func, args, kwargs, dtype, native)
+
+    def _obstacle(self, call: lstm.Call | None, dtype: Target, native: Native) -> str | None:
+        if call is None:
+            return "not an LSTM or a GRU, as torch's modules call it"
+        if not internals.are_plain_on_cpu((call.input, *call.state, *call.weights), CASTABLE):
+            return "not dense tensors on the CPU, in 16 or 32 bits"
+        if not self._suits_cpu:
+            return "another kind of CPU"
+        if len({part.shape for part in call.state}) > 1:
+            return "a projection"
+        if _is_fused(call) and dtype in native & {torch.bfloat16}:
+            return "native arithmetic"
+        if not _fits_together(call):
+            return "unusual shapes"
+        return "too small" if _is_small(call) else None
+
+
+def _call_of(func: Func, args: Args, kwargs: Kwargs) -> lstm.Call | None:
+    kind = func.__name__
+    if kind not in CELLS or kwargs or len(args) != 9:
+        return None
+    is_packed = isinstance(args[3], (list, tuple))
+    input, sizes, state, *rest = args if is_packed else (args[0], None, *args[1:])
+    return lstm.Call(kind, input, sizes, [state] if isinstance(state, Tensor) else state, *rest)
+
+
+def _fits_together(call: lstm.Call) -> bool:
+    """The kernel checks nothing. Torch has an error for nearly all that fails here."""
+    cell, input, directions = CELLS[call.kind], call.input, 1 + call.both_ways
+    dimensions = 3 if call.sizes is None else 2
+    if (len(call.state), input.ndim) != (cell.parts, dimensions) or call.state[0].ndim != 3:
+        return False
+    count, batch, width = call.state[0].shape
+    if not (count == call.layers * directions and input.numel() and call.state[0].numel()):
+        return False
+    lines, shapes = cell.gates * width, list[tuple[int, ...]]()
+    for features in (input.shape[-1], *[directions * width] * (call.layers - 1)):
+        shapes += [(lines, features), (lines, width), *[(lines,)] * (2 * call.biased)] * directions
+    if [weight.shape for weight in call.weights] != shapes:
+        return False
+    if call.sizes is None:
+        return input.shape[not call.batch_first] == batch
+    if call.sizes.dtype is not torch.long or call.sizes.ndim != 1:
+        return False
+    sizes = call.sizes.tolist()
+    shrinks = all(0 < after <= before for before, after in itertools.pairwise(sizes))
+    return shrinks and sum(sizes) == len(input) and sizes[0] == batch
+
+
+def _is_small(call: lstm.Call) -> bool:
+    """Whether torch's lower cost for each call wins. Where it unrolls, each step costs it more."""
+    rows, (_, batch, width) = call.input.shape[:-1].numel(), call.state[0].shape
+    if _is_fused(call):
+        return width < _WIDE and rows * width < _FEW_UNITS
+    return rows < min(_FEW_STEPS * batch, _FEW_ROWS)
+
+
+def _is_fused(call: lstm.Call) -> bool:
+    """Whether torch has one kernel for it, which is oneDNN's."""
+    return call.kind == "lstm" and call.sizes is None
