@@ -139,6 +139,11 @@ def layers_of(module: nn.Module, kind: type[L]) -> list[L]:
     return [each for w in _wrappers_of(module) for each in w.layers if isinstance(each, kind)]
 
 
+def can_merge(module: nn.Module) -> bool:
+    """Whether it is an adapter's layer, such as peft's, whose `merge` writes to its base weight."""
+    return hasattr(module, "merged") and callable(getattr(module, "merge", None))
+
+
 def has_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) or type(module).forward is not nn.Module.forward
 

@@ -23,7 +23,7 @@ from halfstep.kernels.layout import is_dense
 from halfstep.stepping.models import ModelGroup
 from halfstep.tensors import HALF
 from halfstep.weights.state import ParameterState, States, holding_masters
-from halfstep.wrappers import Layer, Order, has_forward
+from halfstep.wrappers import Layer, Order, can_merge, has_forward
 
 _SAMPLE = 256  # values of a weight; the smallest of them move under the slowest average
 _AT_ONCE = 8  # resting weights that one check samples, in turn
@@ -87,7 +87,7 @@ class EditWatch:
                 if has_forward(model):
                     changes.wrap(model, _Check(self, always=not training))
             for module in model.modules():
-                if hasattr(module, "merged") and callable(getattr(module, "merge", None)):
+                if can_merge(module):
                     changes.wrap(module, _Merge(self, self._states, model), "merge")
 
     def before_update(self) -> None:
