@@ -11,7 +11,7 @@ from halfstep.kernels.cpu.values import I64, Value, constant, minimum, where
 from halfstep.kernels.products import DEPTH
 
 ROWS = 3 * LANES // 4  # of a tile: its sums then fill three quarters of the registers
-_MOST_ROWS, _MOST_COLUMNS = 1056, 384  # of a block; the panels of its columns stay in L2
+_MOST_ROWS, _MOST_COLUMNS = 528, 384  # of a block; the panels of its columns stay in L2
 _GROUP = 96  # rows that are packed at once, just before they are used
 _PITCH = DEPTH + 16  # of rows that are only widened; a power of two would crowd L1's sets
 _AHEAD = 16  # rows of an operand in memory; no CPU foresees reads that lie so far apart
