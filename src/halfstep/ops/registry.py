@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from halfstep import internals
-from halfstep.kernels import Kernels, attention, cross_entropy, linear
+from halfstep.kernels import Kernels, attention, cross_entropy, linear, recurrent
 from halfstep.ops import places
 
 _library = torch.library.Library("halfstep", "FRAGMENT")
@@ -81,6 +81,20 @@ _define(
 )
 _define(
     "linear", "add_term", "(Tensor(a!) high, Tensor(b!) low, Tensor term) -> ()", lambda *_: None
+)
+_define(
+    "recurrent",
+    "forward",
+    "(Tensor input, Tensor state, Tensor[] weights, str kind, int[] sizes, ScalarType dtype,"
+    " bool keep) -> (Tensor, Tensor, Tensor, Tensor)",
+    recurrent.blank_results,
+)
+_define(
+    "recurrent",
+    "backward",
+    "(Tensor d_out, Tensor d_last, Tensor input, Tensor[] weights, Tensor kept, Tensor marks,"
+    " str kind, int[] sizes, bool for_input, bool for_weights) -> Tensor[]",
+    recurrent.blank_gradients,
 )
 _library.define(
     "index_add_(Tensor(a!) target, Tensor values, Tensor at, int dim, int[] shape, bool signed)"

@@ -22,6 +22,7 @@ from halfstep.precision.flags import Flags
 from halfstep.precision.head_rules import HeadRules
 from halfstep.precision.loss_rules import LossRules
 from halfstep.precision.policy import Policy
+from halfstep.precision.recurrent_rules import RecurrentRules
 from halfstep.precision.rounding import WATCHED, RoundingWatch
 from halfstep.precision.saturation import GATES, Saturation
 from halfstep.precision.shortcuts import Shortcuts
@@ -31,7 +32,6 @@ _Entry = tuple[cast_rules.Rule, torch.dtype | Literal["compute"] | None]
 _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
     (table.MATRIX, (cast_rules.matrix, "compute")),
     (table.PRODUCTS, (cast_rules.product, "compute")),
-    (table.RECURRENT, (cast_rules.recurrent, "compute")),
     (table.FLOAT, (cast_rules.plain, torch.float32)),
     (tuple(reduction_rules.NAMES), (reduction_rules.reduction, torch.float32)),
     (table.PROMOTE, (cast_rules.plain, None)),
@@ -73,6 +73,8 @@ class CastMode(TorchFunctionMode):
         by_name = {name: entry for names, entry in _ROWS for name in names}
         self.fast_paths = FastPaths()
         by_name.update(dict.fromkeys(table.ATTENTION, (self.fast_paths.attention, "compute")))
+        recurrent = RecurrentRules(self.fast_paths).recurrent
+        by_name.update(dict.fromkeys(table.RECURRENT, (recurrent, "compute")))
         self.heads = HeadRules(self.fast_paths, policy.defer_logits)
         by_name["addmm"] = (self.fast_paths.matrix, "compute")
         by_name["linear"] = (self.heads.linear, "compute")
