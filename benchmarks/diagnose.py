@@ -35,8 +35,8 @@ def added_peak(work: Callable[[], object]) -> int:
     return peak
 
 
-def measure(name: str, precision: str, rounds: int) -> list[str]:
-    model, forward, _ = workloads.build(name)
+def measure(name: str, precision: str, rounds: int, small: bool = False) -> dict:
+    model, forward, *_ = workloads.build(name, small)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
 
     def step() -> None:
@@ -50,8 +50,8 @@ def measure(name: str, precision: str, rounds: int) -> list[str]:
     step()
     verdict = ", ".join(finding.kind for finding in diagnose().findings) or "healthy"
     ratio = median(timeit(diagnose, number=1) / timeit(step, number=1) for _ in range(rounds))
-    peaks = [f"{added_peak(work) / 2**20:.1f}" for work in (step, diagnose)]
-    return [name, verdict, f"{ratio:.1f}", *peaks]
+    peaks = [added_peak(work) for work in (step, diagnose)]
+    return {"verdict": verdict, "ratio": ratio, "peaks": peaks}
 
 
 def main() -> None:
@@ -60,7 +60,11 @@ def main() -> None:
     parser.add_argument("--precision", default="fp16")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    rows = [measure(name, options.precision, options.rounds) for name in options.workloads]
+    rows = []
+    for name in options.workloads:
+        found = measure(name, options.precision, options.rounds)
+        peaks = (f"{peak / 2**20:.1f}" for peak in found["peaks"])
+        rows.append([name, found["verdict"], f"{found['ratio']:.1f}", *peaks])
     print_table(("Model", "Result", "Plain steps", "Step MiB", "Diagnose MiB"), rows)
 
 

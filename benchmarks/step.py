@@ -3,12 +3,13 @@
     python benchmarks/step.py gpt stock stock:autocast=bf16 halfstep:precision=bf16
 
 Set-ups:
-    stock[:autocast=bf16|fp16][,checkpoint][,compile]   PyTorch with fused AdamW; fp32 by default
-    halfstep[:KEY=VALUE,...]                            any keyword arguments of halfstep.prepare
+    stock[:OPTION,...]         PyTorch in fp32 with fused AdamW. Options: autocast=bf16|fp16,
+                               checkpoint, compile, chunked (the loss), adam8, nf4 (QLoRA)
+    halfstep[:KEY=VALUE,...]   any keyword arguments of halfstep.prepare, and compile
 
 Times come from rounds in one process, in each of which every set-up takes a step. The update is
 all that follows backward. Memory (Linux only) comes from a new process for each set-up: how far
-the model and four steps raise the resident memory at its peak.
+the model and two steps raise the resident memory at its peak.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import multiprocessing
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from statistics import median
 from time import perf_counter
 
@@ -26,7 +27,9 @@ import setups
 import workloads
 from reporting import forget_peak, print_table, status_bytes
 
-_UNTIMED_ROUNDS = 3
+import halfstep
+
+_STEPS_TO_PEAK = 2  # the second has the optimizer's state, and a budget's plan
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 
@@ -39,10 +42,16 @@ class Times:
     last_loss: float = float("nan")
 
 
-def time_steps(workload: str, set_ups: Sequence[str], rounds: int = 9) -> list[Times]:
-    trainers = [setups.parse(each)(workloads.build(workload)) for each in set_ups]
+def time_steps(
+    workload: str, set_ups: Sequence[str], rounds: int = 9, untimed: int = 3, small: bool = False
+) -> list[Times]:
+    for each in set_ups:
+        # A second step loads kernels that the first did not need. A small model does that sooner.
+        if untimed < 2 and each.startswith("halfstep") and "compile" not in each:
+            _train(setups.parse(each)(workloads.build(workload, small=True)), 2)
+    trainers = [setups.parse(each)(workloads.build(workload, small)) for each in set_ups]
     for trainer in trainers:
-        _train(trainer, _UNTIMED_ROUNDS)
+        _train(trainer, untimed)
     results = [Times() for _ in trainers]
     for _ in range(rounds):
         for trainer, times in zip(trainers, results, strict=True):
@@ -57,6 +66,10 @@ def time_steps(workload: str, set_ups: Sequence[str], rounds: int = 9) -> list[T
     return results
 
 
+def timings(workload: str, set_ups: Sequence[str], **sizes: int) -> dict[str, dict]:
+    return dict(zip(set_ups, map(asdict, time_steps(workload, set_ups, **sizes)), strict=True))
+
+
 def ratio(seconds: Sequence[float], baseline: Sequence[float]) -> float:
     """Taken round by round, so that a change in the machine's load cancels."""
     return median(ours / theirs for ours, theirs in zip(seconds, baseline, strict=True))
@@ -67,10 +80,11 @@ def peak_bytes(workload: str, set_up: str) -> int | None:
     if sys.platform != "linux":
         return None
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_peak_bytes_here, workload, set_up).result()
+        return process.submit(peaks, workload, set_up).result()["resident"]
 
 
-def _peak_bytes_here(workload: str, set_up: str) -> int:
+def peaks(workload: str, set_up: str, plan: bool = False, small: bool = False) -> dict[str, int]:
+    """Bytes, in a process that has done nothing else. With `plan`, also halfstep's own counts."""
     # Left alone, glibc keeps a varying amount of freed memory, which would count as used.
     libc = ctypes.CDLL(None)
     if glibc := hasattr(libc, "malloc_trim"):
@@ -84,14 +98,21 @@ def _peak_bytes_here(workload: str, set_up: str) -> int:
 
     start = setups.parse(set_up)
     # Load the libraries and the kernels first: their size does not grow with the model.
-    _train(start(workloads.build("tiny")), 2)
-    workloads.build(workload)
+    if "compile" in set_up:  # nor does the compiler's, which needs the real shapes
+        _train(start(workloads.build(workload, small)), 1)
+    else:
+        _train(start(workloads.build(workload, small=True)), _STEPS_TO_PEAK)
     idle = settle()
-    trainer = start(workloads.build(workload))
+    trainer = start(work := workloads.build(workload, small))
     settle()
     forget_peak()
-    _train(trainer, 4)
-    return status_bytes("VmHWM") - idle
+    _train(trainer, _STEPS_TO_PEAK)
+    found = {"resident": status_bytes("VmHWM") - idle}
+    if plan:
+        found["report"] = trainer.run.report().measured_peak
+        planned = halfstep.plan(work.model, work.forward, trainer.optimizer, **trainer.options)
+        found["plan"] = planned.peak
+    return found
 
 
 def _train(trainer: setups.Trainer, steps: int) -> None:
@@ -113,7 +134,7 @@ def main() -> None:
         parser.error("--rounds must be at least 1")
     for each in options.set_ups:
         try:
-            setups.parse(each)(workloads.build("tiny"))
+            setups.parse(each)(workloads.build(options.workload, small=True))
         except (TypeError, ValueError) as error:
             parser.error(f"{each!r}: {error}")
 
@@ -126,9 +147,9 @@ def main() -> None:
         columns["Update ratio"] = [f"{ratio(each.updates, base.updates):.2f}" for each in results]
         columns["Last loss"] = [f"{each.last_loss:.3f}" for each in results]
     if options.only != "time":
-        peaks = [peak_bytes(options.workload, each) for each in options.set_ups]
-        columns["Peak, MiB"] = [f"{peak / 2**20:.0f}" if peak else "n/a" for peak in peaks]
-        columns["Peak ratio"] = [f"{peak / peaks[0]:.2f}" if peak else "n/a" for peak in peaks]
+        sizes = [peak_bytes(options.workload, each) for each in options.set_ups]
+        columns["Peak, MiB"] = [f"{peak / 2**20:.0f}" if peak else "n/a" for peak in sizes]
+        columns["Peak ratio"] = [f"{peak / sizes[0]:.2f}" if peak else "n/a" for peak in sizes]
     print_table(list(columns), zip(*columns.values(), strict=True))
 
 
