@@ -18,8 +18,6 @@ from reporting import print_table
 
 from halfstep.compat.apex import amp
 
-_UNTIMED_ROUNDS = 2
-
 
 def stepper(workload: workloads.Workload, level: str | None) -> Callable[[], tuple[float, float]]:
     """A function that takes a step, and returns its seconds and its loss."""
@@ -50,10 +48,17 @@ def stepper(workload: workloads.Workload, level: str | None) -> Callable[[], tup
     return step
 
 
-def compare(build: Callable[[], workloads.Workload], levels: list[str], rounds: int) -> None:
-    steps = [stepper(build(), level) for level in (None, *levels)]
-    results = [[step() for step in steps] for _ in range(_UNTIMED_ROUNDS + rounds)]
-    timed = results[_UNTIMED_ROUNDS:]
+def measure(
+    workload: str, levels: list[str], rounds: int, untimed: int = 2, small: bool = False
+) -> list[list[tuple[float, float]]]:
+    """For each round, the seconds and the loss of stock fp32, and then of each level."""
+    warnings.filterwarnings("ignore", "apex.amp is deprecated")
+    steps = [stepper(workloads.build(workload, small), level) for level in (None, *levels)]
+    return [[step() for step in steps] for _ in range(untimed + rounds)][untimed:]
+
+
+def compare(workload: str, levels: list[str], rounds: int) -> None:
+    timed = measure(workload, levels, rounds)
     rows = [
         (
             name,
@@ -72,8 +77,7 @@ def main() -> None:
     parser.add_argument("levels", nargs="*", default=["O1", "O2"])
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "apex.amp is deprecated")
-    compare(lambda: workloads.build(options.workload), options.levels, options.rounds)
+    compare(options.workload, options.levels, options.rounds)
 
 
 if __name__ == "__main__":

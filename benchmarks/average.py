@@ -15,6 +15,9 @@ from torch import nn
 import halfstep
 
 DECAY = 0.9999
+# The weights' first value, the learning rate, the size of the gradients' drift, and the steps.
+CASES = [(0.02, 1e-5, 0, 1000), (1, 1e-4, 0, 1000), (1, 1e-5, 1, 1000)]
+CASES += [(1, 1e-5, 0, 1000), (1, 1e-5, 0, 10_000), (1, 1e-6, 1, 10_000)]
 
 
 def prepared(weights: list[torch.Tensor], rate: float, precision: str) -> tuple:
@@ -23,8 +26,8 @@ def prepared(weights: list[torch.Tensor], rate: float, precision: str) -> tuple:
     return halfstep.prepare(model, optimizer, precision=precision), model
 
 
-def errors(size: float, rate: float, drift: float, steps: int) -> list[str]:
-    torch.manual_seed(0)
+def errors(size: float, rate: float, drift: float, steps: int, seed: int) -> list[float]:
+    torch.manual_seed(seed)
     start, mean = torch.full((4096,), size), drift * torch.randn(4096)
     run, model = prepared([start.clone()], rate, "bf16")
     average, plain, exact = run.average(DECAY), start.clone(), start.double()
@@ -34,7 +37,18 @@ def errors(size: float, rate: float, drift: float, steps: int) -> list[str]:
         master = run.export()["0"]
         plain.lerp_(master, 1 - DECAY)
         exact.lerp_(master.double(), 1 - DECAY)
-    return [f"{(each - exact).norm() / (exact - start).norm():.2%}" for each in (average[0], plain)]
+    return [float((each - exact).norm() / (exact - start).norm()) for each in (average[0], plain)]
+
+
+def measure(seed: int = 0, most_steps: int = 10_000) -> list[tuple[list[str], list[float]]]:
+    """Each case in words, with the errors of `run.average` and of the plain average."""
+    rows = []
+    for size, rate, drift, steps in CASES:
+        steps = min(steps, most_steps)
+        gradients = "Noise and a drift" if drift else "Noise"
+        words = [f"{size:g}", f"{rate:.0e}".replace("e-0", "e-"), gradients, f"{steps:,}"]
+        rows.append((words, errors(float(size), rate, drift, steps, seed)))
+    return rows
 
 
 def milliseconds(precision: str, averages: int) -> str:
@@ -57,10 +71,5 @@ if __name__ == "__main__":
         rows = [(p, milliseconds(p, 0), milliseconds(p, 1)) for p in ("bf16-mixed", "bf16")]
         print_table(("Precision", "Update, ms", "With an average, ms"), rows)
     else:
-        cases = [(0.02, 1e-5, 0, 1000), (1, 1e-4, 0, 1000), (1, 1e-5, 1, 1000)]
-        cases += [(1, 1e-5, 0, 1000), (1, 1e-5, 0, 10_000), (1, 1e-6, 1, 10_000)]
-        rows = [
-            (f"{a:g}", f"{b:g}", "drift" if c else "noise", f"{d:,}", *errors(float(a), b, c, d))
-            for a, b, c, d in cases
-        ]
+        rows = [(*words, *(f"{each:.2%}" for each in found)) for words, found in measure()]
         print_table(("Weights", "Rate", "Gradients", "Steps", "`run.average`", "Plain"), rows)

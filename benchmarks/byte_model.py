@@ -61,11 +61,15 @@ class Corpus:
         held_out = data[cut:].unfold(0, context + 1, context)
         self.held_out = held_out[:: 1 + len(held_out) // 256].long()
 
-    def batch(self, step: int, size: int) -> Tensor:
-        """Random windows that depend only on the step, so that every set-up sees the same."""
-        generator = torch.Generator().manual_seed(step)
+    def batch(self, step: int, size: int, seed: int = 0) -> Tensor:
+        """Random windows that depend only on the step and the seed, so all set-ups see the same."""
+        generator = generator_for(step, seed)
         starts = torch.randint(len(self._training), (size,), generator=generator)
         return self._training[starts].long()
+
+
+def generator_for(step: int, seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(1_000_003 * seed + step)  # only 32 bits of it count
 
 
 def next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ class Compact:
         self._run.step()
 
 
-def windows() -> tuple[Tensor, Tensor]:
+def windows(seed: int) -> tuple[Tensor, Tensor]:
     """To train on, and held out. Topics repeat each other, so each paragraph is kept once."""
     paragraphs = dict.fromkeys(
         " ".join(p.split()) for t in topics.values() for p in t.split("\n\n")
@@ -71,14 +71,15 @@ def windows() -> tuple[Tensor, Tensor]:
     ids = torch.tensor([token for paragraph in encoded["input_ids"] for token in paragraph])
     cut = ids[: len(ids) // CONTEXT * CONTEXT].view(-1, CONTEXT)
     cut = cut[torch.randperm(len(cut), generator=torch.Generator().manual_seed(0))]
-    return cut[96:], cut[:96]
+    order = torch.randperm(len(cut) - 96, generator=torch.Generator().manual_seed(seed))
+    return cut[96:][order], cut[:96]
 
 
-def held_out_loss(set_up: type | None, steps: int, file: Path, deadline: float) -> float:
+def held_out_loss(set_up: type | None, steps: int, seed: int, file: Path, deadline: float) -> float:
     result = file.with_suffix(".loss")
     if result.exists():
         return float(result.read_text())
-    training, held_out = windows()
+    training, held_out = windows(seed)
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).eval()
     if set_up is not None:
         trainer = set_up(model)
@@ -98,9 +99,21 @@ def held_out_loss(set_up: type | None, steps: int, file: Path, deadline: float) 
     return float(result.read_text())
 
 
+def compare(
+    steps: int, seed: int, folder: Path = Path(), deadline: float = torch.inf
+) -> dict[str, dict[str, float]]:
+    set_ups = {"stock fp32": Stock, "halfstep bf16, compact": Compact, "not tuned": None}
+    losses = {
+        name: held_out_loss(kind, steps, seed, folder / f"{name} {steps} {seed}.pt", deadline)
+        for name, kind in set_ups.items()
+    }
+    return {"distilgpt2": losses}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0, help="of the order of the batches")
     parser.add_argument("--folder", type=Path, help="keep progress here, and go on from it")
     parser.add_argument(
         "--seconds", type=float, default=torch.inf, help="stop early (needs --folder)"
@@ -109,16 +122,10 @@ def main() -> None:
     if options.steps < 1 or (options.folder is None and options.seconds < torch.inf):
         parser.error("--steps must be at least 1, and --seconds needs --folder")
     deadline = time.monotonic() + options.seconds
-    set_ups = {"halfstep bf16, compact": Compact, "stock fp32": Stock, "not tuned": None}
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        losses = {
-            name: held_out_loss(
-                kind, options.steps, folder / f"{name} {options.steps}.pt", deadline
-            )
-            for name, kind in set_ups.items()
-        }
+        (losses,) = compare(options.steps, options.seed, folder, deadline).values()
     base = losses["stock fp32"]
     rows = [(name, f"{loss:.4f}", f"{loss / base - 1:+.2%}") for name, loss in losses.items()]
     print_table(("Set-up", "Held-out loss", "Against fp32"), rows)

@@ -65,6 +65,24 @@ class Pass:
         return seconds, counted.launches
 
 
+def compare(layers: int, rounds: int) -> dict[str, dict[str, float]]:
+    torch.set_num_threads(1)
+    passes = {name: Pass(layers, *set_up) for name, set_up in _SET_UPS.items()}
+    timed = [
+        {name: each.measure() for name, each in passes.items()}
+        for _ in range(_UNTIMED_ROUNDS + rounds)
+    ][_UNTIMED_ROUNDS:]
+    found = {}
+    for name, (_, checkpoints) in _SET_UPS.items():
+        stock = "stock checkpointing" if checkpoints else "stock autocast"
+        found[name] = {
+            "seconds": median(each[name][0] for each in timed),
+            "ratio": median(each[name][0] / each[stock][0] for each in timed),
+            "launches": timed[-1][name][1],
+        }
+    return found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -74,18 +92,10 @@ def main() -> None:
     given = parser.parse_args()
     if min(given.layers, given.rounds) < 1:
         parser.error("--layers and --rounds must be at least 1")
-    torch.set_num_threads(1)
-    passes = {name: Pass(given.layers, *set_up) for name, set_up in _SET_UPS.items()}
-    rounds = [
-        {name: each.measure() for name, each in passes.items()}
-        for _ in range(_UNTIMED_ROUNDS + given.rounds)
-    ][_UNTIMED_ROUNDS:]
-    rows = []
-    for name, (_, checkpoints) in _SET_UPS.items():
-        stock = "stock checkpointing" if checkpoints else "stock autocast"
-        ratio = median(each[name][0] / each[stock][0] for each in rounds)
-        seconds = median(each[name][0] for each in rounds)
-        rows.append([name, f"{1000 * seconds:.0f}", f"{ratio:.2f}", f"{rounds[-1][name][1]:,}"])
+    rows = [
+        [name, f"{1000 * each['seconds']:.0f}", f"{each['ratio']:.2f}", f"{each['launches']:,}"]
+        for name, each in compare(given.layers, given.rounds).items()
+    ]
     print_table(["Set-up", "Host time, ms", "Over stock", "Launches"], rows)
 
 

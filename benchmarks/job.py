@@ -25,7 +25,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -201,7 +201,7 @@ def column(job: Job) -> dict[str, str]:
     }
 
 
-def main() -> int:
+def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -215,7 +215,7 @@ def main() -> int:
     parser.add_argument("--state", default="compact", choices=("compact", "exact"))
     parser.add_argument("--steps", type=int, default=4, help="before saving; at least 2")
     parser.add_argument("--folder", default=".", help="on the disk that is to be used")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if sys.platform != "linux":
         parser.error("resident memory is read from Linux's /proc")
     if options.steps < 2 or options.width % 64 or not os.path.isdir(options.folder):
@@ -223,21 +223,40 @@ def main() -> int:
             "give 2 or more --steps, a --width that 64 divides, and a --folder that exists"
         )
     try:
-        limit = sizes.parse_size(options.budget, torch.device("cpu"))
+        options.limit = sizes.parse_size(options.budget, torch.device("cpu"))
     except ValueError as error:
         parser.error(str(error))
+    return options
+
+
+def compare(options: argparse.Namespace) -> tuple[Job, Job, int, tuple[float, float]]:
+    """The job in memory and offloaded, the number of parameters, and the disk's rates."""
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         folder = Path(name).resolve()
         parameters, rates = in_new_process(write_models, options, folder), disk_rates(folder)
-        away = without_page_cache(options, folder, {"memory": limit, "offload": folder})
+        away = without_page_cache(options, folder, {"memory": options.limit, "offload": folder})
         held = without_page_cache(options, folder, {"memory": "min"})
+    return held, away, parameters, rates
+
+
+def figures(arguments: list[str]) -> dict[str, Any]:
+    options = parse(arguments)
+    held, away, _, rates = compare(options)
+    if held.digest != away.digest:
+        sys.exit("The offloaded job has learned other weights than the one in memory.")
+    return {"held": asdict(held), "away": asdict(away), "budget": options.limit, "disk": rates}
+
+
+def main() -> int:
+    options = parse(sys.argv[1:])
+    held, away, parameters, rates = compare(options)
     left, right = column(held), column(away)
     rows = [(name, left[name], right[name]) for name in left]
     print_table([f"{parameters / 1e6:.0f}M parameters", "In memory", f"In {options.budget}"], rows)
     floor = sum(size / rate for size, rate in zip(away.moved, rates, strict=True))
     print(f"\nThe disk reads {rates[0] / 1e6:.0f} MB/s and writes {rates[1] / 1e6:.0f} MB/s.")
     print(f"At those rates a step's traffic takes {floor:.2f} s.")
-    return held.digest != away.digest or max(away.peaks.values()) > 1.15 * limit + 32 * MIB
+    return held.digest != away.digest or max(away.peaks.values()) > 1.15 * options.limit + 32 * MIB
 
 
 if __name__ == "__main__":

@@ -61,6 +61,12 @@ def python_bytes(depth: int, steps: int) -> list[int]:
     return traced
 
 
+def measure(depths: list[int]) -> dict[int, tuple[float, int]]:
+    """For each depth, the seconds of planning and Python's bytes after a forward pass."""
+    start(2)()  # loads the kernels
+    return {depth: (planning_seconds(depth), python_bytes(depth, 5)[0]) for depth in depths}
+
+
 def main() -> None:
     start(2)()  # loads the kernels
     rows = []

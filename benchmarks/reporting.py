@@ -26,12 +26,13 @@ def forget_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")  # see proc(5)
 
 
-def machine() -> str:
+def machine(threads: int | None = None) -> str:
     cpu = proc_field("cpuinfo", "model name") or platform.processor() or platform.machine()
     flags = (proc_field("cpuinfo", "flags") or proc_field("cpuinfo", "Features") or "").split()
     units = [flag for flag in flags if "bf16" in flag or "fp16" in flag]
     features = f" ({', '.join(units) or 'no 16-bit instructions'})" if flags else ""
-    return f"{cpu}{features}, threads: {torch.get_num_threads()}, torch {torch.__version__}"
+    threads = threads or torch.get_num_threads()
+    return f"{cpu}{features}, threads: {threads}, torch {torch.__version__}"
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

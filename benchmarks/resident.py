@@ -58,7 +58,13 @@ def train(options: argparse.Namespace, budget: str, trimmed: bool) -> tuple[int,
     return run.report().memory, status_bytes("VmHWM") - idle, seconds
 
 
-def main() -> int:
+def measure(arguments: list[str], trimmed: bool) -> tuple[int, int, float]:
+    """What `train` returns for a command line with one budget."""
+    options = parse(arguments)
+    return train(options, options.budgets[0], trimmed)
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -69,12 +75,16 @@ def main() -> int:
     parser.add_argument("--depth", type=int, default=6)
     parser.add_argument("--batch", type=int, default=16, help="the largest")
     parser.add_argument("--tokens", type=int, default=192, help="the most")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if sys.platform != "linux":
         parser.error("resident memory is read from Linux's /proc")
     if tuned := [name for name in os.environ if name.startswith(("MALLOC_", "GLIBC_TUNABLES"))]:
         parser.error(f"this measures the default settings, so unset {', '.join(tuned)}")
-    rows, missed = [], False
+    return options
+
+
+def main() -> int:
+    options, rows, missed = parse(sys.argv[1:]), [], False
     for budget in options.budgets:
         results = []
         for trimmed in (True, False):

@@ -9,6 +9,7 @@ With --muon it times Muon on the four matrices of one block.
 
 import argparse
 import importlib
+import importlib.metadata
 import os
 import re
 import sys
@@ -27,7 +28,6 @@ import halfstep
 
 Update = Callable[[], object]
 Kind = Callable[..., torch.optim.Optimizer]
-_UNTIMED_ROUNDS = 2
 
 
 class Contender(NamedTuple):
@@ -55,7 +55,7 @@ def theirs(kind: Kind, weights: nn.ParameterList) -> Update:
     return update
 
 
-def contenders() -> list[Contender]:
+def contenders(libraries: bool = True) -> list[Contender]:
     fused = partial(theirs, partial(torch.optim.AdamW, fused=True))
     found = [
         Contender("torch fused AdamW, fp32", torch.float32, fused),
@@ -63,6 +63,8 @@ def contenders() -> list[Contender]:
         Contender("halfstep exact", torch.bfloat16, partial(ours, "exact"), 4 + 2 * 12),
         Contender("halfstep compact", torch.bfloat16, partial(ours, "compact"), 4 + 2 * 5.125),
     ]
+    if not libraries:
+        return found
     for module, name, package, options in (
         ("optimi", "AdamW", "torch-optimi", {"kahan_sum": True}),
         ("bitsandbytes.optim", "AdamW8bit", "bitsandbytes", {}),
@@ -73,7 +75,7 @@ def contenders() -> list[Contender]:
         except ImportError:
             print(f"Skipping {module}. To add it: pip install {package}", file=sys.stderr)
         else:
-            label = f"{module.partition('.')[0]} {name}"
+            label = f"{package} {importlib.metadata.version(package)} {name}"
             found.append(Contender(label, torch.bfloat16, partial(theirs, kind)))
     return found
 
@@ -133,9 +135,13 @@ def bandwidth(device: torch.device) -> float:
     return 3 * first.nbytes / min(seconds(partial(first.add_, second), device) for _ in range(7))
 
 
-def time_updates(
-    everyone: list[Contender], sizes: list[tuple[int, ...]], rounds: int, device: torch.device
-) -> None:
+def measure(
+    everyone: list[Contender],
+    sizes: list[tuple[int, ...]],
+    rounds: int,
+    device: torch.device,
+    untimed: int = 2,
+) -> dict:
     torch.manual_seed(0)
     values = [torch.randn(shape, device=device) / 50 for shape in sizes]
     count = sum(value.numel() for value in values)
@@ -144,18 +150,39 @@ def time_updates(
     updates = [each.build(model) for each, model in zip(everyone, models, strict=True)]
     grads = [torch.empty_like(value) for value in values]
     kept = {torch.float32: grads, torch.bfloat16: [grad.bfloat16() for grad in grads]}
-    for _ in range(_UNTIMED_ROUNDS + rounds):
+    for _ in range(untimed + rounds):
         times.append([])
         for model, update in zip(models, updates, strict=True):
             for weight, grad, value in zip(model, kept[model[0].dtype], values, strict=True):
                 weight.grad = grad.copy_(value)  # `kept` keeps freeing them out of the times
             times[-1].append(seconds(update, device))
-    times, limit, rows = times[_UNTIMED_ROUNDS:], bandwidth(device), []
+    times, limit, found = times[untimed:], bandwidth(device), {}
     for index, each in enumerate(everyone):
         taken = median(turn[index] for turn in times)
         ratio = median(turn[index] / turn[0] for turn in times)
-        share = f"{each.traffic * count / taken / limit:.0%}" if each.traffic else ""
-        rows.append((each.name, f"{taken * 1e3:.1f}", f"{ratio:.3f}", share))
+        share = each.traffic * count / taken / limit if each.traffic else None
+        found[each.name] = {"seconds": taken, "ratio": ratio, "share": share}
+    return {"parameters": count, "bandwidth": limit, "optimizers": found}
+
+
+def figures(kind: str, width: int, rounds: int, untimed: int) -> dict:
+    """On the CPU. `kind` is "halfstep", "libraries" or "muon"."""
+    everyone, sizes = contenders(libraries=kind == "libraries"), shapes(width)
+    if kind == "libraries":
+        everyone = [each for each in everyone if not each.name.startswith("halfstep")]
+    elif kind == "muon":
+        everyone, sizes = muon_contenders(), matrices(width)
+    return measure(everyone, sizes, rounds, torch.device("cpu"), untimed)
+
+
+def time_updates(
+    everyone: list[Contender], sizes: list[tuple[int, ...]], rounds: int, device: torch.device
+) -> None:
+    found, rows = measure(everyone, sizes, rounds, device), []
+    count, limit = found["parameters"], found["bandwidth"]
+    for name, each in found["optimizers"].items():
+        share = f"{each['share']:.0%}" if each["share"] else ""
+        rows.append((name, f"{each['seconds'] * 1e3:.1f}", f"{each['ratio']:.3f}", share))
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     print(f"{count / 1e6:.3g}M parameters on {where}, which moves {limit / 1e9:.0f} GB/s")
     print_table(("Optimizer", "ms", "To torch", "Share of bandwidth"), rows)
