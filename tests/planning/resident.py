@@ -32,6 +32,11 @@ CASES = {
     "lstm, recomputed": lambda: (nn.LSTM(128, 128, 2), (64, 64, 128), {"memory": "min"}),
     "lstm, bf16": lambda: (nn.LSTM(128, 128, 2), (64, 64, 128), {"precision": "bf16"}),
     "convolution": lambda: (nn.Conv2d(16, 48, 3, padding=1), (32, 16, 32, 32), {}),
+    "convolution, bf16": lambda: (
+        nn.Conv2d(64, 64, 3, padding=1),
+        (64, 64, 32, 32),
+        {"precision": "bf16"},
+    ),
     "strided": lambda: (nn.Conv2d(32, 16, 3, 2), (64, 32, 32, 32), {}),
     "transposed": lambda: (nn.ConvTranspose2d(32, 16, 2, 2), (64, 32, 16, 16), {}),
     "mask": lambda: (Applies(lambda x, w: (x * w) * (x > 0), 1024), (2048, 1024), {}),

@@ -32,8 +32,8 @@ def transformer():
 
 def convolutions():
     layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(True), nn.Conv2d(16, 48, 3)]
-    model, images = nn.Sequential(*layers), torch.ones(8, 3, 32, 32)
-    return model, lambda: model(images).float().square().mean()
+    model = nn.Sequential(*layers)
+    return model, lambda: model(torch.ones(8, 3, 32, 32)).float().square().mean()
 
 
 def tied_head():
@@ -91,6 +91,7 @@ def measured(build, kind=torch.optim.AdamW, micro_batches=1, **options):
         (transformer, {"precision": "fp16", "micro_batches": 4}),
         (transformer, {"precision": "bf16", "state": "compact", "memory": "min"}),
         (convolutions, {"precision": "fp32"}),
+        (convolutions, {"precision": "bf16"}),
         (tied_head, {"precision": "bf16"}),
         (checkpointed, {"precision": "fp32"}),
     ],

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep.kernels import recurrent
+from halfstep.kernels import convolution, recurrent
 
 Args = Sequence[Any]
 LSTM = "mkldnn_rnn_layer"
@@ -63,7 +63,7 @@ def lstm_of(args: Args) -> Lstm:
 
 
 def of_operation(name: str, args: Args, results: Sequence[Tensor]) -> int:
-    """The most that it holds beside its operands and results. `name` has no namespace."""
+    """The most that it holds beside its operands and results. `name` has its namespace."""
     rule = _rule_for(name)
     return 0 if rule is None or not results else rule(args, results)
 
@@ -87,6 +87,11 @@ def _convolution_backward(args: Args, results: Sequence[Tensor]) -> int:
     is_strided = wanted[0] and max(strides) > 1 and not transposed
     blocked = max(d_out.nbytes, input.nbytes * is_strided) + input.nbytes + weight.nbytes
     return blocked + _made_contiguous(args, results)
+
+
+def _own_convolution_backward(args: Args, results: Sequence[Tensor]) -> int:
+    d_out, input, weight_shape, form = args[0], args[1], args[5], convolution.Form(*args[7:])
+    return convolution.bytes_of_slices(weight_shape, input, d_out, form)
 
 
 def _promoted(args: Args, results: Sequence[Tensor]) -> int:
@@ -131,6 +136,8 @@ def _own_attention(query: Tensor, key: Tensor, mask: Tensor | None, tables: int,
 _RULES: dict[str, Callable[[Args, Sequence[Tensor]], int]] = {
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
+    "halfstep::convolution": lambda *_: 0,
+    "halfstep::convolution_backward": _own_convolution_backward,
     LSTM: lambda args, _: lstm_of(args).forward,
     f"{LSTM}_backward": lambda args, _: lstm_of(args).backward(args[10]),
     **dict.fromkeys(("add", "sub", "mul", "div", "addcmul", "addcdiv"), _promoted),
@@ -153,4 +160,5 @@ _RULES: dict[str, Callable[[Args, Sequence[Tensor]], int]] = {
 
 @functools.cache
 def _rule_for(name: str) -> Callable[[Args, Sequence[Tensor]], int] | None:
-    return _RULES.get(name.partition(".")[0].removesuffix("_"))
+    name = name.partition(".")[0].removesuffix("_")
+    return _RULES.get(name) or _RULES.get(name.partition("::")[2])

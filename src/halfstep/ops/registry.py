@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from halfstep import internals
-from halfstep.kernels import Kernels, attention, cross_entropy, linear, recurrent
+from halfstep.kernels import Kernels, attention, convolution, cross_entropy, linear, recurrent
 from halfstep.ops import places
 
 _library = torch.library.Library("halfstep", "FRAGMENT")
@@ -45,6 +45,20 @@ _define(
     "(Tensor d_out, Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor stats,"
     " bool causal, float scale) -> Tensor[]",
     lambda d_out, *rest: [t.new_empty(t.transpose(1, 2).shape).transpose(1, 2) for t in rest[:3]],
+)
+_FORM = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding"
+_define(
+    "convolution",
+    "forward",
+    f"(Tensor input, Tensor weight, Tensor? bias, {_FORM}) -> Tensor",
+    convolution.blank_output,
+)
+_define(
+    "convolution",
+    "backward",
+    "(Tensor d_out, Tensor? input, Tensor? weight, bool biased, int[] input_shape,"
+    f" int[] weight_shape, bool[] channels_last, {_FORM}) -> Tensor[]",
+    convolution.blank_gradients,
 )
 _define(
     "activations",
@@ -116,3 +130,20 @@ def _linear_backward_flops(d_out: torch.Size, input: Any, weight: Any, *_: Any, 
 @register_flop_formula(torch.ops.halfstep.linear_add)
 def _linear_add_flops(total: Any, low: Any, d_out: torch.Size, input: torch.Size, **_: Any) -> int:
     return 2 * math.prod(d_out) * input[-1]
+
+
+@register_flop_formula(torch.ops.halfstep.convolution)
+def _convolution_flops(input: Any, weight: Any, bias: Any, *form: Any, out_shape: Any) -> int:
+    return _flops_of_windows(input, weight, out_shape, form)
+
+
+def _flops_of_windows(input: Any, weight: Any, out: Any, form: Any) -> int:
+    by_pixel = input if convolution.Form(*form).transposed else out
+    return 2 * math.prod(by_pixel) * math.prod(weight[1:])
+
+
+@register_flop_formula(torch.ops.halfstep.convolution_backward)
+def _convolution_backward_flops(d_out: Any, input: Any, weight: Any, *rest: Any, **__: Any) -> int:
+    _, input_shape, weight_shape, _, *form = rest
+    each = _flops_of_windows(input_shape, weight_shape, d_out, form)
+    return each * ((input is not None) + (weight is not None))

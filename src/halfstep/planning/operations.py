@@ -114,7 +114,7 @@ class FakeOperations(internals.TorchDispatchMode):
             self._grow(args[0], torch.Size(args[1]).numel() * args[0].element_size())
             return func(*args, **kwargs)
         result = self._results(func, kind, args, kwargs, operands)
-        self._count(kind, args, operands, result)
+        self._count(func, kind, args, operands, result)
         return result
 
     def _results(
@@ -241,7 +241,9 @@ class FakeOperations(internals.TorchDispatchMode):
             if name == "topk":
                 self.assumed[assumptions.EVEN] = None
 
-    def _count(self, kind: _Kind, args: Any, operands: list[Tensor], result: Any) -> None:
+    def _count(
+        self, func: Any, kind: _Kind, args: Any, operands: list[Tensor], result: Any
+    ) -> None:
         ledger = self.ledger
         if self._doubtful is not None:
             (record, sample), self._doubtful = self._doubtful, None
@@ -262,7 +264,7 @@ class FakeOperations(internals.TorchDispatchMode):
             ledger.count(tensor)
         sample = ledger.live
         if ledger.device == CPU:
-            sample += scratch.of_operation(kind.name, args, made)
+            sample += scratch.of_operation(func.name(), args, made)
         if kind.name in _IN_PLACE and internals.in_backward() and not internals.is_view(args[0]):
             self._doubtful = ledger.enter(args[0]), sample
         else:

@@ -1,0 +1,104 @@
+"""Send convolutions in wide arithmetic to our CPU kernel, where that covers them."""
+
+from typing import Any
+
+import torch.nn.functional as F
+
+from halfstep import internals
+from halfstep.kernels import Kernels
+from halfstep.kernels.convolution import Form, Sizes
+from halfstep.ops.casts import cast
+from halfstep.ops.convolution import convolution
+from halfstep.precision import cast_rules
+from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
+from halfstep.precision.fast_paths import FastPaths
+from halfstep.tensors import CASTABLE, HALF
+
+_FIRST = ("input", "weight", "bias", "stride", "padding")
+_PLAIN = (*_FIRST, "dilation", "groups")
+_TRANSPOSED = (*_FIRST, "output_padding", "groups", "dilation")
+# The dimensions of each function, and its parameters.
+_FUNCTIONS: dict[Func, tuple[int, tuple[str, ...]]] = {
+    F.conv1d: (1, _PLAIN),
+    F.conv2d: (2, _PLAIN),
+    F.conv3d: (3, _PLAIN),
+    F.conv_transpose1d: (1, _TRANSPOSED),
+    F.conv_transpose2d: (2, _TRANSPOSED),
+    F.conv_transpose3d: (3, _TRANSPOSED),
+}
+CONVOLUTIONS = tuple(function.__name__ for function in _FUNCTIONS)
+_UNUSUAL = "unusual shapes or options"
+
+
+class ConvolutionRules:
+    """The cast rule of the functions in `CONVOLUTIONS`."""
+
+    def __init__(self, fast_paths: FastPaths) -> None:
+        self._fast_paths, self._kernels = fast_paths, Kernels()
+        self._suits_cpu = internals.cpu_suits_our_kernels()
+
+    def convolve(
+        self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
+    ) -> Any:
+        is_cpu = getattr(args[0] if args else kwargs.get("input"), "is_cpu", False)
+        if not is_cpu or dtype not in HALF or dtype in native or internals.needs_stock_operations():
+            return cast_rules.matrix(func, args, kwargs, dtype, native)
+        dimensions, parameters = _FUNCTIONS[func]
+        named = {**dict(zip(parameters, args, strict=False)), **kwargs}
+        operands = [named.get(name) for name in _FIRST[:3]]
+        form = self._obstacle(operands, named, dimensions) or _form(
+            named, dimensions, parameters is _TRANSPOSED
+        )
+        if not self._fast_paths.takes("wide convolution", form if isinstance(form, str) else None):
+            return cast_rules.matrix(func, args, kwargs, dtype, native)
+        assert dtype is not None
+        input, weight, bias = cast(operands, dtype)
+        how = self._kernels.operation("convolution"), form
+        if input.ndim < weight.ndim:
+            return convolution(input.unsqueeze(0), weight, bias, how).squeeze(0)
+        return convolution(input, weight, bias, how)
+
+    def _obstacle(self, operands: list[Any], named: Kwargs, dimensions: int) -> str | None:
+        if not internals.are_plain_on_cpu(operands, CASTABLE):
+            return "not dense tensors on the CPU, in 16 or 32 bits"
+        if not self._suits_cpu:
+            return "another kind of CPU"
+        if dimensions == 3:
+            return "3 dimensions"
+        return "groups" if named.get("groups", 1) != 1 else None
+
+
+def _form(named: Kwargs, dimensions: int, transposed: bool) -> Form | str:
+    """Or else the obstacle. Torch gets all that is wrong, and so gives its own errors."""
+    input, weight, bias = map(named.get, _FIRST[:3])
+    assert input is not None and weight is not None
+    if weight.ndim != dimensions + 2 or input.ndim - dimensions not in (1, 2):
+        return _UNUSUAL
+    shape, taps = (1, *input.shape)[-weight.ndim :], weight.shape[2:]
+    stride, dilation = (_each(named.get(name, 1), dimensions) for name in ("stride", "dilation"))
+    padding = named.get("padding", 0)
+    if isinstance(padding, str):
+        reaches = [step * (count - 1) for step, count in zip(dilation, taps, strict=False)]
+        is_even = set(stride) == {1} and not any(reach % 2 for reach in reaches)
+        padding = {"valid": 0, "same": [n // 2 for n in reaches] if is_even else None}.get(padding)
+    padding, extra = _each(padding, dimensions), _each(named.get("output_padding", 0), dimensions)
+    if not (stride and dilation and padding and extra):
+        return _UNUSUAL
+    if min(*stride, *dilation) < 1 or min(*padding, *extra) < 0:
+        return _UNUSUAL
+    form = Form(stride, padding, dilation, transposed, extra)
+    out = form.output_shape(shape, weight.shape)
+    fits = (
+        min(*shape, *taps, *out) > 0
+        and shape[1] == weight.shape[0 if transposed else 1]
+        and (bias is None or bias.shape == out[1:2])
+        and all(more < step for more, step in zip(extra, stride, strict=True))
+    )
+    return form if fits else _UNUSUAL
+
+
+def _each(option: Any, dimensions: int) -> Sizes:
+    """A number for each dimension, or else nothing."""
+    numbers = tuple(option) if isinstance(option, (list, tuple)) else (option,)
+    numbers *= dimensions if len(numbers) == 1 else 1
+    return numbers if list(map(type, numbers)) == [int] * dimensions else ()
