@@ -54,7 +54,7 @@ class Meter(internals.TorchDispatchMode):
         result = traits_of(func).call(*args, **(kwargs or {}))
         made = self.track_all(flatten(result))
         # oneDNN and cuDNN convert a convolution's operands to layouts of their own.
-        self.sample(made + _bytes(args[:2]) if "convolution" in str(func) else 0)
+        self.sample(made + _bytes(args[:2]) if _is_torchs_convolution(str(func)) else 0)
         return result
 
     def sample(self, scratch: int = 0) -> None:
@@ -123,6 +123,8 @@ class Meter(internals.TorchDispatchMode):
             return 0
         if kind in _PRODUCT_NODES:  # operands that were widened or made contiguous
             return _bytes(made)
+        if kind == "_Convolution":  # ours
+            return node.scratch_bytes
         if kind == "Convolution":
             return _bytes(made) + _bytes(given)
         # One of our own functions may say what more it needs.
@@ -305,6 +307,10 @@ class _Sum:
         if not self._in_place and self._terms > 1 and grads[0] is not None:
             with internals.disable_function_modes():  # two terms and their sum have just been there
                 self._trace.sample(3 * size_of(grads[0]))
+
+
+def _is_torchs_convolution(name: str) -> bool:
+    return "convolution" in name and not name.startswith("halfstep")
 
 
 def _thinned(levels: list[Level]) -> list[Level]:

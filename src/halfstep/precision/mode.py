@@ -17,6 +17,7 @@ from halfstep import internals
 from halfstep.kernels.products import native_dtypes
 from halfstep.precision import cast_rules, index_rules, probabilities, reduction_rules, table
 from halfstep.precision.activation_rules import ActivationRules
+from halfstep.precision.convolution_rules import CONVOLUTIONS, ConvolutionRules
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.precision.flags import Flags
 from halfstep.precision.head_rules import HeadRules
@@ -79,6 +80,8 @@ class CastMode(TorchFunctionMode):
         by_name["addmm"] = (self.fast_paths.matrix, "compute")
         by_name["linear"] = (self.heads.linear, "compute")
         by_name.update(dict.fromkeys(("mm", "matmul"), (self.heads.product, "compute")))
+        convolve = ConvolutionRules(self.fast_paths).convolve
+        by_name |= dict.fromkeys(CONVOLUTIONS, (convolve, "compute"))
         by_name["linear_cross_entropy"] = (self.heads.linear_cross_entropy, torch.float32)
         by_name["cross_entropy"] = (LossRules(self.fast_paths).cross_entropy, torch.float32)
         by_name |= dict.fromkeys(table.ACTIVATIONS, (ActivationRules(self.fast_paths).rule, None))

@@ -1,0 +1,215 @@
+"""Convolutions in wide arithmetic: which calls our kernel serves, and that they act as torch's."""
+
+import copy
+import itertools
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_same, compute_dtype, prepare, relative_error
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import halfstep
+from halfstep import internals
+
+OURS, UNUSUAL = "halfstep's", "torch's (unusual shapes or options)"
+IMAGES, FILTERS = (2, 3, 7, 6), (4, 3, 3, 3)
+
+
+@pytest.fixture(autouse=True)
+def _wide(monkeypatch):
+    monkeypatch.setenv("HALFSTEP_ARITHMETIC", "wide")
+    monkeypatch.setattr(internals, "cpu_suits_our_kernels", lambda: True)
+
+
+@pytest.fixture
+def run(stored):
+    return prepare(nn.Identity(), None, stored)
+
+
+def whole_numbers(*shapes):
+    """Small ones, with which 16 bits are exact."""
+    return [torch.randint(-1, 2, shape).float().requires_grad_() for shape in shapes]
+
+
+def options(func, *args, **kwargs):
+    return lambda *tensors: func(*tensors, *args, **kwargs)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("function", "shapes", "route"),
+    [
+        (options(F.conv2d, (2, 1), [1], (1, 2), 1), [IMAGES, FILTERS, (4,)], OURS),
+        (lambda x, w, b: F.conv2d(bias=b, weight=w, input=x), [IMAGES, FILTERS, (4,)], OURS),
+        (options(F.conv2d, padding="same", dilation=(1, 3)), [IMAGES, FILTERS], OURS),
+        (options(F.conv2d, padding="valid", stride=2), [IMAGES, FILTERS], OURS),
+        (lambda *two: F.conv2d(*two).relu_(), [IMAGES[1:], FILTERS], OURS),
+        (options(F.conv1d, 2, 3), [(2, 3, 9), (4, 3, 2), (4,)], OURS),
+        (options(F.conv_transpose1d, 3, 1, 2, 1, 2), [(2, 4, 9), (4, 3, 2), (3,)], OURS),
+        (options(F.conv_transpose2d, stride=2), [(2, 4, 3, 3), (4, 3, 1, 1), (3,)], OURS),
+        (options(F.conv2d, padding="same"), [IMAGES, (4, 3, 2, 2)], UNUSUAL),
+        (
+            options(F.conv_transpose1d, output_padding=1, dilation=2),
+            [(2, 4, 9), (4, 3, 2)],
+            UNUSUAL,
+        ),
+        (F.conv2d, [(0, 3, 7, 6), FILTERS], UNUSUAL),
+        (options(F.conv2d, groups=3), [IMAGES, (3, 1, 3, 3)], "torch's (groups)"),
+        (F.conv3d, [(*IMAGES, 2), (*FILTERS, 1)], "torch's (3 dimensions)"),
+        (lambda x, w: F.conv2d(x.double(), w.double()), [IMAGES, FILTERS], "torch's (not dense"),
+    ],
+)
+def test_each_spelling_is_right_and_reported(function, shapes, route, run):
+    given = whole_numbers(*shapes)
+    with run.autocast():
+        result = function(*given)
+    expected = function(*given)
+    upstream = torch.randint_like(expected, -1, 2)
+    assert torch.equal(result, expected)
+    found = torch.autograd.grad(result, given, upstream.to(result.dtype))
+    assert all(map(torch.equal, found, torch.autograd.grad(expected, given, upstream)))
+    (line,) = run.report().operations
+    assert line.startswith(f"wide convolution: {route}")
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (F.conv2d, [IMAGES, (4, 2, 3, 3)]),
+        (F.conv2d, [IMAGES, (4, 3, 9, 3)]),
+        (F.conv2d, [IMAGES, FILTERS, (3,)]),
+        (F.conv2d, [IMAGES[2:], FILTERS]),
+        (F.conv1d, [IMAGES, FILTERS]),
+        (F.conv_transpose2d, [IMAGES, FILTERS]),
+        (options(F.conv2d, stride=0), [IMAGES, FILTERS]),
+        (options(F.conv2d, stride=(1, 1, 1)), [IMAGES, FILTERS]),
+        (options(F.conv2d, padding=-1), [IMAGES, FILTERS]),
+        (options(F.conv2d, padding="full"), [IMAGES, FILTERS]),
+        (options(F.conv2d, padding="same", stride=2), [IMAGES, FILTERS]),
+    ],
+)
+def test_a_wrong_call_gets_torchs_error(function, shapes, run):
+    with pytest.raises(RuntimeError) as stock:
+        function(*whole_numbers(*shapes))
+    with run.autocast(), pytest.raises(RuntimeError) as ours:
+        function(*whole_numbers(*shapes))
+    assert str(ours.value) == str(stock.value)
+
+
+def channels_last(tensor):
+    return tensor.new_empty(len(tensor), *tensor.shape[2:], tensor.shape[1]).movedim(-1, 1)
+
+
+def sliced(tensor):
+    return channels_last(tensor.repeat_interleave(2, -1))[..., ::2]
+
+
+@pytest.mark.parametrize("func", [F.conv1d, F.conv2d, F.conv_transpose1d, F.conv_transpose2d])
+def test_the_output_has_torchs_layout(func, run, stored):
+    def convolve(dtype, channels, side, taps, of_input, of_weight):
+        filters = (channels, 5) if "transpose" in func.__name__ else (5, channels)
+        input = of_input(torch.empty(2, channels, *[side] * dimensions, dtype=dtype))
+        weight = of_weight(torch.empty(*filters, *[taps] * dimensions, dtype=dtype))
+        return func(input, weight, padding=taps // 2)
+
+    dimensions, layouts = int(func.__name__[-2]), (torch.clone, channels_last)
+    for case in itertools.product((1, 8), (1, 6), (1, 3), (*layouts, sliced), layouts):
+        with run.autocast():
+            found = convolve(compute_dtype(stored), *case)
+        expected = convolve(torch.float32, *case)
+        assert found.shape == expected.shape
+        assert found.stride() == expected.stride() or case[1] == 1  # both layouts are the same
+
+
+@pytest.mark.parametrize("wanted", [(0,), (1,), (2,), (0, 2), (1, 2)])
+def test_only_what_the_wanted_gradients_need_is_kept(wanted, run, stored):
+    leaves = whole_numbers(IMAGES, FILTERS, (4,))
+    given = [
+        (t if i in wanted else t.detach()).to(compute_dtype(stored)) for i, t in enumerate(leaves)
+    ]
+    memory = [weakref.ref(tensor.untyped_storage()) for tensor in given[:2]]
+    with run.autocast():
+        loss = F.conv2d(*given).sum()
+    del given
+    assert [each() is not None for each in memory] == [1 in wanted, 0 in wanted]
+    asked = [leaves[i] for i in wanted]
+    assert_same(
+        torch.autograd.grad(loss, asked), torch.autograd.grad(F.conv2d(*leaves).sum(), asked)
+    )
+
+
+def test_batched_gradients_and_transforms(run):
+    def convolve(*given):
+        with run.autocast():
+            return F.conv1d(*given, stride=2).float()
+
+    given = tuple(whole_numbers((1, 2, 7), (3, 2, 3), (3,)))
+    expected = torch.autograd.functional.jacobian(options(F.conv1d, stride=2), given)
+    assert_same(torch.autograd.functional.jacobian(convolve, given, vectorize=True), expected)
+    assert_same(torch.func.jacrev(convolve, (0, 1, 2))(*given), expected)
+
+
+def test_a_gradient_penalty_behind_a_frozen_layer(run):
+    def penalty_gradient(context):
+        with context():
+            out = F.conv1d(F.conv1d(input, first, bias, padding=1), frozen.detach())
+        (slope,) = torch.autograd.grad(out.sum(), input, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), first)
+
+    input, first, bias, frozen = whole_numbers((2, 2, 5), (3, 2, 3), (3,), (2, 3, 1))
+    assert (
+        relative_error(penalty_gradient(run.autocast), penalty_gradient(torch.enable_grad)) < 0.01
+    )
+
+
+def test_a_weight_that_is_replaced_before_backward_is_not_misread(run, stored):
+    input, weight = (t.detach().to(compute_dtype(stored)) for t in whole_numbers(IMAGES, FILTERS))
+    with run.autocast():
+        loss = F.conv2d(input.requires_grad_(), weight).sum()
+    expected = torch.autograd.grad(loss, input, retain_graph=True)
+    weight.data = weight.data.float()
+    assert_same(torch.autograd.grad(loss, input, retain_graph=True), expected)
+    weight.data = weight.data[:2].to(input.dtype)
+    with pytest.raises(RuntimeError, match="Do not assign"):
+        torch.autograd.grad(loss, input, retain_graph=True)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has been freed"):
+        torch.autograd.grad(loss, input)
+
+
+@pytest.mark.parametrize("func", [F.conv2d, F.conv_transpose2d])
+def test_torch_counts_the_same_flops(func, run):
+    given, counts = whole_numbers(IMAGES, (3, 3, 2, 3), (3,)), []
+    for context in (torch.enable_grad, run.autocast):
+        with FlopCounterMode(display=False) as counter, context():
+            func(*given, stride=2).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_network_has_fp32s_gradients_and_the_same_bits_when_it_is_replayed(layout):
+    def block(*layers):
+        return nn.Sequential(
+            *(m for layer in layers for m in (layer, nn.GroupNorm(2, 16), nn.SiLU()))
+        )
+
+    original = nn.Sequential(
+        block(nn.Conv2d(3, 16, 7, 2, 3), nn.Conv2d(16, 16, 1)),
+        block(nn.Conv2d(16, 16, 3, 2, 1), nn.Conv2d(16, 16, 3, padding="same", dilation=2)),
+        block(nn.ConvTranspose2d(16, 16, 4, 2, 1), nn.Conv2d(16, 16, 3, padding_mode="reflect")),
+    ).to(memory_format=layout)
+    images, found = torch.randn(4, 3, 40, 40), []
+    for memory in (None, "min"):
+        model = copy.deepcopy(original)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        run = halfstep.prepare(model, optimizer, precision="bf16", memory=memory)
+        run.backward(model(images).square().mean())
+        found.append([weight.grad for weight in model.parameters()])
+        assert run.report().operations == (f"wide convolution: {OURS}",)
+    original(images).square().mean().backward()
+    assert_same(*found)
+    assert relative_error(found[0], [weight.grad for weight in original.parameters()]) < 0.02
