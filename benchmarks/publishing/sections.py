@@ -88,7 +88,7 @@ def _timed(small: bool) -> Iterator[Section]:
     sizes = {"precision": "fp16", "rounds": rounds(2), "small": small}
     calls = {name: _call("diagnose.measure", name=name, **sizes) for name in ("resnet", "lstm")}
     yield Section("diagnose", "timed", calls)
-    sizes = {"rounds": rounds(2), "untimed": 1, "small": small}
+    sizes = {"rounds": rounds(2), "untimed": 2, "small": small}
     yield section("apex", "apex_step.measure", workload="gpt", levels=["O1", "O2"], **sizes)
 
 
