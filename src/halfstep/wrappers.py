@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from halfstep import internals
+from halfstep.internals.tracing import starts_no_graph
 
 L = TypeVar("L", bound="Layer")
 
@@ -27,12 +28,14 @@ L = TypeVar("L", bound="Layer")
 class Order(enum.IntEnum):
     """Where a layer runs, from the outermost in. When it was added plays no part."""
 
+    UNCOMPILED = enum.auto()
     SIGNALS = enum.auto()
     PROBE = enum.auto()  # `diagnose` reads what the caller gets
     DDP = enum.auto()
     BUFFERS = enum.auto()  # outside the region: a compiled checkpoint may have no side effects
     BUDGET = enum.auto()  # outside the policy, to count the outputs that it widens
     POLICY = enum.auto()  # outside the region: a compiled checkpoint could not enter it
+    COMPILED = enum.auto()  # outside the region, which becomes a part of the graph
     CUT = enum.auto()
     REGION = enum.auto()
     INNERMOST = enum.auto()
@@ -85,6 +88,7 @@ class Wrapper:
         copiers = {key: Copier(module, key, wrappers) for key in _COPIERS}
         vars(module).update({name: self, **copiers})
 
+    @starts_no_graph  # all modules share this code, and the compiler allows it only a few graphs
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.outermost(*args, **kwargs)
 

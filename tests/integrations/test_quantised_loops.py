@@ -32,7 +32,7 @@ def test_compiled(storage, precision, memory, backend, tmp_path):
     model, optimizer = qlora(tmp_path, storage)
     run = prepare(model, optimizer, precision, memory=memory)
     counter = CompileCounterWithBackend(backend)
-    call = torch.compile(model, backend=counter, fullgraph=storage != "8-bit" and not memory)
+    call = torch.compile(model, backend=counter, fullgraph=storage != "8-bit")
     try:
         train(run, call, range(2))
         graphs = counter.frame_count

@@ -1,11 +1,15 @@
 """What `internals/tracing.py` assumes about torch.compile, torch.func and torch.jit."""
 
+import sys
+from contextlib import ExitStack
+
 import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
 
 from halfstep import internals
+from halfstep.internals import generated, tracing
 
 
 def compiled(function, graphs):
@@ -38,6 +42,63 @@ def test_the_compiler_counts_its_graphs_and_can_be_told_to_stand_by(monkeypatch)
     assert not graphs and not internals.has_compiled()
     assert function(torch.ones(1)) > 0
     assert graphs and internals.has_compiled()
+
+
+@pytest.mark.slow
+def test_a_function_can_stay_python_and_switch_the_compiler_for_what_it_calls():
+    def first(x):
+        return x.sin()
+
+    def second(x):
+        return x.cos()
+
+    @tracing.starts_no_graph
+    def outer(x):
+        compiler = tracing.switch_compiler(None)
+        x = first(x)
+        tracing.switch_compiler(compiler)
+        return second(x).exp()
+
+    graphs = []
+    compiled(outer, graphs)(torch.ones(1))
+    traced = [n.target for graph in graphs for n in graph.graph.nodes if n.op == "call_method"]
+    assert traced == ["cos"]
+
+
+@pytest.mark.slow
+def test_code_can_run_once_in_a_trace_and_deepen_the_stack_for_its_length():
+    limits, before = [], sys.getrecursionlimit()
+
+    @tracing.while_tracing
+    def note():
+        limits.append(sys.getrecursionlimit())
+
+    def function(x):
+        tracing.deepen_stack()
+        tracing.deepen_stack()
+        note()
+        return x + tracing.compiler_takes_operators()
+
+    call = torch.compile(function, backend="eager", fullgraph=True)
+    assert call(torch.zeros(1)) == call(torch.zeros(1)) == 1
+    assert limits == [before + 1000] and sys.getrecursionlimit() == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_generated_code_shows_its_buffers(backend):
+    x, sizes = torch.ones(3, 5, requires_grad=True), []
+    out = torch.compile(lambda x: (x @ x.T).relu() @ x, backend=backend)(x)
+    assert generated.is_compiled_node(out.grad_fn)
+    assert generated.outputs_of(out.grad_fn) == [((3, 5), torch.float32)]
+
+    def look(values):
+        sizes.extend(each.shape for each in values if isinstance(each, torch.Tensor))
+
+    with ExitStack() as hooks:
+        generated.LineWatch(look, reads=True).around(out.grad_fn, hooks)
+        out.sum().backward()
+    assert sizes.count((3, 3)) >= 2
 
 
 def test_both_ways_of_compiling_a_module_leave_a_sign():

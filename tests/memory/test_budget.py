@@ -181,16 +181,6 @@ def test_a_bare_backward_is_told_that_it_plans_nothing():
         run.step()
 
 
-def test_a_compiled_model_is_told_at_the_users_line_that_it_is_not_measured():
-    model = Block(8)
-    optimizer = torch.optim.SGD(model.parameters())
-    run = halfstep.prepare(model, optimizer, precision="fp32", memory="1GiB")
-    loss = torch.compile(model, backend="aot_eager")(torch.randn(4, 8)).sum()
-    with pytest.warns(UserWarning, match="cannot measure a compiled model") as caught:
-        run.backward(loss)
-    assert caught[0].filename == __file__
-
-
 @pytest.mark.parametrize("memory", ["min", "1GiB"])
 def test_detach_removes_all_but_the_users_own_regions(memory):
     model = nn.Sequential(halfstep.recompute(Block(8)), Block(8))

@@ -180,13 +180,24 @@ def test_memory_min_still_saves(make, backend):
     assert 0 < sizes[1] < 0.45 * sizes[0]
 
 
-def test_a_budget_says_that_it_is_not_checked(backend):
-    model = mlp()
-    run = with_sgd(model, "bf16", memory="1GiB")
-    loss = loss_of(torch.compile(model, backend=backend, fullgraph=True))
-    with pytest.warns(UserWarning, match="not checked"):
-        run.backward(loss)
-    assert run.step().applied
+def test_a_regions_side_effects_happen_once_and_break_no_graph(backend):
+    def block(module, x, cache):
+        cache.append(module.first(x).tanh())
+        return module.second(cache[-1])
+
+    def forward(model, x):
+        cache = []
+        for layer in model.layers:
+            x = layer(x, cache)
+        return x + sum(cache), len(cache)
+
+    layers = [Calls(block, first=nn.Linear(8, 8), second=nn.Linear(8, 8)) for _ in range(2)]
+    model, x = Calls(forward, layers=nn.ModuleList(layers)), torch.randn(4, 8)
+    run = with_sgd(model, "fp32", memory="min")
+    expected = true_gradients(run, model, model(x)[0].square().sum())
+    out, count = torch.compile(model, backend=backend, fullgraph=True)(x)
+    assert count == 2
+    assert relative_error(true_gradients(run, model, out.square().sum()), expected) < 1e-6
 
 
 def test_blocks_compiled_one_by_one(backend):

@@ -1,8 +1,10 @@
 """The private calls into torch.compile, torch.func and torch.jit."""
 
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +13,13 @@ from torch import nn
 from halfstep.internals.assumptions import broken
 
 _C: Any = torch._C
+_MORE_FRAMES = 1000
 _LEGACY_VMAP = _C.DispatchKeySet(_C._dispatch_key_parse("VmapMode"))
+
+
+# Gives torch.compile the frames that this thread starts, or with None takes them away. It returns
+# the setting that it replaces.
+switch_compiler: Callable[[Any], Any] = _C._dynamo.eval_frame.set_eval_frame
 
 
 def never_compiled(method: Any) -> Any:
@@ -22,6 +30,14 @@ def never_compiled(method: Any) -> Any:
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(method.__code__, frames._FrameExecStrategy(skip, skip))
+    return method
+
+
+def starts_no_graph(method: Any) -> Any:
+    """Has a function run as Python unless its caller is traced. What it calls is still compiled."""
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(method.__code__, strategy)
     return method
 
 
@@ -89,6 +105,70 @@ def compiler_takes_operators() -> bool:
 @while_tracing
 def _is_exporting() -> bool:
     return torch.compiler.is_exporting()  # traced, it is always true in some releases
+
+
+def with_side_effects(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A call in a compiled checkpoint, whose Python code then runs once, and breaks no graph."""
+    if not (torch.compiler.is_dynamo_compiling() and _lets_tensors_out()):
+        return function(*args, **kwargs)
+    deepen_stack()
+    allowing = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    return allowing(lambda: function(*args, **kwargs))
+
+
+@while_tracing
+def _lets_tensors_out() -> bool:
+    """Of a checkpoint, by a side effect. Older releases would lose them."""
+    tracer = _graph().current_tracer
+    return hasattr(tracer, "traced_with_externally_visible_side_effects")
+
+
+@while_tracing
+def deepen_stack() -> None:
+    """Until this trace ends. Each call that it follows takes a dozen frames, and we add many."""
+    hooks = _graph().cleanup_hooks
+    if not any(getattr(hook, "func", None) is sys.setrecursionlimit for hook in hooks):
+        hooks.append(partial(sys.setrecursionlimit, limit := sys.getrecursionlimit()))
+        sys.setrecursionlimit(limit + _MORE_FRAMES)
+
+
+def _graph() -> Any:
+    return sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().output
+
+
+def break_graph_if_harmless() -> None:
+    """While torch.compile traces. It then runs the operation that led here as Python."""
+    if _can_resume():
+        torch._dynamo.graph_break()
+
+
+@while_tracing
+def _can_resume() -> bool:
+    """Not with `fullgraph`. In a loop or a checkpoint it would give whole functions up.
+
+    So it does in a `try` and in most `with` blocks, which is no loss if they only wrap a call.
+    """
+    graph = _graph()
+    frame = graph.current_tx
+    is_forbidden = graph.root_tx.one_graph or frame.error_on_graph_break
+    if is_forbidden or graph.current_tracer.parent is not None:
+        return False
+    while frame is not None:
+        handler, blocks = frame.current_instruction.exn_tab_entry, frame.block_stack
+        in_try = handler and not (blocks and handler.target is blocks[-1].target)
+        is_given_up = in_try or frame.active_generic_context_managers
+        if frame.maybe_has_backedge() or (is_given_up and _has_other_work(frame)):
+            return False
+        frame = frame.parent
+    return True
+
+
+def _has_other_work(frame: Any) -> bool:
+    """Whether the graph has operations from other lines of a function than its current one."""
+    code = frame.f_code
+    place = re.compile(rf'"{re.escape(code.co_filename)}", line (\d+), in {code.co_name}\n')
+    stacks = (node.meta.get("stack_trace") or "" for node in frame.output.graph.nodes)
+    return any(int(line) != frame.lineno for stack in stacks for line in place.findall(stack))
 
 
 @contextmanager

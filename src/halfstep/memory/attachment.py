@@ -18,6 +18,7 @@ from halfstep.memory.meter import Survey
 from halfstep.memory.regions import Cut, Region, check_within_unit, region_of
 from halfstep.memory.search import find_regions
 from halfstep.memory.sizes import parse_size
+from halfstep.ops.uncompiled import compiler_is_paused, keep_layers_uncompiled
 from halfstep.weights.attachment import states_of
 from halfstep.weights.homes import IN_MEMORY
 from halfstep.weights.state import States
@@ -60,15 +61,22 @@ class MemoryAttachment:
                 regions.append(region)
         self._take_over_checks(changes)
         if isinstance(self.setting, int):
-            self.budget = Budget(
-                self.setting, self.device, partial(self._footprint, footprint), refuse
-            )
+            count = partial(self._footprint, footprint)
+            self.budget = Budget(self.setting, self.device, count, refuse, self._may_compile)
             for region in regions:
                 changes.add(partial(setattr, region, "chooser", None))
                 region.chooser = self.budget
             modules = dict.fromkeys([*(each.wrapper.module for each in regions), *self._models])
             for module in filter(has_forward, modules):
-                changes.wrap(module, Entry(self.budget))
+                changes.wrap(module, Entry(self.budget, is_model=module in self._models))
+            for model in self._models:
+                keep_layers_uncompiled(model, changes, is_model=True)
+
+    def _may_compile(self) -> bool:
+        """Whether the forward pass that begins may run compiled code."""
+        parts = (module for model in self._models for module in model.modules())
+        is_known = internals.has_compiled() or compiler_is_paused()
+        return is_known or any(map(internals.is_compiled, parts))
 
     def check_state(self, footprint: Callable[[torch.device], Footprint], trains: bool) -> None:
         """Warn, once, if no batch could be small enough for the budget."""
@@ -124,12 +132,6 @@ class MemoryAttachment:
         if budget is None and _first_device(self._models) != self._first_device:
             self._follow_weights()
         stack.enter_context(self.checks.collecting())
-        if budget is not None and not budget.has_met_a_pass and internals.has_compiled():
-            budget.has_met_a_pass = True
-            errors.warn(
-                "A memory budget cannot measure a compiled model. Every region is recomputed, as "
-                "with memory='min', and the limit is not checked. Say memory='min' to accept that.",
-            )
         return nullcontext() if budget is None else budget.backward(loss, retained)
 
     def refusal(self) -> Exception | None:

@@ -6,15 +6,17 @@ A pass that is measured keeps nothing, so the budget holds from the first step o
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from halfstep import errors, internals
+from halfstep.internals.tracing import break_graph_if_harmless
 from halfstep.memory import planner, refusals, storages
 from halfstep.memory.evaluation import Evaluations
 from halfstep.memory.footprint import Footprint
@@ -24,9 +26,12 @@ from halfstep.memory.passes import (
     Pass,
     Profile,
     Shapes,
+    compiled_nodes,
     inputs_of,
+    returned_by,
     saved_by_loss,
     scratch_of_loss,
+    shapes_of_graphs,
     volume,
 )
 from halfstep.memory.regions import can_record
@@ -51,19 +56,21 @@ class Budget:
         device: torch.device,
         footprint: Callable[[Footprint | None], Footprint],
         refuse: Callable[[Exception], None],
+        may_compile: Callable[[], bool],
     ) -> None:
         """Nothing is counted yet.
 
         Args:
             footprint: Counts, or hands back an earlier count if the model has not moved since.
             refuse: Discards the step, for an error that a forward pass is about to raise.
+            may_compile: Whether a forward pass may run compiled code.
         """
-        self._footprint, self._refuse = footprint, refuse
+        self._footprint, self._refuse, self._may_compile = footprint, refuse, may_compile
         self.move(limit, device)
         self.stops_early = True
         self._stopped: Exception | None = None  # for the latest backward
         self.measurements = 0
-        self.has_met_a_pass = False
+        self._was_blind = self._has_warned = False
         self._pass: Pass | None = None
         self._trial = 1  # passes that must follow a profile with the tape before one does without
         self._roomy: tuple[Shapes, Footprint] | None = None  # of the latest pass, if it was
@@ -75,7 +82,8 @@ class Budget:
         self.limit, self._device = limit, device
         self._profiles: list[Profile] = []
         self._heap = Heap(limit, on_host=device.type == "cpu")
-        self._evaluations = Evaluations(limit, device, self._heap, partial(self._footprint, None))
+        count = partial(self._footprint, None)
+        self._evaluations = Evaluations(limit, device, self._heap, count, self._may_compile)
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a model or a region as a part of the current pass."""
@@ -86,22 +94,16 @@ class Budget:
         if self._is_inside or not can_record():
             self._heap.check()
             return forward(*args, **kwargs)
-        self.has_met_a_pass = True
         inputs, shapes = inputs_of(args, kwargs)
         with storages.unobserved():
-            current = self._pass
-            if current is None or not current.is_alive():
-                current = self._pass = self._begin(shapes)
-                self._heap.begin(current.footprint.existing)
-            if current.profile and not current.profile.covers(len(current.shapes), shapes):
-                self._give_up_plan(current)
-            current.shapes.append(shapes)
+            is_alive = self._pass is not None and self._pass.is_alive()
+            current = self._pass = self._extend(self._pass if is_alive else None, shapes)
             if current.profiler is not None:
                 current.profiler.track_all(inputs)
         self._is_inside = True
         try:
             if not current.is_stopped:
-                with current.profiler or self._heap.watching_forward():
+                with self._watching_forward(current):
                     result = forward(*args, **kwargs)
         except Exception:
             if not current.is_stopped:
@@ -116,6 +118,31 @@ class Budget:
             current.note_outputs(tensors_in(result))
         self._heap.check(current.profile.loss_bytes if current.profile else 0)
         return result
+
+    def _extend(self, current: Pass | None, shapes: Shapes, held: int = 0) -> Pass:
+        """Add a call to a pass, or begin one with it. `held`: the bytes that it has made by now."""
+        if current is None:
+            current = self._begin(shapes)
+            self._heap.begin(current.footprint.existing + held)
+        if current.profile and not current.profile.covers(len(current.shapes), shapes):
+            self._give_up_plan(current)
+        current.shapes.append(shapes)
+        return current
+
+    def _watching_forward(self, current: Pass) -> AbstractContextManager[object]:
+        if current.profiler is None:
+            return self._heap.watching_forward()
+        return current.profiler.watching_forward(self._may_compile())
+
+    def _add_graphs(self, current: Pass | None, compiled: list[Any], loss: Tensor) -> Pass:
+        """Compiled graphs count as one more call. They are all of a pass that was traced whole."""
+        if current is not None:
+            return self._extend(current, shapes_of_graphs(compiled))
+        returned = returned_by(compiled)  # which the caller may still hold
+        current = self._extend(None, shapes_of_graphs(compiled), returned + saved_by_loss(loss))
+        if current.profiler is not None:
+            current.profiler.live += returned
+        return current
 
     def _begin(self, shapes: Shapes) -> Pass:
         # Counting takes the host a while, so where there is room to spare it is done less often.
@@ -260,6 +287,9 @@ class Budget:
     def backward(self, loss: Tensor, retained: bool) -> Iterator[None]:
         """The context for the backward that ends the pass."""
         current, self._pass, self._followed, self._stopped = self._pass, None, None, None
+        if compiled := compiled_nodes(loss):
+            with storages.unobserved():
+                current = self._add_graphs(current, compiled, loss)
         if current is None:
             yield
             return
@@ -269,7 +299,7 @@ class Budget:
                 if current.footprint.gathered:
                     self._make_room_for_gathering(current)
                 if profiler is not None:
-                    stretch = profiler.begin_backward(loss, scratch_of_loss(loss), hooks)
+                    stretch = profiler.begin_backward(loss, scratch_of_loss(loss), compiled, hooks)
                 else:
                     if current.profile is not None and loss_bytes > current.profile.loss_bytes:
                         self._make_room_for_loss(current, current.profile, loss_bytes)
@@ -291,6 +321,7 @@ class Budget:
             current.profile = Profile(current.shapes, profiler.calls, *peaks, loss_bytes, stretch)
             self._profiles = [*self._profiles[1 - _MOST_PROFILES :], current.profile]
             self.measurements += 1
+            self._was_blind |= profiler.is_blind
         elif current.profile is not None:
             current.profile.followed += 1
             if current.untaped and current.profile.followed % _BETWEEN_COUNTS:
@@ -316,6 +347,9 @@ class Budget:
 
     def refusal(self) -> Exception | None:
         """The error for the latest pass, if no plan could have made it fit."""
+        if self._was_blind and not self._has_warned:
+            self._has_warned = True
+            errors.warn(refusals.COMPILED_UNSEEN)
         if self._followed is None:
             stopped, self._stopped = self._stopped, None
             return stopped
@@ -347,8 +381,10 @@ class Entry(Layer):
 
     order = Order.BUDGET
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, *, is_model: bool) -> None:
+        self.budget, self._is_model = budget, is_model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_model and is_dynamo_compiling():  # only from outside can forward be measured
+            break_graph_if_harmless()
         return self.budget.call(self.inner, args, kwargs)

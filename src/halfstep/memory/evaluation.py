@@ -21,20 +21,18 @@ from halfstep.memory.passes import Shapes, inputs_of
 _MOST_MEASUREMENTS = 16  # that are kept for one kind of call
 
 
-class _Watch(Guard):
-    """Leaves compiled code compiled, and so does not count what that holds."""
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-
 class Evaluations:
     """The calls of a budget's models under `no_grad` or `inference_mode`. It warns once."""
 
     def __init__(
-        self, limit: int, device: torch.device, heap: Heap, footprint: Callable[[], Footprint]
+        self,
+        limit: int,
+        device: torch.device,
+        heap: Heap,
+        footprint: Callable[[], Footprint],
+        may_compile: Callable[[], bool],
     ) -> None:
+        self._may_compile = may_compile
         self._limit, self._device, self._heap, self._footprint = limit, device, heap, footprint
         # By the kind of call: the inputs' shapes, and how many times as much would have fitted.
         self._room: dict[Hashable, list[tuple[Shapes, float]]] = defaultdict(list)
@@ -70,9 +68,9 @@ class Evaluations:
 
         self._heap.begin(footprint.existing)
         ceiling = far_over(self._limit)
-        watch = _Watch(self._device, footprint, fixed, self._heap, ceiling, warn)
+        watch = Guard(self._device, footprint, fixed, self._heap, ceiling, warn)
         watch.track_all(inputs)
-        with watch:
+        with watch.watching_forward(self._may_compile()):
             result = forward(*args, **kwargs)
         if watch.peak > self._limit:
             warn()

@@ -4,13 +4,15 @@ A pass that is only a little over runs to its end, so that its error can say wha
 """
 
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from halfstep.internals.generated import LineWatch, is_compiled_node
 from halfstep.memory import storages
 from halfstep.memory.footprint import Footprint
 from halfstep.memory.heap import Heap
@@ -31,6 +33,7 @@ class Guard(Profiler):
 
     Attributes:
         peak: The most bytes so far, with the `fixed` ones.
+        is_blind: Whether some compiled code has not shown its buffers.
     """
 
     def __init__(
@@ -48,6 +51,38 @@ class Guard(Profiler):
         self.ceiling, self._heap, self._alarm, self._latest = ceiling, heap, alarm, 0
         self._with_gradients, self._gathers = not footprint.has_all_gradients, footprint.gathered
         self._foreseen: dict[str, int] = {}
+        self.is_blind, self._before_line = False, 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """A measured pass runs the same code as any other."""
+        return True
+
+    @contextmanager
+    def watching_forward(self, may_compile: bool) -> Iterator[None]:
+        """The context for a call of a model."""
+        with self, self._line_watch() if may_compile else nullcontext():
+            yield
+
+    def _line_watch(self) -> LineWatch:
+        return LineWatch(self._after_line, reads=True)
+
+    def _after_line(self, values: list[Any]) -> None:
+        """What a line of compiled code has freed was still there as it made its results."""
+        with storages.unobserved():
+            tensors = flatten(values)
+            if self._gathers:
+                self._leave_out_weights(tensors)
+            made = self.track_all(tensors)
+        self.sample(max(0, self._before_line + made - self.live) if made else 0)
+
+    def _after_graph(self, watch: LineWatch, *_: Any) -> None:
+        self.is_blind |= not watch.has_seen
+
+    def scratch_of(self, node: Any, kind: str, made: Any, given: Any) -> int:
+        """A compiled graph's has been counted line by line."""
+        is_counted = is_compiled_node(node) and not self.is_blind
+        return 0 if is_counted else super().scratch_of(node, kind, made, given)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._gathers:
@@ -61,16 +96,22 @@ class Guard(Profiler):
     def sample(self, scratch: int = 0) -> None:
         super().sample(scratch)
         self._note(scratch)
-        self._latest = self.live + self.gradients
+        self._latest, self._before_line = self.live + self.gradients, self.live
         self._heap.check()
 
-    def begin_backward(self, loss: Tensor, scratch: int, hooks: ExitStack) -> int:
+    def begin_backward(
+        self, loss: Tensor, scratch: int, compiled: list[Any], hooks: ExitStack
+    ) -> int:
         """Count the loss, which took `scratch` more for a while. Returns its stretch's number.
 
         The alarm waits for the first node, from where an error unwinds the backward pass.
+        `compiled`: the nodes of compiled graphs.
         """
         ceiling, self.ceiling = self.ceiling, math.inf
         stretch = self.mark()
+        for node in compiled:
+            (watch := self._line_watch()).around(node, hooks)
+            hooks.enter_context(node.register_hook(partial(self._after_graph, watch)))
         self.watch_backward(loss, hooks)
         self.sample(scratch)
         self.ceiling = ceiling

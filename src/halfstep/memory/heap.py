@@ -18,6 +18,7 @@ from typing import Any
 from torch import Tensor
 
 from halfstep import internals
+from halfstep.internals.generated import LineWatch, is_compiled_node
 from halfstep.memory.program import traits_of
 from halfstep.weights import fp32_sums
 
@@ -99,6 +100,8 @@ class Heap:
         for node in fp32_sums.graph_of(loss) if self.is_near else ():
             if not isinstance(node, internals.AccumulateGrad):
                 hooks.enter_context(node.register_prehook(self.before_replay))
+            if is_compiled_node(node):
+                LineWatch(self.before_replay, reads=False).around(node, hooks)
 
     def before_replay(self, _: object) -> None:
         """As the observer of a replay."""

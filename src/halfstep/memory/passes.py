@@ -17,6 +17,7 @@ from torch import Tensor
 
 from halfstep import internals
 from halfstep.internals.allocators import allocated
+from halfstep.internals.generated import is_compiled_node, outputs_of
 from halfstep.memory import planner, storages
 from halfstep.memory.footprint import Footprint
 from halfstep.memory.guard import Guard
@@ -165,6 +166,24 @@ def inputs_of(args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], Shapes]:
     with storages.unobserved():
         inputs = tensors_in((args, kwargs))
         return inputs, tuple(tuple(tensor.shape) for tensor in inputs if not tensor.is_nested)
+
+
+def compiled_nodes(loss: Tensor) -> list[Any]:
+    """The backward nodes of the compiled graphs that lead to it, in the order of their calls."""
+    nodes = fp32_sums.graph_of(loss) if internals.has_compiled() else ()
+    return sorted(filter(is_compiled_node, nodes), key=internals.creation_order)
+
+
+def shapes_of_graphs(nodes: list[Any]) -> Shapes:
+    """Of what they have saved and returned, from which all their other sizes follow."""
+    saved = (each for node in nodes for each in internals.saved_by(node))
+    shapes = [tuple(t.shape) for t in saved if isinstance(t, Tensor) and not t.is_nested]
+    return (*shapes, *(shape for node in nodes for shape, _ in outputs_of(node)))
+
+
+def returned_by(nodes: list[Any]) -> int:
+    """The bytes of their results."""
+    return sum(math.prod(shape) * kind.itemsize for n in nodes for shape, kind in outputs_of(n))
 
 
 def saved_by_loss(loss: Tensor) -> int:

@@ -9,6 +9,11 @@ _HEADROOM = 1.005  # on the size that a refusal recommends, for step counts and 
 _PLAN = (
     "halfstep.plan(), or the command `halfstep plan` for a Hugging Face model, says what would fit."
 )
+COMPILED_UNSEEN = (
+    "A memory budget cannot measure a compiled model whose code does not run from Python, as with "
+    "cpp_wrapper or CUDA graphs. The temporaries of its graphs are left out, so the step may go "
+    "over the limit. Compile without that option, or say memory='min' to accept this."
+)
 
 
 def cannot_be_met(limit: int, least: int, footprint: Footprint, whole: bool = True) -> Exception:

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from halfstep import internals, wrappers
 from halfstep.internals import fsdp
+from halfstep.internals.tracing import with_side_effects
 from halfstep.memory import storages
 from halfstep.memory.checks import Checks, RefusesToSave
 from halfstep.memory.recorder import Chooser, Recorder
@@ -163,11 +164,12 @@ class Region(Layer):
         is_chain = self._is_chain and args and not isinstance(self.inner, Layer)
         layers = list(self.wrapper.module) if is_chain else []  # type: ignore[call-overload]
         if len(layers) < _LONG_CHAIN:
-            return checkpoint(self.inner, *args, use_reentrant=False, **kwargs)
+            return checkpoint(with_side_effects, self.inner, *args, use_reentrant=False, **kwargs)
         # One checkpoint around a whole flat model would bring everything back at once.
         value, stretch = args[0], math.ceil(math.sqrt(len(layers)))
         for start in range(0, len(layers), stretch):
-            value = checkpoint(_chain, layers[start : start + stretch], value, use_reentrant=False)
+            part = layers[start : start + stretch]
+            value = checkpoint(with_side_effects, _chain, part, value, use_reentrant=False)
         return value
 
     def _warn_of_compiled_parts(self) -> None:

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-import halfstep
 from halfstep import internals
 
 
@@ -61,7 +60,8 @@ def define(
     # The compiler's caches hold the traced backward and the blanks' strides, but know an operator
     # only by its name. So the name changes with the release, and with the file that defines it.
     module: Any = sys.modules[blanks.__module__]
-    source = halfstep.__version__.encode() + module.__loader__.get_data(module.__file__)
+    release = sys.modules["halfstep"].__version__  # the package imports this module
+    source = release.encode() + module.__loader__.get_data(module.__file__)
     overload = f"compiled_{zlib.crc32(source):08x}"
     qualified = f"halfstep::{name}.{overload}"
     torch.library.define(qualified, schema, tags=(torch.Tag.needs_exact_strides,))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from halfstep import errors, internals
 from halfstep.changes import Changes
+from halfstep.ops.uncompiled import keep_layers_uncompiled
 from halfstep.precision import table
 from halfstep.precision.amplified import amplified
 from halfstep.precision.entry import Fp32Entry, PolicyEntry
@@ -144,6 +145,17 @@ class PolicyAttachment:
         if self.casts and not any(name in table.SATURATING for name, _ in self.policy.operations):
             for module in hidden_activations(self._models, self.dtype_of):
                 changes.wrap(module, HiddenActivation(), "forward")
+        for module in self._around_heads() if self.casts else ():
+            keep_layers_uncompiled(module, changes, is_model=module in self._models)
+
+    def _around_heads(self) -> Iterator[nn.Module]:
+        """The modules through whose `forward` a deferred head breaks a compiled graph."""
+        for model in self._models:
+            for name, module in model.named_modules():
+                if self._mode.heads.may_defer(module):
+                    path = name.split(".")
+                    for depth in range(len(path) + 1):
+                        yield model.get_submodule(".".join(path[:depth]))
 
     @contextmanager
     def autocast(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from halfstep import internals
 from halfstep.internals import mode_stack
+from halfstep.internals.tracing import deepen_stack
 from halfstep.precision.mode import CastMode, active_mode
 from halfstep.tensors import HALF, map_nested
 from halfstep.wrappers import Layer, Order
@@ -69,6 +70,8 @@ class PolicyEntry(Layer):
                 return self.inner(*args, **kwargs)
             return _call_in_fp32(self.inner, args, kwargs)
 
+        if is_dynamo_compiling():
+            deepen_stack()
         if torch.compiler.is_compiling():
             return self.mode.flags.traced_call(self.dtype, call)
         with self.mode.flags.computing_in(self.dtype):

@@ -1,5 +1,6 @@
 """Recognise the linear layer that makes a model's logits, and defer its result."""
 
+import math
 import traceback
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -11,9 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep import devices, internals
+from halfstep.internals.tracing import break_graph_if_harmless, compiler_takes_operators
 from halfstep.kernels import Kernels
-from halfstep.ops import deferred, sums
+from halfstep.ops import compiling, deferred, sums
 from halfstep.ops.casts import cast, widest
+from halfstep.ops.compiling import surely
 from halfstep.precision import cast_rules
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
 from halfstep.precision.fast_paths import FastPaths
@@ -40,6 +43,7 @@ class HeadRules:
         self._fast_paths, self._defers, self._kernels = fast_paths, defers, Kernels()
         self.lend: Lend = lambda weight: None
         self._hidden_widths: set[int] = set()
+        self._vocabularies: tuple[int, ...] = ()
         self._has_deferred = self._trains = False
         self._causes: dict[str, None] = {}
 
@@ -54,9 +58,16 @@ class HeadRules:
             elif isinstance(module, nn.Embedding):
                 vocabularies.add(module.num_embeddings)
         self._hidden_widths -= vocabularies
+        self._vocabularies = tuple(sorted(vocabularies))
+
+    def may_defer(self, module: nn.Module) -> bool:
+        """Whether it is a linear layer with the shape of a head."""
+        depth, width = (vars(module).get(name) for name in ("in_features", "out_features"))
+        is_linear = type(depth) is int and type(width) is int
+        return self._defers and is_linear and self._has_shape_of_head(width, depth)
 
     def linear(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
-        if len(args) < 2 or (args[1].ndim == 2 and args[1].shape[0] >= LEAST_CLASSES):
+        if len(args) < 2 or (args[1].ndim == 2 and surely(args[1].shape[0] >= LEAST_CLASSES)):
             named = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
             if "out" not in named and (logits := self._defer(dtype, native, **named)) is not None:
                 return logits
@@ -65,14 +76,23 @@ class HeadRules:
     def product(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
         """For `hidden @ weight.T`."""
         right = args[1] if len(args) == 2 else None
-        if isinstance(right, Tensor) and right.ndim == 2 and right.shape[1] >= LEAST_CLASSES:
-            usual = not (kwargs or func is Tensor.__rmatmul__ or internals.is_transforming())
+        if (
+            isinstance(right, Tensor)
+            and right.ndim == 2
+            and surely(right.shape[1] >= LEAST_CLASSES)
+        ):
+            usual = not (kwargs or func is Tensor.__rmatmul__)
             fits = args[0].ndim == 2 or func not in (torch.mm, Tensor.mm)
-            if usual and fits and isinstance(internals.view_base(right), nn.Parameter):
+            if usual and fits and self._is_weight(right):
                 logits = self._defer(dtype, native, args[0], right.t())
                 if logits is not None:
                     return logits
         return self._fast_paths.product(func, args, kwargs, dtype, native)
+
+    def _is_weight(self, turned: Tensor) -> bool:
+        if internals.is_transforming():  # where a view does not show its base
+            return turned.shape[1] in self._vocabularies
+        return isinstance(internals.view_base(turned), nn.Parameter)
 
     def linear_cross_entropy(
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
@@ -94,9 +114,11 @@ class HeadRules:
     def _defer(
         self, dtype: Target, native: Native, input: Tensor, weight: Tensor, bias: Any = None
     ) -> Tensor | None:
+        if self._defers and compiler_takes_operators() and self._is_head(input, weight, bias):
+            break_graph_if_harmless()  # no graph can return deferred logits
         if not self._defers or internals.needs_stock_operations():
             return None
-        if not self._is_head(input, weight, bias):
+        if not self._is_head(input, weight, bias) or devices.is_capturing(weight.device):
             return None
         dtype = dtype or widest((input, weight, bias), {})
         is_wide = weight.is_cpu and dtype in HALF and dtype not in native
@@ -118,25 +140,26 @@ class HeadRules:
     def _is_head(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         operands = (input, weight) if bias is None else (input, weight, bias)
         for each in operands:
-            is_usual = internals.has_own_memory(each) and each.dtype in CASTABLE
+            is_usual = compiling.has_own_memory(each) and each.dtype in CASTABLE
             if not is_usual or each.device != weight.device:
                 return False
-        if weight.ndim != 2 or input.shape[-1:] != weight.shape[1:] or not input.numel():
+        if weight.ndim != 2 or input.shape[-1:] != weight.shape[1:] or surely(input.numel() == 0):
             return False
-        (width, depth), rows = weight.shape, input.shape[:-1].numel()
+        (width, depth), rows = weight.shape, math.prod(input.shape[:-1])
         # Few rows take less than the copy of the weight that a step may force. But no step writes
         # a frozen head, as in training an adapter, whose evaluation must not need more either.
         is_adapted = (self._trains or input.requires_grad) and not weight.requires_grad
-        pays = 2 * rows >= depth or is_adapted
+        pays = is_adapted or not surely(2 * rows < depth)
         return (
-            width >= LEAST_CLASSES
-            and width > _WIDER * depth
-            and width not in self._hidden_widths
-            and rows * width >= LEAST_LOGITS
+            self._has_shape_of_head(width, depth)
+            and not surely(rows * width < LEAST_LOGITS)
             and pays
             and (bias is None or bias.shape == (width,))
-            and not devices.is_capturing(weight.device)
         )
+
+    def _has_shape_of_head(self, width: Any, depth: Any) -> bool:
+        is_wide = surely(width >= LEAST_CLASSES) and surely(width > _WIDER * depth)
+        return is_wide and width not in self._hidden_widths
 
     def _note_whole(self, call: str) -> None:
         if len(self._causes) < _MOST_CAUSES:
