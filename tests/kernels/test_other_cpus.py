@@ -13,6 +13,7 @@ CASES = [
     ("test_attention.py", (torch.bfloat16, 2, 2, 2, 150, 150, 40, "causal")),
     ("test_attention.py", (torch.bfloat16, 1, 1, 2, 70, 199, 21, "boolean")),
     ("test_linear.py", (torch.float16, 401, 531, 263)),
+    ("test_recurrent.py", ("lstm", [29, 16, 13, 5, 1], 9, 299)),
 ]
 CHECK = """
     import runpy, sys, torch

@@ -261,3 +261,30 @@ def test_shapes_that_do_not_fit_get_torchs_error(fault, any_size):
     with run.autocast(), pytest.raises(RuntimeError):
         torch.gru(x, sizes, state, weights, True, 1, 0.0, True, False)
     assert taken(run) == ["recurrent: torch's (unusual shapes)"]
+
+
+def test_a_plan_follows_packed_sequences():
+    def loss():
+        packed = PackedSequence(torch.ones(820, 64), torch.arange(40, 0, -1))
+        return model(packed)[0].data.square().mean()
+
+    model = nn.LSTM(64, 64, bidirectional=True)
+    plan = halfstep.plan(model, loss, torch.optim.SGD(model.parameters(), 0.1), precision="bf16")
+    run = with_sgd(model, "bf16")
+    run.backward(loss())
+    assert taken(run) == OURS
+    assert plan.bytes.activations == pytest.approx(run.report().bytes.activations, rel=0.08)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch reads it at a graph break
+def test_a_compiled_model_keeps_it(any_size):
+    """The compiler leaves torch's recurrent modules out of its graphs."""
+    model, x = (
+        Calls(lambda m, x: m.core(x.sin())[0].cos(), core=nn.LSTM(8, 16)),
+        torch.ones(5, 3, 8),
+    )
+    run = with_sgd(model, "bf16")
+    found = true_gradients(run, model, probe(torch.compile(model, backend="aot_eager")(x)))
+    assert taken(run) == OURS
+    assert relative_error(found, true_gradients(run, model, probe(model(x)))) < 1e-2

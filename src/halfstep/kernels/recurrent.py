@@ -10,7 +10,6 @@ direction the two matrices, and then both biases or none.
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -175,16 +174,23 @@ def backward(
     def run(way: int, own: Sequence[Tensor]) -> list[Tensor]:
         steps, d_state = steps_of(kind, own[1], True), _in_fp32(d_last[:, way])
         from_input = own[0].float() if for_input else None
-        totals = [d_state.new_zeros(each.shape) for each in own if for_weights]
-        biased = len(totals) > 2
+        biased, totals = for_weights and len(own) > 2, list[Tensor]()
+        sums = [d_state.new_zeros(len(bias)) for bias in own[2:] if biased]
+
+        def add(place: int, slopes: Tensor, features: Tensor) -> None:
+            if place < len(totals):
+                products.add(totals[place], None, slopes, features)
+            else:
+                totals.extend(products.backward(slopes, features, None, False, False))
+
         for number, (rows, order) in [*enumerate(_chunks(tuple(sizes), width, way == 1))][::-1]:
             before = steps.retrace(order, kept[way, rows], _in_fp32(marks[way, number]))
             incoming = d_out[rows, way * width : (way + 1) * width].float().contiguous()
             d_driven, d_fed = steps.retreat(order, kept[way, rows], before, incoming, d_state)
             del incoming
             if for_weights:
-                products.add(totals[0], None, d_driven, input[rows].float())
-                products.add(totals[1], None, d_fed, before[0])
+                add(0, d_driven, input[rows].float())
+                add(1, d_fed, before[0])
             del before
             found = []
             if for_input or biased:
@@ -192,20 +198,18 @@ def backward(
             if for_input:
                 (d_input[rows].add_ if way else d_input[rows].copy_)(found.pop(0))
             if biased:
-                totals[2] += found[0]
+                sums[0] += found[0]
                 if not CELLS[kind].sums_alike:
                     found = products.backward(d_fed, None, None, False, True)
-                totals[3] += found[0]
+                sums[1] += found[0]
             del d_driven, d_fed
         d_first[:, way] = d_state
-        return totals
+        return totals + sums
 
-    d_weights = (
-        [total.to(weights[0].dtype) for total in run(way, own)]
-        for way, own in enumerate(_by_direction(weights, d_last))
-    )
-    rest = [*itertools.chain.from_iterable(d_weights)]
-    return [d_first, *([d_input.to(input.dtype)] if for_input else []), *rest]
+    d_weights = []
+    for way, own in enumerate(_by_direction(weights, d_last)):
+        d_weights += [total.to(own[0].dtype) for total in run(way, own)]
+    return [d_first, *([d_input.to(input.dtype)] if for_input else []), *d_weights]
 
 
 def _chunk_rows(state: Tensor, sizes: Sequence[int]) -> int:
@@ -227,9 +231,8 @@ def backward_bytes(
 ) -> int:  # fmt: skip
     """The same for `backward`, whose last gradients of weights are made once the rest is freed."""
     cell, (lines, width), features = CELLS[kind], weights[1].shape, input.shape[1]
-    matrices = 4 * lines * (for_input * features + width) + 2 * lines * for_weights * (
-        features + width
-    )
+    sums = 2 * lines * (features + width) if for_weights else 0  # beyond their 16-bit results
+    matrices = sums + 4 * lines * (for_input * features + width)
     row = lines * (2 - cell.sums_alike) + cell.parts * width + max(width, features)
     summed = for_input and state.shape[1] > 1 and input.itemsize < 4
     return matrices + 4 * _chunk_rows(state, sizes) * row + 2 * summed * input.numel()

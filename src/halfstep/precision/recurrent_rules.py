@@ -59,8 +59,9 @@ def _call_of(func: Func, args: Args, kwargs: Kwargs) -> lstm.Call | None:
     kind = func.__name__
     if kind not in CELLS or kwargs or len(args) != 9:
         return None
-    is_packed = isinstance(args[3], (list, tuple))
-    input, sizes, state, *rest = args if is_packed else (args[0], None, *args[1:])
+    input, *rest = args
+    sizes = rest.pop(0) if isinstance(args[3], (list, tuple)) else None
+    state = rest.pop(0)
     return lstm.Call(kind, input, sizes, [state] if isinstance(state, Tensor) else state, *rest)
 
 

@@ -10,7 +10,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ _DEEP = 512  # terms of a tile's sums, before the next rows take the same part o
 _SKEW = 16  # elements after a row, so that the rows of a tile fall in different sets of the cache
 _PITCH = KEPT * _REACH + _SKEW  # of the sums
 _PER_UNIT = 32  # multiplications that take as long as moving a value, or applying a formula
-_SIZES = 7  # the arguments before the steps
+_SIZES = 6  # the arguments before the steps
 _ROLE = "an operand of a recurrent layer"
 
 
@@ -93,20 +93,20 @@ def _vectors(count: Value) -> Iterator[tuple[Value, int]]:
     yield from sweep(whole, count)
 
 
-class _Ahead(NamedTuple):
+class _Ahead:
     """A panel as a tile reads it, which meanwhile fetches a quarter of the panel that follows.
 
     Otherwise a panel's first tile would wait for the last cache, and leave it idle for the others.
     """
 
-    panel: Array
-    following: Array
-    reads: Iterator[int]
+    def __init__(self, panel: Array, following: Array) -> None:
+        self._panel, self._following, self._is_first = panel, following, True
 
     def __getitem__(self, key: tuple[Value, int]) -> Value:
-        if not next(self.reads):  # the first in a round of the tile's loop
-            prefetch(self.following + key[0] // 4, key[0], 1)
-        return self.panel[key]
+        if self._is_first:  # in the tile's loop, whose rounds have four terms
+            prefetch(self._following + key[0] // 4, key[0], 1)
+        self._is_first = False
+        return self._panel[key]
 
 
 class _Share:
@@ -114,8 +114,8 @@ class _Share:
 
     def __init__(self, given: tuple[Value, ...], tensors: int) -> None:
         self.worker = worker = Worker(*given)
-        self.batch, self.width, self.rows, *rest = (worker.arguments[i] for i in range(_SIZES))
-        self.steps, self._job_rows, self._job_units, self._job_steps = rest
+        self.batch, self.width, self.rows, *job = (worker.arguments[i] for i in range(_SIZES))
+        self._job_rows, self._job_units, self._job_steps = job
         self.arrays = [Array(worker.addresses[i], F32) for i in range(tensors)]
         self._sums = worker.scratch(_GROUP * _PITCH)
 
@@ -159,7 +159,7 @@ class _Share:
                     )
                     for i, rows in _tiles(height):
                         following = panel + (4 + (i + ROWS // 2) // ROWS) * deep * (COLUMNS // 4)
-                        right: Any = _Ahead(panel, following, itertools.count())
+                        right: Any = _Ahead(panel, following)
                         multiply(
                             self._sums + (i * _PITCH + gate * _REACH + j), _PITCH,
                             left + ((self.row + i) * pitch + k), (pitch, 1), right, COLUMNS,
@@ -214,19 +214,16 @@ def _advance(kind: str, *given: Value) -> None:
 
 
 def _retrace(kind: str, *given: Value) -> None:
-    """A job is a row of the batch, with all its steps."""
     cell, now = CELLS[kind], _Share(given, 3)
     (kept, state, before), width = now.arrays, now.width
-    for row in now.worker.jobs():
-        for number in loop(0, now.steps):
-            first, size = now.step(number)
-            start, apart = (first + row) * width, now.batch * width
-            for unit, lanes in _vectors(where(row < size, width, 0)):
-                own = row * width + unit
-                earlier = _read(state, own, apart, cell.parts, lanes)
-                values = _read(kept, start * KEPT + unit, width, KEPT, lanes)
-                _write(before, start + unit, now.rows * width, earlier, lanes)
-                _write(state, own, apart, cell.advance(values, earlier, _FUNCTIONS), lanes)
+    for number in now.each_block():
+        first, size = now.step(number)
+        for row, unit, lanes, _ in now.each_vector(size):
+            start, own, apart = (first + row) * width, row * width + unit, now.batch * width
+            earlier = _read(state, own, apart, cell.parts, lanes)
+            values = _read(kept, start * KEPT + unit, width, KEPT, lanes)
+            _write(before, start + unit, now.rows * width, earlier, lanes)
+            _write(state, own, apart, cell.advance(values, earlier, _FUNCTIONS), lanes)
 
 
 def _retreat(kind: str, *given: Value) -> None:
@@ -241,7 +238,7 @@ def _retreat(kind: str, *given: Value) -> None:
         now.multiply(slopes, panels, 1, depth, finished)
         for row, unit, lanes, sums in now.each_vector(finished):
             d_state[row * width + unit] = d_state[row * width + unit, lanes] + sums[0, lanes]
-        for row, unit, lanes, _sums in now.each_vector(size):
+        for row, unit, lanes, _ in now.each_vector(size):
             start, own, apart = (first + row) * width, row * width + unit, now.batch * width
             d_next = _read(d_state, own, apart, cell.parts, lanes)
             d_next[0] += d_out[start + unit, lanes]
@@ -261,20 +258,18 @@ def _retreat(kind: str, *given: Value) -> None:
 @functools.lru_cache(maxsize=256)
 def _plan(body: Any, kind: str, batch: int, width: int, order: Order, threads: int) -> Plan:
     rows, most = sum(size for _, size in order), max(size for _, size in order)
-    steps, for_a_row = len(order), CELLS[kind].gates * width * width
+    steps, depth = len(order), _PER_UNIT if body is _retrace else CELLS[kind].gates * width
     if body is _retreat:
         order, steps = ((0, 0), *order[::-1], (0, 0)), steps + 1
-    for_a_step = threads_for(most * for_a_row, threads)
-    if body is _retrace:
-        job, threads = (1, width, steps), threads_for(_PER_UNIT * rows * width, threads)
-    elif for_a_step > max(1, most // _ENOUGH):
+    for_a_step = threads_for(most * width * depth, threads)
+    if for_a_step > max(1, most // _ENOUGH):
         job, threads = (_GROUP, COLUMNS, 1), for_a_step
     else:
-        threads = threads_for(rows * for_a_row, threads)
+        threads = threads_for(rows * width * depth, threads)
         groups = -(-most // (_GROUP * threads)) * threads
         job = max(-(-most // (groups * _FEW)), 2) * _FEW, width, steps
     jobs, rounds = -(-most // job[0]) * -(-width // job[1]), steps // job[2]
-    arguments = [batch, width, rows, steps, *job, *itertools.chain.from_iterable(order)]
+    arguments = [batch, width, rows, *job, *itertools.chain.from_iterable(order)]
     return Plan(span_of(body, kind), arguments, jobs, _GROUP * _PITCH, threads, rounds)
 
 
