@@ -19,6 +19,7 @@ from support import (
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import halfstep
 from halfstep.precision import recurrent_rules
@@ -261,6 +262,20 @@ def test_shapes_that_do_not_fit_get_torchs_error(fault, any_size):
     with run.autocast(), pytest.raises(RuntimeError):
         torch.gru(x, sizes, state, weights, True, 1, 0.0, True, False)
     assert taken(run) == ["recurrent: torch's (unusual shapes)"]
+
+
+def test_flops_are_counted_as_for_torchs_unrolled_layer(any_size):
+    def count():
+        with FlopCounterMode(display=False) as counter:
+            model(x, state)[0].sum().backward()
+        return counter.get_total_flops()
+
+    model, x = nn.GRU(8, 16, 2, bidirectional=True), torch.randn(5, 3, 8)
+    state = torch.randn(4, 3, 16, requires_grad=True)
+    expected = count()
+    run = with_sgd(model, "bf16")
+    assert count() == expected > 0
+    assert taken(run) == OURS
 
 
 def test_a_plan_follows_packed_sequences():

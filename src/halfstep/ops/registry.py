@@ -127,6 +127,18 @@ def _linear_backward_flops(d_out: torch.Size, input: Any, weight: Any, *_: Any, 
     return sum(2 * math.prod(d_out) * each[-1] for each in (input, weight) if each is not None)
 
 
+@register_flop_formula(torch.ops.halfstep.recurrent)
+def _recurrent_flops(input: torch.Size, state: Any, weights: Any, *_: Any, **__: Any) -> int:
+    return 2 * input[0] * sum(math.prod(each) for each in weights if len(each) == 2)
+
+
+@register_flop_formula(torch.ops.halfstep.recurrent_backward)
+def _recurrent_backward_flops(*args: Any, **_: Any) -> int:
+    (rows, _features), weights, for_input, for_weights = *args[2:4], *args[8:]
+    sizes = [math.prod(each) for each in weights if len(each) == 2]
+    return 2 * rows * (for_input * sum(sizes[::2]) + sum(sizes[1::2]) + for_weights * sum(sizes))
+
+
 @register_flop_formula(torch.ops.halfstep.linear_add)
 def _linear_add_flops(total: Any, low: Any, d_out: torch.Size, input: torch.Size, **_: Any) -> int:
     return 2 * math.prod(d_out) * input[-1]
