@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from halfstep import internals
 
 _ATEN = torch.ops.aten
+_PART = 4096  # of a table; whole fp64 temporaries would raise a small step's peak
 
 
 class Function(NamedTuple):
@@ -37,8 +39,14 @@ def tables(name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """A function's values in `dtype` and its slopes in fp32, by the unsigned bits of its input."""
     value, backward = FUNCTIONS[name]
     with internals.disable_dispatch_modes(), internals.disable_function_modes():
-        inputs = torch.arange(1 << 16, device="cpu").to(torch.int16).view(dtype).double()
-        return value(inputs).to(dtype), backward(torch.ones_like(inputs), inputs).float()
+        # They serve the whole process, and so lie outside torch's count, as kernels' scratch does.
+        values, slopes = (torch.from_numpy(np.empty(1 << 16, kind)) for kind in ("i2", "f4"))
+        every = torch.from_numpy(np.arange(1 << 16).astype("i2")).view(dtype)
+        for part in (slice(i, i + _PART) for i in range(0, 1 << 16, _PART)):
+            inputs = every[part].double()
+            values.view(dtype)[part] = value(inputs).to(dtype)
+            slopes[part] = backward(torch.ones_like(inputs), inputs).float()
+        return values.view(dtype), slopes
 
 
 def _looked_up(table: Tensor, input: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ _POINTS = 200  # of each half of the curve
 _LEAN_NODES = (
     *("Add", "Sub", "Mul", "Gelu", "Relu", "Silu", "Tanh", "Sigmoid", "Threshold", "ToCopy"),
     *("Softmax", "LogSoftmax", "NllLoss", "NativeLayerNorm", "NativeBatchNorm", "Embedding"),
+    "_Activation",
     *("View", "UnsafeView", "Reshape", "T", "Transpose", "Permute", "Slice", "Select", "Clone"),
 )
 _PRODUCT_NODES = ("Mm", "Addmm", "Bmm")
