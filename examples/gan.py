@@ -4,7 +4,6 @@ Run it as: python examples/gan.py OUTPUT_FILE
 """
 
 import argparse
-import copy
 
 import torch
 import torch.nn.functional as F
@@ -33,8 +32,7 @@ def prepare(model):
 torch.manual_seed(0)
 generator, critic = network(2, 2), network(2, 1)
 generator_run, critic_run = prepare(generator), prepare(critic)
-# A copy of a prepared model is a plain fp32 one. An average in 16 bits would soon stop moving.
-average = copy.deepcopy(generator).requires_grad_(False)
+average = generator_run.average(0.98)  # an fp32 copy that follows each applied step
 
 for step in range(1, args.steps + 1):
     real = (2 * F.normalize(torch.randn(128, 2))).requires_grad_()  # a ring of radius 2
@@ -50,10 +48,7 @@ for step in range(1, args.steps + 1):
 
     # This also leaves gradients on the critic, but the critic's run never steps on those.
     generator_run.backward(F.softplus(-critic(fake)).mean())
-    if generator_run.step().applied:
-        masters = generator_run.export()
-        for name, weight in average.named_parameters():
-            weight.lerp_(masters[name].to(weight.device), 0.02)
+    generator_run.step()
 
     if step % 100 == 0:
         radii = average(torch.randn(1000, 2)).norm(dim=1)
