@@ -1,4 +1,7 @@
-"""Compile a prepared model into one graph: python examples/compiled.py [BACKEND]"""
+"""Compile a prepared model into one graph: python examples/compiled.py [BACKEND]
+
+On a CPU the default back end needs a C++ compiler; aot_eager does not.
+"""
 
 import sys
 

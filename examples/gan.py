@@ -46,7 +46,7 @@ for step in range(1, args.steps + 1):
     critic_run.backward(critic_loss + 0.05 * penalty)
     critic_run.step()
 
-    # This also leaves gradients on the critic, but the critic's run never steps on those.
+    # The critic needs no freezing: the gradients that this sends to it are discarded.
     generator_run.backward(F.softplus(-critic(fake)).mean())
     generator_run.step()
 
