@@ -305,3 +305,12 @@ def test_noise_and_sums_that_cancel_are_no_fault(narrow):
     assert not halfstep.diagnose(
         model, lambda: model(planted.batch()).mean() - mean, narrow
     ).findings
+
+
+def test_a_tensor_that_is_nan_in_fp32_shows_no_headroom():
+    model, inputs = planted.healthy(), planted.batch() * math.nan
+    diagnosis = halfstep.diagnose(model, lambda: loss_of(model, inputs), "fp16-mixed")
+    rows = [line.split() for line in str(diagnosis).splitlines()]
+    spoilt = [row for row in rows if "nan" in row]
+    assert spoilt
+    assert not any(cell.endswith(("x", "%")) for row in spoilt for cell in row[row.index("nan") :])

@@ -173,6 +173,8 @@ def _headroom(found: Range | None) -> float:
 
 
 def _cells(found: Range) -> tuple[str, ...]:
+    if math.isnan(found.high):  # already in fp32, so no figure would mean anything
+        return "-", "nan", "-", "-", "-"
     room = _headroom(found)
     headroom = ">1e6x" if room > 1e6 else f"{room:.0f}x" if room >= 10 else f"{room:.2g}x"
     sizes = f"{found.low:.3g}", f"{found.high:.3g}"

@@ -72,7 +72,10 @@ class Driver:
     @property
     def engine(self) -> Engine:
         if self._engine is None:
-            raise RuntimeError("No model has been set up yet. Call fabric.setup(model, optimizer).")
+            raise RuntimeError(
+                "No model is set up. With Fabric, call fabric.setup(model, optimizer). A Trainer "
+                "has its model set up only while it runs, so ask from a hook or a callback."
+            )
         return self._engine
 
     def attach(

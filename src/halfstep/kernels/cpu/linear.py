@@ -122,8 +122,13 @@ def _products(kind: int, *given: Value) -> None:
         job, blocks_down = number - first, (rows + block_rows - 1) // block_rows
         row, column = job % blocks_down * block_rows, job // blocks_down * block_columns
         height, width = minimum(rows - row, block_rows), minimum(columns - column, block_columns)
+
+        def whole_width(_: Value, width: Value = width) -> Value:
+            return width
+
+        corner = row, column
         for strip in scratch.multiply(
-            left, right, (row, column), height, lambda _, all=width: all, depth, result.prefetch
+            left, right, corner, height, whole_width, depth, result.prefetch
         ):
             result.put(strip, column, width)
 
