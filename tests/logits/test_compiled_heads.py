@@ -94,6 +94,19 @@ def test_the_rest_of_the_model_stays_one_graph(forward, fullgraph, defers, backe
     assert backend.frame_count == 1
 
 
+@pytest.mark.parametrize("memory", ["min", "1GiB"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_region_does_not_make_the_logits_real(memory, nested, backend):
+    model, ids = Calls(wrapped, body=Language()) if nested else Language(), tokens()
+    exact = copy.deepcopy(model).double()
+    loss_of(exact(ids), ids).backward()
+    run = with_sgd(model, "bf16", memory=memory)
+    logits = torch.compile(model, backend=backend)(ids)
+    assert relative_error(true_gradients(run, model, loss_of(logits, ids)), gradients(exact)) < 0.02
+    assert verdict(run) == NEVER_WHOLE and backend.frame_count == 1
+    assert run.report().peak_is_partial
+
+
 def test_a_stock_sequence_stays_one_graph(backend):
     body = Language()
     model = nn.Sequential(body.tokens, body.mix, body.head)

@@ -272,3 +272,18 @@ def test_a_large_table_refuses_padding_beyond_its_end(look_up):
     table = torch.zeros(40_000, 32, dtype=torch.bfloat16, requires_grad=True)
     with prepare(nn.Linear(1, 1)).autocast(), pytest.raises(AssertionError, match="Padding_idx"):
         look_up(torch.tensor([[0]]), table, padding_idx=len(table))
+
+
+@pytest.mark.parametrize("turned", ["nothing", "query", "key", "value"])
+def test_attention_has_the_strides_of_torchs(turned):
+    operands = {
+        name: torch.randn(2, 4, 16, 130).mT
+        if name == turned
+        else torch.randn(2, 130, 4, 16).transpose(1, 2)
+        for name in ("query", "key", "value")
+    }
+    run = with_sgd(nn.Linear(1, 1), "bf16")
+    with run.autocast():
+        found = F.scaled_dot_product_attention(**operands)
+    assert taken(run) == {"attention: halfstep's"}
+    assert found.stride() == F.scaled_dot_product_attention(**operands).stride()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from halfstep import internals
+from halfstep.internals.generated import is_compiled_node
 from halfstep.memory import storages
 from halfstep.memory.replay import Observer, Replayer, Saved
 from halfstep.memory.scratch import Lstm
@@ -39,7 +40,7 @@ class Census:
         growth: The bytes on the device so far, during each operation of the forward pass.
         total: The same, as backward begins.
         in_fp32: An estimate of what autograd would save in fp32, with nothing recomputed.
-        hidden: Whether hooks of others, such as a stock checkpoint's, hold some tensors.
+        hidden: Whether compiled graphs, or others' hooks such as a checkpoint's, hold some tensors.
     """
 
     def __init__(self, loss: Tensor, meter: _Meter, planned: bool) -> None:
@@ -55,6 +56,7 @@ class Census:
         self._casts = Counter(t.numel() for t in tensors if t.dtype is torch.float32 and t.ndim > 1)
         nodes = [n for n in fp32_sums.graph_of(loss) if not isinstance(n, internals.AccumulateGrad)]
         for node in sorted(nodes, key=internals.creation_order):
+            self.hidden |= is_compiled_node(node)
             lstm = self._note_lstm(node) if node.name().startswith("MkldnnRnnLayer") else None
             for item in internals.saved_by(node):
                 self._count(wide.packed_source(item))

@@ -13,12 +13,13 @@ from torch.utils.hooks import RemovableHandle
 
 from halfstep import internals, wrappers
 from halfstep.internals import fsdp
-from halfstep.internals.tracing import with_side_effects
+from halfstep.internals.tracing import while_tracing, with_side_effects
 from halfstep.memory import storages
 from halfstep.memory.checks import Checks, RefusesToSave
 from halfstep.memory.recorder import Chooser, Recorder
 from halfstep.memory.untaped import Untaped, run_untaped
 from halfstep.memory.verifier import Verifier
+from halfstep.ops.uncompiled import holds_head
 from halfstep.tensors import size_of, tensors_in
 from halfstep.wrappers import Layer, Order, has_forward, layers_of, wrap
 
@@ -163,6 +164,8 @@ class Region(Layer):
     def _checkpoint(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_chain = self._is_chain and args and not isinstance(self.inner, Layer)
         layers = list(self.wrapper.module) if is_chain else []  # type: ignore[call-overload]
+        if not self._is_chain and self._holds_head():  # a checkpoint would make its logits real
+            return self.inner(*args, **kwargs)
         if len(layers) < _LONG_CHAIN:
             return checkpoint(with_side_effects, self.inner, *args, use_reentrant=False, **kwargs)
         # One checkpoint around a whole flat model would bring everything back at once.
@@ -171,6 +174,10 @@ class Region(Layer):
             part = layers[start : start + stretch]
             value = checkpoint(with_side_effects, _chain, part, value, use_reentrant=False)
         return value
+
+    @while_tracing
+    def _holds_head(self) -> bool:
+        return holds_head(self.wrapper.module)
 
     def _warn_of_compiled_parts(self) -> None:
         self._looked_inside = True

@@ -20,7 +20,9 @@ from halfstep.wrappers import Layer, Order, has_forward, layers_of
 _PAUSED = "halfstep.paused_compiler"
 
 
-def keep_layers_uncompiled(module: nn.Module, changes: Changes, *, is_model: bool) -> None:
+def keep_layers_uncompiled(
+    module: nn.Module, changes: Changes, *, is_model: bool, holds_head: bool = False
+) -> None:
     """Those outside its region, and a model's from its call on. Asking twice changes nothing."""
     if not has_forward(module) or isinstance(module, torch.jit.ScriptModule):
         return
@@ -29,6 +31,13 @@ def keep_layers_uncompiled(module: nn.Module, changes: Changes, *, is_model: boo
         if name not in done:
             changes.wrap(module, _Pauses(), name)
             changes.wrap(module, _Resumes(), name)
+    for layer in layers_of(module, _Resumes) if holds_head else ():
+        layer.holds_head = True
+
+
+def holds_head(module: nn.Module) -> bool:
+    """Whether its `forward` leads to a head that would break the graph to defer its logits."""
+    return any(layer.holds_head for layer in layers_of(module, _Resumes))
 
 
 def compiler_is_paused() -> bool:
@@ -60,6 +69,7 @@ class _Resumes(Layer):
     """Switches it on again."""
 
     order = Order.COMPILED
+    holds_head = False
 
     @starts_no_graph
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

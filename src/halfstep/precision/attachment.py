@@ -146,7 +146,9 @@ class PolicyAttachment:
             for module in hidden_activations(self._models, self.dtype_of):
                 changes.wrap(module, HiddenActivation(), "forward")
         for module in self._around_heads() if self.casts else ():
-            keep_layers_uncompiled(module, changes, is_model=module in self._models)
+            keep_layers_uncompiled(
+                module, changes, is_model=module in self._models, holds_head=True
+            )
 
     def _around_heads(self) -> Iterator[nn.Module]:
         """The modules through whose `forward` a deferred head breaks a compiled graph."""

@@ -94,6 +94,8 @@ class FastPaths:
             return cast_rules.attention(func, args, kwargs, dtype, native)
         assert dtype is not None
         query, key, value = (cast(named[name], dtype) for name in _OPERANDS)
+        if key.stride(3) != 1 or value.stride(3) != 1:  # torch's output is then contiguous
+            query = query.contiguous()
         mask, causal = named.get("attn_mask"), bool(named.get("is_causal"))
         if is_dynamo_compiling():
             return self._in_graphs.attention(query, key, value, mask, causal, named.get("scale"))

@@ -141,8 +141,8 @@ def _memory(report: Report) -> list[Block]:
     )
     if report.peak_is_partial:
         note += (
-            " Other saved-tensor hooks, such as a stock checkpoint's, hide some tensors, so the "
-            "true figures are higher."
+            " Compiled graphs or other saved-tensor hooks, such as a stock checkpoint's, hide some "
+            "tensors, so the true figures are higher."
         )
     held = in_memory(report.bytes, report.offloaded)
     plot = Plot(partial(memory_plot, report.timeline, held, report.measured_peak, report.memory))
