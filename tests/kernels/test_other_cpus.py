@@ -12,6 +12,7 @@ from halfstep.kernels.cpu.loops import LANES
 CASES = [
     ("test_attention.py", (torch.bfloat16, 2, 2, 2, 150, 150, 40, "causal")),
     ("test_attention.py", (torch.bfloat16, 1, 1, 2, 70, 199, 21, "boolean")),
+    ("test_convolution.py", (torch.bfloat16, (3, 35, 26, 29), (41, 35, 3, 3))),
     ("test_linear.py", (torch.float16, 401, 531, 263)),
     ("test_recurrent.py", ("lstm", [29, 16, 13, 5, 1], 9, 299)),
 ]
