@@ -115,7 +115,7 @@ def backward(
 
     `channels_last` is what `layouts` said of the operands.
     """
-    given = d_out, input, weight, biased, input_shape, weight_shape, channels_last, *form
+    given: Any = d_out, input, weight, biased, input_shape, weight_shape, channels_last, *form
     blanks = blank_gradients(*given)
     return [*map(Tensor.copy_, blanks, _in_fp32(gradients, given))]
 

@@ -211,7 +211,7 @@ def _layout(tensor: Tensor) -> Layout:
 
 def _hashable(form: Sequence[Any]) -> Form:
     """The dispatcher makes lists of tuples."""
-    return Form(*(tuple(each) if isinstance(each, list) else each for each in form))
+    return Form._make(tuple(each) if isinstance(each, list) else each for each in form)
 
 
 def _for_image(out: Tensor, image: Tensor, weight: Tensor, form: Form, undoes: bool) -> _Launches:

@@ -85,7 +85,7 @@ class _Box(NamedTuple):
     sizes: list[Value]
 
     @property
-    def count(self) -> Value:
+    def volume(self) -> Value:
         return self.sizes[0] * self.sizes[1] * self.sizes[2]
 
     def tabulate(self, table: Array) -> None:
@@ -201,8 +201,8 @@ def product(kind: int, *given: Value) -> None:
         rows, column = _box(row_spans, job % row_boxes), job // row_boxes % blocks * how.block
         width, part = minimum(how.columns - column, how.block), job // row_boxes // blocks
         rows.tabulate(by_row)
-        by_row[rows.count] = constant(job.builder, I32, 0).spread(ROWS)
-        of_a_product = pieces(rows.count, ROWS) * ROWS * how.pitch  # among the sums
+        by_row[rows.volume] = constant(job.builder, I32, 0).spread(ROWS)
+        of_a_product = pieces(rows.volume, ROWS) * ROWS * how.pitch  # among the sums
         _clear(biases, 2 * how.block)
         for j in loop(0, where(bias.raw.address != 0, width, 0)):
             biases[j] = bias[column + j, 1]
@@ -212,10 +212,10 @@ def product(kind: int, *given: Value) -> None:
             depth.tabulate(by_depth)
             pixels, taps = _either(sums_taps, rows, depth), _either(sums_taps, depth, rows)
             _fill_patch(patch, image, pixels, taps, sides, how)
-            deep = where(paired, depth.count // 3, depth.count)
+            deep = where(paired, depth.volume // 3, depth.volume)
             for j in loop(0, width, COLUMNS):
                 with when(width - j < COLUMNS):  # stale bits may be subnormal, which is slow
-                    _clear(panel, depth.count * COLUMNS)
+                    _clear(panel, depth.volume * COLUMNS)
                 start = how.right_start + (column + j) * how.right_by_column
                 source = depth.grid(right, start, minimum(width - j, COLUMNS), how.right_by_column)
                 source.read(panel, depth.steps(COLUMNS))
@@ -228,7 +228,7 @@ def product(kind: int, *given: Value) -> None:
                     initial = biases + (where(paired & (each != pairs.SHARED), how.block, 0) + j)
                     earlier = Array(where(number == first, initial.address, totals.address), F32)
                     pitch = where(number == first, 0, how.pitch)
-                    for i in loop(0, rows.count, ROWS):
+                    for i in loop(0, rows.volume, ROWS):
                         windows = [left + by_row[i + row].to(I64) for row in range(ROWS)]
                         for (row, lane), terms in _tile(windows, by_depth, factors, deep).items():
                             total = terms.value + earlier[(i + row) * pitch + lane, LANES]
