@@ -52,8 +52,8 @@ def time_steps(
     trainers = [setups.parse(each)(workloads.build(workload, small)) for each in set_ups]
     for trainer in trainers:
         _train(trainer, untimed)
-    # The next step has to grow the heap again. Timed, it would slow the baseline and flatter all.
-    _train(trainers[0], 1)
+    if untimed < 2:  # the next step grows the heap again, which would slow only the baseline
+        _train(trainers[0], 1)
     results = [Times() for _ in trainers]
     for _ in range(rounds):
         for trainer, times in zip(trainers, results, strict=True):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from halfstep import internals
 from halfstep.internals import generated, tracing
@@ -99,6 +100,41 @@ def test_generated_code_shows_its_buffers(backend):
         generated.LineWatch(look, reads=True).around(out.grad_fn, hooks)
         out.sum().backward()
     assert sizes.count((3, 3)) >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fullgraph", "looped"), [(False, False), (True, False), (False, True)])
+def test_a_graph_is_broken_only_where_the_rest_stays_compiled(fullgraph, looped):
+    def part(x):
+        tracing.break_graph_if_harmless()
+        return x.cos()
+
+    def function(x):
+        x = x.sin()
+        for _ in range(2 * looped):
+            x = part(x)
+        return x if looped else part(x)
+
+    graphs, x = [], torch.ones(2)
+    torch.compiler.reset()
+    call = torch.compile(function, backend=lambda g, _: graphs.append(g) or g, fullgraph=fullgraph)
+    assert torch.equal(call(x), x.sin().cos().cos() if looped else x.sin().cos())
+    assert len(graphs) == (1 if fullgraph or looped else 2)
+
+
+@pytest.mark.slow
+def test_a_side_effect_in_a_compiled_checkpoint_happens_once():
+    calls, x = [], torch.ones(2, requires_grad=True)
+
+    def noting(x):
+        calls.append(1)
+        return x.sin()
+
+    def function(x):
+        return checkpoint(tracing.with_side_effects, noting, x, use_reentrant=False)
+
+    torch.compile(function, backend="aot_eager", fullgraph=True)(x).sum().backward()
+    assert calls == [1] and torch.equal(x.grad, x.detach().cos())
 
 
 def test_both_ways_of_compiling_a_module_leave_a_sign():

@@ -20,6 +20,9 @@ LEFT_OUT = {
     "it is about the CPU's own kernels, or its smaller pieces": [
         "*[*wide",
         "precision/test_wide_arithmetic.py",
+        "precision/test_activations.py",
+        "precision/test_convolutions.py",
+        "precision/test_recurrent_rules.py",
         "precision/test_fast_paths.py::test_*attention",
         "compact/test_runs.py::test_nothing_is_ever_held_in_fp32_at_full_size",
         "memory/test_recompute.py::test_forward_mode",  # it counts what the CPU's dropout saves
