@@ -5,7 +5,7 @@ import functools
 import gc
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -157,6 +157,7 @@ class _Planner:
         if self._budget is not None:
             limit = int(self._budget / _MARGIN)
             fits = found.peak <= limit
+            limit -= self._counted_beside(set_up.options, found) or 0
             is_known = above and above.largest_batch == self._most and found.peak <= above.peak
             largest = self._most if fits and is_known else self._largest_batch(set_up, found, limit)
         options = None if set_up.options is None else dict(set_up.options)
@@ -180,14 +181,21 @@ class _Planner:
         row = next((row for row in (recomputed, plain, *others) if row.fits), None)
         if row is None or row.options is None or self._budget is None:
             return None
-        options, spare = dict(row.options), self._budget - _MARGIN * row.peak
-        # A budget counts every sum in fp32, and one that is being widened.
-        if self._options.micro_batches > 1 and row.offloaded is None:
-            sizes = [weight.numel() for weight in self._trained]
-            spare -= 4 * sum(sizes) + 2 * max(sizes) - row.bytes.gradients
-        if spare >= 0 and "memory" in options:
+        options = dict(row.options)
+        if self._counted_beside(options, row) is not None:
             options["memory"] = f"{self._budget >> 20}MiB"
         return options | ({} if self._device.type == "cpu" else {"device": str(self._device)})
+
+    def _counted_beside(self, options: Mapping[str, Any] | None, found: Plan | Row) -> int | None:
+        """What a budget counts beside the planned peak. None if this set-up is not to have one."""
+        if self._budget is None or "memory" not in (options or ()):
+            return None
+        more = 0
+        # A budget counts every sum in fp32, and one that is being widened.
+        if self._options.micro_batches > 1 and found.offloaded is None:
+            sizes = [weight.numel() for weight in self._trained]
+            more = 4 * sum(sizes) + 2 * max(sizes) - found.bytes.gradients
+        return more if _MARGIN * (found.peak + more) <= self._budget else None
 
     def _plan(self, set_up: SetUp, batch: int, *, whole: bool = False) -> Plan:
         plan, found = functools.partial(self._plan_as_it_is, set_up, batch), None

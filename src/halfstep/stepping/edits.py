@@ -26,6 +26,7 @@ from halfstep.weights.state import ParameterState, States, holding_masters
 from halfstep.wrappers import Layer, Order, can_merge, has_forward
 
 _SAMPLE = 256  # values of a weight; the smallest of them move under the slowest average
+SAMPLE_BYTES = 4 * _SAMPLE  # for a budget: a sample, and its copy while it is compared
 _AT_ONCE = 8  # resting weights that one check samples, in turn
 _FAR = 0.3  # a change of this relative size is a new value, and no edit of the old one
 _STRIKES = 3  # checks in close succession that must find a write, where one alone proves nothing

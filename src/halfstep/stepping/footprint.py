@@ -9,6 +9,7 @@ from halfstep.devices import stand_ins
 from halfstep.kernels import Kernels
 from halfstep.memory.budget import Footprint
 from halfstep.optim.binding import BoundOptimizer
+from halfstep.stepping.edits import SAMPLE_BYTES
 from halfstep.tensors import HALF, size_of, tensors_in, total_bytes
 from halfstep.weights.gradients import bytes_to_widen
 from halfstep.weights.state import ParameterState
@@ -59,6 +60,7 @@ def count(
         widening=bytes_to_widen(trained),
         accumulating=any(state.parameter.grad is not None for state in states),
         tensors=[*weights, *buffers, *extras, *moments],
+        headroom=SAMPLE_BYTES * sum(weight.dtype in HALF for weight in weights),
     )
 
 
