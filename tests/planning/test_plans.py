@@ -56,6 +56,16 @@ def checkpointed():
     return model, closure
 
 
+def packed():
+    model, lengths = nn.GRU(64, 256, 2, batch_first=True), torch.arange(64) % 40 + 1
+
+    def closure():
+        rows = nn.utils.rnn.pack_padded_sequence(torch.ones(64, 40, 64), lengths, True, False)
+        return nn.utils.rnn.pad_packed_sequence(model(rows)[0])[0].float().square().mean()
+
+    return model, closure
+
+
 def weights_only():
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
     return model, lambda: model(torch.ones(2, 512)).float().sum()
@@ -94,6 +104,7 @@ def measured(build, kind=torch.optim.AdamW, micro_batches=1, **options):
         (convolutions, {"precision": "bf16"}),
         (tied_head, {"precision": "bf16"}),
         (checkpointed, {"precision": "fp32"}),
+        (packed, {"precision": "bf16"}),
     ],
 )
 def test_the_peak_and_the_kinds_are_those_of_real_steps(build, options):

@@ -131,6 +131,8 @@ class FakeOperations(internals.TorchDispatchMode):
         is_known = all(record.known for record in records) and not traits.uninitialised
         assumed = {each for record in records for each in record.assumptions}
         device = _device_of(operands, kwargs)
+        if kind.name == "_pack_padded_sequence":
+            return self._packed(func, *args)
         if kind.name == "index.Tensor":
             args = args[0], self._without_masks(args[1])
         elif kind.needs_values and not _has_its_size(kind, kwargs):
@@ -196,6 +198,18 @@ class FakeOperations(internals.TorchDispatchMode):
         if func.name() == "aten::histc" and not args[0].is_floating_point():  # as a GPU allows
             return fake(func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype))
         return with_tensors(fake, func(*args, **kwargs))
+
+    def _packed(self, func: Any, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+        """Its shape depends only on the lengths, so the CPU's kernel can pack a stand-in."""
+        record = self.ledger.enter(lengths)
+        if not record.known:
+            raise NotImplementedError("it needs the values of a tensor that the model computes")
+        self.assumed.update(dict.fromkeys(sorted(record.assumptions)))
+        steps = torch.empty(input.shape[:2], dtype=torch.bool, device=CPU)
+        rows, sizes = func(steps, self.ledger.values_of(lengths), batch_first)
+        like = torch.empty(len(rows), *input.shape[2:], dtype=input.dtype, device="meta")
+        data = self.ledger.blank(layout_of(like), like.nbytes, input.device)
+        return data, self.ledger.holding(sizes, CPU, record.assumptions)
 
     def _without_values(self, func: Any, kind: _Kind, args: Any, device: torch.device) -> Any:
         """For an operation that needs values that are not known."""
