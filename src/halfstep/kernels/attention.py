@@ -4,6 +4,8 @@ Tensors are (batch, heads, positions, width) and have 16 bits; all arithmetic is
 query heads may share a head of keys and values. A mask is boolean or additive, and broadcasts.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,15 @@ def backward(
     grads = [slopes @ _for_each_head(key, query)]
     grads += [grad.unflatten(1, (key.shape[1], -1)).sum(2) for grad in shared]
     return [grad.to(query.dtype) for grad in grads]
+
+
+def blank_results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return laid_out_like(query), query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
+
+
+def blank_gradients(d_out: Tensor, *rest: Any) -> list[Tensor]:
+    """Laid out by position, and then by head."""
+    return [t.new_empty(t.transpose(1, 2).shape).transpose(1, 2) for t in rest[:3]]
 
 
 def laid_out_like(query: Tensor) -> Tensor:

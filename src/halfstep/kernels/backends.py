@@ -79,7 +79,7 @@ class Kernels:
         return reference.TEMPORARY_BYTES * max(joined, min(max(sizes), devices.piece(device)))
 
     def operation(self, name: str) -> Any:
-        """The module that serves "attention", "linear" or "products" for tensors on the CPU."""
+        """The module that serves an operation, such as "linear", for tensors on the CPU."""
         return _operation(name, self._forced in (None, "numba"))
 
     def product(self, device: torch.device) -> products.Product:

@@ -32,7 +32,6 @@ _POINTS = 200  # of each half of the curve
 _LEAN_NODES = (
     *("Add", "Sub", "Mul", "Gelu", "Relu", "Silu", "Tanh", "Sigmoid", "Threshold", "ToCopy"),
     *("Softmax", "LogSoftmax", "NllLoss", "NativeLayerNorm", "NativeBatchNorm", "Embedding"),
-    "_Activation",
     *("View", "UnsafeView", "Reshape", "T", "Transpose", "Permute", "Slice", "Select", "Clone"),
 )
 _PRODUCT_NODES = ("Mm", "Addmm", "Bmm")
@@ -55,7 +54,7 @@ class Meter(internals.TorchDispatchMode):
         result = traits_of(func).call(*args, **(kwargs or {}))
         made = self.track_all(flatten(result))
         # oneDNN and cuDNN convert a convolution's operands to layouts of their own.
-        self.sample(made + _bytes(args[:2]) if _is_torchs_convolution(str(func)) else 0)
+        self.sample(made + _bytes(args[:2]) if _is_torchs_convolution(func) else 0)
         return result
 
     def sample(self, scratch: int = 0) -> None:
@@ -119,17 +118,18 @@ class Meter(internals.TorchDispatchMode):
             self.sample(2 * scratch + remade if kind == "Pow" else max(scratch, remade))
 
     def scratch_of(self, node: Any, kind: str, made: Any, given: Any) -> int:
-        """What a backward node has held beside the gradients that it was given and has made."""
-        if kind in _LEAN_NODES:
-            return 0
+        """What a backward node has held beside the gradients that it was given and has made.
+
+        One of our own functions may state `scratch_bytes`, and `is_lean` if it needs no others.
+        """
+        stated = getattr(node, "scratch_bytes", 0)
+        if kind in _LEAN_NODES or getattr(node, "is_lean", False):
+            return stated
         if kind in _PRODUCT_NODES:  # operands that were widened or made contiguous
             return _bytes(made)
-        if kind == "_Convolution":  # ours
-            return node.scratch_bytes
         if kind == "Convolution":
             return _bytes(made) + _bytes(given)
-        # One of our own functions may say what more it needs.
-        return max(_bytes(made), _bytes(given)) + getattr(node, "scratch_bytes", 0)
+        return max(_bytes(made), _bytes(given)) + stated
 
     def _count_sums(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:
@@ -310,8 +310,8 @@ class _Sum:
                 self._trace.sample(3 * size_of(grads[0]))
 
 
-def _is_torchs_convolution(name: str) -> bool:
-    return "convolution" in name and not name.startswith("halfstep")
+def _is_torchs_convolution(func: Any) -> bool:
+    return func.namespace != "halfstep" and "convolution" in str(func)
 
 
 def _thinned(levels: list[Level]) -> list[Level]:

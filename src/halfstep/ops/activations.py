@@ -17,7 +17,7 @@ class _Activation(torch.autograd.Function):
     @internals.never_compiled
     def forward(ctx: Any, input: Tensor, name: str, kernel: Any) -> Tensor:
         ctx.save_for_backward(input)
-        ctx.how = name, kernel
+        ctx.how, ctx.is_lean = (name, kernel), True
         return operators.call("activations", kernel.forward, input, name)
 
     @staticmethod

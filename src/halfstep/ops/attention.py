@@ -64,6 +64,11 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> Tensor:  # fmt: skip
     """`kernel` is the module of `Kernels.operation`."""
+    return _apply(kernel, query, key, value, to_save(mask), causal, scale)
+
+
+def to_save(mask: Tensor | None) -> Tensor | None:
+    """Torch saves a copy of a boolean mask, so callers feel free to reuse theirs."""
     if mask is not None and mask.dtype is torch.bool and torch.is_grad_enabled():
-        mask = mask.clone()  # torch saves a copy too, so callers feel free to reuse theirs
-    return _apply(kernel, query, key, value, mask, causal, scale)
+        return mask.clone()
+    return mask

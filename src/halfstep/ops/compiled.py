@@ -5,13 +5,12 @@ Importing this tells torch of them, so it waits until a policy is made.
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep import internals
 from halfstep.kernels import Kernels
-from halfstep.kernels.attention import laid_out_like
+from halfstep.kernels.attention import blank_gradients, blank_results
 from halfstep.ops import attention as eager_attention
 from halfstep.ops import linear as eager_linear
 from halfstep.ops.compiling import define, is_traced
@@ -94,23 +93,15 @@ def _scale(query: Tensor, given: float | None) -> float:
     return query.shape[-1] ** -0.5 if given is None else given
 
 
-def _attention_blanks(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return laid_out_like(query), query.new_empty((*query.shape[:3], 2), dtype=torch.float32)
-
-
-def _attention_grad_blanks(d_out: Tensor, *rest: Any) -> list[Tensor]:
-    return [t.new_empty(t.transpose(1, 2).shape).transpose(1, 2) for t in rest[:3]]
-
-
 def _attend(*args: Any) -> tuple[Tensor, ...]:
     if not (args[0].numel() and args[1].numel()):
-        return tuple(blank.zero_() for blank in _attention_blanks(*args))
+        return tuple(blank.zero_() for blank in blank_results(*args))
     return _kernel("attention").forward(*args[:-1], _scale(args[0], args[-1]))
 
 
 def _attend_back(*args: Any) -> list[Tensor]:
     if not (args[1].numel() and args[2].numel()):
-        return [blank.zero_() for blank in _attention_grad_blanks(*args)]
+        return [blank.zero_() for blank in blank_gradients(*args)]
     grads = _kernel("attention").backward(*args[:-1], _scale(args[1], args[-1]))
     return [grad.transpose(1, 2).contiguous().transpose(1, 2) for grad in grads]
 
@@ -120,7 +111,7 @@ _attention_backward = define(
     "(Tensor d_out, Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor stats,"
     " bool causal, float? scale) -> Tensor[]",
     _attend_back,
-    _attention_grad_blanks,
+    blank_gradients,
 )
 
 
@@ -146,7 +137,7 @@ _attention = define(
     "(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float? scale)"
     " -> (Tensor, Tensor)",
     _attend,
-    _attention_blanks,
+    blank_results,
     (_save_for_attention, _attention_gradients),
 )
 
@@ -156,6 +147,4 @@ def attention(
     scale: float | None,
 ) -> Tensor:  # fmt: skip
     """As `ops.attention.attention`."""
-    if mask is not None and mask.dtype is torch.bool and torch.is_grad_enabled():
-        mask = mask.clone()  # as torch saves a copy
-    return _attention(query, key, value, mask, causal, scale)[0]
+    return _attention(query, key, value, eager_attention.to_save(mask), causal, scale)[0]

@@ -58,10 +58,11 @@ def define(
         autograd: The `setup_context` and `backward` of `torch.library.register_autograd`.
     """
     # The compiler's caches hold the traced backward and the blanks' strides, but know an operator
-    # only by its name. So the name changes with the release, and with the file that defines it.
-    module: Any = sys.modules[blanks.__module__]
-    release = sys.modules["halfstep"].__version__  # the package imports this module
-    source = release.encode() + module.__loader__.get_data(module.__file__)
+    # only by its name. So the name changes with the release, and with the files that define it.
+    source = sys.modules["halfstep"].__version__.encode()  # the package imports this module
+    for function in (compute, blanks):
+        module: Any = sys.modules[function.__module__]
+        source += module.__loader__.get_data(module.__file__)
     overload = f"compiled_{zlib.crc32(source):08x}"
     qualified = f"halfstep::{name}.{overload}"
     torch.library.define(qualified, schema, tags=(torch.Tag.needs_exact_strides,))

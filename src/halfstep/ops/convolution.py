@@ -27,6 +27,7 @@ class _Convolution(torch.autograd.Function):
         ctx.rest = for_bias, *shapes, definition.layouts(input, weight), *form
         out = operators.call("convolution", ctx.kernel.forward, input, weight, bias, *form)
         ctx.scratch_bytes = definition.bytes_of_slices(weight.shape, saved, out, form)
+        ctx.is_lean = True
         return out
 
     @staticmethod

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from halfstep import internals
@@ -26,25 +25,19 @@ def _define(kernel: str, direction: str, schema: str, blank_results: Callable[..
     _library.impl(name, blank_results, "Meta")
 
 
-def _attention_blanks(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return attention.laid_out_like(query), query.new_empty(
-        (*query.shape[:3], 2), dtype=torch.float32
-    )
-
-
 _define(
     "attention",
     "forward",
     "(Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale)"
     " -> (Tensor, Tensor)",
-    _attention_blanks,
+    attention.blank_results,
 )
 _define(
     "attention",
     "backward",
     "(Tensor d_out, Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor stats,"
     " bool causal, float scale) -> Tensor[]",
-    lambda d_out, *rest: [t.new_empty(t.transpose(1, 2).shape).transpose(1, 2) for t in rest[:3]],
+    attention.blank_gradients,
 )
 _FORM = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding"
 _define(

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from halfstep import internals
-from halfstep.kernels import Kernels
 from halfstep.ops.activations import activation
 from halfstep.precision import cast_rules
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
@@ -33,8 +32,7 @@ class ActivationRules:
     """The cast rule of `table.ACTIVATIONS`, which follow their inputs."""
 
     def __init__(self, fast_paths: FastPaths) -> None:
-        self._takes, self._kernels = fast_paths.takes, Kernels()
-        self._suits_cpu = internals.cpu_suits_our_kernels()
+        self._fast_paths = fast_paths
 
     def rule(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
         if dtype is not None:  # the policy names this operation
@@ -42,9 +40,10 @@ class ActivationRules:
         if internals.needs_stock_operations() or is_left_to_torch(args, kwargs):
             return func(*args, **kwargs)
         name = _FORMS.get((func.__name__, *kwargs.items()))
-        if args[0].dtype in native or not self._takes("activation", self._obstacle(args[0], name)):
+        input, paths = args[0], self._fast_paths
+        if input.dtype in native or not paths.takes("activation", self._obstacle(input, name)):
             return func(*args, **kwargs)
-        return activation(args[0], name, self._kernels.operation("activations"))
+        return activation(input, name, paths.kernels.operation("activations"))
 
     def _obstacle(self, input: torch.Tensor, name: str | None) -> str | None:
         if name is None:
@@ -54,4 +53,4 @@ class ActivationRules:
         )
         if not is_dense:
             return "not contiguous"
-        return None if self._suits_cpu else "another kind of CPU"
+        return None if self._fast_paths.suits_cpu else "another kind of CPU"

@@ -5,7 +5,6 @@ from typing import Any
 import torch.nn.functional as F
 
 from halfstep import internals
-from halfstep.kernels import Kernels
 from halfstep.kernels.convolution import Form, Sizes
 from halfstep.ops.casts import cast
 from halfstep.ops.convolution import convolution
@@ -34,8 +33,7 @@ class ConvolutionRules:
     """The cast rule of the functions in `CONVOLUTIONS`."""
 
     def __init__(self, fast_paths: FastPaths) -> None:
-        self._fast_paths, self._kernels = fast_paths, Kernels()
-        self._suits_cpu = internals.cpu_suits_our_kernels()
+        self._fast_paths = fast_paths
 
     def convolve(
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
@@ -53,7 +51,7 @@ class ConvolutionRules:
             return cast_rules.matrix(func, args, kwargs, dtype, native)
         assert dtype is not None
         input, weight, bias = cast(operands, dtype)
-        how = self._kernels.operation("convolution"), form
+        how = self._fast_paths.kernels.operation("convolution"), form
         if input.ndim < weight.ndim:
             return convolution(input.unsqueeze(0), weight, bias, how).squeeze(0)
         return convolution(input, weight, bias, how)
@@ -61,7 +59,7 @@ class ConvolutionRules:
     def _obstacle(self, operands: list[Any], named: Kwargs, dimensions: int) -> str | None:
         if not internals.are_plain_on_cpu(operands, CASTABLE):
             return "not dense tensors on the CPU, in 16 or 32 bits"
-        if not self._suits_cpu:
+        if not self._fast_paths.suits_cpu:
             return "another kind of CPU"
         if dimensions == 3:
             return "3 dimensions"

@@ -43,12 +43,17 @@ _PRODUCTS: dict[Func, _Form] = {
 
 
 class FastPaths:
-    """The cast rules that may use our kernels. They note whose code served, for the report."""
+    """The cast rules that may use our kernels. They note whose code served, for the report.
+
+    Attributes:
+        kernels: For the rules of other files too.
+        suits_cpu: Whether our kernels beat torch's on this kind of CPU.
+    """
 
     def __init__(self) -> None:
         self._taken: set[tuple[str, str | None]] = set()
-        self._kernels = Kernels()
-        self._suits_cpu = internals.cpu_suits_our_kernels()
+        self.kernels = Kernels()
+        self.suits_cpu = internals.cpu_suits_our_kernels()
         importlib.import_module("halfstep.ops.registry")
         self._in_graphs = importlib.import_module("halfstep.ops.compiled")
 
@@ -81,7 +86,7 @@ class FastPaths:
         narrow = [t if t is None or t.dtype is dtype else t.to(dtype=dtype) for t in operands]
         if is_dynamo_compiling():
             return self._in_graphs.linear(*narrow)
-        kernel = self._kernels.operation("linear") if is_wide else None
+        kernel = self.kernels.operation("linear") if is_wide else None
         return linear(*narrow, (kernel, sums.source_of(given)))
 
     def attention(
@@ -101,7 +106,7 @@ class FastPaths:
             return self._in_graphs.attention(query, key, value, mask, causal, named.get("scale"))
         scale = query.shape[-1] ** -0.5 if named.get("scale") is None else float(named["scale"])
         return attention(
-            self._kernels.operation("attention"), query, key, value, mask, causal, scale
+            self.kernels.operation("attention"), query, key, value, mask, causal, scale
         )
 
     def taken(self) -> list[str]:
@@ -124,7 +129,7 @@ class FastPaths:
             return "not by one matrix, or with options"
         if not compiling.are_plain_on_cpu((input, weight, bias), CASTABLE):
             return "not dense tensors on the CPU, in 16 or 32 bits"
-        if not self._suits_cpu:
+        if not self.suits_cpu:
             return "another kind of CPU"
         return _shape_obstacle(input, weight, bias)
 
@@ -144,7 +149,7 @@ class FastPaths:
             return "not dense tensors on the CPU"
         if dtype not in HALF or any(tensor.dtype not in CASTABLE for tensor in operands):
             return "not in 16 bits"
-        if not self._suits_cpu:
+        if not self.suits_cpu:
             return "another kind of CPU"
         if named.get("dropout_p"):
             return "dropout"

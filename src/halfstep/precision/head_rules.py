@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from halfstep import devices, internals
 from halfstep.internals.tracing import break_graph_if_harmless, compiler_takes_operators
-from halfstep.kernels import Kernels
 from halfstep.ops import compiling, deferred, sums
 from halfstep.ops.casts import cast, widest
 from halfstep.ops.compiling import surely
@@ -40,7 +39,7 @@ class HeadRules:
     """
 
     def __init__(self, fast_paths: FastPaths, defers: bool) -> None:
-        self._fast_paths, self._defers, self._kernels = fast_paths, defers, Kernels()
+        self._fast_paths, self._defers = fast_paths, defers
         self.lend: Lend = lambda weight: None
         self._hidden_widths: set[int] = set()
         self._vocabularies: tuple[int, ...] = ()
@@ -126,13 +125,14 @@ class HeadRules:
         def linear(*operands: Any) -> Tensor:
             return self._fast_paths.matrix(F.linear, operands, {}, dtype, native)
 
-        if is_wide and not internals.cpu_suits_our_kernels():
+        kernels = self._fast_paths.kernels
+        if is_wide and not self._fast_paths.suits_cpu:
             add_product = _add_in_fp32
         else:
-            kernel = self._kernels.operation("linear") if is_wide else None
+            kernel = kernels.operation("linear") if is_wide else None
             add_product = partial(sums.add_product, kernel=kernel)
         self._has_deferred = True
-        loss_kernel = self._kernels.operation("cross_entropy") if weight.is_cpu else None
+        loss_kernel = kernels.operation("cross_entropy") if weight.is_cpu else None
         arithmetic = deferred.Arithmetic(linear, add_product, loss_kernel, self._note_whole)
         loan = self.lend(weight) if weight.dtype is dtype else None  # a cast is a copy
         return deferred.project(input, weight, bias, dtype, arithmetic, loan)

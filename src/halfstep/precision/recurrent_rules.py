@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from halfstep import internals
-from halfstep.kernels import Kernels
 from halfstep.kernels.cells import CELLS
 from halfstep.ops import lstm
 from halfstep.ops.casts import cast
@@ -23,8 +22,7 @@ class RecurrentRules:
     """The cast rule of `torch.lstm`, `torch.gru` and the plain RNNs."""
 
     def __init__(self, fast_paths: FastPaths) -> None:
-        self._fast_paths, self._kernels = fast_paths, Kernels()
-        self._suits_cpu = internals.cpu_suits_our_kernels()
+        self._fast_paths = fast_paths
 
     def recurrent(
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
@@ -36,7 +34,8 @@ class RecurrentRules:
                 assert call is not None and dtype is not None
                 names = "input", "state", "weights"
                 narrow = {name: cast(getattr(call, name), dtype) for name in names}
-                return lstm.layers(self._kernels.operation("recurrent"), call._replace(**narrow))
+                kernel = self._fast_paths.kernels.operation("recurrent")
+                return lstm.layers(kernel, call._replace(**narrow))
         return cast_rules.recurrent(func, args, kwargs, dtype, native)
 
     def _obstacle(self, call: lstm.Call | None, dtype: Target, native: Native) -> str | None:
@@ -44,7 +43,7 @@ class RecurrentRules:
             return "not an LSTM or a GRU, as torch's modules call it"
         if not internals.are_plain_on_cpu((call.input, *call.state, *call.weights), CASTABLE):
             return "not dense tensors on the CPU, in 16 or 32 bits"
-        if not self._suits_cpu:
+        if not self._fast_paths.suits_cpu:
             return "another kind of CPU"
         if len({part.shape for part in call.state}) > 1:
             return "a projection"

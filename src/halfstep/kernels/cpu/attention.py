@@ -28,6 +28,7 @@ from halfstep.kernels.cpu.values import (
     Operand,
     Value,
     constant,
+    exp,
     fma,
     maximum,
     minimum,
@@ -46,19 +47,6 @@ _ROLE = "an operand of attention"
 
 def _pitch(width: Any) -> Any:
     return (width + (COLUMNS - 1)) // COLUMNS * COLUMNS
-
-
-def exp(x: Value) -> Value:
-    """For x <= 0, to fp32's precision; zero where the result would be too small to count."""
-    negligible, rounder = x < -69, 1.5 * 2**23 + 127
-    x = where(negligible, 0, x)
-    exponent = fma(x, math.log2(math.e), rounder)  # its low bits are the result's exponent field
-    whole = exponent - rounder
-    rest = fma(whole, 2.12194440e-4, fma(whole, -0.693359375, x))
-    series = fma(rest, 1 / 720, 1 / 120)
-    for coefficient in (1 / 24, 1 / 6, 1 / 2, 1, 1):
-        series = fma(rest, series, coefficient)
-    return where(negligible, 0, series * (exponent.view(I32) << 23).view(F32))
 
 
 class _Head:

@@ -19,8 +19,10 @@ from halfstep.kernels import convolution as definition
 from halfstep.kernels.convolution import Form, Layout, Sizes
 from halfstep.kernels.cpu import pairs, windows
 from halfstep.kernels.cpu.compiler import span_of
+from halfstep.kernels.cpu.panels import threads_for
 from halfstep.kernels.cpu.threads import Plan
-from halfstep.kernels.cpu.windows import COLUMNS, Settings, Side, Span, count_boxes, pieces
+from halfstep.kernels.cpu.tiles import COLUMNS
+from halfstep.kernels.cpu.windows import Settings, Side, Span, count_boxes, pieces
 from halfstep.kernels.formats import KINDS
 from halfstep.kernels.pages import in_huge_pages
 
@@ -32,7 +34,6 @@ _CHANNELS = {True: 128, False: 256}
 _PAIRED_FROM = 32, 1024  # channels or columns, and pixels; fewer do not repay the transforms
 _BLOCK = 128  # columns of a job
 _PATCH = 1 << 17  # elements
-_WORK_FOR_A_THREAD = 1 << 19  # multiplications; fewer do not repay waking it
 _ONE_TAP = Form((1, 1), (0, 0), (1, 1), False, (0, 0))
 
 
@@ -175,7 +176,7 @@ def _plan(
     (rows, *out), (depth, *right) = both if sums_taps else both[::-1]
 
     work = columns * math.prod(span.size for span in (*rows, *depth))
-    threads, jobs = min(threads, 1 + work // _WORK_FOR_A_THREAD), count_boxes(rows) * slices
+    threads, jobs = threads_for(work, threads), count_boxes(rows) * slices
     block = _block(columns, jobs, threads)
     jobs *= pieces(columns, block)
     sizes = pixel_box[0] * steps[0], *(math.prod(s.box for s in spans) for spans in (rows, depth))

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from halfstep.kernels import bounds
-from halfstep.kernels.cpu.attention import exp
 from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.formats import Floats
 from halfstep.kernels.cpu.loops import Array, Variable, sweep, when
 from halfstep.kernels.cpu.threads import Plan, Worker
-from halfstep.kernels.cpu.values import F32, I64, Value, call_llvm, constant, where
+from halfstep.kernels.cpu.values import F32, I64, Value, call_llvm, constant, exp, where
 from halfstep.kernels.formats import KINDS
 
 _LANES = 32

@@ -19,9 +19,9 @@ from halfstep.kernels import bounds
 from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.formats import CompactMasters, Floats
 from halfstep.kernels.cpu.loops import Array, Variable, loop, on_stack, repeat, sweep, when
-from halfstep.kernels.cpu.panels import ROWS, Blocks, Operand, Strip, blocks, threads_for
+from halfstep.kernels.cpu.panels import Blocks, Operand, Strip, blocks, threads_for
 from halfstep.kernels.cpu.threads import Plan, Worker
-from halfstep.kernels.cpu.tiles import prefetch
+from halfstep.kernels.cpu.tiles import ROWS, prefetch
 from halfstep.kernels.cpu.values import F32, I8, I16, I32, I64, Value, constant, minimum, where
 from halfstep.kernels.formats import BF16, KINDS
 from halfstep.kernels.pages import in_huge_pages

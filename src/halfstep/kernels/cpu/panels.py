@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from halfstep.kernels.cpu.formats import Floats
-from halfstep.kernels.cpu.loops import LANES, Array, loop, sweep, when
+from halfstep.kernels.cpu.loops import Array, loop, sweep, when
 from halfstep.kernels.cpu.threads import Worker
-from halfstep.kernels.cpu.tiles import COLUMNS, SQUARE, multiply, prefetch_line, transposed
+from halfstep.kernels.cpu.tiles import COLUMNS, ROWS, SQUARE, multiply, prefetch_line, transposed
 from halfstep.kernels.cpu.values import I64, Value, constant, minimum, where
 from halfstep.kernels.products import DEPTH
 
-ROWS = 3 * LANES // 4  # of a tile: its sums then fill three quarters of the registers
 _MOST_ROWS, _MOST_COLUMNS = 528, 384  # of a block; the panels of its columns stay in L2
 _GROUP = 96  # rows that are packed at once, just before they are used
 _PITCH = DEPTH + 16  # of rows that are only widened; a power of two would crowd L1's sets
@@ -135,15 +134,15 @@ class Blocks:
                             before_last(top, column + j)
                     tile, panel = sums + j * ROWS, self._rights + j * DEPTH
                     with when(as_rows):
-                        multiply_panels(tile, self._lefts, panel, high, deep, k > 0, (_PITCH, 1))
+                        _multiply(tile, self._lefts, panel, high, deep, k > 0, (_PITCH, 1))
                     with when(~as_rows):
                         lefts = self._lefts + i % _GROUP * DEPTH
-                        multiply_panels(tile, lefts, panel, high, deep, k > 0)
+                        _multiply(tile, lefts, panel, high, deep, k > 0)
                 with when(last):
                     yield Strip(sums, top, high)
 
 
-def multiply_panels(
+def _multiply(
     tile: Array, left: Array, right: Array, rows: Value, depth: Value, add: Value,
     strides: tuple[int, int] = (1, ROWS),
 ) -> None:  # fmt: skip

@@ -19,14 +19,13 @@ from halfstep.kernels import bounds
 from halfstep.kernels import recurrent as definition
 from halfstep.kernels.cells import CELLS, KEPT
 from halfstep.kernels.cpu import linear
-from halfstep.kernels.cpu.attention import exp
 from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.formats import SIZE_BITS, Floats
 from halfstep.kernels.cpu.loops import Array, Variable, loop, repeat, sweep, when
-from halfstep.kernels.cpu.panels import ROWS, Operand, threads_for
+from halfstep.kernels.cpu.panels import Operand, threads_for
 from halfstep.kernels.cpu.threads import Plan, Worker
-from halfstep.kernels.cpu.tiles import COLUMNS, multiply, prefetch
-from halfstep.kernels.cpu.values import F32, I32, I64, Value, constant, fma, minimum, where
+from halfstep.kernels.cpu.tiles import COLUMNS, ROWS, multiply, prefetch
+from halfstep.kernels.cpu.values import F32, I32, I64, Value, constant, exp, fma, minimum, where
 from halfstep.kernels.formats import KINDS
 from halfstep.kernels.products import DEPTH
 from halfstep.kernels.recurrent import Order

@@ -1,5 +1,7 @@
 """Tiles: the pieces of a matrix product that fit in vector registers."""
 
+from collections.abc import Callable
+
 from llvmlite import ir
 
 from halfstep.kernels.cpu.loops import LANES, Array, Variable, sweep
@@ -16,8 +18,22 @@ from halfstep.kernels.cpu.values import (
     where,
 )
 
-COLUMNS = 2 * LANES  # of a tile
+ROWS, COLUMNS = 3 * LANES // 4, 2 * LANES  # of a tile, whose sums fill most of the registers
 SQUARE = 8  # the side of what is transposed at once
+
+
+def sums_of(
+    a: Callable[[int, Value], Value], b: Array, b_row: Operand, rows: int, depth: Value
+) -> dict[tuple[int, int], Variable]:
+    """The sum over k of `a(i, k) * b[k, j]` in fp32, by i and the first j of a vector."""
+    zero = constant(depth.builder, F32, 0).spread(LANES)
+    sums = {(row, lane): Variable(zero) for row in range(rows) for lane in (0, LANES)}
+    for first, count in sweep(0, depth, 4):
+        for k in (first + step for step in range(count)):
+            right = {lane: b[k * b_row + lane, LANES] for lane in (0, LANES)}
+            for (row, lane), total in sums.items():
+                total.value = fma(a(row, k), right[lane], total.value)
+    return sums
 
 
 def multiply(
@@ -25,14 +41,7 @@ def multiply(
     b: Array, b_row: Operand, *, rows: int, depth: Value, add: Value | bool,
 ) -> None:  # fmt: skip
     """`c (+)= a @ b` in fp32, for `rows` rows and `COLUMNS` columns. Strides are in elements."""
-    zero = constant(depth.builder, F32, 0).spread(LANES)
-    sums = {(row, lane): Variable(zero) for row in range(rows) for lane in (0, LANES)}
-    for first, count in sweep(0, depth, 4):
-        for k in (first + step for step in range(count)):
-            right = {lane: b[k * b_row + lane, LANES] for lane in (0, LANES)}
-            for (row, lane), total in sums.items():
-                left = a[k * a_strides[1] + row * a_strides[0]]
-                total.value = fma(left, right[lane], total.value)
+    sums = sums_of(lambda row, k: a[k * a_strides[1] + row * a_strides[0]], b, b_row, rows, depth)
     for (row, lane), total in sums.items():
         place, result = row * c_row + lane, total.value
         if add is not False:

@@ -5,6 +5,7 @@ Here the width of every lane is stated. As in torch, integers are signed and wra
 fused with a sum unless `fma` says so. A Python number or a scalar spreads over the other operand.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, Union
 
@@ -161,3 +162,16 @@ sqrt, power, fma = map(_builtin, ("sqrt", "pow", "fmuladd"))
 # Of integers.
 minimum, maximum = map(_builtin, ("smin", "smax"))
 unsigned_minimum, unsigned_maximum = map(_builtin, ("umin", "umax"))
+
+
+def exp(x: Value) -> Value:
+    """For x <= 0, to fp32's precision; zero where the result would be too small to count."""
+    negligible, rounder = x < -69, 1.5 * 2**23 + 127
+    x = where(negligible, 0, x)
+    exponent = fma(x, math.log2(math.e), rounder)  # its low bits are the result's exponent field
+    whole = exponent - rounder
+    rest = fma(whole, 2.12194440e-4, fma(whole, -0.693359375, x))
+    series = fma(rest, 1 / 720, 1 / 120)
+    for coefficient in (1 / 24, 1 / 6, 1 / 2, 1, 1):
+        series = fma(rest, series, coefficient)
+    return where(negligible, 0, series * (exponent.view(I32) << 23).view(F32))

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 from halfstep.kernels.cpu import pairs
 from halfstep.kernels.cpu.formats import Floats
 from halfstep.kernels.cpu.grids import Grid
-from halfstep.kernels.cpu.loops import LANES, Array, Variable, loop, sweep, when
+from halfstep.kernels.cpu.loops import LANES, Array, Variable, loop, when
 from halfstep.kernels.cpu.threads import Worker
-from halfstep.kernels.cpu.values import F32, I32, I64, Value, constant, fma, maximum, minimum, where
+from halfstep.kernels.cpu.tiles import COLUMNS, ROWS, sums_of
+from halfstep.kernels.cpu.values import F32, I32, I64, Value, constant, maximum, minimum, where
 from halfstep.kernels.formats import FP32
 
-ROWS, COLUMNS = 3 * LANES // 4, 2 * LANES  # of a tile, whose sums fill most of the registers
 Number = Any  # an int in a plan, and a `Value` in the kernel
 
 
@@ -165,16 +165,7 @@ def _tile(
     rows: Sequence[Array], offsets: Array, panel: Array, depth: Value
 ) -> dict[tuple[int, int], Variable]:
     """The sum over k of `rows[i][offsets[k]] * panel[k, j]`, by i and the first j of a vector."""
-    zero, lanes = constant(depth.builder, F32, 0).spread(LANES), range(0, COLUMNS, LANES)
-    sums = {(row, lane): Variable(zero) for row in range(ROWS) for lane in lanes}
-    for first, count in sweep(0, depth, 4):
-        for k in (first + step for step in range(count)):
-            right = {lane: panel[k * COLUMNS + lane, LANES] for lane in lanes}
-            offset = offsets[k].to(I64)
-            left = [row[offset] for row in rows]
-            for (row, lane), total in sums.items():
-                total.value = fma(left[row], right[lane], total.value)
-    return sums
+    return sums_of(lambda row, k: rows[row][offsets[k].to(I64)], panel, COLUMNS, ROWS, depth)
 
 
 def _taken(kind: Any, numbers: Iterator[Value]) -> Any:
