@@ -149,6 +149,28 @@ def assert_same(found, expected, where="value"):
         assert found == expected, where
 
 
+def assert_exact_and_reported(function, given, most, run, operation):
+    """Against fp32, on whole numbers so small that 16 bits hold every result."""
+    with run.autocast():
+        result = function(*given)
+    expected = function(*given)
+    upstream = torch.randint_like(expected, -most, most + 1)
+    assert torch.equal(result, expected)
+    found = torch.autograd.grad(result, given, upstream.to(result.dtype))
+    assert all(map(torch.equal, found, torch.autograd.grad(expected, given, upstream)))
+    (line,) = run.report().operations
+    assert line.startswith(operation)
+
+
+def with_threads(count, work, *args, **kwargs):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        return work(*args, **kwargs)
+    finally:
+        torch.set_num_threads(before)
+
+
 @contextmanager
 def unchanged(run):
     before = run.state_dict()

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from sampling import share_of
-from support import assert_same, relative_error
+from support import assert_same, relative_error, with_threads
 
 from halfstep.kernels import convolution as definition
 from halfstep.kernels.convolution import Form
@@ -157,11 +157,4 @@ def test_a_causal_filter_lets_nothing_through_from_below():
 @pytest.mark.parametrize("threads", [2, 3, 16])
 def test_the_thread_count_changes_no_bit(threads):
     tensors = problem(torch.bfloat16, (5, 40, 30, 30), (70, 40, 3, 3), (2, 1, 1))
-    before = torch.get_num_threads()
-    try:
-        torch.set_num_threads(1)
-        alone = by(kernel, *tensors)
-        torch.set_num_threads(threads)
-        assert_same(by(kernel, *tensors), alone)
-    finally:
-        torch.set_num_threads(before)
+    assert_same(*(with_threads(count, by, kernel, *tensors) for count in (threads, 1)))

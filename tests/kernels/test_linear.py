@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sampling import share_of
-from support import assert_same, relative_error
+from support import assert_same, relative_error, with_threads
 
 from halfstep.kernels import formats
 from halfstep.kernels import linear as definition
@@ -95,14 +95,8 @@ def test_only_the_gradients_that_are_asked_for_are_made(wanted):
 
 @pytest.mark.parametrize("threads", [2, 3, 16])
 def test_the_thread_count_changes_no_bit(threads):
-    tensors, before = problem(torch.bfloat16, 400, 600, 300), torch.get_num_threads()
-    try:
-        torch.set_num_threads(1)
-        alone = by(kernel, *tensors)
-        torch.set_num_threads(threads)
-        assert_same(by(kernel, *tensors), alone)
-    finally:
-        torch.set_num_threads(before)
+    tensors = problem(torch.bfloat16, 400, 600, 300)
+    assert_same(*(with_threads(count, by, kernel, *tensors) for count in (threads, 1)))
 
 
 @settings(max_examples=share_of(60))

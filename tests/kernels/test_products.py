@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sampling import share_of
-from support import assert_same
+from support import assert_same, with_threads
 
 from halfstep.kernels import Kernels, products
 from halfstep.kernels.cpu import products as kernel
@@ -43,13 +43,10 @@ def test_exact_sums_are_rounded_once(monkeypatch, sizes, symmetric, by_column, a
 def test_the_kernel_has_the_bits_of_its_definition_with_any_threads(symmetric):
     left, right, addend = operands(torch.randn, 403, 131, 600, symmetric, False)
     options = {"addend": addend.bfloat16(), "alpha": 2.0315, "beta": -4.775}
-    expected, before = products.product(left, right, **options), torch.get_num_threads()
-    try:
-        for threads in (1, 2):
-            torch.set_num_threads(threads)
-            assert_same(kernel.product(left, right, symmetric=symmetric, **options), expected)
-    finally:
-        torch.set_num_threads(before)
+    expected = products.product(left, right, **options)
+    for threads in (1, 2):
+        found = with_threads(threads, kernel.product, left, right, symmetric=symmetric, **options)
+        assert_same(found, expected)
 
 
 def test_the_kernel_refuses_what_it_would_misread():

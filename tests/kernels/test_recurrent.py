@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sampling import share_of
-from support import assert_same, relative_error
+from support import assert_same, relative_error, with_threads
 
 from halfstep.kernels import recurrent as definition
 from halfstep.kernels.cells import CELLS
@@ -102,14 +102,8 @@ def test_weights_may_have_any_strides():
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("sizes", [[100, 100, 90, 40], [21, 20, 7, 7]], ids=["by rows", "by units"])
 def test_the_thread_count_changes_no_bit(kind, sizes):
-    tensors, before = problem(kind, sizes, 30, 275), torch.get_num_threads()
-    try:
-        torch.set_num_threads(1)
-        alone = by(kernel, *tensors)
-        torch.set_num_threads(3)
-        assert_same(by(kernel, *tensors), alone)
-    finally:
-        torch.set_num_threads(before)
+    tensors = problem(kind, sizes, 30, 275)
+    assert_same(*(with_threads(count, by, kernel, *tensors) for count in (3, 1)))
 
 
 def test_freed_memory_is_refused():

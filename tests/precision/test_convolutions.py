@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, compute_dtype, prepare, relative_error
+from support import assert_exact_and_reported, assert_same, compute_dtype, prepare, relative_error
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -63,16 +63,9 @@ def options(func, *args, **kwargs):
     ],
 )
 def test_each_spelling_is_right_and_reported(function, shapes, route, run):
-    given = whole_numbers(*shapes)
-    with run.autocast():
-        result = function(*given)
-    expected = function(*given)
-    upstream = torch.randint_like(expected, -1, 2)
-    assert torch.equal(result, expected)
-    found = torch.autograd.grad(result, given, upstream.to(result.dtype))
-    assert all(map(torch.equal, found, torch.autograd.grad(expected, given, upstream)))
-    (line,) = run.report().operations
-    assert line.startswith(f"wide convolution: {route}")
+    assert_exact_and_reported(
+        function, whole_numbers(*shapes), 1, run, f"wide convolution: {route}"
+    )
 
 
 @pytest.mark.parametrize(

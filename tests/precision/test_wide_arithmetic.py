@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import compute_dtype, prepare, relative_error
+from support import assert_exact_and_reported, compute_dtype, prepare, relative_error
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -186,17 +186,8 @@ def test_an_edit_before_backward_is_refused(stored, policy):
     ],
 )
 def test_each_spelling_is_right_and_reported(function, shapes, route, by_kernel):
-    # Small whole numbers, with which 16 bits are exact.
     given = [torch.randint(-2, 3, shape).float().requires_grad_() for shape in shapes]
-    with by_kernel.autocast():
-        result = function(*given)
-    expected = function(*given)
-    upstream = torch.randint_like(expected, -2, 3)
-    assert torch.equal(result, expected)
-    found = torch.autograd.grad(result, given, upstream.to(result.dtype))
-    assert all(map(torch.equal, found, torch.autograd.grad(expected, given, upstream)))
-    (line,) = by_kernel.report().operations
-    assert line.startswith(f"wide product: {route}")
+    assert_exact_and_reported(function, given, 2, by_kernel, f"wide product: {route}")
 
 
 @pytest.mark.parametrize(
