@@ -105,9 +105,6 @@ LARGE = {
     "patches that do not overlap": ((2, 3, 400, 240), (8, 3, 16, 16), (2, 16)),
     "mostly padding": ((2100, 8, 1, 1), (8, 8, 3, 3), (2, 1, 1)),
     "only padding": ((2, 8, 1, 1), (8, 8, 1, 1), (2, 9, 2)),
-    "pairs of rows": ((2, 70, 22, 75), (35, 70, 3, 3), (2, 1, 1)),
-    "pairs in several samples": ((41, 33, 8, 9), (32, 33, 3, 2), (2,)),
-    "pairs within a stride": ((3, 32, 12, 13), (32, 32, 6, 3), (2, 2, 2, 1, True)),
     "transposed": ((3, 40, 30, 30), (40, 20, 4, 4), (2, 2, 1, 1, True, 1)),
 }
 
@@ -116,16 +113,14 @@ LARGE = {
 @pytest.mark.parametrize("name", LARGE)
 def test_shapes_that_are_cut_up(name, layout):
     *tensors, form = problem(torch.bfloat16, *LARGE[name], eighths)
-    tensors[1][tensors[1] == 0] = 1  # a zero would rule pairs out
     tensors = [LAYOUTS[layout](t) if t.ndim > 1 else t for t in tensors]
     assert_exact([*tensors, form], (kernel, definition))
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_it_is_no_less_accurate_than_torchs(dtype):
-    """With channels of very different scales, outliers, and values far from zero."""
-    input, *rest = problem(dtype, (6, 70, 24, 24), (40, 70, 3, 3), (2, 1, 1))
-    input[torch.rand(input.shape) < 1e-3] *= 100
+    """With channels of very different scales, and far from zero."""
+    input, *rest = problem(dtype, (6, 70, 24, 24), (20, 70, 3, 3))
     tensors = (input + 3) * torch.logspace(-3, 1, 70, dtype=dtype)[:, None, None], *rest
     theirs = by_torch(torch.float32, *tensors), by_torch(torch.float64, *tensors)
     for ours, stock, exact in zip(by(kernel, *tensors), *theirs, strict=True):
@@ -137,21 +132,25 @@ def test_it_is_no_less_accurate_than_torchs(dtype):
 @pytest.mark.parametrize("place", [0, 3])
 def test_what_is_not_finite_spreads_as_in_torch(dtype, value, place):
     """The loss scaler relies on it."""
-    tensors = problem(dtype, (3, 32, 30, 30), (32, 32, 3, 3), (2, 1, 1))
+    tensors = problem(dtype, (3, 32, 30, 30), (32, 32, 3, 3))
     tensors[place][1, 2, 10, 11] = value
     for ours, exact in zip(by(kernel, *tensors), by_torch(torch.float64, *tensors), strict=True):
-        assert torch.equal(ours.isfinite(), exact.isfinite())
+        for test in (torch.isnan, torch.isposinf, torch.isneginf):
+            assert torch.equal(test(ours), test(exact))
 
 
-def test_a_causal_filter_lets_nothing_through_from_below():
-    input, weight, bias, d_out, form = problem(
-        torch.bfloat16, (2, 32, 32, 32), (32, 32, 3, 3), (2, 1, 1)
-    )
-    weight[:, :, 2] = d_out[:, :, 15:] = 0
-    out, d_input, *_ = by(kernel, input, weight, bias, d_out, form)
-    input[:, :, 15:] *= 1e4
-    assert torch.equal(kernel.forward(input, weight, bias, *form)[:, :, :15], out[:, :, :15])
-    assert d_input[:, :, 14].any() and not d_input[:, :, 15:].any()
+@pytest.mark.parametrize("tap", [0, 1e-9])
+@pytest.mark.parametrize("outlier", [1, 1e4, torch.finfo(torch.bfloat16).max])
+def test_each_element_is_as_accurate_as_its_own_terms(tap, outlier):
+    """Winograd's algorithm would fail: it mixes the rounding of large terms into small ones."""
+    *tensors, form = problem(torch.bfloat16, (2, 32, 32, 32), (32, 32, 3, 3), (2, 1, 1))
+    input, weight, bias, d_out = (each.abs() / 512 for each in tensors)
+    weight[:, :, 2], bias[:] = tap, 0
+    input[:, :, :15] = d_out[:, :, 15:] = 0
+    input[:, :, 15:, 7] = outlier
+    given = input, weight, bias, d_out, form
+    for ours, exact in zip(by(kernel, *given), by_torch(torch.float64, *given), strict=True):
+        torch.testing.assert_close(ours.double(), exact, rtol=2**-7, atol=0)
 
 
 @pytest.mark.parametrize("threads", [2, 3, 16])

@@ -7,7 +7,6 @@ describes those, and chooses their boxes. Tensors may have any strides, and no s
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from torch import Tensor
 from halfstep.kernels import bounds
 from halfstep.kernels import convolution as definition
 from halfstep.kernels.convolution import Form, Layout, Sizes
-from halfstep.kernels.cpu import pairs, windows
+from halfstep.kernels.cpu import windows
 from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.panels import threads_for
 from halfstep.kernels.cpu.threads import Plan
@@ -28,10 +27,8 @@ from halfstep.kernels.pages import in_huge_pages
 
 _ROLE = "an operand of a convolution"
 # The pixels and taps of a box, by whether taps are summed. A panel stays in the first-level cache.
-_BOXES = {True: (1024, 144), False: (128, 576)}
-_BOX_OF_PAIRS = 256, 432
+_BOXES = {True: (512, 288), False: (192, 576)}
 _CHANNELS = {True: 128, False: 256}
-_PAIRED_FROM = 32, 1024  # channels or columns, and pixels; fewer do not repay the transforms
 _BLOCK = 128  # columns of a job
 _PATCH = 1 << 17  # elements
 _ONE_TAP = Form((1, 1), (0, 0), (1, 1), False, (0, 0))
@@ -46,13 +43,6 @@ class _Axis(NamedTuple):
     start: int
     by_pixel: int
     by_tap: int
-    is_paired: bool = False  # each pixel is two rows
-
-    def paired(self) -> "_Axis":
-        """As it is, if `pairs.py` does not apply."""
-        if (len(self.taps), self.by_pixel, self.by_tap, len(self.pixels) % 2) != (3, 1, 1, 0):
-            return self
-        return self._replace(pixels=self.pixels[::2], by_pixel=2, is_paired=True)
 
     def trimmed(self) -> "_Axis":
         """Without the taps that meet only padding, as most do on a very small image."""
@@ -69,7 +59,6 @@ class _Launches(NamedTuple):
     plans: list[Plan]
     is_whole: bool  # or else they leave out what has no terms
     slices: int
-    is_paired: bool
 
 
 def _phases(outputs: int, taps: int, length: int, stride: int, padding: int, dilation: int) -> Any:
@@ -103,8 +92,8 @@ def _boxes(
     samples: int, axes: Sequence[_Axis], channels: int, sums_taps: bool
 ) -> tuple[list[int], list[int], list[int], list[int]]:
     """The sizes of a box of pixels and of one of taps, and their patch's skips and strides."""
+    most_pixels, most_taps = _BOXES[sums_taps]
     down, across = axes
-    most_pixels, most_taps = _BOX_OF_PAIRS if down.is_paired else _BOXES[sums_taps]
     while True:
         # A squarish box has the smallest margin.
         width = _even(len(across.pixels), most_pixels // 4 if len(down.taps) > 1 else most_pixels)
@@ -117,8 +106,6 @@ def _boxes(
             moves = axis.by_pixel * (count > 1), axis.by_tap * (taps[-1] > 1)
             skips.append(math.gcd(*moves) or 1)
             extents.append(((count - 1) * moves[0] + (taps[-1] - 1) * moves[1]) // skips[-1] + 1)
-        if down.is_paired:
-            extents[0] = pairs.PRODUCTS * height
         taps.append(_even(channels, min(most_taps // math.prod(taps), _CHANNELS[sums_taps]), 8))
         pitch = taps[2] + 16 * (taps[2] % 32 == 0)  # an odd number of cache lines
         steps = [math.prod(extents) * pitch, extents[1] * pitch, pitch]
@@ -130,7 +117,7 @@ def _boxes(
 @functools.lru_cache(maxsize=2048)
 def _launches(
     dtype: torch.dtype, image: Layout, by_pixel: Layout, by_tap: Layout, form: Form,
-    undoes: bool, sums_taps: bool, threads: int, may_pair: bool = False,
+    undoes: bool, sums_taps: bool, threads: int,
 ) -> _Launches:  # fmt: skip
     """`by_pixel` has a sample and a column, and `by_tap` a column and a channel of the image.
 
@@ -141,14 +128,10 @@ def _launches(
     useful = [axes for axes in every if all(axis.taps for axis in axes)]
     pixels = math.prod(by_pixel[0]) // by_pixel[0][1]
     slices = 1 if sums_taps else definition.slices(math.prod(by_tap[0]), pixels)
-    least = min(by_tap[0][:2]), pixels
-    if may_pair and all(map(operator.ge, least, _PAIRED_FROM)):
-        useful = [(down.paired(), across) for down, across in useful]
-    is_paired = any(down.is_paired for down, _ in useful)
     given = dtype, image, by_pixel, by_tap, sums_taps, slices, threads
     has_all_taps = tuple(len(axis.taps) for axis in every[0]) == by_tap[0][2:]
     is_whole = len(useful) == len(every) if sums_taps else has_all_taps
-    return _Launches([_plan(axes, *given) for axes in useful], is_whole, slices, is_paired)
+    return _Launches([_plan(axes, *given) for axes in useful], is_whole, slices)
 
 
 def _plan(
@@ -163,12 +146,11 @@ def _plan(
         skip, step = skips[i], steps[i + 1]
         pixel_stride, tap_stride = by_pixel[1][i + 2], by_tap[1][i + 2]
         to_pixel, to_tap = axis.by_pixel // skip * step, axis.by_tap // skip * step
-        to_pixel = pairs.PRODUCTS * step if axis.is_paired else to_pixel
         pixels.append(
             Span(len(axis.pixels), pixel_box[i + 1], to_pixel, axis.pixels.step * pixel_stride)
         )
         taps.append(Span(len(axis.taps), tap_box[i], to_tap, axis.taps.step * tap_stride))
-        sides.append(Side(*axis[2:6], skip, step, image[1][i + 2]))
+        sides.append(Side(*axis[2:], skip, step, image[1][i + 2]))
         pixel_start += axis.pixels.start * pixel_stride
         tap_start += axis.taps.start * tap_stride
     taps.append(Span(channels, tap_box[2], 1, by_tap[1][1]))
@@ -180,10 +162,9 @@ def _plan(
     block = _block(columns, jobs, threads)
     jobs *= pieces(columns, block)
     sizes = pixel_box[0] * steps[0], *(math.prod(s.box for s in spans) for spans in (rows, depth))
-    products = pairs.PRODUCTS if axes[0].is_paired else 1
     how = Settings(
-        sums_taps, products, columns, block, slices, math.prod(by_tap[0]), *image[1][:2],
-        *right, *out, *(pieces(each, COLUMNS) * COLUMNS for each in sizes),
+        sums_taps, columns, block, slices, math.prod(by_tap[0]), *image[1][:2], *right, *out,
+        *(pieces(each, COLUMNS) * COLUMNS for each in sizes),
     )  # fmt: skip
     arguments, scratch = list(itertools.chain(how, *rows, *depth, *sides)), sum(how.scratch())
     return Plan(span_of(windows.product, KINDS[dtype]), arguments, jobs, scratch, threads)
@@ -220,10 +201,7 @@ def _for_image(out: Tensor, image: Tensor, weight: Tensor, form: Form, undoes: b
     if undoes:
         by_tap = tuple((each[1], each[0], *each[2:]) for each in by_tap)  # type: ignore[assignment]
     layouts = _layout(image), _layout(out), by_tap
-    given = out.dtype, *layouts, form, undoes, True, torch.get_num_threads()
-    quickest = _launches(*given, may_pair=True)
-    # A zero may be a mask's, through which pairs would leak.
-    return _launches(*given) if quickest.is_paired and not weight.all() else quickest
+    return _launches(out.dtype, *layouts, form, undoes, True, torch.get_num_threads())
 
 
 def _for_weight(out: Tensor, image: Tensor, by_pixel: Tensor, form: Form) -> _Launches:

@@ -7,13 +7,12 @@ tile reads those from two tables. Summing over taps gives an output; summing ove
 weight's gradient, with the tables swapped.
 
 Shapes alone decide the order of each sum, so results depend on neither the thread count nor the
-width of the registers. A pixel may also stand for two rows of output, as `pairs.py` describes.
+width of the registers.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from halfstep.kernels.cpu import pairs
 from halfstep.kernels.cpu.formats import Floats
 from halfstep.kernels.cpu.grids import Grid
 from halfstep.kernels.cpu.loops import LANES, Array, Variable, loop, when
@@ -50,7 +49,6 @@ class Settings(NamedTuple):
     """The rest of a launch's arguments."""
 
     sums_taps: Number
-    products: Number  # 1, or those of a pair of rows
     columns: Number
     block: Number  # the columns of a job
     slices: Number  # if several, each sums a part of the depth into an fp32 result of its own
@@ -71,10 +69,9 @@ class Settings(NamedTuple):
         return self.block + 16
 
     def scratch(self) -> list[Number]:
-        """The sizes of the patch, a panel, the sums, biases and zeros, and the two tables."""
+        """The sizes of the patch, a panel, the sums, the biases, and the two tables."""
         rows, depth = self.most_rows + COLUMNS, self.most_depth  # with a last tile's spare rows
-        panel, sums = 2 * depth * COLUMNS, self.products * rows * self.pitch
-        return [self.patch_size, panel, sums, 2 * self.block, rows, depth]
+        return [self.patch_size, depth * COLUMNS, rows * self.pitch, self.block, rows, depth]
 
 
 class _Box(NamedTuple):
@@ -146,7 +143,7 @@ def _fill_patch(
     for i, side in enumerate(sides):
         first = side.start + pixels.first[i + 1] * side.by_pixel + taps.first[i] * side.by_tap
         reach = (pixels.sizes[i + 1] - 1) * side.by_pixel + (taps.sizes[i] - 1) * side.by_tap
-        needed = reach // side.skip + 1 + (how.products // pairs.PRODUCTS if i == 0 else 0)
+        needed = reach // side.skip + 1
         low = pieces(maximum(0 - first, 0), side.skip)
         high = minimum(needed, pieces(maximum(side.length - first, 0), side.skip))
         start, inside = start + (first + low * side.skip) * side.stride, inside + low * side.step
@@ -157,8 +154,6 @@ def _fill_patch(
     strides = how.by_sample, *(side.stride * side.skip for side in sides), how.by_channel
     part = Grid(image, start, (pixels.sizes[0], *sizes, taps.sizes[2]), strides)
     part.read(inside, (pixels.spans[0].step, *(side.step for side in sides)))
-    for sample in loop(0, where(how.products > 1, pixels.sizes[0], 0)):
-        pairs.spread_image(patch + sample * pixels.spans[0].step, pixels.sizes[1], sides[0].step)
 
 
 def _tile(
@@ -187,14 +182,13 @@ def product(kind: int, *given: Value) -> None:
     by_row, by_depth = (Array(table.address, I32) for table in tables)
     row_boxes, depth_boxes = count_boxes(row_spans), count_boxes(depth_spans)
     blocks, sums_taps = pieces(how.columns, how.block), how.sums_taps != 0
-    paired, wide_out = how.products > 1, Floats(FP32, out.raw.address)
+    wide_out = Floats(FP32, out.raw.address)
     for job in worker.jobs():
         rows, column = _box(row_spans, job % row_boxes), job // row_boxes % blocks * how.block
         width, part = minimum(how.columns - column, how.block), job // row_boxes // blocks
         rows.tabulate(by_row)
         by_row[rows.volume] = constant(job.builder, I32, 0).spread(ROWS)
-        of_a_product = pieces(rows.volume, ROWS) * ROWS * how.pitch  # among the sums
-        _clear(biases, 2 * how.block)
+        _clear(biases, how.block)
         for j in loop(0, where(bias.raw.address != 0, width, 0)):
             biases[j] = bias[column + j, 1]
         first, last = (depth_boxes * each // how.slices for each in (part, part + 1))
@@ -203,33 +197,22 @@ def product(kind: int, *given: Value) -> None:
             depth.tabulate(by_depth)
             pixels, taps = _either(sums_taps, rows, depth), _either(sums_taps, depth, rows)
             _fill_patch(patch, image, pixels, taps, sides, how)
-            deep = where(paired, depth.volume // 3, depth.volume)
+            # What the terms are added to: at first, the biases in every row.
+            earlier = Array(where(number == first, biases.address, sums.address), F32)
+            earlier_pitch = where(number == first, 0, how.pitch)
             for j in loop(0, width, COLUMNS):
                 with when(width - j < COLUMNS):  # stale bits may be subnormal, which is slow
                     _clear(panel, depth.volume * COLUMNS)
                 start = how.right_start + (column + j) * how.right_by_column
                 source = depth.grid(right, start, minimum(width - j, COLUMNS), how.right_by_column)
                 source.read(panel, depth.steps(COLUMNS))
-                with when(paired):
-                    pairs.spread_filter(panel, deep * COLUMNS)
-                for each in loop(0, how.products):
-                    left, factors = patch + each * sides[0].step, panel + each * deep * COLUMNS
-                    totals = sums + (each * of_a_product + j)
-                    # What the terms are added to: at first, one row of biases or of zeros.
-                    initial = biases + (where(paired & (each != pairs.SHARED), how.block, 0) + j)
-                    earlier = Array(where(number == first, initial.address, totals.address), F32)
-                    pitch = where(number == first, 0, how.pitch)
-                    for i in loop(0, rows.volume, ROWS):
-                        windows = [left + by_row[i + row].to(I64) for row in range(ROWS)]
-                        for (row, lane), terms in _tile(windows, by_depth, factors, deep).items():
-                            total = terms.value + earlier[(i + row) * pitch + lane, LANES]
-                            totals[(i + row) * how.pitch + lane] = total
-        with when(paired):
-            pairs.gather_sums(sums, of_a_product)
-        for lower in loop(0, 1 + paired.to(I64, signed=False)):
-            start = how.out_start + column * how.out_by_column + part * how.slice_stride
-            start += lower * (row_spans[1].stride // 2)
-            for values, fits in ((out, how.slices == 1), (wide_out, how.slices > 1)):
-                with when(fits):
-                    target = rows.grid(values, start, width, how.out_by_column)
-                    target.write(sums + lower * of_a_product, rows.steps(how.pitch))
+                for i in loop(0, rows.volume, ROWS):
+                    windows = [patch + by_row[i + row].to(I64) for row in range(ROWS)]
+                    for (row, lane), terms in _tile(windows, by_depth, panel, depth.volume).items():
+                        total = terms.value + earlier[(i + row) * earlier_pitch + j + lane, LANES]
+                        sums[(i + row) * how.pitch + j + lane] = total
+        start = how.out_start + column * how.out_by_column + part * how.slice_stride
+        for values, fits in ((out, how.slices == 1), (wide_out, how.slices > 1)):
+            with when(fits):
+                target = rows.grid(values, start, width, how.out_by_column)
+                target.write(sums, rows.steps(how.pitch))
