@@ -21,6 +21,10 @@ def around(function):
     return model, lambda: model(INPUTS).float().sum()
 
 
+def pack(steps, lengths):
+    return nn.utils.rnn.pack_padded_sequence(steps, lengths, enforce_sorted=False)
+
+
 def catching(x):
     try:
         return x * x.max().item()
@@ -37,6 +41,7 @@ def catching(x):
         (lambda x: x * len(x.tolist()), "tolist"),
         (lambda x: x + torch.from_numpy(x.detach().cpu().numpy()), "numpy"),
         (lambda x: x.repeat_interleave(x[:, 0].long(), 0), "repeat_interleave"),
+        (lambda x: pack(x, x.argmax(0).cpu() + 1).data, "_pack_padded_sequence"),
         (lambda x: x + twice(x.detach()), "plan_tests.twice"),
     ],
 )

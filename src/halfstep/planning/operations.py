@@ -202,7 +202,7 @@ class FakeOperations(internals.TorchDispatchMode):
     def _packed(self, func: Any, input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
         """Its shape depends only on the lengths, so the CPU's kernel can pack a stand-in."""
         record = self.ledger.enter(lengths)
-        if not record.known:
+        if not record.known or assumptions.EVEN in record.assumptions:  # that is no bound here
             raise NotImplementedError("it needs the values of a tensor that the model computes")
         self.assumed.update(dict.fromkeys(sorted(record.assumptions)))
         steps = torch.empty(input.shape[:2], dtype=torch.bool, device=CPU)
