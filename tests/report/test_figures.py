@@ -117,6 +117,22 @@ def test_a_tied_weights_sum_is_counted_and_costs_no_copy(precision, monkeypatch)
     assert report.measured_peak == pytest.approx(held + peaks[3], rel=0.1)
 
 
+@pytest.mark.parametrize("memory", [None, "1GiB"])
+def test_the_sum_of_many_slices_is_counted_and_costs_no_copy(memory):
+    def loss():
+        hidden = model(inputs)
+        return sum(hidden[start : start + 128].square().sum() for start in range(0, 1024, 128))
+
+    model, inputs = nn.Sequential(nn.Linear(4, 1024)), torch.ones(1024, 4)
+    stock = allocator_peak(lambda: loss().backward())
+    model.zero_grad()
+    run = with_sgd(model, "fp32", memory=memory)
+    for _ in range(2):
+        assert allocator_peak(lambda: run.backward(loss())) == pytest.approx(stock, rel=0.01)
+        run.step()
+    assert run.report().measured_peak >= stock
+
+
 def regions_of(model, inputs, **options):
     run = with_sgd(model, "fp32", **options)
     for _ in range(2):

@@ -6,7 +6,7 @@ the finished graph, because a dispatch mode would switch `torch.compile` off.
 """
 
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -95,7 +95,15 @@ class Meter(internals.TorchDispatchMode):
 
     def watch_backward(self, loss: Tensor, hooks: ExitStack) -> None:
         """Take a sample after each backward node, until `hooks` closes."""
-        for node in fp32_sums.graph_of(loss):
+        nodes = fp32_sums.graph_of(loss)
+        terms: dict[Any, dict[int, _Sum]] = defaultdict(dict)  # by the node and its output
+        for (target, _), feeds in fp32_sums.feeds(nodes).items():
+            if len(feeds) > 1 and target is not None:
+                total = _Sum(self)
+                for node, output in feeds:
+                    terms[node][output] = total
+                hooks.enter_context(target.register_prehook(total.close))
+        for node in nodes:
             saved = list(internals.saved_by(node))
             self.track_all(saved)  # the loss is computed outside the model
             if isinstance(node, internals.AccumulateGrad):
@@ -103,19 +111,29 @@ class Meter(internals.TorchDispatchMode):
             else:
                 kind = node.name().partition("Backward")[0]
                 remade = sum(map(wide.remade_bytes, saved))
-                hooks.enter_context(node.register_hook(partial(self._after_node, kind, remade)))
+                after = partial(self._after_node, kind, remade, terms.get(node, {}))
+                hooks.enter_context(node.register_hook(after))
         self.sample()
 
     def _after_node(
-        self, kind: str, remade: int, made: tuple[Any, ...], given: tuple[Any, ...]
-    ) -> None:
+        self, kind: str, remade: int, terms: dict[int, "_Sum"],
+        made: tuple[Any, ...], given: tuple[Any, ...],
+    ) -> None:  # fmt: skip
         with internals.disable_function_modes():
-            self.track_all((*made, *given))
+            added = [(total, grad) for i, total in terms.items() for grad in self._own([made[i]])]
+            fresh = {id(grad): size_of(grad) for _, grad in added if _is_fresh(grad, given)}
+            self.track_all(each for each in (*made, *given) if id(each) not in fresh)
             node = internals.running_node()
             self._count_sums(sums.summed_by(node))
             # What a recipe made is freed by now. A power has held it beside two factors.
             scratch = self.scratch_of(node, kind, made, given)
-            self.sample(2 * scratch + remade if kind == "Pow" else max(scratch, remade))
+            scratch = 2 * scratch + remade if kind == "Pow" else max(scratch, remade)
+            self.sample(scratch + sum(fresh.values()))
+            for total, grad in added:
+                total.add(size_of(grad), is_fresh=id(grad) in fresh)
+
+    def _own(self, values: Iterable[Any]) -> list[Tensor]:
+        return [tensor for tensor in _with_storage(values) if tensor.device == self.device]
 
     def scratch_of(self, node: Any, kind: str, made: Any, given: Any) -> int:
         """What a backward node has held beside the gradients that it was given and has made.
@@ -221,7 +239,6 @@ class _Trace(Meter):
         self.resident = [*self._weights, *(each for model in models for each in model.buffers())]
         super().__init__(device, self.resident)
         self._samples: list[Level] = []
-        self.spared: set[int] = set()  # tensors that the next `track_all` must not touch
         self.before = self.after = self.gradient_bytes()
         self._lstms: dict[int, Lstm] = {}  # by their nodes' order
         self._written: dict[int, int] = {}  # by the size of a workspace, which a replay makes anew
@@ -239,19 +256,6 @@ class _Trace(Meter):
         if self.device.type != "cpu" and kind in (*_PRODUCT_NODES, "Convolution"):
             return 0
         return super().scratch_of(node, kind, made, given)
-
-    def watch_backward(self, loss: Tensor, hooks: ExitStack) -> None:
-        for (leaf, _), feeds in fp32_sums.feeds(fp32_sums.graph_of(loss)).items():
-            if len(feeds) > 1 and isinstance(leaf, internals.AccumulateGrad):
-                total = _Sum(self)
-                for node, output in feeds:
-                    hooks.enter_context(node.register_hook(partial(total.add, output)))
-                hooks.enter_context(leaf.register_prehook(total.close))
-        super().watch_backward(loss, hooks)
-
-    def track_all(self, values: Iterable[Any]) -> int:
-        spared, self.spared = self.spared, set()
-        return super().track_all(value for value in values if id(value) not in spared)
 
     def sample(self, scratch: int = 0) -> None:
         self._samples.append(Level(self.live + scratch, self.gradients))
@@ -277,37 +281,34 @@ class _Trace(Meter):
 
 
 class _Sum:
-    """The gradient of a tied weight, counted by hand.
+    """A gradient that has several terms, counted by hand.
 
     Autograd adds in place only to a storage that Python has never seen, so tracking this one would
     cost a copy of what is often the largest tensor.
     """
 
-    def __init__(self, trace: _Trace) -> None:
-        self._trace, self._terms, self._size, self._in_place = trace, 0, 0, True
+    def __init__(self, meter: Meter) -> None:
+        self._meter, self._has_terms, self._size = meter, False, 0
 
-    def add(self, output: int, grads: tuple[Any, ...], given: tuple[Any, ...]) -> None:
-        grad, trace = grads[output], self._trace
-        with internals.disable_function_modes():
-            if grad is None or not storages.has_storage(grad):
-                return
-            fresh = internals.view_base(grad) is grad and all(grad is not each for each in given)
-            size = size_of(grad) if grad.device == trace.device else 0
-        self._terms += 1
-        if self._terms == 1:
-            self._in_place = fresh
-        if fresh:
-            trace.spared.add(id(grad))
-            trace.sample(size)
-        if not self._size and self._in_place:
+    def add(self, size: int, *, is_fresh: bool) -> None:
+        """A fresh first term becomes the sum. After any other, the second term makes a new one."""
+        if not self._size and (is_fresh or self._has_terms):
             self._size = size
-            trace.live += size
+            self._meter.live += size
+            if self._has_terms:
+                self._meter.sample(size * is_fresh)
+        self._has_terms = True
 
     def close(self, grads: tuple[Any, ...]) -> None:
-        self._trace.live -= self._size
-        if not self._in_place and self._terms > 1 and grads[0] is not None:
-            with internals.disable_function_modes():  # two terms and their sum have just been there
-                self._trace.sample(3 * size_of(grads[0]))
+        """It is complete, so it can be tracked like any other."""
+        self._meter.live -= self._size
+        self._has_terms, self._size = False, 0
+        with internals.disable_function_modes():
+            self._meter.track_all(grads)
+
+
+def _is_fresh(grad: Tensor, given: tuple[Any, ...]) -> bool:
+    return internals.view_base(grad) is grad and all(grad is not each for each in given)
 
 
 def _is_torchs_convolution(func: Any) -> bool:
