@@ -1,6 +1,6 @@
 """Tiles: the pieces of a matrix product that fit in vector registers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
@@ -23,17 +23,27 @@ SQUARE = 8  # the side of what is transposed at once
 
 
 def sums_of(
-    a: Callable[[int, Value], Value], b: Array, b_row: Operand, rows: int, depth: Value
+    a: Callable[[Value], Iterator[Value]], b: Array, b_row: Operand, rows: int, depth: Value
 ) -> dict[tuple[int, int], Variable]:
-    """The sum over k of `a(i, k) * b[k, j]` in fp32, by i and the first j of a vector."""
+    """The sum over k of `a(k)[i] * b[k, j]` in fp32, by i and the first j of a vector."""
     zero = constant(depth.builder, F32, 0).spread(LANES)
     sums = {(row, lane): Variable(zero) for row in range(rows) for lane in (0, LANES)}
     for first, count in sweep(0, depth, 4):
         for k in (first + step for step in range(count)):
             right = {lane: b[k * b_row + lane, LANES] for lane in (0, LANES)}
-            for (row, lane), total in sums.items():
-                total.value = fma(a(row, k), right[lane], total.value)
+            for row, left in enumerate(a(k)):
+                for lane in right:
+                    total = sums[row, lane]
+                    total.value = _in_its_turn(fma(left, right[lane], total.value))
     return sums
+
+
+def _in_its_turn(vector: Value) -> Value:
+    """With AVX-512, LLVM would load the operands of several terms first, and spill them."""
+    if LANES < 16:
+        return vector
+    kind = ir.FunctionType(vector.raw.type, [vector.raw.type])
+    return Value(vector.builder, vector.builder.asm(kind, "", "=v,0", [vector.raw], True))
 
 
 def multiply(
@@ -41,8 +51,11 @@ def multiply(
     b: Array, b_row: Operand, *, rows: int, depth: Value, add: Value | bool,
 ) -> None:  # fmt: skip
     """`c (+)= a @ b` in fp32, for `rows` rows and `COLUMNS` columns. Strides are in elements."""
-    sums = sums_of(lambda row, k: a[k * a_strides[1] + row * a_strides[0]], b, b_row, rows, depth)
-    for (row, lane), total in sums.items():
+
+    def column(k: Value) -> Iterator[Value]:
+        return (a[k * a_strides[1] + row * a_strides[0]] for row in range(rows))
+
+    for (row, lane), total in sums_of(column, b, b_row, rows, depth).items():
         place, result = row * c_row + lane, total.value
         if add is not False:
             added = result + c[place, LANES]

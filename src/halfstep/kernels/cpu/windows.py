@@ -160,7 +160,12 @@ def _tile(
     rows: Sequence[Array], offsets: Array, panel: Array, depth: Value
 ) -> dict[tuple[int, int], Variable]:
     """The sum over k of `rows[i][offsets[k]] * panel[k, j]`, by i and the first j of a vector."""
-    return sums_of(lambda row, k: rows[row][offsets[k].to(I64)], panel, COLUMNS, ROWS, depth)
+
+    def column(k: Value) -> Iterator[Value]:
+        offset = offsets[k].to(I64)
+        return (row[offset] for row in rows)
+
+    return sums_of(column, panel, COLUMNS, ROWS, depth)
 
 
 def _taken(kind: Any, numbers: Iterator[Value]) -> Any:
