@@ -97,6 +97,16 @@ def test_every_form_is_rounded_once(layer, form, options, narrow, kernels, any_s
 
 
 @pytest.mark.parametrize("layer", LAYERS)
+def test_in_native_arithmetic_torch_gets_only_an_lstms_large_batch(layer, monkeypatch, any_size):
+    monkeypatch.setenv("HALFSTEP_ARITHMETIC", "native")
+    assert_rounded_once(layer(8, 16, 2), [torch.randn(5, 63, 8)], "bf16")
+    run = with_sgd(model := layer(8, 16, 2), "bf16")
+    model(torch.randn(5, 64, 8))
+    torchs = ["recurrent: torch's (a large batch in native arithmetic)"]
+    assert taken(run) == (torchs if layer is nn.LSTM else OURS)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
 def test_a_long_memory_loses_nothing(layer, stored, any_size):
     """Its gate is 0.999, which bf16 cannot tell from 1."""
     model = layer(4, 16, 2)

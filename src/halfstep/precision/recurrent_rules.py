@@ -16,6 +16,7 @@ from halfstep.precision.fast_paths import FastPaths
 from halfstep.tensors import CASTABLE, HALF
 
 _WIDE, _FEW_UNITS, _FEW_STEPS, _FEW_ROWS = 256, 1 << 14, 8, 512  # see `_is_small`
+_LARGE_BATCH = 64  # from here on, oneDNN's bf16 products outrun ours in fp32
 
 
 class RecurrentRules:
@@ -47,10 +48,11 @@ class RecurrentRules:
             return "another kind of CPU"
         if len({part.shape for part in call.state}) > 1:
             return "a projection"
-        if _is_fused(call) and dtype in native & {torch.bfloat16}:
-            return "native arithmetic"
         if not _fits_together(call):
             return "unusual shapes"
+        is_native = _is_fused(call) and dtype in native & {torch.bfloat16}
+        if is_native and call.state[0].shape[1] >= _LARGE_BATCH:
+            return "a large batch in native arithmetic"
         return "too small" if _is_small(call) else None
 
 
