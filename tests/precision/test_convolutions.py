@@ -3,12 +3,17 @@
 import copy
 import itertools
 import weakref
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_exact_and_reported, assert_same, compute_dtype, prepare, relative_error
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import halfstep
@@ -206,3 +211,87 @@ def test_a_network_has_fp32s_gradients_and_the_same_bits_when_it_is_replayed(lay
     original(images).square().mean().backward()
     assert_same(*found)
     assert relative_error(found[0], [weight.grad for weight in original.parameters()]) < 0.02
+
+
+def general(stride, padding, transposed):
+    return options(torch.convolution, None, [stride], [padding], [1], transposed, [0], 1)
+
+
+def in_channels_last(func, *args):
+    return lambda x, w: func(x.contiguous(memory_format=torch.channels_last), w, *args)
+
+
+SMALL_IMAGES = [
+    (options(F.conv1d, None, 2, 1), [(2, 64, 1), (40, 64, 3)]),
+    (options(F.conv1d, stride=4, padding=1), [(2, 16, 3), (32, 16, 3)]),
+    (options(F.conv1d, stride=np.int64(2), padding=np.int64(1)), [(64, 1), (40, 64, 3)]),
+    (options(F.conv2d, padding="same", groups=2), [(2, 16, 2, 3), (16, 8, 4, 3)]),
+    (options(F.conv2d, None, 2, (0, 1), (1, 2), 2), [(1, 48, 6, 1), (32, 24, 4, 1)]),
+    (options(F.conv3d, None, (2, 2, 3), (3, 0, 2)), [(2, 16, 3, 7, 7), (32, 16, 4, 3, 5)]),
+    (options(F.conv2d, None, 2, 1), [(2, 32, 16, 1), (32, 32, 3, 3)]),
+    (options(F.conv2d, None, (3, 4), (1, 2), 1, 8), [(1, 8, 20, 3), (8, 1, 3, 3)]),
+    (options(F.conv3d, None, 1, (2, 1, 1), 1, 24), [(3, 24, 4, 2, 2), (24, 1, 5, 3, 2)]),
+    (options(F.conv_transpose1d, None, 3, 1, 1), [(1, 16, 1), (16, 32, 3)]),
+    (options(F.conv_transpose3d, None, 1, (2, 0, 0)), [(2, 64, 3, 5, 1), (64, 32, 5, 1, 1)]),
+    (options(F.conv3d, None, (2, 4, 2), (3, 0, 0)), [(3, 8, 4, 4, 6), (32, 8, 4, 4, 3)]),
+    (in_channels_last(F.conv2d, None, (1, 4), (1, 0)), [(2, 16, 8, 4), (16, 16, 3, 4)]),
+    (in_channels_last(F.conv2d, None, (1, 2), "valid", 1, 2), [(3, 2, 30, 2), (6, 1, 1, 2)]),
+    (in_channels_last(F.conv_transpose2d, None, (1, 2)), [(2, 3, 20, 1), (3, 1, 7, 5)]),
+    (general(2, 1, False), [(2, 64, 1), (40, 64, 3)]),
+    (general(2, 1, True), [(3, 16, 1), (16, 40, 3)]),
+]
+
+
+class Paddings(TorchDispatchMode):
+    """What torch's convolutions are asked to pad. That in fp64 is not oneDNN's."""
+
+    def __init__(self):
+        super().__init__()
+        self.asked = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.convolution.default:
+            self.asked += args[4] if args[0].dtype is not torch.float64 else [0]
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("casts", [True, False])
+@pytest.mark.parametrize(("function", "shapes"), SMALL_IMAGES)
+def test_shapes_that_onednn_gets_wrong_are_right(function, shapes, casts, arithmetic):
+    """With AVX-512, torch alone crashes on these or gives wrong numbers."""
+    exact = [each.detach().double().requires_grad_() for each in whole_numbers(*shapes)]
+    narrow = [each.detach().bfloat16().requires_grad_() for each in exact]
+    guard = nullcontext() if casts else torch.autocast("cpu", enabled=False)
+    with Paddings() as seen, prepare(nn.Identity(), None, "bf16").autocast(), guard:
+        out = function(*narrow)
+    assert not any(seen.asked)
+    assert seen.asked or arithmetic == "wide"
+    found = [out, *torch.autograd.grad(out.sum(), narrow)]
+    expected = [out := function(*exact), *torch.autograd.grad(out.sum(), exact)]
+    assert_same(found, [each.bfloat16() for each in expected])
+    assert found[0].is_contiguous() == out.is_contiguous()
+
+
+def test_torch_pads_any_other_image_itself(arithmetic):
+    with Paddings() as seen, prepare(nn.Identity(), None, "bf16").autocast():
+        F.conv2d(*whole_numbers((2, 8, 5, 5), (8, 4, 3, 3)), None, 2, 1, 1, 2)
+    assert seen.asked == [1, 1]
+
+
+def test_a_compiled_graph_pads_only_a_small_image(arithmetic):
+    model, paddings = nn.Conv1d(64, 40, 3, 2, 1, bias=False), []
+
+    def note(graph, _):
+        calls = graph.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.convolution.default
+        )
+        paddings.extend(node.args[4] for node in calls)
+        return make_boxed_func(graph)
+
+    prepare(model, None, "bf16")
+    torch.compiler.reset()
+    model.compile(backend=aot_autograd(fw_compiler=note), dynamic=True, fullgraph=True)
+    for length in (9, 12, 2, 1):
+        assert model(torch.randn(2, 64, length)).shape == (2, 40, (length + 1) // 2)
+    assert paddings == [[1], [0], [0]]

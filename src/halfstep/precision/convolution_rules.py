@@ -1,15 +1,17 @@
-"""Send convolutions in wide arithmetic to our CPU kernel, where that covers them."""
+"""Send convolutions on the CPU to our kernel where that covers them, and else safely to torch."""
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from halfstep import internals
-from halfstep.kernels.convolution import Form, Sizes
+from halfstep.kernels.convolution import Form
 from halfstep.ops.casts import cast
 from halfstep.ops.convolution import convolution
 from halfstep.precision import cast_rules
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
+from halfstep.precision.convolution_guards import each_dimension, stand_in
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.tensors import CASTABLE, HALF
 
@@ -25,7 +27,8 @@ _FUNCTIONS: dict[Func, tuple[int, tuple[str, ...]]] = {
     F.conv_transpose2d: (2, _TRANSPOSED),
     F.conv_transpose3d: (3, _TRANSPOSED),
 }
-CONVOLUTIONS = tuple(function.__name__ for function in _FUNCTIONS)
+_GENERAL = (*_FIRST, "dilation", "transposed", "output_padding", "groups")
+CONVOLUTIONS = tuple(function.__name__ for function in (*_FUNCTIONS, torch.convolution))
 _UNUSUAL = "unusual shapes or options"
 
 
@@ -38,17 +41,24 @@ class ConvolutionRules:
     def convolve(
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     ) -> Any:
-        is_cpu = getattr(args[0] if args else kwargs.get("input"), "is_cpu", False)
-        if not is_cpu or dtype not in HALF or dtype in native or internals.needs_stock_operations():
+        if not getattr(args[0] if args else kwargs.get("input"), "is_cpu", False):
             return cast_rules.matrix(func, args, kwargs, dtype, native)
-        dimensions, parameters = _FUNCTIONS[func]
+        dimensions, parameters = _FUNCTIONS.get(func, (0, _GENERAL))
         named = {**dict(zip(parameters, args, strict=False)), **kwargs}
+        transposed = named.get("transposed", parameters is _TRANSPOSED)
+
+        def by_torch() -> Any:
+            if (safe := stand_in(func, named, transposed)) is None:
+                return cast_rules.matrix(func, args, kwargs, dtype, native)
+            return cast_rules.matrix(safe, (), named, dtype, native)
+
+        is_wide = dtype in HALF and dtype not in native
+        if not (is_wide and dimensions) or internals.needs_stock_operations():
+            return by_torch()
         operands = [named.get(name) for name in _FIRST[:3]]
-        form = self._obstacle(operands, named, dimensions) or _form(
-            named, dimensions, parameters is _TRANSPOSED
-        )
+        form = self._obstacle(operands, named, dimensions) or _form(named, dimensions, transposed)
         if not self._fast_paths.takes("wide convolution", form if isinstance(form, str) else None):
-            return cast_rules.matrix(func, args, kwargs, dtype, native)
+            return by_torch()
         assert dtype is not None
         input, weight, bias = cast(operands, dtype)
         how = self._fast_paths.kernels.operation("convolution"), form
@@ -73,13 +83,18 @@ def _form(named: Kwargs, dimensions: int, transposed: bool) -> Form | str:
     if weight.ndim != dimensions + 2 or input.ndim - dimensions not in (1, 2):
         return _UNUSUAL
     shape, taps = (1, *input.shape)[-weight.ndim :], weight.shape[2:]
-    stride, dilation = (_each(named.get(name, 1), dimensions) for name in ("stride", "dilation"))
+    stride, dilation = (
+        each_dimension(named.get(name, 1), dimensions) for name in ("stride", "dilation")
+    )
     padding = named.get("padding", 0)
     if isinstance(padding, str):
         reaches = [step * (count - 1) for step, count in zip(dilation, taps, strict=False)]
         is_even = set(stride) == {1} and not any(reach % 2 for reach in reaches)
         padding = {"valid": 0, "same": [n // 2 for n in reaches] if is_even else None}.get(padding)
-    padding, extra = _each(padding, dimensions), _each(named.get("output_padding", 0), dimensions)
+    padding, extra = (
+        each_dimension(padding, dimensions),
+        each_dimension(named.get("output_padding", 0), dimensions),
+    )
     if not (stride and dilation and padding and extra):
         return _UNUSUAL
     if min(*stride, *dilation) < 1 or min(*padding, *extra) < 0:
@@ -93,10 +108,3 @@ def _form(named: Kwargs, dimensions: int, transposed: bool) -> Form | str:
         and all(more < step for more, step in zip(extra, stride, strict=True))
     )
     return form if fits else _UNUSUAL
-
-
-def _each(option: Any, dimensions: int) -> Sizes:
-    """A number for each dimension, or else nothing."""
-    numbers = tuple(option) if isinstance(option, (list, tuple)) else (option,)
-    numbers *= dimensions if len(numbers) == 1 else 1
-    return numbers if list(map(type, numbers)) == [int] * dimensions else ()
