@@ -9,6 +9,9 @@ Run 1 of every section comes first, then run 2. What each process has measured i
 any time: the same command goes on from there. The runs of a figure are all of one source and one
 machine, which the table's caption names. A table without any results stays as it is.
 
+The sections of steps and their peaks need a CPU with bf16, and those that end in -wide one without.
+Those for the other kind are left out.
+
 The groups timed and jobs need a quiet machine. An untimed section takes one thread, and several
 commands for the same sections share the work. It needs Linux and the extra `benchmarks`.
 """
@@ -45,6 +48,18 @@ def origin_of(section: Section, source: str) -> Origin:
     from reporting import machine  # torch is slow to import, and a wrong argument needs none
 
     return Origin(source, machine(threads=1 if section.group == "untimed" else None))
+
+
+def suited(sections: list[Section]) -> list[Section]:
+    import torch
+
+    from halfstep.internals import cpu_multiplies_in
+
+    has_bf16 = cpu_multiplies_in(torch.bfloat16)
+    if others := [each.name for each in sections if each.bf16 is (not has_bf16)]:
+        kind = "without" if has_bf16 else "with"
+        print(f"Left out, since they need a CPU {kind} bf16: {', '.join(others)}")
+    return [each for each in sections if each.name not in others]
 
 
 def commit() -> str:
@@ -188,7 +203,7 @@ def main() -> None:
         return print(listing(chosen, so_far(), source))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        problems += measure(chosen, results, options.runs, source)
+        problems += measure(suited(chosen), results, options.runs, source)
     except KeyboardInterrupt:
         problems.append("stopped; the same command goes on from here")
     with locked(results.folder / "pages.lock"):

@@ -40,7 +40,7 @@ class Stock:
         if chunked and (workload.chunked is None or not hasattr(nn, "LinearCrossEntropyOptions")):
             raise ValueError("chunked needs torch 2.13 or newer, and finetune, llama or lora.")
         if nf4:
-            _quantise_frozen_layers(workload)
+            _quantise_frozen_layers(workload, _AUTOCAST[autocast] or torch.float32)
         self._forward = workload.chunked if chunked else workload.forward
         self._dtype, self._weights = _AUTOCAST[autocast], _trainable(workload)
         adamw = partial(torch.optim.AdamW, lr=_LEARNING_RATE, fused=True)
@@ -133,8 +133,8 @@ def _compile(module: nn.Module) -> None:
     module.compile()
 
 
-def _quantise_frozen_layers(workload: Workload) -> None:
-    """They compute in fp32, since a CPU without bf16 emulates its products slowly."""
+def _quantise_frozen_layers(workload: Workload, dtype: torch.dtype) -> None:
+    """They compute in `dtype`."""
     from bitsandbytes.nn import Linear4bit, Params4bit
 
     frozen = [
@@ -148,7 +148,7 @@ def _quantise_frozen_layers(workload: Workload) -> None:
     scheme = {"quant_type": "nf4", "compress_statistics": False}
     for block, name, layer in frozen:
         sizes = layer.in_features, layer.out_features
-        packed = Linear4bit(*sizes, compute_dtype=torch.float32, device="meta", **scheme)
+        packed = Linear4bit(*sizes, compute_dtype=dtype, device="meta", **scheme)
         packed.weight = Params4bit(layer.weight.data, requires_grad=False, module=packed, **scheme)
         packed.bias = layer.bias
         block.set_submodule(name, packed.to(layer.weight.device))  # the move quantises

@@ -30,6 +30,7 @@ from reporting import forget_peak, print_table, status_bytes
 import halfstep
 
 _STEPS_TO_PEAK = 2  # the second has the optimizer's state, and a budget's plan
+_MEASURED_STEPS = 3  # a run's first steps load kernels, and are measured for its report
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 
@@ -45,13 +46,10 @@ class Times:
 def time_steps(
     workload: str, set_ups: Sequence[str], rounds: int = 9, untimed: int = 3, small: bool = False
 ) -> list[Times]:
-    for each in set_ups:
-        # A second step loads kernels that the first did not need. A small model does that sooner.
-        if untimed < 2 and each.startswith("halfstep") and "compile" not in each:
-            _train(setups.parse(each)(workloads.build(workload, small=True)), 2)
     trainers = [setups.parse(each)(workloads.build(workload, small)) for each in set_ups]
     for trainer in trainers:
-        _train(trainer, untimed)
+        measured = _MEASURED_STEPS * isinstance(trainer, setups.Halfstep)
+        _train(trainer, max(untimed, measured))
     if untimed < 2:  # the next step grows the heap again, which would slow only the baseline
         _train(trainers[0], 1)
     results = [Times() for _ in trainers]

@@ -6,26 +6,42 @@ from typing import Any, NamedTuple
 BF16 = "halfstep:precision=bf16"
 COMPACT = "halfstep:state=compact"
 ALL_ON = "halfstep:state=compact,memory=min"
-BUDGETS = [f"halfstep:precision=fp32,memory={each}" for each in ("min", "500MiB", "700MiB")]
+MIN = f"{BF16},memory=min"
+BUDGETS = [MIN, *(f"{BF16},memory={each}MiB" for each in (400, 480))]
+AUTOCAST = "stock:autocast=bf16"
 # The best of stock torch and bitsandbytes. The logits of gpt are too few to be worth chunking.
-COMPILED = "stock:checkpoint,compile"
+COMPILED = f"{AUTOCAST},checkpoint,compile"
 CHUNKED = f"{COMPILED},chunked"
 QLORA = f"{CHUNKED},adam8,nf4"
 
-# The first set-up of each workload is its baseline.
+# For a CPU with bf16. The first set-up of each workload is its baseline.
 SET_UPS = {
     "gpt": [
-        "stock", "stock:compile", "stock:checkpoint", COMPILED, f"{COMPILED},adam8",
-        BF16, f"{BF16},compile", ALL_ON, *BUDGETS,
+        AUTOCAST, "stock", f"{AUTOCAST},compile", f"{AUTOCAST},checkpoint", COMPILED,
+        f"{COMPILED},adam8", BF16, f"{BF16},compile", ALL_ON, *BUDGETS,
     ],
-    "llama": ["stock", "stock:compile", CHUNKED, f"{CHUNKED},adam8", BF16, ALL_ON],
-    "lora": ["stock", CHUNKED, QLORA, BF16, ALL_ON],
-    "finetune": ["stock", CHUNKED, f"{CHUNKED},adam8", BF16, COMPACT],
-    "resnet": ["stock", "stock:compile", "stock:checkpoint", BF16, f"{BF16},memory=min"],
-    "lstm": ["stock", BF16],
+    "llama": [AUTOCAST, f"{AUTOCAST},compile", CHUNKED, f"{CHUNKED},adam8", BF16, ALL_ON],
+    "lora": [AUTOCAST, CHUNKED, QLORA, BF16, ALL_ON],
+    "finetune": [AUTOCAST, CHUNKED, f"{CHUNKED},adam8", BF16, COMPACT],
+    "resnet": [AUTOCAST, "stock", f"{AUTOCAST},compile", f"{AUTOCAST},checkpoint", BF16, MIN],
+    "lstm": [AUTOCAST, "stock", BF16],
 }  # fmt: skip
-OVERHEAD = ["stock", "stock:checkpoint", "halfstep:precision=fp32", BF16, BUDGETS[0]]
-_ROUNDS = {"gpt": 3, "llama": 2, "lora": 2, "finetune": 3, "resnet": 3, "lstm": 7}
+# For a CPU without bf16, where autocast is emulated at many times the cost of fp32.
+WIDE_SET_UPS = {
+    workload: list(
+        dict.fromkeys(
+            each.replace(f"{AUTOCAST},", "stock:").replace(AUTOCAST, "stock")
+            for each in set_ups
+            if workload != "gpt" or each not in BUDGETS
+        )
+    )
+    for workload, set_ups in SET_UPS.items()
+}
+OVERHEAD = [
+    "stock", "stock:checkpoint", "halfstep:precision=fp32", BF16,
+    "halfstep:precision=fp32,memory=min",
+]  # fmt: skip
+_ROUNDS = {"gpt": 3, "llama": 2, "lora": 2, "finetune": 3, "resnet": 5, "lstm": 9}
 
 # The name in the table, the budget, the width, the MLP's width, the depth, the tokens, LoRA's rank.
 JOBS = {
@@ -50,6 +66,7 @@ class Section(NamedTuple):
     group: str  # "timed", "untimed" or "jobs"
     calls: dict[str, Call]
     seeded: bool = False  # each run has a seed of its own
+    bf16: bool | None = None  # whether the CPU must have it, or lack it
 
     def calls_of(self, run: int) -> dict[str, Call]:
         seed = {"seed": run - 1} if self.seeded else {}
@@ -72,9 +89,11 @@ def _timed(small: bool) -> Iterator[Section]:
     def rounds(count: int) -> int:
         return 1 if small else count
 
-    for name, set_ups in SET_UPS.items():
-        sizes = {"rounds": rounds(_ROUNDS[name]), "untimed": 1, "small": small}
-        yield section(name, "step.timings", workload=name, set_ups=set_ups, **sizes)
+    for ending, bf16, workloads in (("", True, SET_UPS), ("-wide", False, WIDE_SET_UPS)):
+        for name, set_ups in workloads.items():
+            sizes = {"rounds": rounds(_ROUNDS[name]), "untimed": 1, "small": small}
+            steps = section(name + ending, "step.timings", workload=name, set_ups=set_ups, **sizes)
+            yield steps._replace(bf16=bf16)
     yield section("overhead", "step.timings", workload="tiny", set_ups=OVERHEAD, rounds=rounds(40))
     yield section("host-time", "host_time.compare", layers=2 if small else 30, rounds=rounds(15))
     for name, kind, width, untimed, count in (
@@ -98,7 +117,7 @@ def _untimed(small: bool) -> Iterator[Section]:
             each: _call("step.peaks", workload=name, set_up=each, plan=_plans(each), small=small)
             for each in set_ups
         }
-        yield Section(f"{name}-peaks", "untimed", calls)
+        yield Section(f"{name}-peaks", "untimed", calls, bf16=True)
     for name, function, steps, sizes in (
         ("convergence", "convergence.transformer_losses", 400, {}),
         ("convergence-layers", "convergence.layer_losses", 200, {}),

@@ -8,6 +8,7 @@ from publishing.markup import caption, middle, provenance, rows_of, spread, tabl
 from publishing.results import Measured, Run
 from publishing.sections import (
     ALL_ON,
+    AUTOCAST,
     BF16,
     BUDGETS,
     CHUNKED,
@@ -17,18 +18,19 @@ from publishing.sections import (
     OVERHEAD,
     QLORA,
     SET_UPS,
+    WIDE_SET_UPS,
 )
 
 MIB = 2**20
 _TIME, _PEAK = "Step time, ratio", "Peak memory, MiB"
 _HEADLINE = {
-    "gpt": ("Transformer, 22M", ["stock:compile", f"{COMPILED},adam8", BF16, ALL_ON]),
-    "llama": ("SmolLM2-135M", ["stock:compile", CHUNKED, f"{CHUNKED},adam8", BF16, ALL_ON]),
+    "gpt": ("Transformer, 22M", [f"{AUTOCAST},compile", f"{COMPILED},adam8", BF16, ALL_ON]),
+    "llama": ("SmolLM2-135M", [f"{AUTOCAST},compile", CHUNKED, f"{CHUNKED},adam8", BF16, ALL_ON]),
     "lora": ("SmolLM2-135M, LoRA", [QLORA, ALL_ON]),
     "finetune": ("distilgpt2", [COMPACT]),
 }
 _WORDS = {
-    "stock:compile": "PyTorch, compiled",
+    f"{AUTOCAST},compile": "PyTorch, compiled",
     f"{COMPILED},adam8": "PyTorch, compiled, with checkpoints and 8-bit AdamW",
     CHUNKED: "PyTorch, compiled, with checkpoints and a chunked loss",
     f"{CHUNKED},adam8": "The same, with 8-bit AdamW",
@@ -54,9 +56,9 @@ class Figures:
         return [run[call] for run in self.runs(section)]
 
     def times(self, section: str, set_up: str) -> list[float]:
-        """For each run, the median of the rounds' ratios to stock."""
+        """For each run, the median of the rounds' ratios to its first set-up."""
         rounds = (
-            zip(run[set_up]["steps"], run["stock"]["steps"], strict=True)
+            zip(run[set_up]["steps"], next(iter(run.values()))["steps"], strict=True)
             for run in self.results(section)
         )
         return [median(ours / stock for ours, stock in pairs) for pairs in rounds]
@@ -65,7 +67,7 @@ class Figures:
         return [each[kind] / MIB for each in self.results(f"{workload}-peaks", set_up)]
 
     def peak_ratios(self, workload: str, set_up: str) -> list[float]:
-        pairs = zip(self.peaks(workload, set_up), self.peaks(workload, "stock"), strict=True)
+        pairs = zip(self.peaks(workload, set_up), self.peaks(workload, AUTOCAST), strict=True)
         return [ours / stock for ours, stock in pairs]
 
 
@@ -76,10 +78,10 @@ def _across(results: list[dict[str, Any]]) -> Iterator[tuple[str, list[Any]]]:
 
 
 def _time(figures: Figures, section: str, set_up: str) -> str:
-    if set_up != "stock":
+    runs = figures.results(section)
+    if not runs or set_up != next(iter(runs[0])):
         return spread(figures.times(section, set_up))
-    seconds = middle((median(run["stock"]["steps"]) for run in figures.results(section)), ".3g")
-    return seconds and f"1 = {seconds} s"
+    return f"1 = {median(median(run[set_up]['steps']) for run in runs):.3g} s"
 
 
 def headline(figures: Figures) -> str:
@@ -107,15 +109,24 @@ def steps(figures: Figures) -> str:
         )
         for workload, set_ups in SET_UPS.items()
         for index, each in enumerate(set_ups)
-        if each not in BUDGETS
+        if workload != "gpt" or each not in BUDGETS
     ]
     return table(("Workload", "Set-up", _TIME, _PEAK, "Peak memory, ratio"), rows, labels=2)
+
+
+def wide_steps(figures: Figures) -> str:
+    rows = [
+        ("" if index else workload, f"`{each}`", _time(figures, f"{workload}-wide", each))
+        for workload, set_ups in WIDE_SET_UPS.items()
+        for index, each in enumerate(set_ups)
+    ]
+    return table(("Workload", "Set-up", _TIME), rows, labels=2)
 
 
 def budgets(figures: Figures) -> str:
     rows = [
         (f"`{each}`", _time(figures, "gpt", each), spread(figures.peaks("gpt", each), ",.0f"))
-        for each in ("stock", "stock:checkpoint", *BUDGETS)
+        for each in (AUTOCAST, f"{AUTOCAST},checkpoint", *BUDGETS, BF16)
     ]
     return table(("Set-up", _TIME, _PEAK), rows)
 
@@ -278,6 +289,9 @@ def jobs(measured: dict[str, Measured | None], before: str) -> str:
                 for side in ("held", "away")
             )
             ratio = spread(seconds(run["away"]) / seconds(run["held"]) for run in runs)
+            ratio = (
+                ratio if len(runs) >= 3 else ""
+            )  # the two jobs do not take turns, so it is noisy
             note = f"<sub>{provenance(len(runs), found.origin)}</sub>"
             rows[name] = [name, held, f"{runs[0]['budget'] / MIB:,.0f}", away, ratio, note]
     headings = "Peak in memory, MiB", "Budget, MiB", "Peak offloaded, MiB", _TIME, "From"
@@ -287,6 +301,7 @@ def jobs(measured: dict[str, Measured | None], before: str) -> str:
 TABLES: dict[str, Callable[[Figures], str]] = {
     "headline": headline,
     "steps": steps,
+    "steps-wide": wide_steps,
     "budgets": budgets,
     "overhead": overhead,
     "host-time": host_time,

@@ -7,6 +7,9 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
+
+from halfstep.internals import cpu_multiplies_in
 
 ROOT = Path(__file__).parents[2]
 if sys.platform != "linux":
@@ -153,13 +156,13 @@ def test_a_job_that_was_not_run_again_keeps_its_row():
     redone, kept = ([sections.JOBS[k][0], *"1234", "earlier"] for k in ("job-0.5b", "job-1b"))
     held = {"peaks": {"train": 2**30, "save": 2**29}, "seconds": [9, 2, 2, 9]}
     away = {"peaks": {"train": 2**27, "save": 2**28}, "seconds": [1, 3, 3, 1]}
-    found = results.Measured(HERE, [{"all": {"held": held, "away": away, "budget": 2**29}}], 1)
-    text = tables.fill(
-        NOTHING | {"job-0.5b": found}, "jobs", markup.table("abcdef", [redone, kept])
-    )
-    first, second = markup.rows_of(text)
-    assert (first[1:5], second) == (["1,024", "512", "256", "1.50"], kept)
-    assert "1 run of source new" in first[5]
+    run = {"all": {"held": held, "away": away, "budget": 2**29}}
+    for count, ratio in ((2, ""), (3, "1.50")):  # a ratio takes three runs
+        found = NOTHING | {"job-0.5b": results.Measured(HERE, [run] * count, 1)}
+        text = tables.fill(found, "jobs", markup.table("abcdef", [redone, kept]))
+        first, second = markup.rows_of(text)
+        assert (first[1:5], second) == (["1,024", "512", "256", ratio], kept)
+        assert f"{count} runs of source new" in first[5]
 
 
 def publish(*arguments):
@@ -171,6 +174,12 @@ def test_a_wrong_section_is_refused_with_the_right_ones(tmp_path):
     done = publish("gtp", "--results", tmp_path)
     assert done.returncode == 2 and "no section 'gtp'" in done.stderr and "gpt-peaks" in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_sections_for_the_other_kind_of_cpu_are_left_out(tmp_path):
+    done = publish("lstm", "lstm-wide", "--runs", "0", "--small", "--results", tmp_path)
+    other = "without bf16: lstm-wide" if cpu_multiplies_in(torch.bfloat16) else "with bf16: lstm"
+    assert f"Left out, since they need a CPU {other}" in done.stdout.splitlines(), done.stderr
 
 
 @pytest.mark.slow
