@@ -135,8 +135,9 @@ def test_the_digest_follows_the_code_that_is_measured_and_no_other(tmp_path):
 
 
 def test_a_time_is_the_median_of_the_runs_ratios_whatever_their_load():
+    set_ups = sections.SET_UPS["lstm"]
     runs = [
-        {"all": {"stock": {"steps": stock}, sections.BF16: {"steps": ours}}}
+        {"all": {k: {"steps": ours if k == sections.BF16 else stock} for k in set_ups}}
         for stock, ours in (([1, 2, 9], [0.5, 1, 1]), ([10] * 3, [9, 9, 30]), ([2] * 3, [1.2] * 3))
     ]
     text = tables.fill(NOTHING | {"lstm": results.Measured(HERE, runs, 1)}, "steps", "")
