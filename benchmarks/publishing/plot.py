@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import median
 
 from publishing.sections import AUTOCAST, BUDGETS, SET_UPS
-from publishing.tables import Figures
+from publishing.tables import Figures, timed
 
 
 def draw(figures: Figures, path: Path) -> None:
@@ -16,16 +16,14 @@ def draw(figures: Figures, path: Path) -> None:
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
     stock = [each for each in SET_UPS["gpt"] if each.startswith(AUTOCAST)]
-    narrow = [
-        each for each in SET_UPS["gpt"] if each.startswith("halfstep") and each not in BUDGETS
-    ]
+    narrow = [each for each in SET_UPS["gpt"] if each.startswith("halfstep")]
     for name, set_ups, style, side in (
         ("stock PyTorch", stock, "sk", -1),
-        ("halfstep with a budget", BUDGETS, "o-C0", 1),
+        ("halfstep with a budget", BUDGETS, "oC0", 1),
         ("halfstep", narrow, "DC1", 1),
     ):
         peaks = [median(figures.peaks("gpt", each)) for each in set_ups]
-        runs = [figures.times("gpt", each) for each in set_ups]
+        runs = [figures.times(timed(each), each) for each in set_ups]
         times = [median(each) for each in runs]
         bars = [[abs(end(each) - median(each)) for each in runs] for end in (min, max)]
         axes.errorbar(peaks, times, bars, fmt=style, label=name, elinewidth=0.7, capsize=2)

@@ -7,7 +7,7 @@ BF16 = "halfstep:precision=bf16"
 COMPACT = "halfstep:state=compact"
 ALL_ON = "halfstep:state=compact,memory=min"
 MIN = f"{BF16},memory=min"
-BUDGETS = [MIN, *(f"{BF16},memory={each}MiB" for each in (400, 480))]
+BUDGETS = [f"{BF16},memory={each}MiB" for each in (400, 480)]
 AUTOCAST = "stock:autocast=bf16"
 # The best of stock torch and bitsandbytes. The logits of gpt are too few to be worth chunking.
 COMPILED = f"{AUTOCAST},checkpoint,compile"
@@ -18,7 +18,7 @@ QLORA = f"{CHUNKED},adam8,nf4"
 SET_UPS = {
     "gpt": [
         AUTOCAST, "stock", f"{AUTOCAST},compile", f"{AUTOCAST},checkpoint", COMPILED,
-        f"{COMPILED},adam8", BF16, f"{BF16},compile", ALL_ON, *BUDGETS,
+        f"{COMPILED},adam8", BF16, f"{BF16},compile", MIN, ALL_ON,
     ],
     "llama": [AUTOCAST, f"{AUTOCAST},compile", CHUNKED, f"{CHUNKED},adam8", BF16, ALL_ON],
     "lora": [AUTOCAST, CHUNKED, QLORA, BF16, ALL_ON],
@@ -32,7 +32,7 @@ WIDE_SET_UPS = {
         dict.fromkeys(
             each.replace(f"{AUTOCAST},", "stock:").replace(AUTOCAST, "stock")
             for each in set_ups
-            if workload != "gpt" or each not in BUDGETS
+            if (workload, each) != ("gpt", MIN)
         )
     )
     for workload, set_ups in SET_UPS.items()
@@ -94,6 +94,9 @@ def _timed(small: bool) -> Iterator[Section]:
             sizes = {"rounds": rounds(_ROUNDS[name]), "untimed": 1, "small": small}
             steps = section(name + ending, "step.timings", workload=name, set_ups=set_ups, **sizes)
             yield steps._replace(bf16=bf16)
+    # Apart from the others, since a budget trims the heap that all set-ups of a process share.
+    sizes = {"set_ups": [AUTOCAST, *BUDGETS], "rounds": rounds(3), "small": small}
+    yield section("gpt-budgets", "step.timings", workload="gpt", **sizes)._replace(bf16=True)
     yield section("overhead", "step.timings", workload="tiny", set_ups=OVERHEAD, rounds=rounds(40))
     yield section("host-time", "host_time.compare", layers=2 if small else 30, rounds=rounds(15))
     for name, kind, width, untimed, count in (
@@ -115,7 +118,7 @@ def _untimed(small: bool) -> Iterator[Section]:
     for name, set_ups in SET_UPS.items():
         calls = {
             each: _call("step.peaks", workload=name, set_up=each, plan=_plans(each), small=small)
-            for each in set_ups
+            for each in set_ups + BUDGETS * (name == "gpt")
         }
         yield Section(f"{name}-peaks", "untimed", calls, bf16=True)
     for name, function, steps, sizes in (
@@ -150,7 +153,7 @@ def _untimed(small: bool) -> Iterator[Section]:
 
 
 def _plans(set_up: str) -> bool:
-    return set_up.startswith("halfstep") and "compile" not in set_up and set_up not in BUDGETS[1:]
+    return set_up.startswith("halfstep") and "compile" not in set_up and set_up not in BUDGETS
 
 
 def _jobs(small: bool) -> Iterator[Section]:

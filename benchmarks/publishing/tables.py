@@ -15,6 +15,7 @@ from publishing.sections import (
     COMPACT,
     COMPILED,
     JOBS,
+    MIN,
     OVERHEAD,
     QLORA,
     SET_UPS,
@@ -109,7 +110,7 @@ def steps(figures: Figures) -> str:
         )
         for workload, set_ups in SET_UPS.items()
         for index, each in enumerate(set_ups)
-        if workload != "gpt" or each not in BUDGETS
+        if (workload, each) != ("gpt", MIN)
     ]
     return table(("Workload", "Set-up", _TIME, _PEAK, "Peak memory, ratio"), rows, labels=2)
 
@@ -123,10 +124,15 @@ def wide_steps(figures: Figures) -> str:
     return table(("Workload", "Set-up", _TIME), rows, labels=2)
 
 
+def timed(set_up: str) -> str:
+    """The section that times a set-up of gpt."""
+    return "gpt-budgets" if set_up in BUDGETS else "gpt"
+
+
 def budgets(figures: Figures) -> str:
     rows = [
-        (f"`{each}`", _time(figures, "gpt", each), spread(figures.peaks("gpt", each), ",.0f"))
-        for each in (AUTOCAST, f"{AUTOCAST},checkpoint", *BUDGETS, BF16)
+        (f"`{each}`", _time(figures, timed(each), each), spread(figures.peaks("gpt", each), ",.0f"))
+        for each in (AUTOCAST, f"{AUTOCAST},checkpoint", MIN, *BUDGETS, BF16)
     ]
     return table(("Set-up", _TIME, _PEAK), rows)
 
