@@ -44,17 +44,25 @@ class Times:
 
 
 def time_steps(
-    workload: str, set_ups: Sequence[str], rounds: int = 9, untimed: int = 3, small: bool = False
-) -> list[Times]:
+    workload: str, set_ups: Sequence[str], rounds: int = 9, untimed: int = 3, small: bool = False,
+    lead_in: int = 0,
+) -> list[Times]:  # fmt: skip
+    """`lead_in` untimed steps of a set-up come just before each of its timed ones.
+
+    Without one, a set-up that needs much memory pays to fault it in after the others' turns.
+    """
     trainers = [setups.parse(each)(workloads.build(workload, small)) for each in set_ups]
     for trainer in trainers:
         measured = _MEASURED_STEPS * isinstance(trainer, setups.Halfstep)
-        _train(trainer, max(untimed, measured))
-    if untimed < 2:  # the next step grows the heap again, which would slow only the baseline
+        _train(trainer, max(untimed, measured - lead_in))
+    if (
+        untimed + lead_in < 2
+    ):  # the next step grows the heap again, which would slow only the baseline
         _train(trainers[0], 1)
     results = [Times() for _ in trainers]
     for _ in range(rounds):
         for trainer, times in zip(trainers, results, strict=True):
+            _train(trainer, lead_in)
             started = perf_counter()
             loss = trainer.forward_and_backward()
             update_started = perf_counter()
@@ -140,7 +148,7 @@ def main() -> None:
 
     columns = {options.workload: [f"`{each}`" for each in options.set_ups]}
     if options.only != "memory":
-        results = time_steps(options.workload, options.set_ups, options.rounds)
+        results = time_steps(options.workload, options.set_ups, options.rounds, lead_in=1)
         base = results[0]
         columns["Step, ms"] = [f"{median(each.steps) * 1e3:.1f}" for each in results]
         columns["Step ratio"] = [f"{ratio(each.steps, base.steps):.2f}" for each in results]

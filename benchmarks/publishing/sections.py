@@ -42,6 +42,7 @@ OVERHEAD = [
     "halfstep:precision=fp32,memory=min",
 ]  # fmt: skip
 _ROUNDS = {"gpt": 3, "llama": 2, "lora": 2, "finetune": 3, "resnet": 5, "lstm": 9}
+_LARGE = ("llama", "lora", "finetune")  # their steps take gigabytes; see `step.time_steps`
 
 # The name in the table, the budget, the width, the MLP's width, the depth, the tokens, LoRA's rank.
 JOBS = {
@@ -92,6 +93,7 @@ def _timed(small: bool) -> Iterator[Section]:
     for ending, bf16, workloads in (("", True, SET_UPS), ("-wide", False, WIDE_SET_UPS)):
         for name, set_ups in workloads.items():
             sizes = {"rounds": rounds(_ROUNDS[name]), "untimed": 1, "small": small}
+            sizes |= {"lead_in": 1} if bf16 and name in _LARGE else {}
             steps = section(name + ending, "step.timings", workload=name, set_ups=set_ups, **sizes)
             yield steps._replace(bf16=bf16)
     # Apart from the others, since a budget trims the heap that all set-ups of a process share.
