@@ -36,7 +36,8 @@ def _wide(monkeypatch, our_products):
 
 @pytest.fixture
 def any_size(monkeypatch):
-    monkeypatch.setattr(recurrent_rules, "_is_small", lambda call: False)
+    for limit in ("_FEW_UNITS", "_FEW_ROWS"):
+        monkeypatch.setattr(recurrent_rules, limit, 0)
 
 
 def taken(run):

@@ -26,11 +26,15 @@ class Form(NamedTuple):
     transposed: bool
     output_padding: Sizes
 
+    def reach(self, dimension: int, weight: Sequence[int]) -> int:
+        """How many pixels a window spans."""
+        return self.dilation[dimension] * (weight[2 + dimension] - 1) + 1
+
     def output_shape(self, input: Sequence[int], weight: Sequence[int]) -> Sizes:
         """Where the filter does not fit, a size is not positive."""
         sizes = []
-        for i, (size, taps) in enumerate(zip(input[2:], weight[2:], strict=True)):
-            reach = self.dilation[i] * (taps - 1) + 1 - 2 * self.padding[i]
+        for i, size in enumerate(input[2:]):
+            reach = self.reach(i, weight) - 2 * self.padding[i]
             if self.transposed:
                 sizes.append((size - 1) * self.stride[i] + reach + self.output_padding[i])
             else:

@@ -15,7 +15,7 @@ from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.tensors import CASTABLE, HALF
 
-_WIDE, _FEW_UNITS, _FEW_STEPS, _FEW_ROWS = 256, 1 << 14, 8, 512  # see `_is_small`
+_WIDE, _FEW_UNITS, _FEW_STEPS, _FEW_ROWS = 256, 1 << 14, 8, 512  # see `_why_slower`
 _LARGE_BATCH = 64  # from here on, oneDNN's bf16 products outrun ours in fp32
 
 
@@ -31,7 +31,11 @@ class RecurrentRules:
         is_half_on_cpu = dtype in HALF and args and getattr(args[0], "is_cpu", False)
         if is_half_on_cpu and not internals.needs_stock_operations():
             call = _call_of(func, args, kwargs)
-            if self._fast_paths.takes("recurrent", self._obstacle(call, dtype, native)):
+            obstacle = self._obstacle(call)
+            if call is not None and obstacle is None:
+                is_native = dtype in cast_rules.native_over_time(func, args, native)
+                obstacle = _why_slower(call, cast_rules.is_fused_lstm(func, args), is_native)
+            if self._fast_paths.takes("recurrent", obstacle):
                 assert call is not None and dtype is not None
                 names = "input", "state", "weights"
                 narrow = {name: cast(getattr(call, name), dtype) for name in names}
@@ -39,7 +43,7 @@ class RecurrentRules:
                 return lstm.layers(kernel, call._replace(**narrow))
         return cast_rules.recurrent(func, args, kwargs, dtype, native)
 
-    def _obstacle(self, call: lstm.Call | None, dtype: Target, native: Native) -> str | None:
+    def _obstacle(self, call: lstm.Call | None) -> str | None:
         if call is None:
             return "not an LSTM or a GRU, as torch's modules call it"
         if not internals.are_plain_on_cpu((call.input, *call.state, *call.weights), CASTABLE):
@@ -48,12 +52,7 @@ class RecurrentRules:
             return "another kind of CPU"
         if len({part.shape for part in call.state}) > 1:
             return "a projection"
-        if not _fits_together(call):
-            return "unusual shapes"
-        is_native = _is_fused(call) and dtype in native & {torch.bfloat16}
-        if is_native and call.state[0].shape[1] >= _LARGE_BATCH:
-            return "a large batch in native arithmetic"
-        return "too small" if _is_small(call) else None
+        return None if _fits_together(call) else "unusual shapes"
 
 
 def _call_of(func: Func, args: Args, kwargs: Kwargs) -> lstm.Call | None:
@@ -89,14 +88,13 @@ def _fits_together(call: lstm.Call) -> bool:
     return shrinks and sum(sizes) == len(input) and sizes[0] == batch
 
 
-def _is_small(call: lstm.Call) -> bool:
-    """Whether torch's lower cost for each call wins. Where it unrolls, each step costs it more."""
+def _why_slower(call: lstm.Call, is_fused: bool, is_native: bool) -> str | None:
+    """Torch costs less for each call. Where it unrolls, each step costs it more."""
     rows, (_, batch, width) = call.input.shape[:-1].numel(), call.state[0].shape
-    if _is_fused(call):
-        return width < _WIDE and rows * width < _FEW_UNITS
-    return rows < min(_FEW_STEPS * batch, _FEW_ROWS)
-
-
-def _is_fused(call: lstm.Call) -> bool:
-    """Whether torch has one kernel for it, which is oneDNN's."""
-    return call.kind == "lstm" and call.sizes is None
+    if is_native and batch >= _LARGE_BATCH:
+        return "a large batch in native arithmetic"
+    if is_fused:
+        is_small = width < _WIDE and rows * width < _FEW_UNITS
+    else:
+        is_small = rows < min(_FEW_STEPS * batch, _FEW_ROWS)
+    return "too small" if is_small else None
