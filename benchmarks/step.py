@@ -7,21 +7,24 @@ Set-ups:
                                checkpoint, compile, chunked (the loss), adam8, nf4 (QLoRA)
     halfstep[:KEY=VALUE,...]   any keyword arguments of halfstep.prepare, and compile
 
-Times come from rounds in one process, in each of which every set-up takes a step. The update is
-all that follows backward. Memory (Linux only) comes from a new process for each set-up: how far
-the model and two steps raise the resident memory at its peak.
+Each set-up has a process of its own. Times come from rounds, in which those processes take turns,
+so all of them must fit in memory at once. The update is all that follows backward. Memory (Linux
+only) is how far the model and two steps raise the resident memory of a new process at its peak.
 """
 
 import argparse
 import ctypes
+import functools
 import gc
 import multiprocessing
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from statistics import median
-from time import perf_counter
+from time import perf_counter, sleep
+from typing import Any
 
 import setups
 import workloads
@@ -30,7 +33,9 @@ from reporting import forget_peak, print_table, status_bytes
 import halfstep
 
 _STEPS_TO_PEAK = 2  # the second has the optimizer's state, and a budget's plan
-_MEASURED_STEPS = 3  # a run's first steps load kernels, and are measured for its report
+_STEPS_TO_SETTLE = 3  # the first steps grow the heap, and halfstep measures them for its report
+_TURN_SECONDS = 0.25  # a turn has at least this long, so that a short step finds its caches warm
+_SPIN_SECONDS = 0.05  # for the threads of the last turn to fall asleep
 _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 
@@ -44,34 +49,61 @@ class Times:
 
 
 def time_steps(
-    workload: str, set_ups: Sequence[str], rounds: int = 9, untimed: int = 3, small: bool = False,
-    lead_in: int = 0,
-) -> list[Times]:  # fmt: skip
-    """`lead_in` untimed steps of a set-up come just before each of its timed ones.
+    workload: str, set_ups: Sequence[str], rounds: int = 9, small: bool = False
+) -> list[Times]:
+    """Call it under `if __name__ == "__main__"`.
 
-    Without one, a set-up that needs much memory pays to fault it in after the others' turns.
+    In a shared heap, the set-up that needs most would pay to fault it in after the others' turns.
     """
-    trainers = [setups.parse(each)(workloads.build(workload, small)) for each in set_ups]
-    for trainer in trainers:
-        measured = _MEASURED_STEPS * isinstance(trainer, setups.Halfstep)
-        _train(trainer, max(untimed, measured - lead_in))
-    if (
-        untimed + lead_in < 2
-    ):  # the next step grows the heap again, which would slow only the baseline
-        _train(trainers[0], 1)
-    results = [Times() for _ in trainers]
-    for _ in range(rounds):
-        for trainer, times in zip(trainers, results, strict=True):
-            _train(trainer, lead_in)
-            started = perf_counter()
-            loss = trainer.forward_and_backward()
-            update_started = perf_counter()
-            trainer.update()
-            finished = perf_counter()
-            times.steps.append(finished - started)
-            times.updates.append(finished - update_started)
-            times.last_loss = loss.item()
+    cases = [(workload, each, small) for each in set_ups]
+    results = [Times() for _ in cases]
+    with ExitStack() as stack:
+        processes = [stack.enter_context(_new_process()) for _ in cases]
+        pairs = list(zip(processes, cases, strict=True))
+        for built in [process.submit(_build, *case) for process, case in pairs]:
+            built.result()
+        for process, case in pairs:
+            process.submit(_warm_up, *case).result()
+        for _ in range(rounds):
+            for (process, case), times in zip(pairs, results, strict=True):
+                sleep(_SPIN_SECONDS)
+                turn = process.submit(_take_turn, *case).result()
+                times.steps.append(median(turn.steps))
+                times.updates.append(median(turn.updates))
+                times.last_loss = turn.last_loss
     return results
+
+
+def _new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+@functools.cache
+def _trainer(workload: str, set_up: str, small: bool) -> setups.Trainer:
+    """It stays in its process from one turn to the next."""
+    return setups.parse(set_up)(workloads.build(workload, small))
+
+
+def _build(*case: Any) -> None:
+    _trainer(*case)
+
+
+def _warm_up(*case: Any) -> None:
+    _train(_trainer(*case), _STEPS_TO_SETTLE)
+
+
+def _take_turn(*case: Any) -> Times:
+    trainer, turn = _trainer(*case), Times()
+    while sum(turn.steps) < _TURN_SECONDS:
+        started = perf_counter()
+        loss = trainer.forward_and_backward()
+        update_started = perf_counter()
+        trainer.update()
+        finished = perf_counter()
+        turn.steps.append(finished - started)
+        turn.updates.append(finished - update_started)
+        turn.last_loss = loss.item()
+    return turn
 
 
 def timings(workload: str, set_ups: Sequence[str], **sizes: int) -> dict[str, dict]:
@@ -87,7 +119,7 @@ def peak_bytes(workload: str, set_up: str) -> int | None:
     """None on systems other than Linux. Call it under `if __name__ == "__main__"`."""
     if sys.platform != "linux":
         return None
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with _new_process() as process:
         return process.submit(peaks, workload, set_up).result()["resident"]
 
 
@@ -148,7 +180,7 @@ def main() -> None:
 
     columns = {options.workload: [f"`{each}`" for each in options.set_ups]}
     if options.only != "memory":
-        results = time_steps(options.workload, options.set_ups, options.rounds, lead_in=1)
+        results = time_steps(options.workload, options.set_ups, options.rounds)
         base = results[0]
         columns["Step, ms"] = [f"{median(each.steps) * 1e3:.1f}" for each in results]
         columns["Step ratio"] = [f"{ratio(each.steps, base.steps):.2f}" for each in results]

@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import median
 
 from publishing.sections import AUTOCAST, BUDGETS, SET_UPS
-from publishing.tables import Figures, timed
+from publishing.tables import Figures
 
 
 def draw(figures: Figures, path: Path) -> None:
@@ -23,7 +23,7 @@ def draw(figures: Figures, path: Path) -> None:
         ("halfstep", narrow, "DC1", 1),
     ):
         peaks = [median(figures.peaks("gpt", each)) for each in set_ups]
-        runs = [figures.times(timed(each), each) for each in set_ups]
+        runs = [figures.times("gpt", each) for each in set_ups]
         times = [median(each) for each in runs]
         bars = [[abs(end(each) - median(each)) for each in runs] for end in (min, max)]
         axes.errorbar(peaks, times, bars, fmt=style, label=name, elinewidth=0.7, capsize=2)

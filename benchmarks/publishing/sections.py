@@ -1,6 +1,7 @@
 """What is measured for the manual, and at what sizes."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 BF16 = "halfstep:precision=bf16"
@@ -14,35 +15,36 @@ COMPILED = f"{AUTOCAST},checkpoint,compile"
 CHUNKED = f"{COMPILED},chunked"
 QLORA = f"{CHUNKED},adam8,nf4"
 
-# For a CPU with bf16. The first set-up of each workload is its baseline.
-SET_UPS = {
-    "gpt": [
-        AUTOCAST, "stock", f"{AUTOCAST},compile", f"{AUTOCAST},checkpoint", COMPILED,
-        f"{COMPILED},adam8", BF16, f"{BF16},compile", MIN, ALL_ON,
-    ],
-    "llama": [AUTOCAST, f"{AUTOCAST},compile", CHUNKED, f"{CHUNKED},adam8", BF16, ALL_ON],
-    "lora": [AUTOCAST, CHUNKED, QLORA, BF16, ALL_ON],
-    "finetune": [AUTOCAST, CHUNKED, f"{CHUNKED},adam8", BF16, COMPACT],
-    "resnet": [AUTOCAST, "stock", f"{AUTOCAST},compile", f"{AUTOCAST},checkpoint", BF16, MIN],
-    "lstm": [AUTOCAST, "stock", BF16],
-}  # fmt: skip
-# For a CPU without bf16, where autocast is emulated at many times the cost of fp32.
-WIDE_SET_UPS = {
-    workload: list(
-        dict.fromkeys(
-            each.replace(f"{AUTOCAST},", "stock:").replace(AUTOCAST, "stock")
-            for each in set_ups
-            if (workload, each) != ("gpt", MIN)
-        )
-    )
-    for workload, set_ups in SET_UPS.items()
-}
+
+def _set_ups(*precision: str) -> dict[str, list[str]]:
+    """The first of each workload is its baseline. Stock has the options `precision`."""
+
+    def stock(*options: str) -> str:
+        return f"stock:{','.join((*precision, *options))}".rstrip(":")
+
+    fp32 = ["stock"] if precision else []
+    compiled, checkpointed = stock("compile"), stock("checkpoint")
+    both = partial(stock, "checkpoint", "compile")
+    return {
+        "gpt": [
+            stock(), *fp32, compiled, checkpointed, both(), both("adam8"),
+            BF16, f"{BF16},compile", MIN, ALL_ON,
+        ],
+        "llama": [stock(), compiled, both("chunked"), both("chunked", "adam8"), BF16, ALL_ON],
+        "lora": [stock(), both("chunked"), both("chunked", "adam8", "nf4"), BF16, ALL_ON],
+        "finetune": [stock(), both("chunked"), both("chunked", "adam8"), BF16, COMPACT],
+        "resnet": [stock(), *fp32, compiled, checkpointed, BF16, MIN],
+        "lstm": [stock(), *fp32, BF16],
+    }  # fmt: skip
+
+
+SET_UPS = _set_ups("autocast=bf16")
+WIDE_SET_UPS = _set_ups()  # without bf16, autocast is emulated at many times the cost of fp32
 OVERHEAD = [
     "stock", "stock:checkpoint", "halfstep:precision=fp32", BF16,
     "halfstep:precision=fp32,memory=min",
 ]  # fmt: skip
-_ROUNDS = {"gpt": 3, "llama": 2, "lora": 2, "finetune": 3, "resnet": 5, "lstm": 9}
-_LARGE = ("llama", "lora", "finetune")  # their steps take gigabytes; see `step.time_steps`
+_ROUNDS = {"gpt": 3, "llama": 3, "lora": 3, "finetune": 3, "resnet": 5, "lstm": 9}
 
 # The name in the table, the budget, the width, the MLP's width, the depth, the tokens, LoRA's rank.
 JOBS = {
@@ -83,6 +85,10 @@ def _call(function: str, **keywords: Any) -> Call:
     return Call(function, keywords)
 
 
+def _with_budgets(workload: str, set_ups: list[str]) -> list[str]:
+    return [*set_ups, *BUDGETS] if workload == "gpt" else set_ups
+
+
 def _timed(small: bool) -> Iterator[Section]:
     def section(name: str, function: str, **keywords: Any) -> Section:
         return Section(name, "timed", {"all": Call(function, keywords)})
@@ -92,14 +98,10 @@ def _timed(small: bool) -> Iterator[Section]:
 
     for ending, bf16, workloads in (("", True, SET_UPS), ("-wide", False, WIDE_SET_UPS)):
         for name, set_ups in workloads.items():
-            sizes = {"rounds": rounds(_ROUNDS[name]), "untimed": 1, "small": small}
-            sizes |= {"lead_in": 1} if bf16 and name in _LARGE else {}
-            steps = section(name + ending, "step.timings", workload=name, set_ups=set_ups, **sizes)
-            yield steps._replace(bf16=bf16)
-    # Apart from the others, since a budget trims the heap that all set-ups of a process share.
-    sizes = {"set_ups": [AUTOCAST, *BUDGETS], "rounds": rounds(3), "small": small}
-    yield section("gpt-budgets", "step.timings", workload="gpt", **sizes)._replace(bf16=True)
-    yield section("overhead", "step.timings", workload="tiny", set_ups=OVERHEAD, rounds=rounds(40))
+            sizes = {"set_ups": _with_budgets(name, set_ups) if bf16 else set_ups, "small": small}
+            sizes["rounds"] = rounds(_ROUNDS[name])
+            yield section(name + ending, "step.timings", workload=name, **sizes)._replace(bf16=bf16)
+    yield section("overhead", "step.timings", workload="tiny", set_ups=OVERHEAD, rounds=rounds(9))
     yield section("host-time", "host_time.compare", layers=2 if small else 30, rounds=rounds(15))
     for name, kind, width, untimed, count in (
         ("update", "halfstep", 768, 2, 15),
@@ -120,7 +122,7 @@ def _untimed(small: bool) -> Iterator[Section]:
     for name, set_ups in SET_UPS.items():
         calls = {
             each: _call("step.peaks", workload=name, set_up=each, plan=_plans(each), small=small)
-            for each in set_ups + BUDGETS * (name == "gpt")
+            for each in _with_budgets(name, set_ups)
         }
         yield Section(f"{name}-peaks", "untimed", calls, bf16=True)
     for name, function, steps, sizes in (

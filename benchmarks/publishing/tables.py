@@ -99,39 +99,34 @@ def headline(figures: Figures) -> str:
     return table(("Model", "Set-up", "Step time", "Peak memory"), rows, labels=2)
 
 
-def steps(figures: Figures) -> str:
-    rows = [
-        (
-            "" if index else workload,
-            f"`{each}`",
-            _time(figures, workload, each),
-            spread(figures.peaks(workload, each), ",.0f"),
-            middle(figures.peak_ratios(workload, each)),
-        )
-        for workload, set_ups in SET_UPS.items()
-        for index, each in enumerate(set_ups)
-        if (workload, each) != ("gpt", MIN)
+def _rows(set_ups: dict[str, list[str]], cells: Callable[[str, str], list[str]]) -> list[list[str]]:
+    return [
+        ["" if index else workload, f"`{each}`", *cells(workload, each)]
+        for workload, listed in set_ups.items()
+        for index, each in enumerate(listed)
     ]
-    return table(("Workload", "Set-up", _TIME, _PEAK, "Peak memory, ratio"), rows, labels=2)
+
+
+def _time_and_peak(figures: Figures, workload: str, set_up: str) -> list[str]:
+    return [_time(figures, workload, set_up), spread(figures.peaks(workload, set_up), ",.0f")]
+
+
+def steps(figures: Figures) -> str:
+    def cells(*case: str) -> list[str]:
+        return [*_time_and_peak(figures, *case), middle(figures.peak_ratios(*case))]
+
+    headings = "Workload", "Set-up", _TIME, _PEAK, "Peak memory, ratio"
+    return table(headings, _rows(SET_UPS, cells), labels=2)
 
 
 def wide_steps(figures: Figures) -> str:
-    rows = [
-        ("" if index else workload, f"`{each}`", _time(figures, f"{workload}-wide", each))
-        for workload, set_ups in WIDE_SET_UPS.items()
-        for index, each in enumerate(set_ups)
-    ]
+    rows = _rows(WIDE_SET_UPS, lambda workload, each: [_time(figures, f"{workload}-wide", each)])
     return table(("Workload", "Set-up", _TIME), rows, labels=2)
-
-
-def timed(set_up: str) -> str:
-    """The section that times a set-up of gpt."""
-    return "gpt-budgets" if set_up in BUDGETS else "gpt"
 
 
 def budgets(figures: Figures) -> str:
     rows = [
-        (f"`{each}`", _time(figures, timed(each), each), spread(figures.peaks("gpt", each), ",.0f"))
+        (f"`{each}`", *_time_and_peak(figures, "gpt", each))
         for each in (AUTOCAST, f"{AUTOCAST},checkpoint", MIN, *BUDGETS, BF16)
     ]
     return table(("Set-up", _TIME, _PEAK), rows)

@@ -1,6 +1,8 @@
 """The set-ups that halfstep is compared with do what their names say."""
 
 import importlib
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -41,6 +43,22 @@ def test_checkpointed_blocks_are_really_compiled(start, workload):
         trainer.forward_and_backward()
     (graph,) = graphs
     assert "tag_activation_checkpoint" in graph.code
+
+
+@pytest.mark.slow
+def test_each_set_up_is_timed_in_a_process_of_its_own(start):
+    step = importlib.import_module("step")
+    rounds, before = 2, set(multiprocessing.active_children())
+    with ThreadPoolExecutor(1) as thread:
+        timing = thread.submit(step.time_steps, "tiny", ["stock", "stock:checkpoint"], rounds)
+        children = set()
+        while not wait([timing], timeout=0.1).done:
+            children |= set(multiprocessing.active_children()) - before
+    assert len(children) == 2 and not any(each.is_alive() for each in children)
+    first_loss = start("tiny", "stock")[0].forward_and_backward().item()
+    for times in timing.result():
+        assert len(times.steps) == len(times.updates) == rounds
+        assert times.last_loss < first_loss
 
 
 @pytest.mark.long
