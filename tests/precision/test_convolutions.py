@@ -273,6 +273,33 @@ def test_shapes_that_onednn_gets_wrong_are_right(function, shapes, casts, arithm
     assert found[0].is_contiguous() == out.is_contiguous()
 
 
+WRONG_IN_16_BITS = [
+    (options(F.conv2d, None, 1, 2, 2), [(3, 17, 8, 35), (5, 17, 3, 3)]),
+    (options(F.conv2d, None, 1, 2, 2), [(3, 17, 4, 35), (5, 17, 3, 3)]),
+    (options(F.conv2d, None, 1, "same", (2, 1), 16), [(3, 16, 8, 33), (16, 1, 3, 3)]),
+    (options(F.conv3d, None, 1, (0, 4, 3), (2, 2, 3)), [(1, 72, 3, 7, 37), (3, 72, 1, 5, 3)]),
+    (options(F.conv_transpose2d, None, 1, 2, 0, 1, 2), [(2, 32, 9, 40), (32, 17, 3, 3)]),
+    (
+        options(torch.convolution, None, [1], [2], [2], False, [0], 1),
+        [(3, 24, 8, 35), (8, 24, 3, 3)],
+    ),
+    (options(F.conv_transpose2d, None, 1, 0, 1, 1, 2), [(1, 3, 32, 32), (3, 16, 15, 15)]),
+    (options(F.conv_transpose1d, None, 2, 0, 2, 2, 6), [(17, 16, 232), (16, 16, 9)]),
+]
+
+
+@pytest.mark.parametrize(("function", "shapes"), WRONG_IN_16_BITS)
+def test_shapes_that_torch_gets_wrong_in_16_bits_are_right(function, shapes, arithmetic):
+    """With native bf16, torch alone gives garbage for the first six, and poor sums for the rest."""
+    exact = [each.detach().double().abs().requires_grad_() for each in whole_numbers(*shapes)]
+    narrow = [each.detach().bfloat16().requires_grad_() for each in exact]
+    with prepare(nn.Identity(), None, "bf16").autocast():
+        out = function(narrow[0].movedim(1, -1).contiguous().movedim(-1, 1), narrow[1])
+    found = [out, *torch.autograd.grad(out.sum(), narrow)]
+    expected = [out := function(*exact), *torch.autograd.grad(out.sum(), exact)]
+    assert_same(found, [each.bfloat16() for each in expected])
+
+
 def test_torch_pads_any_other_image_itself(arithmetic):
     with Paddings() as seen, prepare(nn.Identity(), None, "bf16").autocast():
         F.conv2d(*whole_numbers((2, 8, 5, 5), (8, 4, 3, 3)), None, 2, 1, 1, 2)

@@ -1,9 +1,18 @@
-"""Keep torch's CPU convolutions away from the shapes that oneDNN gets wrong, in fp32 too.
+"""Keep torch's CPU convolutions away from the shapes that they get wrong.
 
-- If it pads an image that is hardly larger than the filter, or narrower than the stride, gradients
-  can hold uninitialised memory, or it crashes. Such an image is padded beforehand.
+In any dtype:
+
+- If oneDNN pads an image that is hardly larger than the filter, or narrower than the stride,
+  gradients can hold uninitialised memory, or it crashes. Such an image is padded beforehand.
 - If it strides along the width to a single column of windows, with channels last, results can be
   wrong. Such a convolution runs in fp64, for which torch has a kernel of its own.
+
+In 16 bits, so that these run in wide arithmetic on any CPU:
+
+- With channels last, and dilation other than along the width, the weight's gradient holds
+  uninitialised memory if the image's channels do not fill oneDNN's last block. The layout is not
+  asked, since the compiler chooses its own.
+- With an output padding as large as the stride, torch leaves oneDNN, and sums in 16 bits.
 
 The image of a transposed convolution is its output, and its windows are its input.
 """
@@ -16,6 +25,15 @@ from torch import Tensor
 
 from halfstep.precision.cast_rules import Func
 from halfstep.precision.convolution_calls import Call
+
+_BLOCK = 16  # channels
+
+
+def needs_wide_arithmetic(call: Call) -> bool:
+    form, channels_of_a_group = call.form, call.weight[1]
+    if channels_of_a_group % _BLOCK and any(step > 1 for step in form.dilation[:-1]):
+        return True
+    return any(more >= step for more, step in zip(form.output_padding, form.stride, strict=True))
 
 
 def stand_in(func: Func, call: Call) -> Func | None:

@@ -12,7 +12,7 @@ from halfstep.ops.convolution import convolution
 from halfstep.precision import cast_rules
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
 from halfstep.precision.convolution_calls import Call, call_of
-from halfstep.precision.convolution_guards import stand_in
+from halfstep.precision.convolution_guards import needs_wide_arithmetic, stand_in
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.tensors import CASTABLE, HALF
 
@@ -47,6 +47,8 @@ class ConvolutionRules:
         dimensions, parameters = _FUNCTIONS[func]
         named = {**dict(zip(parameters, args, strict=False)), **kwargs}
         call = call_of(named, named.get("transposed", parameters is _TRANSPOSED))
+        if call is not None and needs_wide_arithmetic(call):
+            native = frozenset()
         is_wide = dtype in HALF and dtype not in native
         if is_wide and dimensions is not None and not internals.needs_stock_operations():
             operands = [named.get(name) for name in _FIRST[:3]]
