@@ -41,11 +41,11 @@ _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 @dataclass
 class Times:
-    """Seconds, for each round."""
+    """Seconds for each round, and the loss of its first step."""
 
     steps: list[float] = field(default_factory=list)
     updates: list[float] = field(default_factory=list)
-    last_loss: float = float("nan")
+    losses: list[float] = field(default_factory=list)
 
 
 def time_steps(
@@ -70,7 +70,7 @@ def time_steps(
                 turn = process.submit(_take_turn, *case).result()
                 times.steps.append(median(turn.steps))
                 times.updates.append(median(turn.updates))
-                times.last_loss = turn.last_loss
+                times.losses.append(turn.losses[0])
     return results
 
 
@@ -102,7 +102,7 @@ def _take_turn(*case: Any) -> Times:
         finished = perf_counter()
         turn.steps.append(finished - started)
         turn.updates.append(finished - update_started)
-        turn.last_loss = loss.item()
+        turn.losses.append(loss.item())
     return turn
 
 
@@ -185,7 +185,7 @@ def main() -> None:
         columns["Step, ms"] = [f"{median(each.steps) * 1e3:.1f}" for each in results]
         columns["Step ratio"] = [f"{ratio(each.steps, base.steps):.2f}" for each in results]
         columns["Update ratio"] = [f"{ratio(each.updates, base.updates):.2f}" for each in results]
-        columns["Last loss"] = [f"{each.last_loss:.3f}" for each in results]
+        columns["First timed loss"] = [f"{each.losses[0]:.3f}" for each in results]
     if options.only != "time":
         sizes = [peak_bytes(options.workload, each) for each in options.set_ups]
         columns["Peak, MiB"] = [f"{peak / 2**20:.0f}" if peak else "n/a" for peak in sizes]

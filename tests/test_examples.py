@@ -194,6 +194,6 @@ def test_the_ordinary_loop_on_two_ranks_learns_like_one_process_in_fp32(tmp_path
 def test_the_step_benchmark_trains_the_same_model_in_every_set_up():
     set_ups = ("stock", "stock:checkpoint", "halfstep:precision=bf16")
     rows = table(run("benchmarks/step.py", "tiny", *set_ups, "--rounds", 1, "--only", "time"))
-    stock, checkpointed, ours = (float(rows[f"`{each}`"]["Last loss"]) for each in set_ups)
+    stock, checkpointed, ours = (float(rows[f"`{each}`"]["First timed loss"]) for each in set_ups)
     assert checkpointed == stock
     assert ours == pytest.approx(stock, rel=0.002)

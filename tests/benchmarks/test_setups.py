@@ -58,7 +58,7 @@ def test_each_set_up_is_timed_in_a_process_of_its_own(start):
     first_loss = start("tiny", "stock")[0].forward_and_backward().item()
     for times in timing.result():
         assert len(times.steps) == len(times.updates) == rounds
-        assert times.last_loss < first_loss
+        assert times.losses[1] < times.losses[0] < first_loss
 
 
 @pytest.mark.long
