@@ -7,9 +7,9 @@ Set-ups:
                                checkpoint, compile, chunked (the loss), adam8, nf4 (QLoRA)
     halfstep[:KEY=VALUE,...]   any keyword arguments of halfstep.prepare, and compile
 
-Each set-up has a process of its own. Times come from rounds, in which those processes take turns,
-so all of them must fit in memory at once. The update is all that follows backward. Memory (Linux
-only) is how far the model and two steps raise the resident memory of a new process at its peak.
+Times come from rounds, in which the set-ups take turns, with glibc set to keep freed memory. The
+update is all that follows backward. Memory (Linux only) comes from a new process for each set-up:
+how far the model and two steps raise the resident memory at its peak.
 """
 
 import argparse
@@ -18,13 +18,12 @@ import functools
 import gc
 import multiprocessing
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from statistics import median
 from time import perf_counter, sleep
-from typing import Any
 
 import setups
 import workloads
@@ -33,10 +32,10 @@ from reporting import forget_peak, print_table, status_bytes
 import halfstep
 
 _STEPS_TO_PEAK = 2  # the second has the optimizer's state, and a budget's plan
-_STEPS_TO_SETTLE = 3  # the first steps grow the heap, and halfstep measures them for its report
+_UNTIMED_ROUNDS = 3  # the first steps grow the heap, and halfstep measures them for its report
 _TURN_SECONDS = 0.25  # a turn has at least this long, so that a short step finds its caches warm
 _SPIN_SECONDS = 0.05  # for the threads of the last turn to fall asleep
-_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
 @dataclass
@@ -51,31 +50,46 @@ class Times:
 def time_steps(
     workload: str, set_ups: Sequence[str], rounds: int = 9, small: bool = False
 ) -> list[Times]:
-    """Call it under `if __name__ == "__main__"`.
-
-    In a shared heap, the set-up that needs most would pay to fault it in after the others' turns.
-    """
-    cases = [(workload, each, small) for each in set_ups]
-    results = [Times() for _ in cases]
+    """Call it under `if __name__ == "__main__"`."""
+    results = [Times() for _ in set_ups]
     with ExitStack() as stack:
-        processes = [stack.enter_context(_new_process()) for _ in cases]
-        pairs = list(zip(processes, cases, strict=True))
-        for built in [process.submit(_build, *case) for process, case in pairs]:
-            built.result()
-        for process, case in pairs:
-            process.submit(_warm_up, *case).result()
-        for _ in range(rounds):
-            for (process, case), times in zip(pairs, results, strict=True):
+
+        def new_process() -> ProcessPoolExecutor:
+            return stack.enter_context(_new_process(_keep_freed_memory))
+
+        shared = new_process()
+        processes = [new_process() if _trims_the_heap(each) else shared for each in set_ups]
+        for number in range(-_UNTIMED_ROUNDS, rounds):
+            for process, set_up, times in zip(processes, set_ups, results, strict=True):
                 sleep(_SPIN_SECONDS)
-                turn = process.submit(_take_turn, *case).result()
-                times.steps.append(median(turn.steps))
-                times.updates.append(median(turn.updates))
-                times.losses.append(turn.losses[0])
+                seconds = _TURN_SECONDS if number >= 0 else 0
+                turn = process.submit(_take_turn, workload, set_up, small, seconds).result()
+                if number >= 0:
+                    times.steps.append(median(turn.steps))
+                    times.updates.append(median(turn.updates))
+                    times.losses.append(turn.losses[0])
     return results
 
 
-def _new_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+def _trims_the_heap(set_up: str) -> bool:
+    """As a budget in bytes does, at the cost of any other set-up in its process."""
+    return setups.parse(set_up).keywords.get("memory") not in (None, "min")
+
+
+def _new_process(first: Callable[[], None] | None = None) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), first)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+    return libc if hasattr(libc, "malloc_trim") else None
+
+
+def _keep_freed_memory() -> None:
+    """Or the set-up that allocates most pays for page faults, whose price varies widely."""
+    if glibc := _glibc():
+        glibc.mallopt(_M_MMAP_MAX, 0)
+        glibc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 @functools.cache
@@ -84,17 +98,9 @@ def _trainer(workload: str, set_up: str, small: bool) -> setups.Trainer:
     return setups.parse(set_up)(workloads.build(workload, small))
 
 
-def _build(*case: Any) -> None:
-    _trainer(*case)
-
-
-def _warm_up(*case: Any) -> None:
-    _train(_trainer(*case), _STEPS_TO_SETTLE)
-
-
-def _take_turn(*case: Any) -> Times:
-    trainer, turn = _trainer(*case), Times()
-    while sum(turn.steps) < _TURN_SECONDS:
+def _take_turn(workload: str, set_up: str, small: bool, seconds: float) -> Times:
+    trainer, turn = _trainer(workload, set_up, small), Times()
+    while sum(turn.steps) <= seconds:
         started = perf_counter()
         loss = trainer.forward_and_backward()
         update_started = perf_counter()
@@ -126,14 +132,13 @@ def peak_bytes(workload: str, set_up: str) -> int | None:
 def peaks(workload: str, set_up: str, plan: bool = False, small: bool = False) -> dict[str, int]:
     """Bytes, in a process that has done nothing else. With `plan`, also halfstep's own counts."""
     # Left alone, glibc keeps a varying amount of freed memory, which would count as used.
-    libc = ctypes.CDLL(None)
-    if glibc := hasattr(libc, "malloc_trim"):
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**16)
+    if glibc := _glibc():
+        glibc.mallopt(_M_MMAP_THRESHOLD, 2**16)
 
     def settle() -> int:
         gc.collect()
         if glibc:
-            libc.malloc_trim(0)
+            glibc.malloc_trim(0)
         return status_bytes("VmRSS")
 
     start = setups.parse(set_up)

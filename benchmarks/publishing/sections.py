@@ -44,7 +44,7 @@ OVERHEAD = [
     "stock", "stock:checkpoint", "halfstep:precision=fp32", BF16,
     "halfstep:precision=fp32,memory=min",
 ]  # fmt: skip
-_ROUNDS = {"gpt": 3, "llama": 3, "lora": 3, "finetune": 3, "resnet": 5, "lstm": 9}
+_ROUNDS = {"gpt": 5, "llama": 3, "lora": 3, "finetune": 5, "resnet": 5, "lstm": 9}
 
 # The name in the table, the budget, the width, the MLP's width, the depth, the tokens, LoRA's rank.
 JOBS = {

@@ -46,11 +46,12 @@ def test_checkpointed_blocks_are_really_compiled(start, workload):
 
 
 @pytest.mark.slow
-def test_each_set_up_is_timed_in_a_process_of_its_own(start):
+def test_only_a_budget_is_timed_in_a_process_of_its_own(start):
     step = importlib.import_module("step")
     rounds, before = 2, set(multiprocessing.active_children())
+    set_ups = ["stock", "halfstep:memory=min", "halfstep:memory=1GiB"]
     with ThreadPoolExecutor(1) as thread:
-        timing = thread.submit(step.time_steps, "tiny", ["stock", "stock:checkpoint"], rounds)
+        timing = thread.submit(step.time_steps, "tiny", set_ups, rounds)
         children = set()
         while not wait([timing], timeout=0.1).done:
             children |= set(multiprocessing.active_children()) - before
