@@ -98,7 +98,9 @@ def main(file, folder, prefix):
             outcomes[name] = traceback.format_exc()
             raise  # the ranks may be out of step now
         finally:
-            report.write_text(json.dumps(outcomes))
+            draft = report.with_suffix(".draft")  # torchrun ends this rank once another has died
+            draft.write_text(json.dumps(outcomes))
+            draft.replace(report)
     dist.destroy_process_group()
 
 
