@@ -240,6 +240,16 @@ SMALL_IMAGES = [
     (general(2, 1, False), [(2, 64, 1), (40, 64, 3)]),
     (general(2, 1, True), [(3, 16, 1), (16, 40, 3)]),
 ]
+WIDE_MARGINS = [
+    (options(F.conv1d, None, 4, 20), [(2, 2, 400), (16, 2, 41)]),
+    (options(F.conv1d, None, 3, 20), [(2, 8, 67), (32, 8, 21)]),
+    (options(F.conv1d, None, 2, 24, 6, 2), [(2, 32, 88), (32, 16, 9)]),
+    (options(F.conv2d, None, (2, 3), (0, 24), (1, 6), 16), [(2, 16, 2, 79), (16, 1, 1, 7)]),
+    (options(F.conv_transpose1d, None, 3, 26, 0, 2, 26), [(3, 32, 53), (32, 16, 3)]),
+    (options(F.conv2d, None, (2, 1), (6, 1), 1, 16), [(1, 16, 65, 8), (16, 1, 13, 3)]),
+    (options(F.conv2d, None, (2, 1), (4, 0), 1, 16), [(1, 16, 67, 8), (16, 1, 13, 1)]),
+    (options(F.conv2d, None, 1, (20, 0), 1, 16), [(1, 16, 109, 8), (16, 1, 41, 1)]),
+]
 
 
 class Paddings(TorchDispatchMode):
@@ -257,7 +267,7 @@ class Paddings(TorchDispatchMode):
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("casts", [True, False])
-@pytest.mark.parametrize(("function", "shapes"), SMALL_IMAGES)
+@pytest.mark.parametrize(("function", "shapes"), SMALL_IMAGES + WIDE_MARGINS)
 def test_shapes_that_onednn_gets_wrong_are_right(function, shapes, casts, arithmetic):
     """With AVX-512, torch alone crashes on these or gives wrong numbers."""
     exact = [each.detach().double().requires_grad_() for each in whole_numbers(*shapes)]
@@ -285,12 +295,14 @@ WRONG_IN_16_BITS = [
     ),
     (options(F.conv_transpose2d, None, 1, 0, 1, 1, 2), [(1, 3, 32, 32), (3, 16, 15, 15)]),
     (options(F.conv_transpose1d, None, 2, 0, 2, 2, 6), [(17, 16, 232), (16, 16, 9)]),
+    (options(F.conv2d, None, 1, (1, 10), 1, 4), [(2, 4, 5, 89), (4, 1, 2, 21)]),
+    (options(F.conv2d, None, 1, (0, 27), 1, 20), [(1, 20, 23, 84), (20, 1, 1, 55)]),
 ]
 
 
 @pytest.mark.parametrize(("function", "shapes"), WRONG_IN_16_BITS)
 def test_shapes_that_torch_gets_wrong_in_16_bits_are_right(function, shapes, arithmetic):
-    """With native bf16, torch alone gives garbage for the first six, and poor sums for the rest."""
+    """With native bf16, torch alone gives garbage for six, poor sums for two, and hangs on two."""
     exact = [each.detach().double().abs().requires_grad_() for each in whole_numbers(*shapes)]
     narrow = [each.detach().bfloat16().requires_grad_() for each in exact]
     with prepare(nn.Identity(), None, "bf16").autocast():

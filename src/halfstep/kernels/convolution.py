@@ -5,6 +5,7 @@ and each is rounded once. A `form` is the fields of `Form`, which an operator mu
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,11 @@ class Form(NamedTuple):
     dilation: Sizes
     transposed: bool
     output_padding: Sizes
+
+    @property
+    def pads_a_whole_stride(self) -> bool:
+        """Whether the output padding is as large as the stride, which dilation allows."""
+        return any(map(operator.ge, self.output_padding, self.stride))
 
     def reach(self, dimension: int, weight: Sequence[int]) -> int:
         """How many pixels a window spans."""

@@ -2,8 +2,9 @@
 
 In any dtype:
 
-- If oneDNN pads an image that is hardly larger than the filter, or narrower than the stride,
-  gradients can hold uninitialised memory, or it crashes. Such an image is padded beforehand.
+- oneDNN gives wrong gradients, or crashes, if it pads an image that is hardly larger than the
+  filter or narrower than the stride; or if it pads by much, along the width with a stride, or
+  along the height for a narrow depthwise filter. Such an image is padded beforehand.
 - If it strides along the width to a single column of windows, with channels last, results can be
   wrong. Such a convolution runs in fp64, for which torch has a kernel of its own.
 
@@ -12,6 +13,7 @@ In 16 bits, so that these run in wide arithmetic on any CPU:
 - With channels last, and dilation other than along the width, the weight's gradient holds
   uninitialised memory if the image's channels do not fill oneDNN's last block. The layout is not
   asked, since the compiler chooses its own.
+- With channels last and a wide depthwise filter, oneDNN may never return.
 - With an output padding as large as the stride, torch leaves oneDNN, and sums in 16 bits.
 
 The image of a transposed convolution is its output, and its windows are its input.
@@ -27,13 +29,17 @@ from halfstep.precision.cast_rules import Func
 from halfstep.precision.convolution_calls import Call
 
 _BLOCK = 16  # channels
+_NARROW, _WIDE = 3, 14  # a filter's taps along the width: at most, and at least
+_MUCH_PADDING = 4  # the least that was seen to fail along the height; along the width, 15
 
 
 def needs_wide_arithmetic(call: Call) -> bool:
     form, channels_of_a_group = call.form, call.weight[1]
     if channels_of_a_group % _BLOCK and any(step > 1 for step in form.dilation[:-1]):
         return True
-    return any(more >= step for more, step in zip(form.output_padding, form.stride, strict=True))
+    if channels_of_a_group == 1 and call.weight[-1] >= _WIDE:
+        return True
+    return form.pads_a_whole_stride
 
 
 def stand_in(func: Func, call: Call) -> Func | None:
@@ -43,15 +49,18 @@ def stand_in(func: Func, call: Call) -> Func | None:
     if min(image) <= 0:
         return None
     margins: list[int] = []  # as `F.pad` takes them
-    is_small, last = False, len(image) - 1
+    is_at_risk, last = False, len(image) - 1
+    is_narrow_depthwise = call.weight[1] == 1 and call.weight[-1] <= _NARROW
     for i in range(last, -1, -1):
         side, stride, reach = image[i], form.stride[i], form.reach(i, call.weight)
         margin = form.padding[i], form.padding[i] + call.uneven[i]
         if 0 < i == last and stride > 1 and side + sum(margin) < reach + stride:
             return partial(_in_fp64, func)
-        is_small = is_small or side < reach + margin[1] or side < stride
+        is_at_risk |= side < reach + margin[1] or side < stride
+        if margin[1] >= _MUCH_PADDING:
+            is_at_risk |= stride > 1 if i == last else is_narrow_depthwise
         margins += margin
-    if is_small and any(margins):
+    if is_at_risk and any(margins):
         return partial(_padded_apart, func, margins, form.transposed)
     return None
 

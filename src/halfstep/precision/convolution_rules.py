@@ -88,5 +88,5 @@ def _fits_together(call: Call, bias: Tensor | None, dimensions: int) -> bool:
         and min(*input, *weight, *out) > 0
         and input[1] == weight[0 if form.transposed else 1]
         and (bias is None or bias.shape == out[1:2])
-        and all(more < step for more, step in zip(form.output_padding, form.stride, strict=True))
+        and not form.pads_a_whole_stride
     )
