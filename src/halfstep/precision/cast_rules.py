@@ -123,12 +123,12 @@ def recurrent(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Nat
     is_cast = not kwargs and args[0].dtype in CASTABLE
     if is_cast and args[0].get_device() >= 0 and not internals.needs_stock_operations():
         return recurrent_layers.call(func, args, dtype or widest(args, kwargs))
-    return matrix(func, args, kwargs, dtype, native_over_time(func, args, native))
+    return matrix(func, args, kwargs, dtype, native_over_time(is_fused_lstm(func, args), native))
 
 
-def native_over_time(func: Func, args: Args, native: Native) -> Native:
+def native_over_time(is_fused: bool, native: Native) -> Native:
     """On a CPU, only oneDNN's LSTM in bf16 sums over time in fp32; the other kernels unroll."""
-    return native & {torch.bfloat16} if is_fused_lstm(func, args) else frozenset()
+    return native & {torch.bfloat16} if is_fused else frozenset()
 
 
 def is_fused_lstm(func: Func, args: Args) -> bool:

@@ -16,7 +16,8 @@ from halfstep.precision.fast_paths import FastPaths
 from halfstep.tensors import CASTABLE, HALF
 
 _WIDE, _FEW_UNITS, _FEW_STEPS, _FEW_ROWS = 256, 1 << 14, 8, 512  # see `_why_slower`
-_LARGE_BATCH = 64  # from here on, oneDNN's bf16 products outrun ours in fp32
+# Below this, oneDNN's bf16 products gain about what its page faults cost, at twice our error.
+_LARGE_BATCH = 64
 
 
 class RecurrentRules:
@@ -33,8 +34,9 @@ class RecurrentRules:
             call = _call_of(func, args, kwargs)
             obstacle = self._obstacle(call)
             if call is not None and obstacle is None:
-                is_native = dtype in cast_rules.native_over_time(func, args, native)
-                obstacle = _why_slower(call, cast_rules.is_fused_lstm(func, args), is_native)
+                is_fused = cast_rules.is_fused_lstm(func, args)
+                is_native = dtype in cast_rules.native_over_time(is_fused, native)
+                obstacle = _why_slower(call, is_fused, is_native)
             if self._fast_paths.takes("recurrent", obstacle):
                 assert call is not None and dtype is not None
                 names = "input", "state", "weights"
