@@ -17,13 +17,12 @@ peak is over 1.15 times the budget and 32 MiB.
 import argparse
 import gc
 import hashlib
-import multiprocessing
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, wait
+from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -31,6 +30,7 @@ from statistics import median
 from typing import Any
 
 import torch
+from processes import in_new_process, new_process
 from reporting import forget_peak, print_table, proc_field, status_bytes
 
 import halfstep
@@ -168,13 +168,8 @@ def disk_rates(folder: Path, size: int = 256 * MIB) -> tuple[float, float]:
         return size / (time.perf_counter() - begun), size / writing
 
 
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
-
-
 def without_page_cache(options: argparse.Namespace, folder: Path, settings: dict[str, Any]) -> Job:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with new_process() as process:
         descriptors = Path(f"/proc/{process.submit(os.getpid).result()}/fd")  # for nameless files
         job = process.submit(measure, options, folder, settings)
         while not wait([job], timeout=1).done:

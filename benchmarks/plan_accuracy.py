@@ -11,15 +11,13 @@ Llama 3 70B and Qwen3 30B-A3B from their sizes alone, with a quarter of their la
 import argparse
 import ctypes
 import gc
-import multiprocessing
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import setups
 import torch
 import workloads
+from processes import in_new_process
 from reporting import forget_peak, print_table, status_bytes
 
 import halfstep
@@ -91,11 +89,6 @@ def cost(kind: str, share: float, device: str) -> list[str]:
     ]
 
 
-def in_a_new_process(function: Callable[..., Any], *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *args).result()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -109,14 +102,14 @@ def main() -> None:
     if given.large:
         cases = [(kind, share, given.device) for kind in _LARGE for share in (0.25, 1)]
         headings = ["Model", "Layers", "CPU seconds", "Process, MiB", "Planned peak, GiB"]
-        print_table(headings, [in_a_new_process(cost, *case) for case in cases])
+        print_table(headings, [in_new_process(cost, *case) for case in cases])
         return
     if given.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no GPU to measure")
     rows = []
     for workload in given.workloads or [each for each in workloads.WORKLOADS if each != "tiny"]:
         for name, options in _SET_UPS.items():
-            peak, *others = in_a_new_process(peaks, workload, options, given.device)
+            peak, *others = in_new_process(peaks, workload, options, given.device)
             errors = (f"{each / peak - 1:+.1%}" for each in others)
             rows.append([f"{workload}, {name}", f"{peak / 2**20:.0f}", *errors])
     print_table(["Set-up", "Measured, MiB", "Plan", "Report"], rows)

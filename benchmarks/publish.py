@@ -141,7 +141,7 @@ def write(measured: dict[str, Measured | None], root: Path) -> None:
 
 def draw(measured: dict[str, Measured | None], path: Path) -> list[str]:
     """Returns what went wrong."""
-    if not all(measured[each] for each in ("gpt", "gpt-peaks")):
+    if not (measured["gpt"] and measured["gpt-peaks"]):
         return []
     if importlib.util.find_spec("matplotlib") is None:
         return [f"{path} was not drawn: pip install matplotlib, and repeat with --runs 0"]

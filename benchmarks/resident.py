@@ -10,15 +10,14 @@ and 32 MiB.
 
 import argparse
 import gc
-import multiprocessing
 import os
 import random
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from byte_model import ByteTransformer, next_byte_loss
+from processes import new_process
 from reporting import forget_peak, print_table, status_bytes
 
 import halfstep
@@ -88,7 +87,7 @@ def main() -> int:
     for budget in options.budgets:
         results = []
         for trimmed in (True, False):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            with new_process() as process:
                 results.append(process.submit(train, options, budget, trimmed).result())
         (limit, peak, seconds), (_, untrimmed, plain_seconds) = results
         allowed = 1.15 * limit + 32 * MIB

@@ -16,9 +16,8 @@ import argparse
 import ctypes
 import functools
 import gc
-import multiprocessing
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
@@ -27,6 +26,7 @@ from time import perf_counter, sleep
 
 import setups
 import workloads
+from processes import in_new_process, new_process
 from reporting import forget_peak, print_table, status_bytes
 
 import halfstep
@@ -54,30 +54,30 @@ def time_steps(
     results = [Times() for _ in set_ups]
     with ExitStack() as stack:
 
-        def new_process() -> ProcessPoolExecutor:
-            return stack.enter_context(_new_process(_keep_freed_memory))
+        def start() -> ProcessPoolExecutor:
+            return stack.enter_context(new_process(_keep_freed_memory))
 
-        shared = new_process()
-        processes = [new_process() if _trims_the_heap(each) else shared for each in set_ups]
-        for number in range(-_UNTIMED_ROUNDS, rounds):
-            for process, set_up, times in zip(processes, set_ups, results, strict=True):
+        shared = start()
+        processes = [start() if _trims_the_heap(each) else shared for each in set_ups]
+
+        def round_of(seconds: float) -> Iterator[Times]:
+            for process, set_up in zip(processes, set_ups, strict=True):
                 sleep(_SPIN_SECONDS)
-                seconds = _TURN_SECONDS if number >= 0 else 0
-                turn = process.submit(_take_turn, workload, set_up, small, seconds).result()
-                if number >= 0:
-                    times.steps.append(median(turn.steps))
-                    times.updates.append(median(turn.updates))
-                    times.losses.append(turn.losses[0])
+                yield process.submit(_take_turn, workload, set_up, small, seconds).result()
+
+        for _ in range(_UNTIMED_ROUNDS):
+            list(round_of(0))
+        for _ in range(rounds):
+            for times, turn in zip(results, round_of(_TURN_SECONDS), strict=True):
+                times.steps.append(median(turn.steps))
+                times.updates.append(median(turn.updates))
+                times.losses.append(turn.losses[0])
     return results
 
 
 def _trims_the_heap(set_up: str) -> bool:
     """As a budget in bytes does, at the cost of any other set-up in its process."""
     return setups.parse(set_up).keywords.get("memory") not in (None, "min")
-
-
-def _new_process(first: Callable[[], None] | None = None) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), first)
 
 
 def _glibc() -> ctypes.CDLL | None:
@@ -125,8 +125,7 @@ def peak_bytes(workload: str, set_up: str) -> int | None:
     """None on systems other than Linux. Call it under `if __name__ == "__main__"`."""
     if sys.platform != "linux":
         return None
-    with _new_process() as process:
-        return process.submit(peaks, workload, set_up).result()["resident"]
+    return in_new_process(peaks, workload, set_up)["resident"]
 
 
 def peaks(workload: str, set_up: str, plan: bool = False, small: bool = False) -> dict[str, int]:

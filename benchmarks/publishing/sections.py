@@ -139,7 +139,7 @@ def _untimed(small: bool) -> Iterator[Section]:
     arguments = ["100MiB", "--steps", "2" if small else "200"]
     calls = {
         name: _call("resident.measure", arguments=arguments, trimmed=trimmed)
-        for name, trimmed in (("As it is", True), ("Never trimmed", False))
+        for name, trimmed in (("Trimmed", True), ("Never trimmed", False))
     }
     yield Section("resident", "untimed", calls)
     calls = {
