@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from llvmlite import ir
 
-from halfstep.kernels.cpu.loops import LANES, Array, Variable, sweep
+from halfstep.kernels.cpu.loops import FEATURES, LANES, Array, Variable, sweep
 from halfstep.kernels.cpu.values import (
     F32,
     I8,
@@ -40,7 +40,7 @@ def sums_of(
 
 def _in_its_turn(vector: Value) -> Value:
     """With AVX-512, LLVM would load the operands of several terms first, and spill them."""
-    if LANES < 16:
+    if "+avx512f" not in FEATURES:
         return vector
     kind = ir.FunctionType(vector.raw.type, [vector.raw.type])
     return Value(vector.builder, vector.builder.asm(kind, "", "=v,0", [vector.raw], True))
