@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_exact_and_reported, assert_same, compute_dtype, prepare, relative_error
+from support import (
+    assert_exact_and_reported,
+    assert_same,
+    compute_dtype,
+    prepare,
+    relative_error,
+    with_threads,
+)
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
@@ -237,6 +244,7 @@ SMALL_IMAGES = [
     (in_channels_last(F.conv2d, None, (1, 4), (1, 0)), [(2, 16, 8, 4), (16, 16, 3, 4)]),
     (in_channels_last(F.conv2d, None, (1, 2), "valid", 1, 2), [(3, 2, 30, 2), (6, 1, 1, 2)]),
     (in_channels_last(F.conv_transpose2d, None, (1, 2)), [(2, 3, 20, 1), (3, 1, 7, 5)]),
+    (in_channels_last(F.conv2d, None, 2), [(2, 3, 32, 32), (16, 3, 1, 1)]),
     (general(2, 1, False), [(2, 64, 1), (40, 64, 3)]),
     (general(2, 1, True), [(3, 16, 1), (16, 40, 3)]),
 ]
@@ -269,7 +277,7 @@ class Paddings(TorchDispatchMode):
 @pytest.mark.parametrize("casts", [True, False])
 @pytest.mark.parametrize(("function", "shapes"), SMALL_IMAGES + WIDE_MARGINS)
 def test_shapes_that_onednn_gets_wrong_are_right(function, shapes, casts, arithmetic):
-    """With AVX-512, torch alone crashes on these or gives wrong numbers."""
+    """On some CPUs, torch alone crashes on these or gives wrong numbers."""
     exact = [each.detach().double().requires_grad_() for each in whole_numbers(*shapes)]
     narrow = [each.detach().bfloat16().requires_grad_() for each in exact]
     guard = nullcontext() if casts else torch.autocast("cpu", enabled=False)
@@ -281,6 +289,70 @@ def test_shapes_that_onednn_gets_wrong_are_right(function, shapes, casts, arithm
     expected = [out := function(*exact), *torch.autograd.grad(out.sum(), exact)]
     assert_same(found, [each.bfloat16() for each in expected])
     assert found[0].is_contiguous() == out.is_contiguous()
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("kernels", ["numba", "reference"])
+@pytest.mark.parametrize(("function", "shapes"), SMALL_IMAGES + WIDE_MARGINS)
+def test_such_shapes_are_right_under_a_gradient_penalty(function, shapes, kernels, monkeypatch):
+    def slopes(out, leaves):
+        first = torch.autograd.grad(out.sum(), leaves, create_graph=True)
+        return [*first, *torch.autograd.grad(first[0].sum(), leaves[1])]
+
+    monkeypatch.setenv("HALFSTEP_KERNELS", kernels)
+    exact = [each.detach().double().requires_grad_() for each in whole_numbers(*shapes)]
+    narrow = [each.detach().bfloat16().requires_grad_() for each in exact]
+    with prepare(nn.Identity(), None, "bf16").autocast():
+        out = function(*narrow)
+    assert_same(slopes(out, narrow), [each.bfloat16() for each in slopes(function(*exact), exact)])
+
+
+def dense_with_channels_last(tensor, dim):
+    """The channels come last, and `dim`, of size 1, has a stride that says otherwise."""
+    dense = tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+    return dense.as_strided(dense.shape, [*dense.stride()[:dim], 1, *dense.stride()[dim + 1 :]])
+
+
+def grouped(func, *, input=None, weight=None, batched=True, **named):
+    """`input` and `weight` say which dimension has the misleading stride."""
+
+    def convolve(x, w, at_risk):
+        if at_risk:
+            x, w = (
+                channels_last(t).copy_(t) if dim is None else dense_with_channels_last(t, dim)
+                for t, dim in ((x, input), (w, weight))
+            )
+        return func(x if batched else x[0], weight=w, groups=3, **named)
+
+    return convolve
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (grouped(F.conv2d, input=0), [(1, 12, 6, 6), (12, 4, 1, 1)]),
+        (grouped(F.conv2d, batched=False), [(1, 12, 6, 6), (12, 4, 1, 1)]),
+        (grouped(F.conv2d, input=3), [(2, 12, 6, 1), (12, 4, 1, 1)]),
+        (grouped(F.conv2d, input=0, stride=4), [(1, 12, 16, 4), (12, 4, 4, 4)]),
+        (grouped(F.conv2d, weight=3), [(2, 12, 6, 6), (12, 4, 3, 1)]),
+        (grouped(F.conv3d, weight=2), [(2, 12, 4, 4, 4), (12, 4, 1, 3, 2)]),
+        (grouped(F.conv_transpose2d, weight=2, stride=2), [(2, 12, 5, 4), (12, 4, 1, 2)]),
+    ],
+)
+def test_a_misleading_stride_changes_no_number(function, shapes, arithmetic):
+    exact = [each.detach().double().requires_grad_() for each in whole_numbers(*shapes)]
+    narrow = [each.detach().bfloat16().requires_grad_() for each in exact]
+    expected = function(*exact, at_risk=False)
+    slope = torch.randint_like(expected, -1, 2)
+
+    def convolve():
+        with prepare(nn.Identity(), None, "bf16").autocast():
+            out = function(*narrow, at_risk=True)
+        return [out, *torch.autograd.grad(out, narrow, slope.bfloat16())]
+
+    found = with_threads(1, convolve)  # with more, torch gives a 1x1 filter to oneDNN
+    wanted = [expected, *torch.autograd.grad(expected, exact, slope)]
+    assert_same(found, [each.bfloat16() for each in wanted])
 
 
 WRONG_IN_16_BITS = [

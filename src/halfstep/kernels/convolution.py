@@ -51,11 +51,11 @@ class Form(NamedTuple):
 def layouts(input: Tensor, weight: Tensor) -> tuple[bool, bool]:
     """Whether channels come last in the output and the input's gradient, and in the weight's."""
     counts = input.ndim == 4 or input.is_contiguous()  # torch copies any other sequence first
-    by_weight = _has_channels_last(weight)
-    return by_weight or (counts and _has_channels_last(input)), by_weight
+    by_weight = has_channels_last(weight)
+    return by_weight or (counts and has_channels_last(input)), by_weight
 
 
-def _has_channels_last(tensor: Tensor) -> bool:
+def has_channels_last(tensor: Tensor) -> bool:
     """As torch judges it, also of a slice, and where sizes of 1 leave it open."""
     shape, strides, least = tensor.shape, tensor.stride(), 0
     for dim in (1, *range(len(shape) - 1, 1, -1)):

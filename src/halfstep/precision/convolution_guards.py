@@ -6,7 +6,11 @@ In any dtype:
   filter or narrower than the stride; or if it pads by much, along the width with a stride, or
   along the height for a narrow depthwise filter. Such an image is padded beforehand.
 - If it strides along the width to a single column of windows, with channels last, results can be
-  wrong. Such a convolution runs in fp64, for which torch has a kernel of its own.
+  wrong. With AVX2 it corrupts the heap if a 1x1 filter strides over a few channels that come last.
+  Such convolutions run in fp64, for which torch has a kernel of its own.
+- A dimension of size 1 may have any stride. With some, one of torch's tests says that channels come
+  last and another does not, and it misreads a weight, or the input of a grouped convolution. Such
+  an operand is made contiguous, which leaves the output's layout as it was.
 
 In 16 bits, so that these run in wide arithmetic on any CPU:
 
@@ -22,13 +26,15 @@ The image of a transposed convolution is its output, and its windows are its inp
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.precision.cast_rules import Func
+from halfstep.kernels.convolution import has_channels_last
+from halfstep.precision.cast_rules import Func, Kwargs
 from halfstep.precision.convolution_calls import Call
 
-_BLOCK = 16  # channels
+_BLOCK, _BLOCK_OF_AVX2 = 16, 8  # channels
 _NARROW, _WIDE = 3, 14  # a filter's taps along the width: at most, and at least
 _MUCH_PADDING = 4  # the least that was seen to fail along the height; along the width, 15
 
@@ -42,12 +48,28 @@ def needs_wide_arithmetic(call: Call) -> bool:
     return form.pads_a_whole_stride
 
 
+def plain_copies(named: Kwargs, call: Call) -> dict[str, Tensor]:
+    """Of the operands whose strides are at risk, or could be after a cast."""
+    is_grouped = not call.form.transposed and 1 < call.weight[1] < call.input[1]
+    copies = {}
+    for name, shape, matters in (("input", call.input, is_grouped), ("weight", call.weight, True)):
+        tensor = named[name]
+        if matters and 1 in shape and tensor.layout is torch.strided and not tensor.is_contiguous():
+            is_unbatched = tensor.ndim < len(shape)
+            if is_unbatched or not has_channels_last(tensor):
+                copies[name] = tensor.contiguous()
+    return copies
+
+
 def stand_in(func: Func, call: Call) -> Func | None:
     """What to call, with keywords alone, in place of `func`, if the shapes are at risk."""
     form = call.form
     image = (form.output_shape(call.input, call.weight) if form.transposed else call.input)[2:]
     if min(image) <= 0:
         return None
+    is_strided_pointwise = max(call.weight[2:]) == 1 < max(form.stride) and not form.transposed
+    if is_strided_pointwise and call.input[1] < _BLOCK_OF_AVX2:
+        return partial(_in_fp64, func)
     margins: list[int] = []  # as `F.pad` takes them
     is_at_risk, last = False, len(image) - 1
     is_narrow_depthwise = call.weight[1] == 1 and call.weight[-1] <= _NARROW

@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep import internals
+from halfstep.kernels import convolution as definition
 from halfstep.ops.casts import cast
 from halfstep.ops.convolution import convolution
 from halfstep.precision import cast_rules
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
 from halfstep.precision.convolution_calls import Call, call_of
-from halfstep.precision.convolution_guards import needs_wide_arithmetic, stand_in
+from halfstep.precision.convolution_guards import needs_wide_arithmetic, plain_copies, stand_in
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.tensors import CASTABLE, HALF
 
@@ -31,6 +32,7 @@ _FUNCTIONS: dict[Func, tuple[int | None, tuple[str, ...]]] = {
     torch.convolution: (None, _GENERAL),
 }
 CONVOLUTIONS = tuple(function.__name__ for function in _FUNCTIONS)
+_UNUSUAL = "unusual shapes or options"
 
 
 class ConvolutionRules:
@@ -47,22 +49,32 @@ class ConvolutionRules:
         dimensions, parameters = _FUNCTIONS[func]
         named = {**dict(zip(parameters, args, strict=False)), **kwargs}
         call = call_of(named, named.get("transposed", parameters is _TRANSPOSED))
+        if call is not None and (copies := plain_copies(named, call)):
+            named.update(copies)
+            args = tuple(named[name] for name in parameters[: len(args)])
+            kwargs = {name: named[name] for name in kwargs}
         if call is not None and needs_wide_arithmetic(call):
             native = frozenset()
+        safe = None if call is None else stand_in(func, call)
         is_wide = dtype in HALF and dtype not in native
         if is_wide and dimensions is not None and not internals.needs_stock_operations():
             operands = [named.get(name) for name in _FIRST[:3]]
             obstacle = self._obstacle(call, operands, dimensions, named.get("groups", 1))
+            if obstacle is None and safe is not None and self._kernel() is definition:
+                obstacle = _UNUSUAL  # the definition would hand the shape to torch as it is
             if self._fast_paths.takes("wide convolution", obstacle):
                 assert call is not None and dtype is not None
                 input, weight, bias = cast(operands, dtype)
-                how = self._fast_paths.kernels.operation("convolution"), call.form
+                how = self._kernel(), call.form, safe is not None
                 if input.ndim < weight.ndim:
                     return convolution(input.unsqueeze(0), weight, bias, how).squeeze(0)
                 return convolution(input, weight, bias, how)
-        if call is not None and (safe := stand_in(func, call)) is not None:
+        if safe is not None:
             return cast_rules.matrix(safe, (), named, dtype, native)
         return cast_rules.matrix(func, args, kwargs, dtype, native)
+
+    def _kernel(self) -> Any:
+        return self._fast_paths.kernels.operation("convolution")
 
     def _obstacle(
         self, call: Call | None, operands: list[Any], dimensions: int, groups: Any
@@ -76,7 +88,7 @@ class ConvolutionRules:
         if groups != 1:
             return "groups"
         is_usual = call is not None and _fits_together(call, operands[2], dimensions)
-        return None if is_usual else "unusual shapes or options"
+        return None if is_usual else _UNUSUAL
 
 
 def _fits_together(call: Call, bias: Tensor | None, dimensions: int) -> bool:
