@@ -307,9 +307,11 @@ def test_such_shapes_are_right_under_a_gradient_penalty(function, shapes, kernel
     assert_same(slopes(out, narrow), [each.bfloat16() for each in slopes(function(*exact), exact)])
 
 
-def dense_with_channels_last(tensor, dim):
-    """The channels come last, and `dim`, of size 1, has a stride that says otherwise."""
-    dense = tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+def dense_with_channels_last(tensor, dim=None):
+    """The channels come last. Any `dim`, of size 1, has a stride that says otherwise."""
+    dense = channels_last(tensor).copy_(tensor)
+    if dim is None:
+        return dense
     return dense.as_strided(dense.shape, [*dense.stride()[:dim], 1, *dense.stride()[dim + 1 :]])
 
 
@@ -318,10 +320,7 @@ def grouped(func, *, input=None, weight=None, batched=True, **named):
 
     def convolve(x, w, at_risk):
         if at_risk:
-            x, w = (
-                channels_last(t).copy_(t) if dim is None else dense_with_channels_last(t, dim)
-                for t, dim in ((x, input), (w, weight))
-            )
+            x, w = dense_with_channels_last(x, input), dense_with_channels_last(w, weight)
         return func(x if batched else x[0], weight=w, groups=3, **named)
 
     return convolve
@@ -378,7 +377,7 @@ def test_shapes_that_torch_gets_wrong_in_16_bits_are_right(function, shapes, ari
     exact = [each.detach().double().abs().requires_grad_() for each in whole_numbers(*shapes)]
     narrow = [each.detach().bfloat16().requires_grad_() for each in exact]
     with prepare(nn.Identity(), None, "bf16").autocast():
-        out = function(narrow[0].movedim(1, -1).contiguous().movedim(-1, 1), narrow[1])
+        out = function(dense_with_channels_last(narrow[0]), narrow[1])
     found = [out, *torch.autograd.grad(out.sum(), narrow)]
     expected = [out := function(*exact), *torch.autograd.grad(out.sum(), exact)]
     assert_same(found, [each.bfloat16() for each in expected])
