@@ -17,7 +17,7 @@ import time
 
 import torch
 from byte_model import ByteTransformer, next_byte_loss
-from processes import new_process
+from processes import in_new_process
 from reporting import forget_peak, print_table, status_bytes
 
 import halfstep
@@ -85,10 +85,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 def main() -> int:
     options, rows, missed = parse(sys.argv[1:]), [], False
     for budget in options.budgets:
-        results = []
-        for trimmed in (True, False):
-            with new_process() as process:
-                results.append(process.submit(train, options, budget, trimmed).result())
+        results = [in_new_process(train, options, budget, trimmed) for trimmed in (True, False)]
         (limit, peak, seconds), (_, untrimmed, plain_seconds) = results
         allowed = 1.15 * limit + 32 * MIB
         missed |= peak > allowed

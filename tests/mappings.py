@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import platform
 import re
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 from halfstep.memory import heap
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only its heap is trimmed")
 
 
 def resident(folder):

@@ -1,13 +1,13 @@
 """What a budget does about a state, a pass or an evaluation that does not fit it."""
 
 import copy
-import platform
 import re
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
+from mappings import glibc
 from memory.watching import allocator_peak, assert_same
 from support import Calls
 from torch import nn
@@ -146,7 +146,7 @@ def test_an_evaluation_far_over_warns_before_it_has_the_memory():
     assert allocator_peak(evaluate) < 4 * MIB
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's heap is trimmed")
+@glibc
 @pytest.mark.parametrize(("limit", "is_trimmed"), [(8 * MIB, True), (1024 * MIB, False)])
 def test_freed_blocks_go_back_to_the_system_only_near_the_limit(limit, is_trimmed):
     def resident():

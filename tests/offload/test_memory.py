@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from mappings import glibc
 from offload.jobs import (
     MIB,
     Model,
@@ -45,7 +46,7 @@ def test_more_memory_moves_less(folder):
     for size in (2, 5, 9):
         run, model = assert_like_resident(folder, train, DEEP, memory=size * MIB)
         placement = placement_of(run)
-        assert placement.needed > 0.7 * size * MIB
+        assert placement.needed > 0.45 * size * MIB
         for weight in model.parameters():
             assert lies_in(folder, weight) == ((weight, Kind.WEIGHT) in placement.away)
         moved.append(placement.read + placement.written)
@@ -182,3 +183,30 @@ def test_every_phase_stays_within_the_budget(folder, tmp_path, job):
     """The weights alone take 104 MiB."""
     peaks = json.loads(python(JOB, tmp_path, *job, MALLOC_MMAP_THRESHOLD_="65536").stdout)
     assert len(peaks) == 4 and max(peaks.values()) < (48 + 32) * MIB, peaks
+
+
+TRIMS = """
+import sys
+from pathlib import Path
+import torch
+from offload.jobs import from_file, start, train
+from halfstep.memory import heap
+
+work = Path(sys.argv[1])
+model = from_file(work / "base.safetensors", trained=[""], width=1024, depth=24, words=512)
+run = start(model, state="compact", memory="160MiB", offload=work / "offload")
+train(run, model, range(3), tokens=256)
+trims, trim = [], heap.trim
+heap.trim = lambda: trims.append(trim())
+train(run, model, [3], tokens=256)
+print(len(trims), run.report().offloaded.read)
+"""
+
+
+@glibc
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_heap_has_room_to_use_its_free_blocks_again(folder, tmp_path):
+    """After a trim, every temporary is faulted in anew."""
+    trims, read = map(int, python(TRIMS, tmp_path).stdout.split())
+    assert read > 0 and trims < 12

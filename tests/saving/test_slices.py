@@ -4,8 +4,9 @@ import zlib
 
 import pytest
 import torch
-from mappings import linux, resident
+from mappings import glibc, linux, resident, resident_peak
 
+from halfstep.saving import archives, tensor_files
 from halfstep.weights import slices
 
 SIZE = 1 << 22
@@ -66,3 +67,25 @@ def test_a_fingerprint_follows_the_values_and_not_their_place(size):
     assert slices.fingerprint(values) == slices.fingerprint(values.clone())
     for other in (-values, values.flip(0), torch.cat([values[:-1], values[-1:] * 2])):
         assert slices.fingerprint(values) != slices.fingerprint(other)
+
+
+@glibc
+@pytest.mark.parametrize("write", [archives.write, tensor_files.write])
+def test_what_the_slices_of_a_file_have_freed_does_not_pile_up(tmp_path, write):
+    def parts():
+        """Each row uses 1 MiB of new pages, in blocks whose neighbours keep them in the heap."""
+        blocks = [torch.empty(1 << 14) for _ in range(32 * len(values))]
+        for number, row in enumerate(values):
+            for place in range(32 * number, 32 * number + 32, 2):
+                blocks[place].fill_(1)
+                blocks[place] = None
+            yield row
+
+    values = torch.randn(128, 8)
+    tensor = slices.Streamed(values.shape, values.dtype, parts)
+    with resident_peak() as unwatched:
+        tensor.whole()
+    with resident_peak() as watched, (tmp_path / "file").open("wb") as file:
+        write(file, {"values": tensor})
+    assert watched.rise < 64 << 20 < unwatched.rise
+    assert values.numpy().tobytes() in (tmp_path / "file").read_bytes()

@@ -123,7 +123,7 @@ class Budget:
         """Add a call to a pass, or begin one with it. `held`: the bytes that it has made by now."""
         if current is None:
             current = self._begin(shapes)
-            self._heap.begin(current.footprint.existing + held)
+            self._heap.begin(current.footprint.existing + held, current.footprint.reserved)
         if current.profile and not current.profile.covers(len(current.shapes), shapes):
             self._give_up_plan(current)
         current.shapes.append(shapes)
@@ -369,7 +369,8 @@ class Budget:
             )
         self._pass = None
         if self._followed is not None:
-            self._heap.check(self._followed[2].update + self._followed[2].to_come)
+            footprint = self._followed[2]  # the update and a save fill the room for blocks too
+            self._heap.check(footprint.update + footprint.to_come + footprint.absent)
 
 
 def _leave_pass() -> None:

@@ -66,7 +66,7 @@ class Evaluations:
                 self._has_warned = True
                 errors.warn(refusals.evaluation_is_over(self._limit, watch.peak, fixed))
 
-        self._heap.begin(footprint.existing)
+        self._heap.begin(footprint.existing, footprint.reserved)
         ceiling = far_over(self._limit)
         watch = Guard(self._device, footprint, fixed, self._heap, ceiling, warn)
         watch.track_all(inputs)

@@ -24,6 +24,8 @@ class Footprint(NamedTuple):
     smallest: "Footprint | None" = None  # the same, once all is offloaded that can be
     headroom: int = 0  # of the budget, in which no activation is to be kept
     averages: int = 0  # the moving averages' own weights and buffers
+    reserved: int = 0  # of the headroom, which the heap's free blocks may not take either
+    absent: int = 0  # of the parameters and gradients: room that is empty between two passes
 
     @property
     def weights(self) -> int:
@@ -45,7 +47,7 @@ class Footprint(NamedTuple):
         """What there is between two passes."""
         gradients = self.gradients * self.accumulating
         state = self.masters + self.moments + self.averages
-        return self.parameters + self.buffers + state + gradients
+        return self.parameters + self.buffers + state + gradients - self.absent
 
     @property
     def fixed(self) -> int:

@@ -56,6 +56,7 @@ class Heap:
 
     def __init__(self, limit: int, on_host: bool) -> None:
         self._limit, self.largest = limit, 0
+        self._ceiling = 0.0  # the bytes over the base at which it is trimmed
         self._on = on_host and _malloc_trim() is not None and os.path.exists("/proc/self/statm")
         self._base: int | None = None  # resident bytes that the budget does not count
         self._lowest = 0  # resident bytes since the last trim
@@ -67,8 +68,13 @@ class Heap:
         """Whether this pass or the last came close, so that every operation needs a look."""
         return self._passes <= self._near_until
 
-    def begin(self, held: int) -> None:
-        """A pass starts, and `held` of the budget's bytes exist."""
+    def begin(self, held: int, reserved: int = 0) -> None:
+        """A pass starts, and `held` of the budget's bytes exist.
+
+        A plan that has `reserved` some bytes leaves room below those, and so needs no tolerance.
+        """
+        tolerated = (1 + _TOLERANCE) * self._limit + _SPARE
+        self._ceiling = self._limit - reserved if reserved else tolerated
         self._passes += 1
         # The first steps load libraries and kernels, and later the program may grow or shrink.
         is_due = self.is_near and (self._passes <= 3 or self._passes % _BETWEEN_BASES == 0)
@@ -83,10 +89,10 @@ class Heap:
             return
         now = _resident()
         self._lowest = min(self._lowest, now)
-        expected = now - self._base + max(coming, self.largest) - _SPARE
-        if 2 * expected > self._limit:
+        expected = now - self._base + max(coming, self.largest)
+        if 2 * (expected - _SPARE) > self._limit:
             self._near_until = self._passes + 1
-        if expected > (1 + _TOLERANCE) * self._limit and now - self._lowest >= _LEAST_GAIN:
+        if expected > self._ceiling and now - self._lowest >= _LEAST_GAIN:
             trim()
             self._lowest = _resident()
         self._next_look = time.monotonic() + _PAUSE
@@ -110,6 +116,16 @@ class Heap:
     def during_replay(self, *_: object) -> None:
         """As the observer of a replay."""
         self.check()
+
+
+def steady() -> Callable[[], None]:
+    """What to call between the slices of a long walk, so that their temporaries do not pile up.
+
+    Each may land in another free block, and a step can leave several budgets' worth of those.
+    """
+    heap = Heap(0, on_host=True)
+    heap.begin(0)
+    return heap.check
 
 
 class _Checking(internals.QuickDispatchMode):

@@ -22,7 +22,9 @@ from halfstep.weights.state import States
 from halfstep.wrappers import has_forward
 
 LEAST = 1 << 12  # elements; a smaller parameter has only a few pages
-_HEADROOM, _MOST_HEADROOM = 12, 64 << 20  # a share of the budget, inverted; bytes
+# Each is a share of the budget, inverted, and the most bytes.
+_FOR_OBJECTS, _MOST_FOR_OBJECTS = 12, 64 << 20
+_FOR_HEAP, _MOST_FOR_HEAP = 4, 512 << 20
 _LIKE_ADAM = 8  # bytes of moments for each element, while the optimizer is not known
 _IN_OWN_STEP = 12  # bytes at least for each element: a master, a true gradient and a temporary
 
@@ -156,12 +158,15 @@ def check_optimizers(
             errors.warn(f"{cause} of memory. {cure}, or give memory= a size that allows for them.")
 
 
-def headroom(device: torch.device, limit: int | None) -> int:
-    """What a run that offloads anyway leaves unused if it can, for Python's objects and the like.
+def headroom(device: torch.device, limit: int | None) -> tuple[int, int]:
+    """What a run that offloads anyway leaves for Python's objects, and for the heap's free blocks.
 
-    On a CPU they share the memory with the tensors. To read a little more costs next to nothing.
+    On a CPU they share the memory with the tensors. To read a little more costs next to nothing,
+    but a heap without room is trimmed so often that every temporary has to be faulted in.
     """
-    return min(limit // _HEADROOM, _MOST_HEADROOM) if limit and device.type == "cpu" else 0
+    if not limit or device.type != "cpu":
+        return 0, 0
+    return min(limit // _FOR_OBJECTS, _MOST_FOR_OBJECTS), min(limit // _FOR_HEAP, _MOST_FOR_HEAP)
 
 
 def fit(
@@ -177,7 +182,7 @@ def fit(
     others = whole.weights + whole.state + whole.summed - sum(item.size for item in demand.items)
     if whole.accumulating and any(item.kind is Kind.GRADIENT for item in demand.items):
         others -= whole.widening  # a sum that is away is widened a slice at a time
-    others += headroom(device, limit)
+    others += sum(headroom(device, limit))
     return place(demand, limit - others - max(peaks.without_gradients, whole.update))
 
 
@@ -192,13 +197,17 @@ def resident(whole: Footprint, demand: Demand, placement: Placement) -> Footprin
         moments=max(0, whole.state - sizes[Kind.STATE]),
         to_come=0,
         averages=0,
+        absent=placement.window,
     )
     if not sizes[Kind.GRADIENT]:
         return counted
     # Those that stay are counted all through the pass, as sums are.
     staying = (whole.in_fp32[2] if demand.passes > 1 else whole.gradients) - sizes[Kind.GRADIENT]
     in_fp32 = (*whole.in_fp32[:2], staying)
-    return counted._replace(gradients=staying, in_fp32=in_fp32, widening=0, accumulating=True)
+    absent = placement.window + (0 if whole.accumulating else staying)
+    return counted._replace(
+        gradients=staying, in_fp32=in_fp32, widening=0, accumulating=True, absent=absent
+    )
 
 
 def _moment_bytes(optimizers: Sequence[Optimizer]) -> dict[Tensor, float | None]:

@@ -116,7 +116,7 @@ def _offloaded(
     if found.offloaded is not None and not found.offloaded.window + found.offloaded.state:
         resident = _resident(rehearse, optimizers, passes, options)  # nothing has to leave
         return replace(resident, offloaded=found.offloaded)
-    return replace(found, peak=min(limit, found.peak + could_keep))
+    return offloading.with_activations(found, could_keep, limit, rehearsal.device)
 
 
 class _Refused(NamedTuple):

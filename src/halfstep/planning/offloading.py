@@ -58,3 +58,9 @@ def placed(least: Plan, engine: Engine, target: object, limit: int | None, passe
         ),
         offloaded=away,
     )
+
+
+def with_activations(plan: Plan, could_keep: int, limit: int, device: torch.device) -> Plan:
+    """They get what the placement and its headroom have left of the budget."""
+    room = limit - sum(inventory.headroom(device, limit)) - plan.peak
+    return replace(plan, peak=plan.peak + max(0, min(room, could_keep)))

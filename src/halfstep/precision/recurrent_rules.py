@@ -16,7 +16,7 @@ from halfstep.precision.fast_paths import FastPaths
 from halfstep.tensors import CASTABLE, HALF
 
 _WIDE, _FEW_UNITS, _FEW_STEPS, _FEW_ROWS = 256, 1 << 14, 8, 512  # see `_why_slower`
-# Below this, oneDNN's bf16 products gain about what its page faults cost, at twice our error.
+# Below this, oneDNN's bf16 products gain too little for twice our error and more memory.
 _LARGE_BATCH = 64
 
 

@@ -11,6 +11,7 @@ from typing import IO, Any
 import torch
 
 from halfstep.internals import archives
+from halfstep.memory import heap
 from halfstep.weights import slices
 from halfstep.weights.slices import Streamed
 
@@ -22,6 +23,7 @@ _NORESERVE = 0x4000  # Linux would refuse a private mapping that is larger than 
 def write(file: IO[bytes], value: Any) -> None:
     """As `torch.save` does. `value` may also hold `Streamed` tensors."""
     outline, records = archives.pickled(value, Streamed)
+    tidy = heap.steady()
     with zipfile.ZipFile(file, "w") as archive:
         small = {"data.pkl": outline, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
         for name, content in small.items():
@@ -29,7 +31,7 @@ def write(file: IO[bytes], value: Any) -> None:
                 record.write(content)
         for name, tensor in records.items():
             with _new_record(archive, file, f"archive/data/{name}", tensor.nbytes) as record:
-                slices.write_to(record, tensor)
+                slices.write_to(record, tensor, tidy)
         for entry in archive.infolist():  # as in torch's files, the directory has no padding
             entry.extra = b""
 

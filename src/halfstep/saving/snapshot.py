@@ -16,6 +16,7 @@ from halfstep.devices import generators
 from halfstep.internals import fsdp
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels.formats import COMPACT_EXTRA
+from halfstep.memory import heap
 from halfstep.saving import averages, bases
 from halfstep.saving.optimizers import Incoming
 from halfstep.scaling.scaler import scale_of
@@ -141,6 +142,7 @@ def restore(engine: Engine, state: Any) -> None:
     """Nothing of the run refers to `state` afterwards, so its tensors may lie in a mapped file."""
     _check_version(state)
     engine.current.settle(quietly=True)
+    heap.trim()  # what the last step has freed may fill the budget
     holders = [*(bound.optimizer for bound in engine.optimizers), *engine.schedulers]
     with _refusing_gaps():
         _check_fit(engine, state)

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from halfstep import internals
 from halfstep.interrupts import uninterrupted
+from halfstep.memory import heap
 from halfstep.saving import files
 from halfstep.weights import slices
 from halfstep.weights.slices import Streamed
@@ -69,8 +70,9 @@ def write(file: IO[bytes], tensors: Tensors) -> None:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     file.write(struct.pack("<Q", len(text)) + text)
+    tidy = heap.steady()
     for key in keys:
-        slices.write_to(file, tensors[key])
+        slices.write_to(file, tensors[key], tidy)
 
 
 def write_shards(

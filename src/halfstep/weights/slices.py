@@ -47,10 +47,11 @@ def parts_of(tensor: Tensor | Streamed) -> Iterable[Tensor]:
     return tensor.parts() if isinstance(tensor, Streamed) else (part for (part,) in walk(tensor))
 
 
-def write_to(file: IO[bytes], tensor: Tensor | Streamed) -> None:
-    """Its bytes, in row-major order."""
+def write_to(file: IO[bytes], tensor: Tensor | Streamed, between: Callable[[], None]) -> None:
+    """Its bytes, in row-major order. `between` is called after each slice."""
     for part in parts_of(tensor):
         file.write(bytes_of(part).data)
+        between()
 
 
 def walk(*tensors: Any, for_host: bool = True) -> Iterator[tuple[Any, ...]]:
