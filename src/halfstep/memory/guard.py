@@ -133,8 +133,7 @@ class Guard(Profiler):
         )
         if self.peak > self.ceiling:
             self._alarm()
-        rise = self.live + self.gradients + more - self._latest
-        self._heap.largest = max(self._heap.largest, rise)
+        self._heap.allow_for(self.live + self.gradients + more - self._latest)
 
     def _foresee(self, func: Any, args: Any, kwargs: dict[str, Any]) -> int:
         """The bytes that an operation will return, if its arguments' shapes say that."""

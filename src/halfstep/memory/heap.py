@@ -48,14 +48,11 @@ def _resident() -> int:
 
 
 class Heap:
-    """Keeps resident memory near `limit` bytes above what the process holds for other purposes.
-
-    Attributes:
-        largest: The most bytes that one operation is known to add. Room is kept for that.
-    """
+    """Keeps resident memory near `limit` bytes above what the process holds for other purposes."""
 
     def __init__(self, limit: int, on_host: bool) -> None:
-        self._limit, self.largest = limit, 0
+        self._limit = limit
+        self._largest = 0  # bytes that one operation is known to add
         self._ceiling = 0.0  # the bytes over the base at which it is trimmed
         self._on = on_host and _malloc_trim() is not None and os.path.exists("/proc/self/statm")
         self._base: int | None = None  # resident bytes that the budget does not count
@@ -83,13 +80,18 @@ class Heap:
             self._lowest = _resident()
             self._base = self._lowest - held
 
+    def allow_for(self, rise: int) -> None:
+        """Keep room for an operation that adds so many bytes. The last look may have kept less."""
+        if rise > self._largest:
+            self._largest, self._next_look = rise, 0.0
+
     def check(self, coming: int = 0) -> None:
         """Trim if the next operation, or `coming` more bytes, could pass the limit."""
         if self._base is None or (not coming and time.monotonic() < self._next_look):
             return
         now = _resident()
         self._lowest = min(self._lowest, now)
-        expected = now - self._base + max(coming, self.largest)
+        expected = now - self._base + max(coming, self._largest)
         if 2 * (expected - _SPARE) > self._limit:
             self._near_until = self._passes + 1
         if expected > self._ceiling and now - self._lowest >= _LEAST_GAIN:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep import internals
+from halfstep.memory import heap
 from halfstep.ranks.fsdp import ShardState
 from halfstep.saving import files, folders, pretrained, snapshot, tensor_files
 from halfstep.stepping import Engine
@@ -92,6 +93,7 @@ def _states(engine: Engine, dtype: torch.dtype) -> list[dict[str, Any]]:
     engine.current.check_not_torn()
     if engine.offload is not None:
         engine.offload.check()
+    heap.trim()  # the check reads whole weights
     engine.edits.check(everything=True)
     codes = {weight for group in engine.groups for weight in group.quantised}
     wide = {w for model in engine.models for w in pretrained.kept_in_fp32(model, dtype)}

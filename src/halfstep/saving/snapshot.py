@@ -85,6 +85,7 @@ def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
     """The result shares memory with the run."""
     engine.current.settle()
     engine.check_whole()
+    heap.trim()  # the check reads whole weights
     engine.edits.check(everything=True)
     states, step = engine.states, engine.current
     names, outside = _names(engine)
