@@ -4,9 +4,9 @@ import zlib
 
 import pytest
 import torch
-from mappings import glibc, linux, resident, resident_peak
+from mappings import glibc, linux, resident
+from support import python
 
-from halfstep.saving import archives, tensor_files
 from halfstep.weights import slices
 
 SIZE = 1 << 22
@@ -69,23 +69,39 @@ def test_a_fingerprint_follows_the_values_and_not_their_place(size):
         assert slices.fingerprint(values) != slices.fingerprint(other)
 
 
-@glibc
-@pytest.mark.parametrize("write", [archives.write, tensor_files.write])
-def test_what_the_slices_of_a_file_have_freed_does_not_pile_up(tmp_path, write):
-    def parts():
-        """Each row uses 1 MiB of new pages, in blocks whose neighbours keep them in the heap."""
-        blocks = [torch.empty(1 << 14) for _ in range(32 * len(values))]
-        for number, row in enumerate(values):
-            for place in range(32 * number, 32 * number + 32, 2):
-                blocks[place].fill_(1)
-                blocks[place] = None
-            yield row
+PILING = """
+import sys
+from importlib import import_module
+from pathlib import Path
+import torch
+from mappings import resident_peak
+from halfstep.weights import slices
 
-    values = torch.randn(128, 8)
-    tensor = slices.Streamed(values.shape, values.dtype, parts)
-    with resident_peak() as unwatched:
-        tensor.whole()
-    with resident_peak() as watched, (tmp_path / "file").open("wb") as file:
-        write(file, {"values": tensor})
-    assert watched.rise < 64 << 20 < unwatched.rise
-    assert values.numpy().tobytes() in (tmp_path / "file").read_bytes()
+def parts():
+    # Each row uses 1 MiB of new pages, in blocks whose neighbours keep them in the heap.
+    blocks = [torch.empty(1 << 14) for _ in range(32 * len(values))]
+    for number, row in enumerate(values):
+        for place in range(32 * number, 32 * number + 32, 2):
+            blocks[place].fill_(1)
+            blocks[place] = None
+        yield row
+
+path, values = Path(sys.argv[1]), torch.randn(128, 8)
+writer = import_module(f"halfstep.saving.{sys.argv[2]}")
+tensor = slices.Streamed(values.shape, values.dtype, parts)
+with resident_peak() as unwatched:
+    tensor.whole()
+with resident_peak() as watched, path.open("wb") as file:
+    writer.write(file, {"values": tensor})
+assert values.numpy().tobytes() in path.read_bytes()
+print(watched.rise, unwatched.rise)
+"""
+
+
+@glibc
+@pytest.mark.slow
+@pytest.mark.parametrize("writer", ["archives", "tensor_files"])
+def test_what_the_slices_of_a_file_have_freed_does_not_pile_up(tmp_path, writer):
+    """In a new process: where an old heap has huge pages, untouched blocks are resident too."""
+    watched, unwatched = map(int, python(PILING, tmp_path / "file", writer).stdout.split())
+    assert watched < 64 << 20 < unwatched
