@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import (
+    Calls,
     assert_exact_and_reported,
     assert_same,
     compute_dtype,
@@ -405,3 +406,53 @@ def test_a_compiled_graph_pads_only_a_small_image(arithmetic):
     for length in (9, 12, 2, 1):
         assert model(torch.randn(2, 64, length)).shape == (2, 40, (length + 1) // 2)
     assert paddings == [[1], [0], [0]]
+
+
+UPSAMPLERS = [
+    (options(F.conv_transpose1d, None, 8, 4), [(2, 16, 32), (16, 8, 16)]),
+    (options(F.conv_transpose2d, None, (1, 2), (4, 3), (0, 1), 8), [(3, 16, 9, 6), (16, 1, 7, 1)]),
+    (options(F.conv_transpose2d, None, 2, 1), [(2, 8, 2, 2), (8, 8, 4, 4)]),
+]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # NumPy's integers break the graph
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        *UPSAMPLERS,
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in SMALL_IMAGES + WIDE_MARGINS + WRONG_IN_16_BITS
+        ),
+    ],
+)
+def test_the_compiler_reads_a_call_as_eager_mode_does(function, shapes, arithmetic):
+    model = Calls(lambda _, *tensors: function(*tensors))
+    prepare(model, None, "bf16")
+    torch.compiler.reset()
+    model.compile(backend="aot_eager")
+    exact = [each.detach().double().requires_grad_() for each in whole_numbers(*shapes)]
+    narrow = [each.detach().bfloat16().requires_grad_() for each in exact]
+    found = [out := model(*narrow).bfloat16(), *torch.autograd.grad(out.sum(), narrow)]
+    expected = [out := function(*exact), *torch.autograd.grad(out.sum(), exact)]
+    assert_same(found, [each.bfloat16() for each in expected])
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_a_compiled_upsampler_is_right_at_every_length(backend, arithmetic):
+    model = nn.Sequential(nn.ConvTranspose1d(16, 8, 16, stride=8, padding=4))
+    for weight in model.parameters():
+        weight.data.random_(-1, 2)
+    exact = copy.deepcopy(model).double()
+    prepare(model, torch.optim.SGD(model.parameters(), 0.1), "bf16")
+    torch.compiler.reset()
+    model.compile(backend=backend, dynamic=True, fullgraph=True)
+    for length in (32, 5, 2, 1):
+        (input,) = whole_numbers((2, 16, length))
+        out, wanted = model(input), exact(input.double())
+        assert_same(out, wanted.float())
+        slope = torch.randint_like(out, -1, 2)
+        found = torch.autograd.grad(out, [input, *model.parameters()], slope)
+        expected = torch.autograd.grad(wanted, [input, *exact.parameters()], slope.double())
+        assert_same([each.double() for each in found], [each.double() for each in expected])

@@ -48,7 +48,8 @@ class ConvolutionRules:
             return cast_rules.matrix(func, args, kwargs, dtype, native)
         dimensions, parameters = _FUNCTIONS[func]
         named = {**dict(zip(parameters, args, strict=False)), **kwargs}
-        call = call_of(named, named.get("transposed", parameters is _TRANSPOSED))
+        # Not `is`: the compiler rebuilds a tuple, and then finds it to be another one.
+        call = call_of(named, named.get("transposed", parameters == _TRANSPOSED))
         if call is not None and (copies := plain_copies(named, call)):
             named.update(copies)
             args = tuple(named[name] for name in parameters[: len(args)])
