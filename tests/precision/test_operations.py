@@ -1,5 +1,7 @@
 """What the one table does to single operations."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -251,3 +253,26 @@ def test_no_function_stands_in_two_rows_of_the_table():
             for function in table.spellings(name):
                 assert rows.setdefault(function, title) == title, name
     assert rows[torch.mm] == "PRODUCTS"
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Linear(8, 8), (3, 5, 8)),
+        (lambda: nn.Conv2d(4, 6, 3, padding=1), (3, 2, 4, 6, 6)),
+        (lambda: nn.ConvTranspose1d(4, 6, 16, 8, 4), (3, 2, 4, 6)),
+        (
+            lambda: Calls(lambda m, x: (x @ m.weight).softmax(-1) @ x, weight=torch.randn(8, 8)),
+            (3, 8, 8),
+        ),
+    ],
+)
+def test_a_layer_under_vmap_has_fp64s_gradients(layer, shape, arithmetic):
+    model = Calls(lambda m, x: torch.vmap(m.layer)(x), layer=layer())
+    exact, inputs = copy.deepcopy(model).double(), torch.randn(shape, requires_grad=True)
+    prepare(model, None, "bf16-mixed")
+    found, expected = (
+        torch.autograd.grad(each(x).square().sum(), [inputs, *each.parameters()])
+        for each, x in ((model, inputs), (exact, inputs.double()))
+    )
+    assert relative_error(found, expected) < 0.03
