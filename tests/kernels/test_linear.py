@@ -60,6 +60,32 @@ def test_exact_sums_are_rounded_once_and_as_torch_rounds(dtype, sizes, layouts, 
         assert (found[2].t() if by_column else found[2]).is_contiguous()
 
 
+@settings(max_examples=share_of(200))
+@given(
+    sizes=st.tuples(*[SIZES | st.sampled_from([3, 512, 513, 1041])] * 3),
+    layouts=st.tuples(*[st.sampled_from(list(LAYOUTS))] * 3),
+    by_column=st.booleans(),
+)
+def test_products_in_pairs_keep_exact_sums_in_fp32(sizes, layouts, by_column):
+    torch.manual_seed(0)
+    tensors = problem(torch.bfloat16, *sizes, lambda shape: torch.randint(-40, 41, shape) / 8)
+    for place, name in zip((0, 1, 3), layouts, strict=True):
+        tensors[place] = LAYOUTS[name](tensors[place])
+    input, weight, bias, d_out = tensors
+    expected = [exact.float() for exact in by_torch(torch.float64, *tensors)]
+    grads = kernel.backward(d_out, input, weight, by_column, True, paired=True)
+    assert_same([kernel.forward(input, weight, bias.float(), paired=True), *grads], expected)
+    kernel.add(total := torch.ones(weight.shape), None, d_out, input, paired=True)
+    assert_same(total, expected[2] + 1)
+
+
+def test_products_in_pairs_refuse_other_dtypes():
+    input, weight, bias, _ = problem(torch.bfloat16, 3, 4, 5)
+    for operands in ((input.half(), weight.half(), None), (input, weight, bias)):
+        with pytest.raises(TypeError, match="in pairs"):
+            kernel.forward(*operands, paired=True)
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_it_is_no_less_accurate_than_torchs(dtype, monkeypatch):
     monkeypatch.setattr(definition, "_PIECE", 50)

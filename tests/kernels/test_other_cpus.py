@@ -50,6 +50,8 @@ def test_they_give_the_same_results(cpu, tmp_path):
         suite = runpy.run_path(path := str(Path(__file__).with_name(name)))
         given = suite["problem"](*arguments)
         saved.append((path, given, suite["by"](suite["kernel"], *given)))
+    native = *given, True  # the last case again, with products in pairs
+    saved.append((path, native, suite["by"](suite["kernel"], *native)))
     torch.save(saved, tmp_path / "cases.pt")
     target = {"NUMBA_CPU_NAME": "generic"} if cpu == "generic" else {}
     settings = {"NUMBA_CACHE_DIR": str(tmp_path), "HALFSTEP_KERNELS": "numba", **target}

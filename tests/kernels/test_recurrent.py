@@ -13,6 +13,7 @@ from halfstep.kernels.cells import CELLS
 from halfstep.kernels.cpu import recurrent as kernel
 
 KINDS = ["lstm", "gru"]
+FORMS = [("lstm", False), ("gru", False), ("lstm", True)]
 
 
 def problem(kind, sizes, features, width, directions=2, biased=True):
@@ -25,9 +26,10 @@ def problem(kind, sizes, features, width, directions=2, biased=True):
     return kind, sizes, input, state, weights, d_out, d_last
 
 
-def by(module, kind, sizes, input, state, weights, d_out, d_last):
-    out, last, *kept = module.forward(input, state, weights, kind, sizes, torch.float32, True)
-    grads = module.backward(d_out, d_last, input, weights, *kept, kind, sizes, True, True)
+def by(module, kind, sizes, input, state, weights, d_out, d_last, native=False):
+    form = kind, sizes
+    out, last, *kept = module.forward(input, state, weights, *form, torch.float32, True, native)
+    grads = module.backward(d_out, d_last, input, weights, *kept, *form, True, True, native)
     return [out, last, *grads]
 
 
@@ -64,6 +66,22 @@ def test_every_result_is_torchs(kind, sizes, features, width, directions, biased
     for module in (kernel, definition):
         for found, exact in zip(by(module, *tensors), expected, strict=True):
             torch.testing.assert_close(found.double(), exact, rtol=1e-4, atol=1e-4)
+    if kind == "lstm":
+        both = (by(module, *tensors, native=True) for module in (kernel, definition))
+        for found, defined, exact in zip(*both, expected, strict=True):
+            size = 1 + exact.abs().max().item()
+            torch.testing.assert_close(found.double(), exact, rtol=0, atol=2e-2 * size)
+            # They differ where a sum's last bit in fp32 has turned a rounding to bf16.
+            torch.testing.assert_close(found, defined, rtol=0, atol=4e-3 * size)
+
+
+@pytest.mark.parametrize("width", [33, 1055])
+def test_native_products_round_their_operands_and_nothing_else(width):
+    """In a single step, so that few roundings can turn."""
+    tensors = problem("lstm", [9], 12, width)
+    ours, defined = (by(module, *tensors, native=True) for module in (kernel, definition))
+    assert relative_error(ours, defined) < 1e-4
+    assert 1e-3 < relative_error(ours, by_torch(torch.float64, *tensors)) < 2**-7
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -76,34 +94,35 @@ def test_it_has_fp32s_accuracy_from_tiny_to_saturated_gates(kind, factor, width)
         assert relative_error(ours, exact) < 3 * relative_error(stock, exact)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "native"), FORMS)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e30])
-def test_what_is_not_finite_spreads_as_in_torch(kind, value):
+def test_what_is_not_finite_spreads_as_in_torch(kind, native, value):
     """A loss scale relies on it, and the other sequences of the batch must stay as they were."""
     for place in (2, 5):  # the input, and the gradient of the output
         tensors = problem(kind, [5] * 4, 3, 19)
         tensors[place][6, 1] = value
-        pairs = zip(by(kernel, *tensors), by_torch(torch.float32, *tensors), strict=True)
+        pairs = zip(by(kernel, *tensors, native), by_torch(torch.float32, *tensors), strict=True)
         assert all(torch.equal(ours.isfinite(), stock.isfinite()) for ours, stock in pairs)
 
 
-def test_weights_may_have_any_strides():
+@pytest.mark.parametrize("native", [False, True])
+def test_weights_may_have_any_strides(native):
     kind, sizes, input, state, weights, *slopes = problem("lstm", [4] * 3, 9, 37, 1, False)
-    expected = by(kernel, kind, sizes, input, state, weights, *slopes)
+    expected = by(kernel, kind, sizes, input, state, weights, *slopes, native)
     for lay_out in (
         lambda t: t.mT.contiguous().mT,
         lambda t: F.pad(t, (1, 2), value=torch.nan)[..., 1:-2],
         lambda t: torch.stack([t, t * torch.nan], -1)[..., 0],
     ):
         tensors = lay_out(input), lay_out(state), [*map(lay_out, weights)], *map(lay_out, slopes)
-        assert_same(by(kernel, kind, sizes, *tensors), expected)
+        assert_same(by(kernel, kind, sizes, *tensors, native), expected)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "native"), FORMS)
 @pytest.mark.parametrize("sizes", [[100, 100, 90, 40], [21, 20, 7, 7]], ids=["by rows", "by units"])
-def test_the_thread_count_changes_no_bit(kind, sizes):
+def test_the_thread_count_changes_no_bit(kind, native, sizes):
     tensors = problem(kind, sizes, 30, 275)
-    assert_same(*(with_threads(count, by, kernel, *tensors) for count in (3, 1)))
+    assert_same(*(with_threads(count, by, kernel, *tensors, native) for count in (3, 1)))
 
 
 def test_freed_memory_is_refused():

@@ -97,14 +97,33 @@ def test_every_form_is_rounded_once(layer, form, options, narrow, kernels, any_s
     assert_rounded_once(model, [x, *state], narrow, lengths=lengths)
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_in_native_arithmetic_torch_gets_only_an_lstms_large_batch(layer, monkeypatch, any_size):
+@pytest.mark.parametrize(
+    ("layer", "precision", "lengths"),
+    [(nn.GRU, "bf16", None), (nn.LSTM, "fp16", None), (nn.LSTM, "bf16", [5, 2, 4])],
+)
+def test_what_torch_would_unroll_stays_wide(layer, precision, lengths, monkeypatch, any_size):
     monkeypatch.setenv("HALFSTEP_ARITHMETIC", "native")
-    assert_rounded_once(layer(8, 16, 2), [torch.randn(5, 63, 8)], "bf16")
-    run = with_sgd(model := layer(8, 16, 2), "bf16")
-    model(torch.randn(5, 64, 8))
-    torchs = ["recurrent: torch's (a large batch in native arithmetic)"]
-    assert taken(run) == (torchs if layer is nn.LSTM else OURS)
+    assert_rounded_once(layer(8, 16, 2), [torch.randn(5, 3, 8)], precision, lengths=lengths)
+
+
+@pytest.mark.parametrize(("steps", "bias", "most"), [(20, 0, 2**-7), (200, 3, 2**-4)])
+def test_a_native_lstm_is_more_accurate_than_torchs(
+    steps, bias, most, kernels, monkeypatch, any_size
+):
+    monkeypatch.setenv("HALFSTEP_ARITHMETIC", "native")
+    model = nn.LSTM(25, 33, 2, bidirectional=True)
+    model.bias_ih_l0.data[33:66] += bias  # a long memory magnifies every rounding
+    model.bfloat16().float()
+    tensors = [torch.randn(steps, 9, 25).bfloat16()]
+    exact, stock = (
+        everything(copy.deepcopy(model).to(dtype), tensors, dtype)
+        for dtype in (torch.float64, torch.bfloat16)
+    )
+    run = with_sgd(model, "bf16")
+    found = everything(model, tensors, torch.bfloat16)
+    assert taken(run) == OURS
+    for ours, theirs, right in zip(found, stock, exact, strict=True):
+        assert relative_error(ours, right) < min(relative_error(theirs, right), most)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -211,7 +230,7 @@ def train(layer, runs, **options):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_it_saves_memory_and_recomputing_saves_more_with_the_same_bits(layer):
+def test_it_saves_memory_and_recomputing_saves_more_with_the_same_bits(layer, arithmetic):
     runs = []
     stock, kept, least = (
         allocator_peak(partial(train, layer, runs, **options))
@@ -226,7 +245,7 @@ def test_it_saves_memory_and_recomputing_saves_more_with_the_same_bits(layer):
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("options", BF16, ids=str)
 @pytest.mark.sampled
-def test_plans_and_reports_have_the_allocators_peak(layer, options):
+def test_plans_and_reports_have_the_allocators_peak(layer, options, arithmetic):
     (model, loss), runs = language_model(layer), []
     plan = halfstep.plan(model, loss, torch.optim.SGD(model.parameters(), 0.1), **options)
     peak = allocator_peak(partial(train, layer, runs, **options))

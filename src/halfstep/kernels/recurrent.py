@@ -1,8 +1,9 @@
-"""One layer of an LSTM or a GRU in wide arithmetic. The CPU kernel replaces only `Steps`.
+"""One layer of an LSTM or a GRU. The CPU kernel replaces only `Steps`.
 
 The layer runs in chunks of steps: one large product takes a chunk's inputs, and then the steps run
 one by one. All of it is in fp32, and so are the gates that backward gets: in bf16 a forget gate of
 0.999 would be 1. The states are kept only where a chunk begins, and made again from the gates.
+With `native`, the operands of each product are first rounded to bf16, and nothing else is.
 
 Sequences are packed as torch packs them: `sizes[t]` rows for step `t`, and never more than for the
 step before. A state is (parts, directions, batch, width). The weights are torch's: for each
@@ -31,8 +32,13 @@ class Steps:
 
     products: Any = linear
 
-    def __init__(self, kind: str, weight: Tensor, backward: bool) -> None:
-        self._cell, self._weight = CELLS[kind], weight.float()
+    def __init__(self, kind: str, weight: Tensor, backward: bool, native: bool) -> None:
+        self._cell, self._native = CELLS[kind], native
+        self._weight = self.operand(weight)
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        """As `products` takes it."""
+        return (tensor.bfloat16() if self._native else tensor).float()
 
     def advance(
         self, order: Order, driven: Tensor, bias: Tensor, state: Tensor, kept: Tensor | None
@@ -41,7 +47,7 @@ class Steps:
         cell, out = self._cell, driven.new_empty(len(driven), state.shape[2])
         for first, size in order:
             rows, now = slice(first, first + size), state[:, :size]
-            both = driven[rows], torch.addmm(bias, now[0], self._weight.T)
+            both = driven[rows], torch.addmm(bias, self.operand(now[0]), self._weight.T)
             values = cell.activate(
                 both[0].chunk(cell.gates, 1), both[1].chunk(cell.gates, 1), torch
             )
@@ -64,14 +70,14 @@ class Steps:
     def retreat(
         self, order: Order, kept: Tensor, before: Tensor, d_out: Tensor, d_state: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The gradients of the products with the input and with the state. Moves `d_state` back."""
+        """The gradients of the products with input and state, as operands. Moves `d_state` back."""
         d_driven, d_fed = kept.new_empty(2, len(kept), len(self._weight))
         for first, size in order[::-1]:
             rows, now = slice(first, first + size), d_state[:, :size]
             now[0] += d_out[rows]
             given = kept[rows].chunk(KEPT, 1), before[:, rows].unbind(), now.unbind()
             *slopes, earlier = self._cell.differentiate(*given, torch)
-            d_driven[rows], d_fed[rows] = (torch.cat([*each], 1) for each in slopes)
+            d_driven[rows], d_fed[rows] = (self.operand(torch.cat([*each], 1)) for each in slopes)
             for part, value in enumerate(earlier):
                 now[part] = value
             now[0].addmm_(d_fed[rows], self._weight)
@@ -111,7 +117,7 @@ def _in_fp32(tensor: Tensor) -> Tensor:
 
 def blank_results(
     input: Tensor, state: Tensor, weights: Sequence[Tensor], kind: str, sizes: Sequence[int],
-    dtype: torch.dtype, keep: bool,
+    dtype: torch.dtype, keep: bool, native: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """Those of `forward`."""
     parts, directions, batch, width = state.shape
@@ -126,7 +132,7 @@ def blank_results(
 
 def forward(
     input: Tensor, state: Tensor, weights: Sequence[Tensor], kind: str, sizes: Sequence[int],
-    dtype: torch.dtype, keep: bool, steps_of: Any = Steps,
+    dtype: torch.dtype, keep: bool, native: bool = False, steps_of: Any = Steps,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The outputs in `dtype`, the last state, and if `keep` the gates and each chunk's state."""
     out, last, kept, marks = blank_results(input, state, weights, kind, sizes, dtype, keep)
@@ -134,13 +140,14 @@ def forward(
     width = state.shape[3]
 
     def run(way: int, from_input: Tensor, from_state: Tensor, *biases: Tensor) -> None:
-        steps, from_input = steps_of(kind, from_state, False), from_input.float()
+        steps = steps_of(kind, from_state, False, native)
+        from_input = steps.operand(from_input)
         now = _in_fp32(state[:, way])
         first, second = map(_in_fp32, biases) if biases else (None, now.new_zeros(len(from_state)))
         for number, (rows, order) in enumerate(_chunks(tuple(sizes), width, way == 1)):
             if keep:
                 marks[way, number] = now
-            driven = steps.products.forward(input[rows].float(), from_input, first)
+            driven = steps.products.forward(steps.operand(input[rows]), from_input, first)
             found = steps.advance(order, driven, second, now, kept[way, rows] if keep else None)
             out[rows, way * width : (way + 1) * width] = found
             del driven, found
@@ -154,6 +161,7 @@ def forward(
 def blank_gradients(
     d_out: Tensor, d_last: Tensor, input: Tensor, weights: Sequence[Tensor], kept: Tensor,
     marks: Tensor, kind: str, sizes: Sequence[int], for_input: bool, for_weights: bool,
+    native: bool = False,
 ) -> list[Tensor]:  # fmt: skip
     """Those of `backward`."""
     wanted = [d_last, *[input] * for_input, *(weights if for_weights else ())]
@@ -163,17 +171,17 @@ def blank_gradients(
 def backward(
     d_out: Tensor, d_last: Tensor, input: Tensor, weights: Sequence[Tensor], kept: Tensor,
     marks: Tensor, kind: str, sizes: Sequence[int], for_input: bool, for_weights: bool,
-    steps_of: Any = Steps,
+    native: bool = False, steps_of: Any = Steps,
 ) -> list[Tensor]:  # fmt: skip
     """The gradients of the first state, and if asked of the input and of all the weights."""
-    (_, directions, _, width), products = d_last.shape, steps_of.products
+    _, directions, _, width = d_last.shape
     d_first = d_last.new_empty(d_last.shape)
     summed_in = torch.float32 if directions > 1 else input.dtype
     d_input = input.new_empty(input.shape if for_input else 0, dtype=summed_in)
 
     def run(way: int, own: Sequence[Tensor]) -> list[Tensor]:
-        steps, d_state = steps_of(kind, own[1], True), _in_fp32(d_last[:, way])
-        from_input = own[0].float() if for_input else None
+        steps, d_state = steps_of(kind, own[1], True, native), _in_fp32(d_last[:, way])
+        products, from_input = steps.products, steps.operand(own[0]) if for_input else None
         biased, totals = for_weights and len(own) > 2, list[Tensor]()
         sums = [d_state.new_zeros(len(bias)) for bias in own[2:] if biased]
 
@@ -189,8 +197,8 @@ def backward(
             d_driven, d_fed = steps.retreat(order, kept[way, rows], before, incoming, d_state)
             del incoming
             if for_weights:
-                add(0, d_driven, input[rows].float())
-                add(1, d_fed, before[0])
+                add(0, d_driven, steps.operand(input[rows]))
+                add(1, d_fed, steps.operand(before[0]))
             del before
             found = []
             if for_input or biased:
@@ -217,22 +225,25 @@ def _chunk_rows(state: Tensor, sizes: Sequence[int]) -> int:
 
 
 def forward_bytes(
-    input: Tensor, state: Tensor, weights: Sequence[Tensor], kind: str, sizes: Sequence[int]
-) -> int:
+    input: Tensor, state: Tensor, weights: Sequence[Tensor], kind: str, sizes: Sequence[int],
+    native: bool,
+) -> int:  # fmt: skip
     """The most that `forward` holds beside its operands and results."""
-    (lines, width), widened = weights[1].shape, input.shape[1] * (input.itemsize < 4)
-    matrices = weights[0].numel() + weights[1].numel()
-    return 4 * (matrices + _chunk_rows(state, sizes) * (lines + max(width, widened)))
+    (lines, width), size = weights[1].shape, 2 if native else 4
+    matrices = size * ((not native) * weights[0].numel() + weights[1].numel())
+    cast = size * input.shape[1] * (input.itemsize != size)
+    return matrices + _chunk_rows(state, sizes) * (4 * lines + max(4 * width, cast))
 
 
 def backward_bytes(
     input: Tensor, state: Tensor, weights: Sequence[Tensor], kind: str, sizes: Sequence[int],
-    for_input: bool, for_weights: bool,
+    for_input: bool, for_weights: bool, native: bool,
 ) -> int:  # fmt: skip
     """The same for `backward`, whose last gradients of weights are made once the rest is freed."""
     cell, (lines, width), features = CELLS[kind], weights[1].shape, input.shape[1]
     sums = 2 * lines * (features + width) if for_weights else 0  # beyond their 16-bit results
-    matrices = sums + 4 * lines * (for_input * features + width)
-    row = lines * (2 - cell.sums_alike) + cell.parts * width + max(width, features)
+    size = 2 if native else 4
+    matrices = sums + size * lines * ((for_input and not native) * features + width)
+    row = size * lines * (2 - cell.sums_alike) + 4 * (cell.parts * width + max(width, features))
     summed = for_input and state.shape[1] > 1 and input.itemsize < 4
-    return matrices + 4 * _chunk_rows(state, sizes) * row + 2 * summed * input.numel()
+    return matrices + _chunk_rows(state, sizes) * row + 2 * summed * input.numel()

@@ -151,7 +151,7 @@ _RULES: dict[str, Callable[[Args, Sequence[Tensor]], int]] = {
     "_scaled_dot_product_flash_attention_for_cpu_backward": _flash_backward,
     "attention": lambda args, _: _own_attention(args[0], args[1], args[3], 2, 0),
     "attention_backward": lambda args, _: _own_attention(args[1], args[2], args[4], 4, 2 * _BLOCK),
-    "recurrent": lambda args, _: recurrent.forward_bytes(*args[:5]),
+    "recurrent": lambda args, _: recurrent.forward_bytes(*(*args[:5], args[7])),
     "recurrent_backward": lambda args, _: recurrent.backward_bytes(
         args[2], args[1], args[3], *args[6:]
     ),

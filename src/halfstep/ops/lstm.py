@@ -1,6 +1,7 @@
 """An LSTM or a GRU on our CPU kernel. Each layer is one operation to autograd and the tape.
 
-What passes between layers stays in fp32, so every result and gradient is rounded once.
+What passes between layers stays in fp32, so in wide arithmetic every result and gradient is rounded
+once.
 """
 
 from collections.abc import Sequence
@@ -40,6 +41,7 @@ class _Form(NamedTuple):
     dtype: torch.dtype  # of its output
     time: int | None  # the output's dimension of steps; None for rows, as the input has them
     keep: bool
+    native: bool
 
     def padded(self, rows: Tensor) -> Tensor:
         if self.time is None:
@@ -60,13 +62,13 @@ class _Layer(torch.autograd.Function):
     def forward(ctx: Any, form: _Form, input: Tensor, state: Tensor, *weights: Tensor) -> Any:
         operands = input, state, list(weights), form.kind, form.sizes
         out, last, *kept = operators.call(
-            "recurrent", form.kernel.forward, *operands, form.dtype, form.keep
+            "recurrent", form.kernel.forward, *operands, form.dtype, form.keep, form.native
         )
         if form.keep:
             ctx.save_for_backward(*(saved := (input, state, *weights, *kept)))
             ctx.form, ctx.shapes = form, [each.shape for each in saved]
-            ctx.forward_bytes = definition.forward_bytes(*operands)
-            ctx.scratch_bytes = definition.backward_bytes(*operands, *_wanted(ctx))
+            ctx.forward_bytes = definition.forward_bytes(*operands, form.native)
+            ctx.scratch_bytes = definition.backward_bytes(*operands, *_wanted(ctx), form.native)
         return form.padded(out).detach(), last  # autograd forbids edits to a view from a function
 
     @staticmethod
@@ -88,7 +90,7 @@ class _Layer(torch.autograd.Function):
                 return None, *_by_autograd(form, (d_out, d_last), saved[:-2], wanted)
             d_state, *grads = operators.call(
                 "recurrent_backward", form.kernel.backward, d_out, d_last, input, weights, gates,
-                marks, form.kind, form.sizes, for_input, for_weights,
+                marks, form.kind, form.sizes, for_input, for_weights, form.native,
             )  # fmt: skip
         return None, grads.pop(0) if for_input else None, d_state, *(grads or [None] * len(weights))
 
@@ -123,10 +125,10 @@ def _by_autograd(
 
 
 @internals.never_compiled
-def layers(kernel: Any, call: Call) -> tuple[Tensor, ...]:
+def layers(kernel: Any, call: Call, native: bool) -> tuple[Tensor, ...]:
     """The results of the call, whose tensors have one 16-bit dtype and fit together.
 
-    `kernel` is the module of `Kernels.operation`.
+    `kernel` is the module of `Kernels.operation`. `native`: whether its products are in bf16.
     """
     rows, time = call.input, None
     if call.sizes is None:
@@ -142,7 +144,7 @@ def layers(kernel: Any, call: Call) -> tuple[Tensor, ...]:
         operands = rows, state, *call.weights[number * count : (number + 1) * count]
         keep = torch.is_grad_enabled() and any(each.requires_grad for each in operands)
         output = (call.input.dtype, time) if number + 1 == call.layers else (torch.float32, None)
-        rows, last = _apply(_Form(kernel, call.kind, sizes, *output, keep), *operands)
+        rows, last = _apply(_Form(kernel, call.kind, sizes, *output, keep, native), *operands)
         lasts.append(last)
         del operands
     return rows, *map(torch.cat, zip(*lasts, strict=True))

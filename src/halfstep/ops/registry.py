@@ -93,14 +93,14 @@ _define(
     "recurrent",
     "forward",
     "(Tensor input, Tensor state, Tensor[] weights, str kind, int[] sizes, ScalarType dtype,"
-    " bool keep) -> (Tensor, Tensor, Tensor, Tensor)",
+    " bool keep, bool native) -> (Tensor, Tensor, Tensor, Tensor)",
     recurrent.blank_results,
 )
 _define(
     "recurrent",
     "backward",
     "(Tensor d_out, Tensor d_last, Tensor input, Tensor[] weights, Tensor kept, Tensor marks,"
-    " str kind, int[] sizes, bool for_input, bool for_weights) -> Tensor[]",
+    " str kind, int[] sizes, bool for_input, bool for_weights, bool native) -> Tensor[]",
     recurrent.blank_gradients,
 )
 _library.define(
@@ -127,7 +127,7 @@ def _recurrent_flops(input: torch.Size, state: Any, weights: Any, *_: Any, **__:
 
 @register_flop_formula(torch.ops.halfstep.recurrent_backward)
 def _recurrent_backward_flops(*args: Any, **_: Any) -> int:
-    (rows, _features), weights, for_input, for_weights = *args[2:4], *args[8:]
+    (rows, _features), weights, for_input, for_weights = *args[2:4], *args[8:10]
     sizes = [math.prod(each) for each in weights if len(each) == 2]
     return 2 * rows * (for_input * sum(sizes[::2]) + sum(sizes[1::2]) + for_weights * sum(sizes))
 

@@ -16,8 +16,6 @@ from halfstep.precision.fast_paths import FastPaths
 from halfstep.tensors import CASTABLE, HALF
 
 _WIDE, _FEW_UNITS, _FEW_STEPS, _FEW_ROWS = 256, 1 << 14, 8, 512  # see `_why_slower`
-# Below this, oneDNN's bf16 products gain too little for twice our error and more memory.
-_LARGE_BATCH = 64
 
 
 class RecurrentRules:
@@ -32,17 +30,16 @@ class RecurrentRules:
         is_half_on_cpu = dtype in HALF and args and getattr(args[0], "is_cpu", False)
         if is_half_on_cpu and not internals.needs_stock_operations():
             call = _call_of(func, args, kwargs)
-            obstacle = self._obstacle(call)
+            obstacle, is_fused = self._obstacle(call), cast_rules.is_fused_lstm(func, args)
             if call is not None and obstacle is None:
-                is_fused = cast_rules.is_fused_lstm(func, args)
-                is_native = dtype in cast_rules.native_over_time(is_fused, native)
-                obstacle = _why_slower(call, is_fused, is_native)
+                obstacle = _why_slower(call, is_fused)
             if self._fast_paths.takes("recurrent", obstacle):
                 assert call is not None and dtype is not None
                 names = "input", "state", "weights"
                 narrow = {name: cast(getattr(call, name), dtype) for name in names}
                 kernel = self._fast_paths.kernels.operation("recurrent")
-                return lstm.layers(kernel, call._replace(**narrow))
+                is_native = dtype in cast_rules.native_over_time(is_fused, native)
+                return lstm.layers(kernel, call._replace(**narrow), is_native)
         return cast_rules.recurrent(func, args, kwargs, dtype, native)
 
     def _obstacle(self, call: lstm.Call | None) -> str | None:
@@ -90,11 +87,9 @@ def _fits_together(call: lstm.Call) -> bool:
     return shrinks and sum(sizes) == len(input) and sizes[0] == batch
 
 
-def _why_slower(call: lstm.Call, is_fused: bool, is_native: bool) -> str | None:
+def _why_slower(call: lstm.Call, is_fused: bool) -> str | None:
     """Torch costs less for each call. Where it unrolls, each step costs it more."""
     rows, (_, batch, width) = call.input.shape[:-1].numel(), call.state[0].shape
-    if is_native and batch >= _LARGE_BATCH:
-        return "a large batch in native arithmetic"
     if is_fused:
         is_small = width < _WIDE and rows * width < _FEW_UNITS
     else:

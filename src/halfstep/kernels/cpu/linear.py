@@ -5,6 +5,9 @@ van de Geijn, 2008). This one widens them as it does so, which costs nothing and
 of a whole tensor. One thread takes a block of the output, and adds its terms in a fixed order: so
 results depend on neither the thread count nor the width of the registers. Tensors may have any
 strides, and no size is zero.
+
+With `paired`, the operands are in bf16 and are multiplied as `Pairs`, and the bias and the results
+are in fp32. Torch has no such product on a CPU.
 """
 
 import functools
@@ -19,11 +22,12 @@ from halfstep.kernels import bounds
 from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.formats import CompactMasters, Floats
 from halfstep.kernels.cpu.loops import Array, Variable, loop, on_stack, repeat, sweep, when
+from halfstep.kernels.cpu.pairs import Pairs
 from halfstep.kernels.cpu.panels import Blocks, Operand, Strip, blocks, threads_for
 from halfstep.kernels.cpu.threads import Plan, Worker
 from halfstep.kernels.cpu.tiles import ROWS, prefetch
 from halfstep.kernels.cpu.values import F32, I8, I16, I32, I64, Value, constant, minimum, where
-from halfstep.kernels.formats import BF16, KINDS
+from halfstep.kernels.formats import BF16, FP32, KINDS
 from halfstep.kernels.pages import in_huge_pages
 
 _STRETCH = 1 << 16  # elements of a term that a thread adds at once
@@ -100,11 +104,12 @@ class _Result(NamedTuple):
             self.earlier.add(i * self.pitch + j, total)
 
 
-def _products(kind: int, *given: Value) -> None:
+def _products(kind: int, paired: bool, *given: Value) -> None:
     worker = Worker(*given)
     addresses = worker.addresses
     most_rows, most_columns = worker.arguments[0], worker.arguments[1]
     scratch = Blocks(worker, most_rows, most_columns)
+    form, result_kind = (Pairs, FP32) if paired else (Operand, kind)
     one = Floats(kind, on_stack(most_rows, F32, 1).address)
     one[0] = constant(most_rows.builder, F32, 1)
     passed = Variable(constant(most_rows.builder, I64, 2))  # of the arguments
@@ -115,9 +120,9 @@ def _products(kind: int, *given: Value) -> None:
             worker.arguments[passed.value + i] for i in range(_FIELDS)
         )
         start = where(addresses[rest[0]] == 0, one.raw.address, addresses[rest[0]])
-        left = Operand(Floats(kind, start), *rest[1:3])
-        right = Operand(Floats(kind, addresses[rest[3]]), *rest[4:])
-        results, biases = Floats(kind, addresses[out]), Floats(kind, addresses[bias])
+        left = form(Floats(kind, start), *rest[1:3])
+        right = form(Floats(kind, addresses[rest[3]]), *rest[4:])
+        results, biases = (Floats(result_kind, addresses[each]) for each in (out, bias))
         result = _Result(results, biases, columns, _Sum(addresses[out], addresses[low]), pitch)
         job, blocks_down = number - first, (rows + block_rows - 1) // block_rows
         row, column = job % blocks_down * block_rows, job // blocks_down * block_columns
@@ -133,8 +138,10 @@ def _products(kind: int, *given: Value) -> None:
             result.put(strip, column, width)
 
 
-def _plan(dtype: torch.dtype, products: list[_Product], threads: int) -> Plan:
+def _plan(dtype: torch.dtype, paired: bool, products: list[_Product], threads: int) -> Plan:
     """One launch for all of them."""
+    if paired and dtype is not torch.bfloat16:
+        raise TypeError(f"Only bf16 is multiplied in pairs, not {dtype}.")
     work = sum(each.rows * each.columns * each.depth for each in products)
     threads = threads_for(work, threads)
     arguments: list[int] = []
@@ -146,50 +153,58 @@ def _plan(dtype: torch.dtype, products: list[_Product], threads: int) -> Plan:
         most_rows, most_columns = max(most_rows, height), max(most_columns, width)
         jobs += count
     scratch = Blocks.scratch(most_rows, most_columns)
-    span = span_of(_products, KINDS[dtype])
+    span = span_of(_products, KINDS[dtype], paired)
     return Plan(span, [most_rows, most_columns, *arguments], jobs, scratch, threads)
 
 
-def forward(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def forward(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, paired: bool = False
+) -> Tensor:
     """As `kernels.linear.forward`."""
     bounds.check_storages((input, weight, bias), _ROLE)
+    if paired and bias is not None and bias.dtype is not torch.float32:
+        raise TypeError(f"A product in pairs needs a bias in fp32, not {bias.dtype}.")
     input, bias = _flattenable(input), None if bias is None else bias.contiguous()
     shape, launch = _plan_forward(
-        input.dtype, _layout(input), _layout(weight), torch.get_num_threads()
+        input.dtype, paired, _layout(input), _layout(weight), torch.get_num_threads()
     )
-    out = in_huge_pages(input.new_empty(shape))
+    out = in_huge_pages(input.new_empty(shape, dtype=torch.float32 if paired else None))
     launch.run(out, bias, input, weight)
     return out
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan_forward(
-    dtype: torch.dtype, input: _Layout, weight: _Layout, threads: int
+    dtype: torch.dtype, paired: bool, input: _Layout, weight: _Layout, threads: int
 ) -> tuple[tuple[int, ...], Plan]:
     (*batch, depth), columns = input[0], weight[0][0]
     rows = math.prod(batch)
     left, right = _strides(input, rows, depth), _strides(weight, columns, depth)
     product = _Product(rows, columns, depth, 0, 1, (2, *left), (3, *right))
-    return (*batch, columns), _plan(dtype, [product], threads)
+    return (*batch, columns), _plan(dtype, paired, [product], threads)
 
 
 def backward(
-    d_out: Tensor, input: Tensor | None, weight: Tensor | None, by_column: bool, biased: bool
-) -> list[Tensor]:
+    d_out: Tensor, input: Tensor | None, weight: Tensor | None, by_column: bool, biased: bool,
+    paired: bool = False,
+) -> list[Tensor]:  # fmt: skip
     """As `kernels.linear.backward`."""
     bounds.check_incoming(d_out, _ROLE)
     bounds.check_storages((input, weight), _ROLE)
     d_out, input = _flattenable(d_out), None if input is None else _flattenable(input)
     dtype, layouts = d_out.dtype, map(_layout, (d_out, input, weight))
-    results, launch = _plan_backward(dtype, *layouts, by_column, biased, torch.get_num_threads())
-    grads = [in_huge_pages(d_out.new_empty_strided(*layout)) for layout in results]
+    results, launch = _plan_backward(
+        dtype, paired, *layouts, by_column, biased, torch.get_num_threads()
+    )
+    blank = functools.partial(d_out.new_empty_strided, dtype=torch.float32 if paired else None)
+    grads = [in_huge_pages(blank(*layout)) for layout in results]
     launch.run(None, d_out, input, weight, *grads)
     return grads
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan_backward(
-    dtype: torch.dtype, d_out: _Layout, input: _Layout | None, weight: _Layout | None,
+    dtype: torch.dtype, paired: bool, d_out: _Layout, input: _Layout | None, weight: _Layout | None,
     by_column: bool, biased: bool, threads: int,
 ) -> tuple[list[Any], Plan]:  # fmt: skip
     none, of_d_out, of_input, of_weight, first_result = range(5)
@@ -219,10 +234,12 @@ def _plan_backward(
             add((columns, depth), (columns, depth, rows), slopes, features)
     if biased:
         add((columns,), (1, columns, rows), (none, 0, 0), slopes)
-    return results, _plan(dtype, products, threads)
+    return results, _plan(dtype, paired, products, threads)
 
 
-def add(total: Tensor, low: Tensor | None, d_out: Tensor, input: Tensor) -> None:
+def add(
+    total: Tensor, low: Tensor | None, d_out: Tensor, input: Tensor, paired: bool = False
+) -> None:
     """As `kernels.linear.add`. Each row of `total` is contiguous."""
     bounds.check_incoming(d_out, _ROLE)
     bounds.check_storages((input,), _ROLE)
@@ -231,7 +248,8 @@ def add(total: Tensor, low: Tensor | None, d_out: Tensor, input: Tensor) -> None
         raise TypeError(f"A linear layer has an input of {input.dtype}, not of {d_out.dtype}.")
     d_out, input = _flattenable(d_out), _flattenable(input)
     layouts = map(_layout, (total, d_out, input))
-    _plan_add(d_out.dtype, *layouts, torch.get_num_threads()).run(None, total, d_out, input, low)
+    launch = _plan_add(d_out.dtype, paired, *layouts, torch.get_num_threads())
+    launch.run(None, total, d_out, input, low)
     torch.autograd.graph.increment_version([total] if low is None else [total, low])
 
 
@@ -271,7 +289,7 @@ def add_term(high: Tensor, low: Tensor, term: Tensor) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _plan_add(
-    dtype: torch.dtype, total: _Layout, d_out: _Layout, input: _Layout, threads: int
+    dtype: torch.dtype, paired: bool, total: _Layout, d_out: _Layout, input: _Layout, threads: int
 ) -> Plan:
     (columns, depth), (pitch, step) = total
     if (step != 1 and depth > 1) or (pitch < depth and columns > 1):
@@ -279,7 +297,7 @@ def _plan_add(
     rows = math.prod(d_out[0][:-1])
     slopes, features = _strides(d_out, rows, columns)[::-1], _strides(input, rows, depth)[::-1]
     product = _Product(columns, depth, rows, 1, 0, (2, *slopes), (3, *features), max(pitch, 1), 4)
-    return _plan(dtype, [product], threads)
+    return _plan(dtype, paired, [product], threads)
 
 
 def _flattenable(tensor: Tensor) -> Tensor:

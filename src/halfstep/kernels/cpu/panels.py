@@ -1,13 +1,14 @@
 """Blocks and panels: how the matrix kernels share out a product, and pack its operands."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 from halfstep.kernels.cpu.formats import Floats
 from halfstep.kernels.cpu.loops import Array, loop, sweep, when
 from halfstep.kernels.cpu.threads import Worker
 from halfstep.kernels.cpu.tiles import COLUMNS, ROWS, SQUARE, multiply, prefetch_line, transposed
-from halfstep.kernels.cpu.values import I64, Value, constant, minimum, where
+from halfstep.kernels.cpu.values import I64, Value, constant, fma, minimum, where
 from halfstep.kernels.products import DEPTH
 
 _MOST_ROWS, _MOST_COLUMNS = 528, 384  # of a block; the panels of its columns stay in L2
@@ -18,40 +19,59 @@ _LINE = 32  # elements of 16 bits in a cache line
 _WORK_FOR_A_THREAD = 1 << 19  # multiplications; fewer do not repay waking it
 
 
-class Operand(NamedTuple):
-    """One side of a product. Its lines are rows of the input or weight; strides count elements."""
+@dataclass
+class Operand:
+    """One side of a product. Its lines are rows of the input or weight; strides count elements.
+
+    A tile multiplies terms, of 32 bits each. Here a term is one element, in fp32.
+    """
 
     values: Floats
     across: Value  # from one line to the next
     along: Value
 
+    joined: ClassVar[int] = 1  # elements in a term
+    add_term = staticmethod(fma)
+
+    @classmethod
+    def terms(cls, depth: Value) -> Value:
+        return (depth + (cls.joined - 1)) // cls.joined
+
+    def _of_one_line(self, start: Value, k: Value, lanes: int) -> Value:
+        """The terms from `k` on, of a contiguous line."""
+        return self.values[start + k, lanes]
+
+    def _of_each_line(self, start: Value, k: Value, lanes: int, depth: Value | None) -> Value:
+        """Term `k` of lines that lie side by side. With `depth`, the lines may end within it."""
+        return self.values[start + k * self.along, lanes]
+
     def pack(self, start: Value, lines: Value, depth: Value, panels: Array, width: int) -> None:
         """Into panels of `width` lines, which are interleaved. The last line fills the last up."""
-        values, across, along = self
+        values, across, along, joined = self.values, self.across, self.along, self.joined
 
         def line(index: Value) -> Value:
             return start + minimum(index, lines - 1) * across
 
-        squares, whole = depth - depth % SQUARE, lines - lines % width
+        squares, whole = depth // (joined * SQUARE) * SQUARE, lines - lines % width
         with when(along == 1):
             for first in loop(0, lines, width):
                 for part in range(0, width, SQUARE):
                     count = min(SQUARE, width - part)
                     starts = [line(first + part + min(i, count - 1)) for i in range(SQUARE)]
                     for k in loop(0, squares, SQUARE):
-                        with when(k % _LINE == 0):
+                        with when(k * joined % _LINE == 0):
                             for begin in starts[:count]:
-                                prefetch_line(values.raw + (begin + k + _AHEAD * across))
+                                prefetch_line(values.raw + (begin + k * joined + _AHEAD * across))
                         target = panels + (first * DEPTH + k * width + part)
-                        square = [values[begin + k, SQUARE] for begin in starts]
+                        square = [self._of_one_line(begin, k, SQUARE) for begin in starts]
                         for i, each in enumerate(transposed(square)):
                             target[i * width] = each.pick(range(count))
         side_by_side, span = (across == 1) & (along != 1), width + -width % SQUARE
         with when(side_by_side):
             for k in loop(0, squares, SQUARE):
                 for first in loop(0, lines + _LINE, _LINE):
-                    for i in range(_AHEAD, _AHEAD + SQUARE):
-                        prefetch_line(values.raw + (start + first + (k + i) * along))
+                    for i in range(_AHEAD, _AHEAD + joined * SQUARE):
+                        prefetch_line(values.raw + (start + first + (k * joined + i) * along))
                 for first in loop(0, whole, width):
                     target = panels + (first * DEPTH + k * width)
                     # Whole vectors are quicker, and the next line overwrites what is too much.
@@ -60,21 +80,26 @@ class Operand(NamedTuple):
                         with when(applies):
                             for i in range(SQUARE):
                                 count = width if i == SQUARE - 1 else lanes
-                                target[i * width] = values[start + first + (k + i) * along, count]
+                                target[i * width] = self._of_each_line(
+                                    start + first, k + i, count, None
+                                )
         for first in loop(0, lines, width):
             done = where((along == 1) | side_by_side & (first < whole), squares, 0)
-            for k in loop(done, depth):
+            for k in loop(done, self.terms(depth)):
                 for index in loop(first, first + width):
                     place = first * (DEPTH - 1) + k * width + index
-                    panels[place] = values[line(index) + k * along, 1]
+                    panels[place] = self._of_each_line(line(index), k, 1, depth)
 
     def widen(self, start: Value, lines: Value, depth: Value, rows: Array) -> None:
         """The contiguous lines of one tile, as they lie. The last line fills the tile up."""
         for index in loop(0, constant(lines.builder, I64, ROWS)):
             source = start + minimum(index, lines - 1) * self.across
-            for k, lanes in sweep(0, depth, _LINE // 2):
-                rows[index * _PITCH + k] = self.values[source + k, lanes]
-                prefetch_line(self.values.raw + (source + k + ROWS * self.across))
+            whole = depth // self.joined
+            for k, lanes in sweep(0, whole, _LINE // 2):
+                rows[index * _PITCH + k] = self._of_one_line(source, k, lanes)
+                prefetch_line(self.values.raw + (source + k * self.joined + ROWS * self.across))
+            for k in loop(whole, self.terms(depth)):
+                rows[index * _PITCH + k] = self._of_each_line(source, k, 1, depth)
 
 
 class Strip(NamedTuple):
@@ -116,13 +141,14 @@ class Blocks:
         """
         row, column = corner
         width, as_rows = width_above(row + height), left.along == 1
-        for k in loop(0, where(width > 0, depth, 0), DEPTH):
-            deep = minimum(depth - k, DEPTH)
+        most = DEPTH * left.joined
+        for k in loop(0, where(width > 0, depth, 0), most):
+            deep = minimum(depth - k, most)
             last = k + deep == depth
             right.pack(column * right.across + k * right.along, width, deep, self._rights, COLUMNS)
             for i in loop(0, height, ROWS):
                 top, high = row + i, minimum(height - i, ROWS)
-                sums = self._sums + where(depth > DEPTH, i * self._pitch, 0)  # else it stays in L1
+                sums = self._sums + where(depth > most, i * self._pitch, 0)  # else it stays in L1
                 start = top * left.across + k * left.along
                 with when(as_rows):
                     left.widen(start, high, deep, self._lefts)
@@ -134,23 +160,26 @@ class Blocks:
                             before_last(top, column + j)
                     tile, panel = sums + j * ROWS, self._rights + j * DEPTH
                     with when(as_rows):
-                        _multiply(tile, self._lefts, panel, high, deep, k > 0, (_PITCH, 1))
+                        _multiply(left, tile, self._lefts, panel, high, deep, k > 0, (_PITCH, 1))
                     with when(~as_rows):
                         lefts = self._lefts + i % _GROUP * DEPTH
-                        _multiply(tile, lefts, panel, high, deep, k > 0)
+                        _multiply(left, tile, lefts, panel, high, deep, k > 0)
                 with when(last):
                     yield Strip(sums, top, high)
 
 
 def _multiply(
-    tile: Array, left: Array, right: Array, rows: Value, depth: Value, add: Value,
+    form: Operand, tile: Array, left: Array, right: Array, rows: Value, depth: Value, add: Value,
     strides: tuple[int, int] = (1, ROWS),
 ) -> None:  # fmt: skip
     """One tile from two panels. A last tile of few rows does not compute the others."""
     few = ROWS // 3
     for count, fits in ((few, rows <= few), (ROWS, rows > few)):
         with when(fits):
-            multiply(tile, COLUMNS, left, strides, right, COLUMNS, rows=count, depth=depth, add=add)
+            multiply(
+                tile, COLUMNS, left, strides, right, COLUMNS,
+                rows=count, depth=form.terms(depth), add=add, add_term=form.add_term,
+            )  # fmt: skip
 
 
 def blocks(rows: int, columns: int, threads: int) -> tuple[int, int, int]:

@@ -1,6 +1,6 @@
 """The steps of a recurrent layer: each is a product with the state, and the cell's formulas.
 
-The weight is widened and packed once for all steps. If the batch is large enough, a job takes some
+The weight is packed once for all steps. If the batch is large enough, a job takes some
 of its rows through all the steps. Otherwise it takes a few hidden units through one step, and each
 step is a round of the launch. Either way a product's sums go into the formulas while they are in
 cache, and their order is the same, so no result depends on the thread count.
@@ -22,11 +22,12 @@ from halfstep.kernels.cpu import linear
 from halfstep.kernels.cpu.compiler import span_of
 from halfstep.kernels.cpu.formats import SIZE_BITS, Floats
 from halfstep.kernels.cpu.loops import Array, Variable, loop, repeat, sweep, when
+from halfstep.kernels.cpu.pairs import Pairs
 from halfstep.kernels.cpu.panels import Operand, threads_for
 from halfstep.kernels.cpu.threads import Plan, Worker
 from halfstep.kernels.cpu.tiles import COLUMNS, ROWS, multiply, prefetch
 from halfstep.kernels.cpu.values import F32, I32, I64, Value, constant, exp, fma, minimum, where
-from halfstep.kernels.formats import KINDS
+from halfstep.kernels.formats import BF16, FP32, KINDS
 from halfstep.kernels.products import DEPTH
 from halfstep.kernels.recurrent import Order
 
@@ -66,22 +67,28 @@ def _tanh(x: Value) -> Value:
 
 
 _FUNCTIONS = SimpleNamespace(sigmoid=_sigmoid, tanh=_tanh)
+_PAIRED = SimpleNamespace(
+    forward=functools.partial(linear.forward, paired=True),
+    backward=functools.partial(linear.backward, paired=True),
+    add=functools.partial(linear.add, paired=True),
+)
 
 
-def _pack(kind: int, *given: Value) -> None:
+def _pack(kind: int, native: bool, *given: Value) -> None:
     """Panels as deep as the whole product: for each block of units, one for each gate."""
     worker = Worker(*given)
     width, gates, depth, across, along = (worker.arguments[i] for i in range(5))
-    weight = Operand(Floats(kind, worker.addresses[0]), across, along)
+    weight = (Pairs if native else Operand)(Floats(kind, worker.addresses[0]), across, along)
+    most = DEPTH * weight.joined
     for job in worker.jobs():
         unit, panel = (
             job // gates * COLUMNS,
-            Array(worker.addresses[1], F32) + job * depth * COLUMNS,
+            Array(worker.addresses[1], F32) + job * weight.terms(depth) * COLUMNS,
         )
         start = (job % gates * width + unit) * across
-        for k in loop(0, depth, DEPTH):
-            sizes = minimum(width - unit, COLUMNS), minimum(depth - k, DEPTH)
-            weight.pack(start + k * along, *sizes, panel + k * COLUMNS, COLUMNS)
+        for k in loop(0, depth, most):
+            sizes = minimum(width - unit, COLUMNS), minimum(depth - k, most)
+            weight.pack(start + k * along, *sizes, panel + k // weight.joined * COLUMNS, COLUMNS)
 
 
 def _vectors(count: Value) -> Iterator[tuple[Value, int]]:
@@ -111,7 +118,8 @@ class _Ahead:
 class _Share:
     """One thread's jobs. `row` and `unit` are the first of the block that it is working on."""
 
-    def __init__(self, given: tuple[Value, ...], tensors: int) -> None:
+    def __init__(self, given: tuple[Value, ...], tensors: int, native: bool) -> None:
+        self._form, self._kind = (Pairs, BF16) if native else (Operand, FP32)
         self.worker = worker = Worker(*given)
         self.batch, self.width, self.rows, *job = (worker.arguments[i] for i in range(_SIZES))
         self._job_rows, self._job_units, self._job_steps = job
@@ -123,10 +131,17 @@ class _Share:
         at = _SIZES + 2 * number
         return self.worker.arguments[at], self.worker.arguments[at + 1]
 
-    def halves(self, both: Array, depth: Value, number: Value) -> tuple[Array, Array]:
+    def pitch(self, depth: Value) -> Value:
+        """In elements, of the rows of an operand."""
+        return (self._form.terms(depth) + _SKEW) * self._form.joined
+
+    def operand(self, array: Array) -> Floats:
+        return Floats(self._kind, array.address)
+
+    def halves(self, both: Array, depth: Value, number: Value) -> tuple[Array, Floats]:
         """What the last step wrote for this one's product, and where this one writes."""
-        half, odd = (self.batch + ROWS) * (depth + _SKEW), number & 1
-        return both + odd * half, both + (1 - odd) * half
+        half, odd = (self.batch + ROWS) * (self._form.terms(depth) + _SKEW), number & 1
+        return both + odd * half, self.operand(both + (1 - odd) * half)
 
     def each_block(self) -> Iterator[Value]:
         """The number of its step."""
@@ -148,6 +163,7 @@ class _Share:
 
     def multiply(self, left: Array, panels: Array, gates: int, depth: Value, size: Value) -> None:
         """Fill the sums. Rows of `left` after the step's own are read, to fill a tile."""
+        depth = self._form.terms(depth)
         pitch, height = depth + _SKEW, minimum(size - self.row, self._job_rows)
         for j in loop(0, self._units, COLUMNS):
             for gate in loop(0, _number(j, gates)):
@@ -162,7 +178,7 @@ class _Share:
                         multiply(
                             self._sums + (i * _PITCH + gate * _REACH + j), _PITCH,
                             left + ((self.row + i) * pitch + k), (pitch, 1), right, COLUMNS,
-                            rows=rows, depth=deep, add=k > 0,
+                            rows=rows, depth=deep, add=k > 0, add_term=self._form.add_term,
                         )  # fmt: skip
 
 
@@ -184,15 +200,15 @@ def _read(array: Array, at: Value, apart: Any, count: int, lanes: int) -> list[V
     return [array[at + i * apart, lanes] for i in range(count)]
 
 
-def _write(array: Array, at: Value, apart: Value, values: Any, lanes: int) -> None:
+def _write(array: Array | Floats, at: Value, apart: Value, values: Any, lanes: int) -> None:
     for i, value in enumerate(values):
         array[at + i * apart] = constant(at.builder, F32, value).spread(lanes)
 
 
-def _advance(kind: str, *given: Value) -> None:
-    cell, now = CELLS[kind], _Share(given, 7)
+def _advance(kind: str, native: bool, *given: Value) -> None:
+    cell, now = CELLS[kind], _Share(given, 7, native)
     panels, both, driven, bias, state, kept, out = now.arrays
-    width, pitch, gates = now.width, now.width + _SKEW, cell.gates
+    width, pitch, gates = now.width, now.pitch(now.width), cell.gates
     for number in now.each_block():
         (first, size), (hidden, following) = now.step(number), now.halves(both, width, number)
         now.multiply(hidden, panels, gates, width, size)
@@ -212,8 +228,8 @@ def _advance(kind: str, *given: Value) -> None:
                 _write(kept, start * KEPT + unit, width, values, lanes)
 
 
-def _retrace(kind: str, *given: Value) -> None:
-    cell, now = CELLS[kind], _Share(given, 3)
+def _retrace(kind: str, native: bool, *given: Value) -> None:
+    cell, now = CELLS[kind], _Share(given, 3, native)
     (kept, state, before), width = now.arrays, now.width
     for number in now.each_block():
         first, size = now.step(number)
@@ -225,12 +241,13 @@ def _retrace(kind: str, *given: Value) -> None:
             _write(state, own, apart, cell.advance(values, earlier, _FUNCTIONS), lanes)
 
 
-def _retreat(kind: str, *given: Value) -> None:
+def _retreat(kind: str, native: bool, *given: Value) -> None:
     """A step first finishes the last one with its product, so one of no rows comes last."""
-    cell, now = CELLS[kind], _Share(given, 8)
-    panels, both, kept, before, d_out, d_state, d_driven, d_fed = now.arrays
+    cell, now = CELLS[kind], _Share(given, 8, native)
+    panels, both, kept, before, d_out, d_state = now.arrays[:6]
+    d_driven, d_fed = map(now.operand, now.arrays[6:])
     width, depth = now.width, now.width * cell.gates
-    pitch = depth + _SKEW
+    pitch = now.pitch(depth)
     for number in now.each_block():
         (_, finished), (first, size) = now.step(number), now.step(number + 1)
         slopes, following = now.halves(both, depth, number)
@@ -255,7 +272,9 @@ def _retreat(kind: str, *given: Value) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(body: Any, kind: str, batch: int, width: int, order: Order, threads: int) -> Plan:
+def _plan(
+    body: Any, kind: str, native: bool, batch: int, width: int, order: Order, threads: int
+) -> Plan:
     rows, most = sum(size for _, size in order), max(size for _, size in order)
     steps, depth = len(order), _PER_UNIT if body is _retrace else CELLS[kind].gates * width
     if body is _retreat:
@@ -269,29 +288,36 @@ def _plan(body: Any, kind: str, batch: int, width: int, order: Order, threads: i
         job = max(-(-most // (groups * _FEW)), 2) * _FEW, width, steps
     jobs, rounds = -(-most // job[0]) * -(-width // job[1]), steps // job[2]
     arguments = [batch, width, rows, *job, *itertools.chain.from_iterable(order)]
-    return Plan(span_of(body, kind), arguments, jobs, _GROUP * _PITCH, threads, rounds)
+    return Plan(span_of(body, kind, native), arguments, jobs, _GROUP * _PITCH, threads, rounds)
 
 
 class Steps:
     """As `kernels.recurrent.Steps`, for contiguous tensors."""
 
-    products = linear
-
-    def __init__(self, kind: str, weight: Tensor, backward: bool) -> None:
+    def __init__(self, kind: str, weight: Tensor, backward: bool, native: bool) -> None:
         bounds.check_storages([weight], _ROLE)
-        self._kind, (lines, width) = kind, weight.shape
+        self._kind, self._native, (lines, width) = kind, native, weight.shape
+        self.products: Any = _PAIRED if native else linear
+        self._dtype, self._joined = (torch.bfloat16, 2) if native else (torch.float32, 1)
+        weight = self.operand(weight) if native else weight
         gates, depth = (1, lines) if backward else (lines // width, width)
         strides, jobs = weight.stride()[:: -1 if backward else 1], -(-width // COLUMNS) * gates
-        self._panels = weight.new_empty((jobs, depth, COLUMNS), dtype=torch.float32)
+        self._depth, terms = depth, -(-depth // self._joined)
+        self._pitch = (terms + _SKEW) * self._joined
+        self._panels = weight.new_empty((jobs, terms, COLUMNS), dtype=torch.float32)
         threads = threads_for(_PER_UNIT * weight.numel(), torch.get_num_threads())
-        span = span_of(_pack, KINDS[weight.dtype])
+        span = span_of(_pack, KINDS[weight.dtype], native)
         Plan(span, [width, gates, depth, *strides], jobs, 0, threads).run(weight, self._panels)
 
+    def operand(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._dtype)
+
     def _launch(self, body: Any, order: Order, state: Tensor, *tensors: Tensor | None) -> None:
-        _plan(body, self._kind, *state.shape[1:], order, torch.get_num_threads()).run(*tensors)
+        sizes = *state.shape[1:], order, torch.get_num_threads()
+        _plan(body, self._kind, self._native, *sizes).run(*tensors)
 
     def _halves(self, state: Tensor) -> Tensor:
-        return state.new_zeros(2, state.shape[1] + ROWS, self._panels.shape[1] + _SKEW)
+        return state.new_zeros(2, state.shape[1] + ROWS, self._pitch, dtype=self._dtype)
 
     def advance(
         self, order: Order, driven: Tensor, bias: Tensor, state: Tensor, kept: Tensor | None
@@ -312,8 +338,10 @@ class Steps:
         self, order: Order, kept: Tensor, before: Tensor, d_out: Tensor, d_state: Tensor
     ) -> tuple[Tensor, Tensor]:
         bounds.check_incoming(d_out, _ROLE)
-        depth, count = self._panels.shape[1], 1 if CELLS[self._kind].sums_alike else 2
-        slopes = kept.new_empty(count, len(kept), depth + _SKEW)[..., :depth]
+        count = 1 if CELLS[self._kind].sums_alike else 2
+        slopes = kept.new_empty(count, len(kept), self._pitch, dtype=self._dtype)[
+            ..., : self._depth
+        ]
         tensors = self._halves(d_state), kept, before, d_out, d_state, slopes[0], slopes[-1]
         self._launch(_retreat, order, d_state, self._panels, *tensors)
         return slopes[0], slopes[-1]
