@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_exact_and_reported, compute_dtype, prepare, relative_error
+from support import assert_exact_and_reported, compute_dtype, prepare, python, relative_error
 from torch import nn
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -284,3 +284,18 @@ def test_torch_counts_the_same_flops_on_our_kernel(stored, by_kernel):
             F.linear(*given).sum().backward()
         counts.append(counter.get_total_flops())
     assert counts == [3 * 2 * 10 * 300 * 7] * 2
+
+
+@pytest.mark.slow
+def test_flops_are_counted_in_a_new_process():
+    """Where no other test has defined an operator first."""
+    program = """
+        import torch, halfstep
+        from torch.utils.flop_counter import FlopCounterMode
+
+        halfstep.prepare(torch.nn.Linear(1, 1), None, precision="bf16")
+        with FlopCounterMode(display=False) as counter:
+            torch.ops.halfstep.linear.default(torch.ones(10, 300), torch.ones(7, 300), None)
+        assert counter.get_total_flops() == 2 * 10 * 300 * 7
+    """
+    python(program)

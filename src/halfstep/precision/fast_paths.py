@@ -56,6 +56,7 @@ class FastPaths:
         self.suits_cpu = internals.cpu_suits_our_kernels()
         importlib.import_module("halfstep.ops.registry")
         self._in_graphs = importlib.import_module("halfstep.ops.compiled")
+        importlib.import_module("halfstep.ops.flops")
 
     def matrix(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
         """For `linear` and `addmm`."""
