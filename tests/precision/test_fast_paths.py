@@ -113,6 +113,38 @@ def test_attention_is_laid_out_as_torchs(order, kernels):
     assert ours.stride() == F.scaled_dot_product_attention(x, x, x).stride()
 
 
+@pytest.mark.parametrize("fill", [-1e9, torch.finfo().min, -6e4])
+@pytest.mark.parametrize(
+    ("queries", "keys", "suits"), [(1, 2, True), (9, 9, True), (130, 130, False)]
+)
+def test_a_row_under_a_finite_mask_has_the_formulas_gradients(
+    fill, queries, keys, suits, narrow, arithmetic, monkeypatch
+):
+    def results(attend, tensors):
+        leaves = [each.clone().requires_grad_() for each in tensors]
+        return [out := attend(*leaves, mask), *torch.autograd.grad(probe(out), leaves)]
+
+    monkeypatch.setattr(internals, "cpu_suits_our_kernels", lambda: suits)
+    tensors = [torch.randn(2, 3, count, 16).bfloat16().float() for count in (queries, keys, keys)]
+    mask = torch.zeros(2, 1, queries, keys)
+    mask[1, :, 0] = fill
+    expected = results(lambda q, k, v, mask: (q @ k.mT / 4 + mask).softmax(-1) @ v, tensors)
+    run = with_sgd(nn.Linear(1, 1), narrow)
+    with run.autocast():
+        found = results(F.scaled_dot_product_attention, tensors)
+    assert taken(run) == {"attention: halfstep's"}
+    assert max(map(relative_error, found, expected)) < 1e-2
+
+
+@pytest.mark.parametrize("fill", [-1e9, -torch.inf])
+def test_other_masks_leave_a_short_call_to_torch(fill):
+    mask = torch.full((9, 9), fill).triu(1)
+    mask[4] = -torch.inf
+    run = with_sgd(model := attending(attn_mask=mask), "bf16")
+    model(torch.randn(2, 9, 8))
+    assert all("fewer than" in line for line in taken(run)) and taken(run)
+
+
 def test_a_boolean_mask_may_be_reused_before_backward():
     x, found = torch.randn(1, 130, 8), []
     for reuse in (False, True):

@@ -26,6 +26,7 @@ _OPERANDS = ("query", "key", "value")
 _SHORTEST, _SHORTEST_IF_WIDE = 128, 16
 # The compiler sets a length of 1 apart anyway. Any other limit would take a second graph.
 _SHORTEST_IF_COMPILED = 2
+_ABSORBING = 2.0**15  # from here on, fp32 rounds a sum with it by as much as bf16 rounds 1
 
 
 class _Form(NamedTuple):
@@ -144,13 +145,14 @@ class FastPaths:
         shortest = _SHORTEST if dtype in native else _SHORTEST_IF_WIDE
         shortest = _SHORTEST_IF_COMPILED if is_dynamo_compiling() else shortest
         is_short = surely(query.shape[2] < shortest) or surely(key.shape[2] < shortest)
-        if is_short or surely(query.numel() == 0) or surely(key.numel() == 0):
+        is_needed = (is_short or not self.suits_cpu) and _covers_a_row(mask)
+        if (is_short and not is_needed) or surely(query.numel() == 0) or surely(key.numel() == 0):
             return f"fewer than {shortest} positions"
         if not compiling.are_plain_on_cpu((*operands, mask), ANY_REAL):
             return "not dense tensors on the CPU"
         if dtype not in HALF or any(tensor.dtype not in CASTABLE for tensor in operands):
             return "not in 16 bits"
-        if not self.suits_cpu:
+        if not (self.suits_cpu or is_needed):
             return "another kind of CPU"
         if named.get("dropout_p"):
             return "dropout"
@@ -219,6 +221,21 @@ def _linear_operands(func: Func, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
         if dense and (form.takes_batches or input.ndim == 2):
             return input, matrix.t(), bias[0] if bias else None
     return None, None, None
+
+
+def _covers_a_row(mask: Any) -> bool:
+    """Whether a finite mask hides all keys from some query, as far as its values can be read.
+
+    Torch's kernel saves a row's largest score and the logarithm of its sum as one number. Such a
+    mask absorbs the logarithm, and the row's gradients come out too large by the number of keys.
+    """
+    if mask is None or is_dynamo_compiling() or internals.faking_mode() is not None:
+        return False
+    if not (internals.are_plain_on_cpu([mask], CASTABLE) and mask.numel()):
+        return False
+    with internals.disable_dispatch_modes():
+        largest = mask.detach().amax(-1).nan_to_num(0, 0, 0)
+        return largest.abs().max().item() >= _ABSORBING
 
 
 def _is_usable_mask(mask: Tensor, query: Tensor, key: Tensor, causal: object) -> bool:
