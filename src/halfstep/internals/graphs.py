@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from halfstep.internals.assumptions import assumption, trial_leaf
+from halfstep.internals.tracing import is_transforming
 
 _C: Any = torch._C
 AccumulateGrad: Any = _C._functions.AccumulateGrad
@@ -67,7 +68,8 @@ def _check_saved() -> bool:
 
 
 def can_hook_saved_tensors() -> bool:
-    return not torch.compiler.is_compiling() and _C._autograd._saved_tensors_hooks_is_enabled()
+    """`vmap` allows such hooks, but hides the storages that ours look at."""
+    return not is_transforming() and _C._autograd._saved_tensors_hooks_is_enabled()
 
 
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:

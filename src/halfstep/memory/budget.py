@@ -369,7 +369,7 @@ class Budget:
             )
         self._pass = None
         if self._followed is not None:
-            footprint = self._followed[2]  # the update and a save fill the room for blocks too
+            footprint = self._followed[2]  # the update fills the room for blocks too
             self._heap.check(footprint.update + footprint.to_come + footprint.absent)
 
 

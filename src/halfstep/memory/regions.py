@@ -88,7 +88,6 @@ def suspended() -> AbstractContextManager[None]:
 def can_record() -> bool:
     return (
         torch.is_grad_enabled()
-        and not internals.is_transforming()
         and internals.can_hook_saved_tensors()
         and not torch.jit.is_tracing()
         and not internals.scoped_value(_SUSPENDED)

@@ -75,11 +75,7 @@ class _Widening:
 
     def __init__(self) -> None:
         self._sources: dict[int, Recipe] = {}
-        self._hooked = (
-            torch.is_grad_enabled()
-            and internals.can_hook_saved_tensors()
-            and not internals.is_transforming()  # `vmap` allows hooks, but hides storages
-        )
+        self._hooked = torch.is_grad_enabled() and internals.can_hook_saved_tensors()
         self._copies: list[Tensor] = []  # held, so that no other storage takes their identity
 
     def __enter__(self) -> "_Widening":

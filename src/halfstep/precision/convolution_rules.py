@@ -21,15 +21,15 @@ _FIRST = ("input", "weight", "bias", "stride", "padding")
 _PLAIN = (*_FIRST, "dilation", "groups")
 _TRANSPOSED = (*_FIRST, "output_padding", "groups", "dilation")
 _GENERAL = (*_FIRST, "dilation", "transposed", "output_padding", "groups")
-# The dimensions of each function, unless it takes any number, and its parameters.
-_FUNCTIONS: dict[Func, tuple[int | None, tuple[str, ...]]] = {
-    F.conv1d: (1, _PLAIN),
-    F.conv2d: (2, _PLAIN),
-    F.conv3d: (3, _PLAIN),
-    F.conv_transpose1d: (1, _TRANSPOSED),
-    F.conv_transpose2d: (2, _TRANSPOSED),
-    F.conv_transpose3d: (3, _TRANSPOSED),
-    torch.convolution: (None, _GENERAL),
+# Each function's dimensions, unless it takes any number, its parameters, and whether it transposes.
+_FUNCTIONS: dict[Func, tuple[int | None, tuple[str, ...], bool]] = {
+    F.conv1d: (1, _PLAIN, False),
+    F.conv2d: (2, _PLAIN, False),
+    F.conv3d: (3, _PLAIN, False),
+    F.conv_transpose1d: (1, _TRANSPOSED, True),
+    F.conv_transpose2d: (2, _TRANSPOSED, True),
+    F.conv_transpose3d: (3, _TRANSPOSED, True),
+    torch.convolution: (None, _GENERAL, False),
 }
 CONVOLUTIONS = tuple(function.__name__ for function in _FUNCTIONS)
 _UNUSUAL = "unusual shapes or options"
@@ -46,10 +46,9 @@ class ConvolutionRules:
     ) -> Any:
         if not getattr(args[0] if args else kwargs.get("input"), "is_cpu", False):
             return cast_rules.matrix(func, args, kwargs, dtype, native)
-        dimensions, parameters = _FUNCTIONS[func]
+        dimensions, parameters, transposed = _FUNCTIONS[func]
         named = {**dict(zip(parameters, args, strict=False)), **kwargs}
-        # Not `is`: the compiler rebuilds a tuple, and then finds it to be another one.
-        call = call_of(named, named.get("transposed", parameters == _TRANSPOSED))
+        call = call_of(named, named.get("transposed", transposed))
         if call is not None and (copies := plain_copies(named, call)):
             named.update(copies)
             args = tuple(named[name] for name in parameters[: len(args)])
