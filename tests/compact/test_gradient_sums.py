@@ -55,6 +55,13 @@ def test_small_terms_are_not_lost(use, kernels):
     assert run.export()["w"].eq(-260).all()
 
 
+@pytest.mark.parametrize("use", ["linear", "product"])
+def test_a_later_term_is_not_rounded_by_itself(use, kernels):
+    """Of these numbers, bf16 lacks only 257."""
+    _, weight, _ = counting(use, (1, 257))
+    assert_same(weight.grad, torch.full_like(weight, 258))
+
+
 def test_the_sum_is_within_one_rounding_of_that_in_fp32():
     narrow, wide = (gradients(accumulated(16, state=s)[1]) for s in ("compact", "exact"))
     exact = exact_gradients(range(16), WIDTH)

@@ -41,10 +41,13 @@ def backward(
     return grads
 
 
-def add(total: Tensor, low: Tensor | None, d_out: Tensor, input: Tensor) -> None:
+def add(
+    total: Tensor, low: Tensor | None, d_out: Tensor, input: Tensor, paired: bool = False
+) -> None:
     """Add the weight's gradient to a sum, without rounding it first.
 
     The sum is in fp32, or it is in bf16 and `low` holds its next 8 bits, as in `formats`.
+    `paired` lets the kernel multiply in native bf16, which changes only the order of the terms.
     """
     slopes, features = d_out.reshape(-1, len(total)), input.reshape(-1, total.shape[1])
     for down in (slice(i, i + _PIECE) for i in range(0, len(total), _PIECE)):

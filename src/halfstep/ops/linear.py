@@ -1,6 +1,7 @@
 """A linear layer whose backward can add the weight's gradient straight into its sum.
 
-In wide arithmetic our CPU kernel computes it, and in native arithmetic torch's own products do.
+In wide arithmetic our CPU kernel computes it. In native arithmetic torch's own products do, but for
+the one that goes into a sum, which `sums.Adder` chooses.
 """
 
 from collections.abc import Callable
@@ -21,15 +22,15 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @internals.never_compiled
     def forward(
-        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, how: tuple[Any, Any]
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, how: tuple[Any, ...]
     ) -> Tensor:
         for_input, for_weight, for_bias, _ = ctx.needs_input_grad
         ctx.save_for_backward(input if for_weight else None, weight if for_input else None)
         by_output, by_feature = weight.stride()
-        kernel, ctx.source = how
+        kernel, ctx.adder, ctx.source = how
         ctx.kept = kernel, by_output < by_feature, for_bias
         if kernel is None:
-            ctx.scratch_bytes = sums.scratch(weight)
+            ctx.scratch_bytes = ctx.adder.scratch(weight)
             # Autograd forbids edits to a view that a function returns.
             return F.linear(input, weight, bias).detach()
         return operators.call("linear", kernel.forward, input, weight, bias)
@@ -44,7 +45,7 @@ class _Linear(torch.autograd.Function):
             if for_weight and ctx.source is not None and internals.has_own_memory(d_out):
                 into = sums.find(ctx, 1, ctx.source)
                 if (total := into.in_24_bits() or into.in_fp32()) is not None:
-                    sums.add_product(total, d_out, input, ctx.kept[0])
+                    sums.add_product(total, d_out, input, ctx.adder)
                     input = None
             grads = gradients((d_out, input, weight), *ctx.kept)
             d_input = grads.pop(0) if for_input else None
@@ -75,6 +76,6 @@ def gradients(tensors: tuple[Any, ...], kernel: Any, by_column: bool, biased: bo
     )
 
 
-# Of the input, the weight, the bias or None, and a pair: the module of `Kernels.operation`, or None
-# for native arithmetic, and the weight's `sums.source_of`.
+# Of the input, the weight, the bias or None, and a triple: the module of `Kernels.operation`, or
+# None for native arithmetic, a `sums.Adder`, and the weight's `sums.source_of`.
 linear: Callable[..., Tensor] = internals.untransformed_apply(_Linear)

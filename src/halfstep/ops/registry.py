@@ -81,7 +81,7 @@ _define(
 _define(
     "linear",
     "add",
-    "(Tensor(a!) total, Tensor(b!)? low, Tensor d_out, Tensor input) -> ()",
+    "(Tensor(a!) total, Tensor(b!)? low, Tensor d_out, Tensor input, bool paired) -> ()",
     lambda *_: None,
 )
 _define(

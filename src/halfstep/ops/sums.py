@@ -109,11 +109,6 @@ def tile(weight: Tensor) -> int:
     return _TILE_ON_CPU if weight.is_cpu else LARGE_ON_DEVICE
 
 
-def scratch(weight: Tensor) -> int:
-    """The most bytes of a tile. A CPU widens it to add it."""
-    return min(weight.numel(), tile(weight)) * (6 if weight.is_cpu else 2)
-
-
 def source_of(weight: Tensor) -> Tensor | None:
     """For `find`: a matrix as the model has passed it, if it may be a parameter or its view."""
     if weight.requires_grad and weight.ndim == 2 and weight.numel() >= LEAST:
@@ -159,11 +154,20 @@ def _has_hooks(ctx: Any, way: list[Any]) -> bool:
     return False
 
 
-def add_product(into: Tensor | Split, d_out: Tensor, input: Tensor, kernel: Any) -> None:
-    """`into += d_out.T @ input`, in fp32 and with no graph. All but the last dimension are rows.
+class Adder(NamedTuple):
+    """Whose product goes into a sum. Torch's is rounded to 16 bits first, and ours is not."""
 
-    `kernel` is the module of `Kernels.operation("linear")`, or None for torch's own product.
-    """
+    kernel: Any = None  # the module of `Kernels.operation("linear")`, or None for torch's
+    paired: bool = False  # whether the kernel multiplies in native bf16
+
+    def scratch(self, weight: Tensor) -> int:
+        """The most bytes of a tile. A CPU widens it to add it."""
+        size = min(weight.numel(), tile(weight)) * (6 if weight.is_cpu else 2)
+        return size if self.kernel is None else 0
+
+
+def add_product(into: Tensor | Split, d_out: Tensor, input: Tensor, adder: Adder) -> None:
+    """`into += d_out.T @ input`, in fp32 and with no graph. All but the last dimension are rows."""
     total, low = into if isinstance(into, Split) else (into, None)
     if total.shape != (d_out.shape[-1], input.shape[-1]):
         raise RuntimeError(
@@ -174,8 +178,8 @@ def add_product(into: Tensor | Split, d_out: Tensor, input: Tensor, kernel: Any)
         return
     if total.stride(1) != 1:
         total, low, d_out, input = total.t(), None if low is None else low.t(), input, d_out
-    if kernel is not None:
-        operators.call("linear_add", kernel.add, total, low, d_out, input)
+    if adder.kernel is not None:
+        operators.call("linear_add", adder.kernel.add, total, low, d_out, input, adder.paired)
         return
     slopes, features = d_out.reshape(-1, len(total)).t(), input.reshape(-1, total.shape[1])
     if features.dtype is torch.float32 and low is None:

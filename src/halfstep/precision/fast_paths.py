@@ -89,7 +89,15 @@ class FastPaths:
         if is_dynamo_compiling():
             return self._in_graphs.linear(*narrow)
         kernel = self.kernels.operation("linear") if is_wide else None
-        return linear(*narrow, (kernel, sums.source_of(given)))
+        adder = self.adder(narrow[1].is_cpu, dtype, native)
+        return linear(*narrow, (kernel, adder, sums.source_of(given)))
+
+    def adder(self, is_cpu: bool, dtype: torch.dtype, native: Native) -> sums.Adder:
+        """Ours multiplies natively only in bf16."""
+        paired = dtype in native
+        if is_cpu and self.suits_cpu and dtype in HALF and (dtype is torch.bfloat16 or not paired):
+            return sums.Adder(self.kernels.operation("linear"), paired)
+        return sums.Adder()
 
     def attention(
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native

@@ -129,8 +129,8 @@ class HeadRules:
         if is_wide and not self._fast_paths.suits_cpu:
             add_product = _add_in_fp32
         else:
-            kernel = kernels.operation("linear") if is_wide else None
-            add_product = partial(sums.add_product, kernel=kernel)
+            adder = self._fast_paths.adder(weight.is_cpu, dtype, native)
+            add_product = partial(sums.add_product, adder=adder)
         self._has_deferred = True
         loss_kernel = kernels.operation("cross_entropy") if weight.is_cpu else None
         arithmetic = deferred.Arithmetic(linear, add_product, loss_kernel, self._note_whole)
