@@ -57,9 +57,9 @@ def test_small_terms_are_not_lost(use, kernels):
 
 @pytest.mark.parametrize("use", ["linear", "product"])
 def test_a_later_term_is_not_rounded_by_itself(use, kernels):
-    """Of these numbers, bf16 lacks only 257."""
-    _, weight, _ = counting(use, (1, 257))
-    assert_same(weight.grad, torch.full_like(weight, 258))
+    """In bf16, 259 would be 260, and the sum would show as 262."""
+    _, weight, _ = counting(use, (1, 259))
+    assert_same(weight.grad, torch.full_like(weight, 260))
 
 
 def test_the_sum_is_within_one_rounding_of_that_in_fp32():

@@ -254,6 +254,24 @@ def test_plans_and_reports_have_the_allocators_peak(layer, options, arithmetic):
         assert runs[0].report().measured_peak == pytest.approx(peak, rel=0.05)
 
 
+def test_they_have_it_too_where_the_weights_take_most(arithmetic):
+    def build():
+        model = nn.LSTM(512, 512)
+        return model, lambda: model(torch.ones(8, 16, 512))[0].square().mean()
+
+    def step():
+        model, loss = build()
+        runs.append(run := with_sgd(model, "bf16"))
+        for _ in range(2):
+            run.backward(loss())
+            run.step()
+
+    (model, loss), runs = build(), []
+    plan = halfstep.plan(model, loss, torch.optim.SGD(model.parameters(), 0.1), precision="bf16")
+    peak = allocator_peak(step)
+    assert [plan.peak, runs[0].report().measured_peak] == pytest.approx([peak, peak], rel=0.05)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_stock_checkpoint_changes_no_bit(reentrant, any_size):
     def forward(model, x, again):

@@ -84,6 +84,15 @@ def test_multihead_attention(options, need_weights, narrow, arithmetic):
     assert_learns_like_fp32(model, loss, narrow)
 
 
+@pytest.mark.parametrize("fill", [-1e9, torch.finfo().min])
+@pytest.mark.parametrize("name", ["attn_mask", "key_padding_mask"])
+def test_a_row_under_a_finite_mask_has_finite_weights(name, fill, narrow, arithmetic):
+    x, mask = torch.randn(5, 5, 8), torch.zeros(5, 5)
+    mask[2], mask[:, 4] = fill, -torch.inf
+    model = nn.MultiheadAttention(8, 2)
+    assert_learns_like_fp32(model, lambda m: probe(m(x, x, x, **{name: mask})[0]), narrow)
+
+
 def test_the_table_holds_inside_multihead_attention(narrow, arithmetic):
     model, x = nn.MultiheadAttention(8, 2), torch.randn(5, 2, 8)
     with with_sgd(model, narrow).autocast():

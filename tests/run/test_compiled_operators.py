@@ -153,3 +153,14 @@ def test_an_edited_operator_has_another_name_in_the_compilers_caches(tmp_path, m
         )
         names.add(str(pytest.importorskip(f"times_{factor}").times))
     assert len(names) == 2 and all(re.match(r"halfstep\.times\.", name) for name in names)
+
+
+def test_a_single_query_under_a_finite_mask_weighs_its_values_equally():
+    def attend(m, query):
+        return F.scaled_dot_product_attention(query, m.keys, m.values, torch.full((1, 5), -1e9))
+
+    model = Calls(attend, keys=torch.randn(1, 2, 5, 8), values=torch.randn(1, 2, 5, 8))
+    run = with_sgd(model, "bf16")
+    loss = torch.compile(model, backend="aot_eager")(torch.randn(1, 2, 1, 8)).sum()
+    found = true_gradients(run, model, loss)["values"]
+    assert relative_error(found, torch.full(found.shape, 1 / 5)) < 2**-8

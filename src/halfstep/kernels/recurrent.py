@@ -216,7 +216,9 @@ def backward(
 
     d_weights = []
     for way, own in enumerate(_by_direction(weights, d_last)):
-        d_weights += [total.to(own[0].dtype) for total in run(way, own)]
+        totals = run(way, own)
+        while totals:  # each is freed before the next is rounded
+            d_weights.append(totals.pop(0).to(own[0].dtype))
     return [d_first, *([d_input.to(input.dtype)] if for_input else []), *d_weights]
 
 

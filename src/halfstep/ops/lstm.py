@@ -67,6 +67,7 @@ class _Layer(torch.autograd.Function):
         if form.keep:
             ctx.save_for_backward(*(saved := (input, state, *weights, *kept)))
             ctx.form, ctx.shapes = form, [each.shape for each in saved]
+            ctx.is_lean = True
             ctx.forward_bytes = definition.forward_bytes(*operands, form.native)
             ctx.scratch_bytes = definition.backward_bytes(*operands, *_wanted(ctx), form.native)
         return form.padded(out).detach(), last  # autograd forbids edits to a view from a function

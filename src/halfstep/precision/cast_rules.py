@@ -168,6 +168,16 @@ def _mask_as(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return small.to(dtype) if mask.is_nested else small.to(dtype).expand(mask.shape)
 
 
+def with_masks_in_range(kwargs: Kwargs, dtype: torch.dtype) -> Kwargs:
+    """For multi-head attention that returns its weights, and so adds both masks in 16 bits."""
+    least, masks = torch.finfo(dtype).min / 4, {}
+    for name in ("attn_mask", "key_padding_mask"):
+        if (mask := kwargs[name]) is not None and mask.dtype in CASTABLE:
+            raised = mask.clamp(min=max(least, torch.finfo(mask.dtype).min))
+            masks[name] = torch.where(mask.isinf(), mask, raised)
+    return {**kwargs, **masks}
+
+
 def write(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
     if args[0].dtype in CASTABLE:
         args, kwargs = cast_call(args, kwargs, args[0].dtype)

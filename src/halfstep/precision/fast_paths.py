@@ -134,6 +134,12 @@ class FastPaths:
     def _note(self, name: str, obstacle: str | None) -> None:
         self._taken.add((name, obstacle))
 
+    def _may_cover_a_row(self, mask: Any) -> bool:
+        """A graph cannot read its mask. On another kind of CPU, our kernel is too slow to guess."""
+        if mask is None or mask.dtype not in CASTABLE:
+            return False
+        return self.suits_cpu if is_dynamo_compiling() else _covers_a_row(mask)
+
     def _linear_obstacle(self, input: Any, weight: Any, bias: Any) -> str | None:
         if input is None or weight is None:
             return "not by one matrix, or with options"
@@ -153,7 +159,7 @@ class FastPaths:
         shortest = _SHORTEST if dtype in native else _SHORTEST_IF_WIDE
         shortest = _SHORTEST_IF_COMPILED if is_dynamo_compiling() else shortest
         is_short = surely(query.shape[2] < shortest) or surely(key.shape[2] < shortest)
-        is_needed = (is_short or not self.suits_cpu) and _covers_a_row(mask)
+        is_needed = (is_short or not self.suits_cpu) and self._may_cover_a_row(mask)
         if (is_short and not is_needed) or surely(query.numel() == 0) or surely(key.numel() == 0):
             return f"fewer than {shortest} positions"
         if not compiling.are_plain_on_cpu((*operands, mask), ANY_REAL):
@@ -231,15 +237,14 @@ def _linear_operands(func: Func, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
     return None, None, None
 
 
-def _covers_a_row(mask: Any) -> bool:
+def _covers_a_row(mask: Tensor) -> bool:
     """Whether a finite mask hides all keys from some query, as far as its values can be read.
 
     Torch's kernel saves a row's largest score and the logarithm of its sum as one number. Such a
     mask absorbs the logarithm, and the row's gradients come out too large by the number of keys.
     """
-    if mask is None or is_dynamo_compiling() or internals.faking_mode() is not None:
-        return False
-    if not (internals.are_plain_on_cpu([mask], CASTABLE) and mask.numel()):
+    has_values = internals.are_plain_on_cpu([mask], CASTABLE) and internals.faking_mode() is None
+    if not (has_values and mask.numel()):
         return False
     with internals.disable_dispatch_modes():
         largest = mask.detach().amax(-1).nan_to_num(0, 0, 0)

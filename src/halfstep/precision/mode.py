@@ -170,8 +170,7 @@ class CastMode(TorchFunctionMode):
     def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The same in terms that torch.compile can follow, which finds functions only by name."""
         if func is F.multi_head_attention_forward:
-            with self:
-                return self._attention(*args, **kwargs)
+            return self._attend(args, kwargs)
         name = getattr(func, "__name__", "")
         if name == internals.COMPILED_CHECKPOINT:  # its body would run with the mode off
             with self:  # the compiler forbids a graph's first change of modes in a checkpoint
@@ -191,11 +190,17 @@ class CastMode(TorchFunctionMode):
                     return rule(func, args, kwargs, target, self.native)
         return func(*args, **kwargs)
 
+    def _attend(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        dtype = self.flags.target("compute", self.flags.kind_of(args, kwargs))
+        if dtype in HALF and kwargs["need_weights"]:
+            kwargs = cast_rules.with_masks_in_range(kwargs, dtype)
+        with self:
+            return self._attention(*args, **kwargs)
+
     def _look_inside(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Stay on during functions that would otherwise hide their operations from us."""
         if func is F.multi_head_attention_forward:
-            with self:
-                return self._attention(*args, **kwargs)
+            return self._attend(args, kwargs)
         if func is Tensor.backward:
             func, kwargs = torch.autograd.backward, dict(kwargs)
             kwargs["grad_tensors"] = kwargs.pop("gradient", None)
