@@ -248,6 +248,7 @@ def test_evaluation_gives_the_same_bits(mode):
 )
 def test_a_summed_loss_computes_the_logits_once(kind, name, products, monkeypatch):
     monkeypatch.setenv("HALFSTEP_ARITHMETIC", "native")
+    monkeypatch.setattr("halfstep.internals.cpu_suits_our_kernels", lambda: False)  # torch's count
     model = language(kind)
     model.mix = nn.Identity()
     run = prepare(model)

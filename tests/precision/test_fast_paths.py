@@ -117,7 +117,7 @@ def test_attention_is_laid_out_as_torchs(order, kernels):
 @pytest.mark.parametrize(
     ("queries", "keys", "suits"), [(1, 2, True), (9, 9, True), (130, 130, False)]
 )
-def test_a_row_under_a_finite_mask_has_the_formulas_gradients(
+def test_attention_under_a_finite_mask_has_the_formulas_gradients(
     fill, queries, keys, suits, narrow, arithmetic, monkeypatch
 ):
     def results(attend, tensors):
@@ -137,7 +137,7 @@ def test_a_row_under_a_finite_mask_has_the_formulas_gradients(
 
 
 @pytest.mark.parametrize("fill", [-1e9, -torch.inf])
-def test_other_masks_leave_a_short_call_to_torch(fill):
+def test_other_masks_leave_short_attention_to_torch(fill):
     mask = torch.full((9, 9), fill).triu(1)
     mask[4] = -torch.inf
     run = with_sgd(model := attending(attn_mask=mask), "bf16")

@@ -23,7 +23,7 @@ class Pairs(Operand):
     joined: ClassVar[int] = 2
 
     @staticmethod
-    def add_term(*given: Value) -> Value:
+    def multiply_add(*given: Value) -> Value:
         left, right, total = alike(*given)
         left, right = left.view(I32), right.view(I32)
         if "+avx512bf16" in FEATURES and total.lanes == 16:

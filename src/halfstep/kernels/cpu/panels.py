@@ -31,7 +31,7 @@ class Operand:
     along: Value
 
     joined: ClassVar[int] = 1  # elements in a term
-    add_term = staticmethod(fma)
+    multiply_add = staticmethod(fma)
 
     @classmethod
     def terms(cls, depth: Value) -> Value:
@@ -178,7 +178,7 @@ def _multiply(
         with when(fits):
             multiply(
                 tile, COLUMNS, left, strides, right, COLUMNS,
-                rows=count, depth=form.terms(depth), add=add, add_term=form.add_term,
+                rows=count, depth=form.terms(depth), add=add, multiply_add=form.multiply_add,
             )  # fmt: skip
 
 

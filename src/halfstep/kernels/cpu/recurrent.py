@@ -178,7 +178,7 @@ class _Share:
                         multiply(
                             self._sums + (i * _PITCH + gate * _REACH + j), _PITCH,
                             left + ((self.row + i) * pitch + k), (pitch, 1), right, COLUMNS,
-                            rows=rows, depth=deep, add=k > 0, add_term=self._form.add_term,
+                            rows=rows, depth=deep, add=k > 0, multiply_add=self._form.multiply_add,
                         )  # fmt: skip
 
 
@@ -339,9 +339,8 @@ class Steps:
     ) -> tuple[Tensor, Tensor]:
         bounds.check_incoming(d_out, _ROLE)
         count = 1 if CELLS[self._kind].sums_alike else 2
-        slopes = kept.new_empty(count, len(kept), self._pitch, dtype=self._dtype)[
-            ..., : self._depth
-        ]
+        padded = kept.new_empty(count, len(kept), self._pitch, dtype=self._dtype)
+        slopes = padded[..., : self._depth]
         tensors = self._halves(d_state), kept, before, d_out, d_state, slopes[0], slopes[-1]
         self._launch(_retreat, order, d_state, self._panels, *tensors)
         return slopes[0], slopes[-1]

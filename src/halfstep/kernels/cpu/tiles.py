@@ -24,7 +24,7 @@ SQUARE = 8  # the side of what is transposed at once
 
 def sums_of(
     a: Callable[[Value], Iterator[Value]], b: Array, b_row: Operand, rows: int, depth: Value,
-    add_term: Callable[[Value, Value, Value], Value] = fma,
+    multiply_add: Callable[[Value, Value, Value], Value] = fma,
 ) -> dict[tuple[int, int], Variable]:  # fmt: skip
     """The sum over k of `a(k)[i] * b[k, j]` in fp32, by i and the first j of a vector."""
     zero = constant(depth.builder, F32, 0).spread(LANES)
@@ -35,7 +35,7 @@ def sums_of(
             for row, left in enumerate(a(k)):
                 for lane in right:
                     total = sums[row, lane]
-                    total.value = _in_its_turn(add_term(left, right[lane], total.value))
+                    total.value = _in_its_turn(multiply_add(left, right[lane], total.value))
     return sums
 
 
@@ -50,14 +50,14 @@ def _in_its_turn(vector: Value) -> Value:
 def multiply(
     c: Array, c_row: Operand, a: Array, a_strides: tuple[Operand, Operand],
     b: Array, b_row: Operand, *, rows: int, depth: Value, add: Value | bool,
-    add_term: Callable[[Value, Value, Value], Value] = fma,
+    multiply_add: Callable[[Value, Value, Value], Value] = fma,
 ) -> None:  # fmt: skip
     """`c (+)= a @ b` in fp32, for `rows` rows and `COLUMNS` columns. Strides are in elements."""
 
     def column(k: Value) -> Iterator[Value]:
         return (a[k * a_strides[1] + row * a_strides[0]] for row in range(rows))
 
-    for (row, lane), total in sums_of(column, b, b_row, rows, depth, add_term).items():
+    for (row, lane), total in sums_of(column, b, b_row, rows, depth, multiply_add).items():
         place, result = row * c_row + lane, total.value
         if add is not False:
             added = result + c[place, LANES]
