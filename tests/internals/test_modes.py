@@ -112,6 +112,15 @@ def test_an_operator_passes_its_arguments_straight_on():
     assert internals.direct_call(torch.add) is torch.add
 
 
+def test_unfused_attention_is_the_math_back_end():
+    named = {name: torch.randn(1, 2, 5, 8) for name in ("key", "value")}
+    named |= {"query": torch.randn(1, 4, 3, 8), "attn_mask": torch.randn(3, 5), "dropout_p": 0.0}
+    named |= {"is_causal": False, "scale": 0.3, "enable_gqa": True}
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = torch.nn.functional.scaled_dot_product_attention(**named)
+    assert torch.equal(internals.unfused_attention(**named), expected)
+
+
 def test_a_schema_says_what_an_operator_writes():
     schema = internals.schema(aten.add_.Tensor)
     written = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]

@@ -136,6 +136,43 @@ def test_attention_under_a_finite_mask_has_the_formulas_gradients(
     assert max(map(relative_error, found, expected)) < 1e-2
 
 
+@pytest.mark.parametrize("route", ["cast", "fp32", "func"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(7, 9), (9, 7), (130, 130)])
+def test_padding_under_a_finite_mask_has_them_by_every_route(
+    queries, keys, causal, route, arithmetic
+):
+    def formula(q, k, v):
+        future = torch.full((queries, keys), -torch.inf).triu(1) if causal else 0
+        return probe((q @ k.mT / 4 + mask + future).softmax(-1) @ v)
+
+    def called(*operands):
+        with torch.autocast("cpu", torch.bfloat16, enabled=route != "fp32"):
+            return probe(F.scaled_dot_product_attention(*operands, mask, is_causal=causal))
+
+    leaves = [torch.randn(2, 3, count, 16).bfloat16().float() for count in (queries, keys, keys)]
+    mask = torch.zeros(2, 1, 1, keys)
+    mask[1, ..., : 4 if causal else keys] = -1e9
+    expected = torch.func.grad(formula, (0, 1, 2))(*leaves)
+    with with_sgd(nn.Linear(1, 1), "bf16").autocast():
+        if route == "func":
+            found = torch.func.grad(called, (0, 1, 2))(*leaves)
+        else:
+            found = torch.autograd.grad(called(*map(torch.Tensor.requires_grad_, leaves)), leaves)
+    assert max(map(relative_error, found, expected)) < (1e-5 if route == "fp32" else 1e-2)
+
+
+@pytest.mark.parametrize(("fill", "padding"), [(-1e9, slice(5, None)), (-torch.inf, slice(3))])
+def test_causal_attention_keeps_its_small_mask_if_no_row_is_covered(fill, padding):
+    x, mask = torch.randn(2, 3, 130, 16), torch.zeros(2, 1, 1, 130)
+    mask[1, ..., padding] = fill
+    with with_sgd(nn.Linear(1, 1), "bf16").autocast():
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+            F.scaled_dot_product_attention(x.requires_grad_(), x, x, mask, is_causal=True)
+    assert max(each.untyped_storage().nbytes() for each in saved) <= x.nbytes
+
+
 @pytest.mark.parametrize("fill", [-1e9, -torch.inf])
 def test_other_masks_leave_short_attention_to_torch(fill):
     mask = torch.full((9, 9), fill).triu(1)

@@ -40,6 +40,7 @@ from halfstep.internals.modes import (
     see_through,
     top_dispatch_mode,
     top_function_mode,
+    unfused_attention,
 )
 from halfstep.internals.modules import (
     ASKED_BY_ORTHOGONAL,

@@ -62,5 +62,10 @@ def direct_call(operation: Any) -> Any:
     return operation._op if type(operation) is torch._ops.OpOverload else operation
 
 
+def unfused_attention(**named: Any) -> Any:
+    """The math back end, without switching it on for the other threads as `sdpa_kernel` would."""
+    return torch._scaled_dot_product_attention_math(**named)[0]
+
+
 def schema(operation: Any) -> Any:
     return operation._schema

@@ -17,6 +17,7 @@ from halfstep import internals
 from halfstep.ops import lookups, wide
 from halfstep.ops import recurrent as recurrent_layers
 from halfstep.ops.casts import cast, cast_call, operands, widest
+from halfstep.precision import masks
 from halfstep.tensors import CASTABLE, HALF
 
 Func = Callable[..., Any]
@@ -141,41 +142,20 @@ def is_fused_lstm(func: Func, args: Args) -> bool:
 
 def attention_arguments(args: Args, kwargs: Kwargs) -> Kwargs:
     names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-    return {**dict(zip(names, args, strict=False)), **kwargs}
+    return masks.merged_if_covering({**dict(zip(names, args, strict=False)), **kwargs})
 
 
 def attention(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
     named = attention_arguments(args, kwargs)
     mask = named.pop("attn_mask", None)
     dtype = dtype or widest((), named)
-    if mask is not None and mask.dtype in CASTABLE:
+    if masks.may_cover_a_row(mask):
+        func = internals.unfused_attention
+    if masks.is_additive(mask):
         # The CPU's kernel accepts an fp32 mask, and a position bias then keeps its bits.
         in_fp32 = mask.is_cpu and (mask.dtype is not dtype or dtype not in native)
-        mask = _mask_as(mask, torch.float32 if in_fp32 else dtype)
+        mask = masks.cast(mask, torch.float32 if in_fp32 else dtype)
     return matrix(lambda **rest: func(attn_mask=mask, **rest), (), named, dtype, native)
-
-
-def _mask_as(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """Finite values stay finite. Every layer saves its cast, so a broadcast stays one."""
-    if mask.dtype is dtype:
-        return mask
-    small = mask
-    if not (mask.requires_grad or mask.is_nested or internals.is_transforming()):
-        small = mask[tuple(slice(None if step else 1) for step in mask.stride())]
-    if dtype in HALF:
-        limit = torch.finfo(dtype).max
-        small = torch.where(small.isinf(), small, small.float().clamp(-limit, limit))
-    return small.to(dtype) if mask.is_nested else small.to(dtype).expand(mask.shape)
-
-
-def with_masks_in_range(kwargs: Kwargs, dtype: torch.dtype) -> Kwargs:
-    """For multi-head attention that returns its weights, and so adds both masks in 16 bits."""
-    least, masks = torch.finfo(dtype).min / 4, {}
-    for name in ("attn_mask", "key_padding_mask"):
-        if (mask := kwargs[name]) is not None and mask.dtype in CASTABLE:
-            raised = mask.clamp(min=max(least, torch.finfo(mask.dtype).min))
-            masks[name] = torch.where(mask.isinf(), mask, raised)
-    return {**kwargs, **masks}
 
 
 def write(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:

@@ -16,7 +16,7 @@ from halfstep.ops.attention import attention
 from halfstep.ops.casts import cast
 from halfstep.ops.compiling import surely
 from halfstep.ops.linear import linear
-from halfstep.precision import cast_rules
+from halfstep.precision import cast_rules, masks
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
 from halfstep.tensors import CASTABLE, HALF
 
@@ -26,7 +26,6 @@ _OPERANDS = ("query", "key", "value")
 _SHORTEST, _SHORTEST_IF_WIDE = 128, 16
 # The compiler sets a length of 1 apart anyway. Any other limit would take a second graph.
 _SHORTEST_IF_COMPILED = 2
-_ABSORBING = 2.0**15  # from here on, fp32 rounds a sum with it by as much as bf16 rounds 1
 
 
 class _Form(NamedTuple):
@@ -106,7 +105,7 @@ class FastPaths:
         if _steps_aside() or not self.takes(
             "attention", self._attention_obstacle(named, dtype, native)
         ):
-            return cast_rules.attention(func, args, kwargs, dtype, native)
+            return cast_rules.attention(func, (), named, dtype, native)
         assert dtype is not None
         query, key, value = (cast(named[name], dtype) for name in _OPERANDS)
         if key.stride(3) != 1 or value.stride(3) != 1:  # torch's output is then contiguous
@@ -136,9 +135,9 @@ class FastPaths:
 
     def _may_cover_a_row(self, mask: Any) -> bool:
         """A graph cannot read its mask. On another kind of CPU, our kernel is too slow to guess."""
-        if mask is None or mask.dtype not in CASTABLE:
-            return False
-        return self.suits_cpu if is_dynamo_compiling() else _covers_a_row(mask)
+        if is_dynamo_compiling():
+            return self.suits_cpu and masks.is_additive(mask)
+        return masks.may_cover_a_row(mask)
 
     def _linear_obstacle(self, input: Any, weight: Any, bias: Any) -> str | None:
         if input is None or weight is None:
@@ -237,26 +236,10 @@ def _linear_operands(func: Func, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
     return None, None, None
 
 
-def _covers_a_row(mask: Tensor) -> bool:
-    """Whether a finite mask hides all keys from some query, as far as its values can be read.
-
-    Torch's kernel saves a row's largest score and the logarithm of its sum as one number. Such a
-    mask absorbs the logarithm, and the row's gradients come out too large by the number of keys.
-    """
-    has_values = internals.are_plain_on_cpu([mask], CASTABLE) and internals.faking_mode() is None
-    if not (has_values and mask.numel()):
-        return False
-    with internals.disable_dispatch_modes():
-        largest = mask.detach().amax(-1).nan_to_num(0, 0, 0)
-        return largest.abs().max().item() >= _ABSORBING
-
-
 def _is_usable_mask(mask: Tensor, query: Tensor, key: Tensor, causal: object) -> bool:
     if causal or mask.requires_grad or mask.dtype not in (torch.bool, *CASTABLE):
         return False
     full = (*query.shape[:3], key.shape[2])
     pairs = zip(mask.shape[::-1], full[::-1], strict=False)
-    return all(surely(size == 1) or size == wanted for size, wanted in pairs) and mask.ndim in (
-        2,
-        4,
-    )
+    fits = all(surely(size == 1) or size == wanted for size, wanted in pairs)
+    return fits and mask.ndim in (2, 4)

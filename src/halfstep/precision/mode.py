@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from halfstep import internals
 from halfstep.kernels.products import native_dtypes
-from halfstep.precision import cast_rules, index_rules, probabilities, reduction_rules, table
+from halfstep.precision import cast_rules, index_rules, masks, probabilities, reduction_rules, table
 from halfstep.precision.activation_rules import ActivationRules
 from halfstep.precision.convolution_rules import CONVOLUTIONS, ConvolutionRules
 from halfstep.precision.fast_paths import FastPaths
@@ -193,7 +193,7 @@ class CastMode(TorchFunctionMode):
     def _attend(self, args: Any, kwargs: dict[str, Any]) -> Any:
         dtype = self.flags.target("compute", self.flags.kind_of(args, kwargs))
         if dtype in HALF and kwargs["need_weights"]:
-            kwargs = cast_rules.with_masks_in_range(kwargs, dtype)
+            kwargs = masks.in_range(kwargs, dtype)
         with self:
             return self._attention(*args, **kwargs)
 
