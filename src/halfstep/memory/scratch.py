@@ -133,6 +133,16 @@ def _own_attention(query: Tensor, key: Tensor, mask: Tensor | None, tables: int,
     return 4 * (threads * own + (0 if mask is None else mask.numel()))
 
 
+def _recurrent(args: Args, results: Sequence[Tensor]) -> int:
+    input, state, weights, kind, sizes, *_, native = args
+    return recurrent.forward_bytes(input, state, weights, kind, sizes, native)
+
+
+def _recurrent_backward(args: Args, results: Sequence[Tensor]) -> int:
+    _, state, input, weights, _, _, *options = args
+    return recurrent.backward_bytes(input, state, weights, *options)
+
+
 _RULES: dict[str, Callable[[Args, Sequence[Tensor]], int]] = {
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
@@ -151,10 +161,8 @@ _RULES: dict[str, Callable[[Args, Sequence[Tensor]], int]] = {
     "_scaled_dot_product_flash_attention_for_cpu_backward": _flash_backward,
     "attention": lambda args, _: _own_attention(args[0], args[1], args[3], 2, 0),
     "attention_backward": lambda args, _: _own_attention(args[1], args[2], args[4], 4, 2 * _BLOCK),
-    "recurrent": lambda args, _: recurrent.forward_bytes(*(*args[:5], args[7])),
-    "recurrent_backward": lambda args, _: recurrent.backward_bytes(
-        args[2], args[1], args[3], *args[6:]
-    ),
+    "recurrent": _recurrent,
+    "recurrent_backward": _recurrent_backward,
 }
 
 

@@ -218,8 +218,8 @@ class Offload:
         found = inventory.resident(whole, self._demand, self.placement)
         self._counted = found._replace(tensors=())
         if self.placement.away:  # or activations would be kept in it
-            reserved, slack = inventory.headroom(device, self._limit)
-            found = found._replace(headroom=reserved + slack, reserved=reserved)
+            room = inventory.headroom(device, self._limit)
+            found = found._replace(headroom=sum(room), reserved=room.objects)
         return found._replace(smallest=smallest)
 
     def check(self) -> None:

@@ -158,15 +158,23 @@ def check_optimizers(
             errors.warn(f"{cause} of memory. {cure}, or give memory= a size that allows for them.")
 
 
-def headroom(device: torch.device, limit: int | None) -> tuple[int, int]:
-    """What a run that offloads anyway leaves for Python's objects, and for the heap's free blocks.
+class Headroom(NamedTuple):
+    """Bytes for Python's objects, and for the heap's free blocks."""
+
+    objects: int = 0
+    heap: int = 0
+
+
+def headroom(device: torch.device, limit: int | None) -> Headroom:
+    """What a run that offloads anyway leaves unplanned.
 
     On a CPU they share the memory with the tensors. To read a little more costs next to nothing,
     but a heap without room is trimmed so often that every temporary has to be faulted in.
     """
     if not limit or device.type != "cpu":
-        return 0, 0
-    return min(limit // _FOR_OBJECTS, _MOST_FOR_OBJECTS), min(limit // _FOR_HEAP, _MOST_FOR_HEAP)
+        return Headroom()
+    objects = min(limit // _FOR_OBJECTS, _MOST_FOR_OBJECTS)
+    return Headroom(objects, min(limit // _FOR_HEAP, _MOST_FOR_HEAP))
 
 
 def fit(

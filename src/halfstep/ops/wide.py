@@ -101,7 +101,7 @@ class _Widening:
 
     def remake(self, tensor: Tensor, recipe: Recipe) -> None:
         """Keep the recipe in place of anything in this tensor's storage."""
-        if self._hooked and _has_storage(tensor):
+        if self._hooked and internals.has_own_memory(tensor):
             self._sources[internals.storage_id(tensor)] = recipe
             self._copies.append(tensor)
 
@@ -111,7 +111,8 @@ class _Widening:
         self._copies = [copy for copy in self._copies if copy is not wide]
 
     def _pack(self, saved: Tensor) -> _Saved:
-        recipe = self._sources.get(internals.storage_id(saved)) if _has_storage(saved) else None
+        is_plain = internals.has_own_memory(saved)
+        recipe = self._sources.get(internals.storage_id(saved)) if is_plain else None
         pack, unpack = self._outer
         if recipe is None:
             return _Saved(pack(saved), unpack)
@@ -121,10 +122,6 @@ class _Widening:
 
 def _view_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
-def _has_storage(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def in_fp32(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 from halfstep.kernels.cpu.formats import Floats
 from halfstep.kernels.cpu.loops import Array, loop, sweep, when
@@ -17,6 +17,7 @@ _PITCH = DEPTH + 16  # of rows that are only widened; a power of two would crowd
 _AHEAD = 16  # rows of an operand in memory; no CPU foresees reads that lie so far apart
 _LINE = 32  # elements of 16 bits in a cache line
 _WORK_FOR_A_THREAD = 1 << 19  # multiplications; fewer do not repay waking it
+_Depth = TypeVar("_Depth", int, Value)
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Operand:
     multiply_add = staticmethod(fma)
 
     @classmethod
-    def terms(cls, depth: Value) -> Value:
+    def terms(cls, depth: _Depth) -> _Depth:
         return (depth + (cls.joined - 1)) // cls.joined
 
     def _of_one_line(self, start: Value, k: Value, lanes: int) -> Value:

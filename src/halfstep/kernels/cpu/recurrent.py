@@ -115,6 +115,11 @@ class _Ahead:
         return self._panel[key]
 
 
+def _pitch(form: type[Operand], depth: Any) -> Any:
+    """In elements, of the rows of an operand. The host and the kernels must agree on it."""
+    return (form.terms(depth) + _SKEW) * form.joined
+
+
 class _Share:
     """One thread's jobs. `row` and `unit` are the first of the block that it is working on."""
 
@@ -132,8 +137,7 @@ class _Share:
         return self.worker.arguments[at], self.worker.arguments[at + 1]
 
     def pitch(self, depth: Value) -> Value:
-        """In elements, of the rows of an operand."""
-        return (self._form.terms(depth) + _SKEW) * self._form.joined
+        return _pitch(self._form, depth)
 
     def operand(self, array: Array) -> Floats:
         return Floats(self._kind, array.address)
@@ -298,13 +302,12 @@ class Steps:
         bounds.check_storages([weight], _ROLE)
         self._kind, self._native, (lines, width) = kind, native, weight.shape
         self.products: Any = _PAIRED if native else linear
-        self._dtype, self._joined = (torch.bfloat16, 2) if native else (torch.float32, 1)
+        self._dtype, form = (torch.bfloat16, Pairs) if native else (torch.float32, Operand)
         weight = self.operand(weight) if native else weight
         gates, depth = (1, lines) if backward else (lines // width, width)
         strides, jobs = weight.stride()[:: -1 if backward else 1], -(-width // COLUMNS) * gates
-        self._depth, terms = depth, -(-depth // self._joined)
-        self._pitch = (terms + _SKEW) * self._joined
-        self._panels = weight.new_empty((jobs, terms, COLUMNS), dtype=torch.float32)
+        self._depth, self._pitch = depth, _pitch(form, depth)
+        self._panels = weight.new_empty((jobs, form.terms(depth), COLUMNS), dtype=torch.float32)
         threads = threads_for(_PER_UNIT * weight.numel(), torch.get_num_threads())
         span = span_of(_pack, KINDS[weight.dtype], native)
         Plan(span, [width, gates, depth, *strides], jobs, 0, threads).run(weight, self._panels)
@@ -314,7 +317,8 @@ class Steps:
 
     def _launch(self, body: Any, order: Order, state: Tensor, *tensors: Tensor | None) -> None:
         sizes = *state.shape[1:], order, torch.get_num_threads()
-        _plan(body, self._kind, self._native, *sizes).run(*tensors)
+        native = self._native and body is not _retrace  # which has no product to compile twice
+        _plan(body, self._kind, native, *sizes).run(*tensors)
 
     def _halves(self, state: Tensor) -> Tensor:
         return state.new_zeros(2, state.shape[1] + ROWS, self._pitch, dtype=self._dtype)
