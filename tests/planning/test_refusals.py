@@ -55,6 +55,18 @@ def test_the_error_names_the_module_and_the_operation(function, operation, devic
     assert "forward" not in vars(model) and type(INPUTS.sum().item()) is float
 
 
+def test_the_cure_for_a_long_causal_mask_works():
+    def plan(**hint):
+        return halfstep.plan(model, lambda: model(steps, mask, **hint).sum(), precision="fp32")
+
+    layer, steps = nn.TransformerEncoderLayer(8, 2, 16), torch.ones(300, 1, 8)
+    model = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+    mask = nn.Transformer.generate_square_subsequent_mask(300)
+    with pytest.raises(RuntimeError, match="Pass is_causal"):
+        plan()
+    assert plan(is_causal=True).bytes.activations > steps.nbytes
+
+
 def test_the_models_own_error_says_where_the_plan_was():
     model, closure = around(lambda x: x @ x)
     with pytest.raises(RuntimeError) as caught:

@@ -118,7 +118,7 @@ class Rehearsal:
             if loss.requires_grad or self._trains:  # which then says what is wrong
                 backward(loss)
         except Exception as error:  # perhaps it is the model's own, and perhaps it asks for values
-            place, _ = self._place(error)
+            place, *_ = self._place(error)
             error.add_note(f"halfstep.plan was running {place} on fake tensors.")
             raise
         finally:
@@ -182,13 +182,14 @@ class Rehearsal:
             timeline=timeline,
         )
 
-    def _place(self, error: BaseException) -> tuple[str, str]:
-        """The innermost module that was running, and the last line that is not a library's."""
-        names, place, line = module_names(self.models), "the closure", ""
+    def _place(self, error: BaseException) -> tuple[str, str, nn.Module | None]:
+        """What was running, the last line that is not a library's, and the innermost module."""
+        names, place, line, module = module_names(self.models), "the closure", "", None
         with internals.disable_function_modes():
             for frame, number in traceback.walk_tb(error.__traceback__):
                 owner = frame.f_locals.get("self")
                 if isinstance(owner, nn.Module):
+                    module = owner
                     name = f"the module {names[owner]!r}" if names.get(owner) else "the model"
                     place = f"{name if owner in names else 'a module'} ({type(owner).__name__})"
                 elif frame.f_code is torch.autograd.backward.__code__:
@@ -196,14 +197,17 @@ class Rehearsal:
                 package = frame.f_globals.get("__name__", "").partition(".")[0]
                 if package not in ("torch", "halfstep", "contextlib"):
                     line = f", at {frame.f_code.co_filename}:{number}"
-        return place, line
+        return place, line, module
 
     def _error(self, stop: Stopped) -> RuntimeError:
-        (place, line), (operation, reason) = self._place(stop), stop.args
+        (place, line, module), (operation, reason) = self._place(stop), stop.args
+        cure = "Take that call out for the plan"
+        if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
+            cure = "Pass is_causal or tgt_is_causal, so that torch need not read the mask"
         return RuntimeError(
             f"No plan can be made, because {place} cannot run on fake tensors. It calls "
-            f"{operation}{line}, and {reason.rstrip('.')}. Take that call out for the plan, or "
-            "measure a real step with run.report()."
+            f"{operation}{line}, and {reason.rstrip('.')}. {cure}, or measure a real step with "
+            "run.report()."
         )
 
 
