@@ -136,30 +136,36 @@ def test_attention_under_a_finite_mask_has_the_formulas_gradients(
     assert max(map(relative_error, found, expected)) < 1e-2
 
 
-@pytest.mark.parametrize("route", ["cast", "fp32", "func"])
+@pytest.mark.parametrize("route", ["cast", "fp32", "func", "compiled", "compiled fp32"])
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("queries", "keys"), [(7, 9), (9, 7), (130, 130)])
-def test_padding_under_a_finite_mask_has_them_by_every_route(
-    queries, keys, causal, route, arithmetic
+def test_padded_attention_has_them_by_every_route(
+    queries, keys, causal, route, arithmetic, monkeypatch
 ):
     def formula(q, k, v):
         future = torch.full((queries, keys), -torch.inf).triu(1) if causal else 0
         return probe((q @ k.mT / 4 + mask + future).softmax(-1) @ v)
 
     def called(*operands):
-        with torch.autocast("cpu", torch.bfloat16, enabled=route != "fp32"):
-            return probe(F.scaled_dot_product_attention(*operands, mask, is_causal=causal))
+        with torch.autocast("cpu", torch.bfloat16, enabled="fp32" not in route):
+            return F.scaled_dot_product_attention(*operands, mask, is_causal=causal)
 
+    monkeypatch.setattr(internals, "cpu_suits_our_kernels", lambda: True)
     leaves = [torch.randn(2, 3, count, 16).bfloat16().float() for count in (queries, keys, keys)]
     mask = torch.zeros(2, 1, 1, keys)
     mask[1, ..., : 4 if causal else keys] = -1e9
     expected = torch.func.grad(formula, (0, 1, 2))(*leaves)
-    with with_sgd(nn.Linear(1, 1), "bf16").autocast():
-        if route == "func":
-            found = torch.func.grad(called, (0, 1, 2))(*leaves)
-        else:
-            found = torch.autograd.grad(called(*map(torch.Tensor.requires_grad_, leaves)), leaves)
-    assert max(map(relative_error, found, expected)) < (1e-5 if route == "fp32" else 1e-2)
+    model = Calls(lambda _, *operands: called(*operands), unused=torch.ones(1))
+    run = with_sgd(model, "bf16")
+    if route == "func":
+        with run.autocast():
+            found = torch.func.grad(lambda *each: probe(called(*each)), (0, 1, 2))(*leaves)
+    else:
+        torch.compiler.reset()
+        model = torch.compile(model, backend="aot_eager") if "compiled" in route else model
+        found = torch.autograd.grad(probe(model(*map(torch.Tensor.requires_grad_, leaves))), leaves)
+        assert taken(run) == {"attention: halfstep's"}  # which never holds all the scores
+    assert max(map(relative_error, found, expected)) < (1e-5 if "fp32" in route else 1e-2)
 
 
 @pytest.mark.parametrize(("fill", "padding"), [(-1e9, slice(5, None)), (-torch.inf, slice(3))])

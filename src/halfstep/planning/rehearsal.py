@@ -203,7 +203,7 @@ class Rehearsal:
         (place, line, module), (operation, reason) = self._place(stop), stop.args
         cure = "Take that call out for the plan"
         if isinstance(module, nn.TransformerEncoder | nn.TransformerDecoder):
-            cure = "Pass is_causal or tgt_is_causal, so that torch need not read the mask"
+            cure = "Pass is_causal (src_is_causal or tgt_is_causal to nn.Transformer)"
         return RuntimeError(
             f"No plan can be made, because {place} cannot run on fake tensors. It calls "
             f"{operation}{line}, and {reason.rstrip('.')}. {cure}, or measure a real step with "

@@ -142,15 +142,15 @@ def is_fused_lstm(func: Func, args: Args) -> bool:
 
 def attention_arguments(args: Args, kwargs: Kwargs) -> Kwargs:
     names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-    return masks.merged_if_covering({**dict(zip(names, args, strict=False)), **kwargs})
+    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def attention(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
     named = attention_arguments(args, kwargs)
+    if masks.may_cover_a_row(named.get("attn_mask"), bool(named.get("is_causal"))):
+        func, named = internals.unfused_attention, masks.with_causal_merged(named)
     mask = named.pop("attn_mask", None)
     dtype = dtype or widest((), named)
-    if masks.may_cover_a_row(mask):
-        func = internals.unfused_attention
     if masks.is_additive(mask):
         # The CPU's kernel accepts an fp32 mask, and a position bias then keeps its bits.
         in_fp32 = mask.is_cpu and (mask.dtype is not dtype or dtype not in native)

@@ -13,7 +13,7 @@ from halfstep.internals.tracing import compiler_takes_operators, while_tracing
 from halfstep.kernels import Kernels
 from halfstep.ops import compiling, sums
 from halfstep.ops.attention import attention
-from halfstep.ops.casts import cast
+from halfstep.ops.casts import cast, widest
 from halfstep.ops.compiling import surely
 from halfstep.ops.linear import linear
 from halfstep.precision import cast_rules, masks
@@ -102,11 +102,13 @@ class FastPaths:
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     ) -> Any:
         named = cast_rules.attention_arguments(args, kwargs)
-        if _steps_aside() or not self.takes(
-            "attention", self._attention_obstacle(named, dtype, native)
-        ):
+        if _steps_aside():
             return cast_rules.attention(func, (), named, dtype, native)
-        assert dtype is not None
+        if named.get("is_causal") and self._may_cover_a_row(named.get("attn_mask"), causal=True):
+            named = masks.with_causal_merged(named)
+        if not self.takes("attention", self._attention_obstacle(named, dtype, native)):
+            return cast_rules.attention(func, (), named, dtype, native)
+        dtype = dtype or widest([named[name] for name in _OPERANDS], {})
         query, key, value = (cast(named[name], dtype) for name in _OPERANDS)
         if key.stride(3) != 1 or value.stride(3) != 1:  # torch's output is then contiguous
             query = query.contiguous()
@@ -133,11 +135,11 @@ class FastPaths:
     def _note(self, name: str, obstacle: str | None) -> None:
         self._taken.add((name, obstacle))
 
-    def _may_cover_a_row(self, mask: Any) -> bool:
+    def _may_cover_a_row(self, mask: Any, causal: bool = False) -> bool:
         """A graph cannot read its mask. On another kind of CPU, our kernel is too slow to guess."""
         if is_dynamo_compiling():
-            return self.suits_cpu and masks.is_additive(mask)
-        return masks.may_cover_a_row(mask)
+            return self.suits_cpu and masks.is_additive(mask) and mask.is_cpu
+        return masks.may_cover_a_row(mask, causal)
 
     def _linear_obstacle(self, input: Any, weight: Any, bias: Any) -> str | None:
         if input is None or weight is None:
@@ -158,12 +160,13 @@ class FastPaths:
         shortest = _SHORTEST if dtype in native else _SHORTEST_IF_WIDE
         shortest = _SHORTEST_IF_COMPILED if is_dynamo_compiling() else shortest
         is_short = surely(query.shape[2] < shortest) or surely(key.shape[2] < shortest)
-        is_needed = (is_short or not self.suits_cpu) and self._may_cover_a_row(mask)
+        is_torch_better = is_short or not self.suits_cpu or dtype not in HALF
+        is_needed = is_torch_better and self._may_cover_a_row(mask)
         if (is_short and not is_needed) or surely(query.numel() == 0) or surely(key.numel() == 0):
             return f"fewer than {shortest} positions"
         if not compiling.are_plain_on_cpu((*operands, mask), ANY_REAL):
             return "not dense tensors on the CPU"
-        if dtype not in HALF or any(tensor.dtype not in CASTABLE for tensor in operands):
+        if not (dtype in HALF or is_needed) or any(t.dtype not in CASTABLE for t in operands):
             return "not in 16 bits"
         if not (self.suits_cpu or is_needed):
             return "another kind of CPU"

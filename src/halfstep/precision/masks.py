@@ -56,13 +56,11 @@ def may_cover_a_row(mask: Any, causal: bool = False) -> bool:
         return largest.nan_to_num(0, 0, 0).abs_().max().item() >= _ABSORBING
 
 
-def merged_if_covering(named: dict[str, Any]) -> dict[str, Any]:
+def with_causal_merged(named: dict[str, Any]) -> dict[str, Any]:
     """Attention's arguments with `is_causal` in the mask: only torch's kernel takes the two."""
-    mask = named.get("attn_mask")
-    if not (named.get("is_causal") and may_cover_a_row(mask, causal=True)):
+    if not named.get("is_causal"):
         return named
-    assert mask is not None
-    sizes = named["query"].shape[-2], named["key"].shape[-2]
+    mask, sizes = named["attn_mask"], (named["query"].shape[-2], named["key"].shape[-2])
     seen = torch.ones(sizes, dtype=torch.bool, device=mask.device).tril_()
     merged = torch.where(seen, _unbroadcast(mask), -torch.inf)
     return {**named, "attn_mask": merged, "is_causal": False}
