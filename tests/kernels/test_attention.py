@@ -44,7 +44,7 @@ def by_torch(dtype, inputs, options, d_out):
 
 @settings(max_examples=share_of(120))
 @given(
-    dtype=st.sampled_from([torch.bfloat16, torch.float16]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
     sizes=st.tuples(*[st.integers(1, 2)] * 3),
     lengths=st.tuples(*[st.sampled_from([1, 7, 63, 64, 65, 96, 97, 128, 200])] * 2),
     width=st.sampled_from([1, 8, 20, 32, 64, 80]),
@@ -54,7 +54,8 @@ def by_torch(dtype, inputs, options, d_out):
 def test_both_agree_with_fp64(dtype, sizes, lengths, width, masking, spread):
     torch.manual_seed(0)
     given = problem(dtype, *sizes, *lengths, width, masking, spread)
-    exact, eps = by_torch(torch.float64, *given), torch.finfo(dtype).eps
+    # In fp32 the error is that of the scores and their sums, and not of the last rounding.
+    exact, eps = by_torch(torch.float64, *given), max(torch.finfo(dtype).eps, 1e-5)
     for module in (kernel, definition):
         for found, expected in zip(by(module, *given), exact, strict=True):
             assert found.dtype is dtype
