@@ -115,9 +115,14 @@ class _Ahead:
         return self._panel[key]
 
 
+def _pitch_in_terms(form: type[Operand], depth: Any) -> Any:
+    """Of the rows of an operand. The host and the kernels must agree on it."""
+    return form.terms(depth) + _SKEW
+
+
 def _pitch(form: type[Operand], depth: Any) -> Any:
-    """In elements, of the rows of an operand. The host and the kernels must agree on it."""
-    return (form.terms(depth) + _SKEW) * form.joined
+    """In elements."""
+    return _pitch_in_terms(form, depth) * form.joined
 
 
 class _Share:
@@ -144,7 +149,7 @@ class _Share:
 
     def halves(self, both: Array, depth: Value, number: Value) -> tuple[Array, Floats]:
         """What the last step wrote for this one's product, and where this one writes."""
-        half, odd = (self.batch + ROWS) * (self._form.terms(depth) + _SKEW), number & 1
+        half, odd = (self.batch + ROWS) * _pitch_in_terms(self._form, depth), number & 1
         return both + odd * half, self.operand(both + (1 - odd) * half)
 
     def each_block(self) -> Iterator[Value]:
@@ -167,8 +172,8 @@ class _Share:
 
     def multiply(self, left: Array, panels: Array, gates: int, depth: Value, size: Value) -> None:
         """Fill the sums. Rows of `left` after the step's own are read, to fill a tile."""
-        depth = self._form.terms(depth)
-        pitch, height = depth + _SKEW, minimum(size - self.row, self._job_rows)
+        pitch, depth = _pitch_in_terms(self._form, depth), self._form.terms(depth)
+        height = minimum(size - self.row, self._job_rows)
         for j in loop(0, self._units, COLUMNS):
             for gate in loop(0, _number(j, gates)):
                 for k in loop(0, depth, _DEEP):
@@ -280,7 +285,9 @@ def _plan(
     body: Any, kind: str, native: bool, batch: int, width: int, order: Order, threads: int
 ) -> Plan:
     rows, most = sum(size for _, size in order), max(size for _, size in order)
-    steps, depth = len(order), _PER_UNIT if body is _retrace else CELLS[kind].gates * width
+    steps, depth = len(order), CELLS[kind].gates * width
+    if body is _retrace:  # it has no product, so one compiled form serves
+        depth, native = _PER_UNIT, False
     if body is _retreat:
         order, steps = ((0, 0), *order[::-1], (0, 0)), steps + 1
     for_a_step = threads_for(most * width * depth, threads)
@@ -317,8 +324,7 @@ class Steps:
 
     def _launch(self, body: Any, order: Order, state: Tensor, *tensors: Tensor | None) -> None:
         sizes = *state.shape[1:], order, torch.get_num_threads()
-        native = self._native and body is not _retrace  # which has no product to compile twice
-        _plan(body, self._kind, native, *sizes).run(*tensors)
+        _plan(body, self._kind, self._native, *sizes).run(*tensors)
 
     def _halves(self, state: Tensor) -> Tensor:
         return state.new_zeros(2, state.shape[1] + ROWS, self._pitch, dtype=self._dtype)
