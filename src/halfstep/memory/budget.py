@@ -91,6 +91,10 @@ class Budget:
             return forward(*args, **kwargs)
         if not (self._is_inside or torch.is_grad_enabled()):
             return self._evaluations.call(forward, args, kwargs)
+        if self._is_inside and self._pass is not None and self._pass.is_watched:
+            with self._heap.in_region(self._pass.regions):
+                self._heap.check()
+                return forward(*args, **kwargs)
         if self._is_inside or not can_record():
             self._heap.check()
             return forward(*args, **kwargs)
@@ -130,6 +134,7 @@ class Budget:
         return current
 
     def _watching_forward(self, current: Pass) -> AbstractContextManager[object]:
+        current.is_watched = current.profiler is not None or self._heap.is_near
         if current.profiler is None:
             return self._heap.watching_forward()
         return current.profiler.watching_forward(self._may_compile())
@@ -304,7 +309,8 @@ class Budget:
                     if current.profile is not None and loss_bytes > current.profile.loss_bytes:
                         self._make_room_for_loss(current, current.profile, loss_bytes)
                     self._heap.check(2 * loss_bytes)
-                    self._heap.watch_backward(loss, hooks)
+                is_measured = profiler is not None
+                self._heap.watch_backward(loss, current.regions, hooks, is_measured=is_measured)
             try:
                 yield
             except Exception:

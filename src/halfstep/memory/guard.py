@@ -89,13 +89,14 @@ class Guard(Profiler):
             self._leave_out_weights(args)
         # A device refuses what it does not have. The host grants it, and then kills the process.
         if self.device.type == "cpu" and (coming := self._foresee(func, args, kwargs or {})):
-            self._note(coming)
+            self._note_peak(coming)
+            self._note_rise(coming)
             self._heap.check()
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def sample(self, scratch: int = 0) -> None:
         super().sample(scratch)
-        self._note(scratch)
+        self._note_rise(scratch)
         self._latest, self._before_line = self.live + self.gradients, self.live
         self._heap.check()
 
@@ -127,12 +128,18 @@ class Guard(Profiler):
                     self._resident.add(key := id(weight.untyped_storage()))
                     self._untrack(key)
 
-    def _note(self, more: int) -> None:
+    def _note_level(self, more: int) -> None:
+        super()._note_level(more)
+        self._note_peak(more)
+
+    def _note_peak(self, more: int) -> None:
         self.peak = max(
             self.peak, self._fixed + self.live + more + self.gradients * self._with_gradients
         )
         if self.peak > self.ceiling:
             self._alarm()
+
+    def _note_rise(self, more: int) -> None:
         self._heap.allow_for(self.live + self.gradients + more - self._latest)
 
     def _foresee(self, func: Any, args: Any, kwargs: dict[str, Any]) -> int:

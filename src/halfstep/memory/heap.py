@@ -11,8 +11,9 @@ import mmap
 import os
 import sys
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -53,6 +54,9 @@ class Heap:
     def __init__(self, limit: int, on_host: bool) -> None:
         self._limit = limit
         self._largest = 0  # bytes that one operation is known to add
+        # A loss can add many times as much as any layer. To keep that room all through a pass
+        # would leave the layers little heap, and have it trimmed in each of them.
+        self._largest_in_region, self._is_in_region = 0, False
         self._ceiling = 0.0  # the bytes over the base at which it is trimmed
         self._on = on_host and _malloc_trim() is not None and os.path.exists("/proc/self/statm")
         self._base: int | None = None  # resident bytes that the budget does not count
@@ -84,6 +88,30 @@ class Heap:
         """Keep room for an operation that adds so many bytes. The last look may have kept less."""
         if rise > self._largest:
             self._largest, self._next_look = rise, 0.0
+        if self._is_in_region and rise > self._largest_in_region:
+            self._largest_in_region, self._next_look = rise, 0.0
+
+    def _move(self, *, into_region: bool) -> None:
+        if self._is_in_region and not into_region:
+            self._next_look = 0.0
+        self._is_in_region = into_region
+
+    @contextmanager
+    def in_region(self, regions: list[int]) -> Iterator[None]:
+        """Around a region's forward, if each operation of the pass is checked.
+
+        Adds to `regions` the creation orders at which its backward nodes start and stop.
+        """
+        if self._is_in_region:
+            yield
+            return
+        start = internals.next_creation_order()
+        self._move(into_region=True)
+        try:
+            yield
+        finally:
+            self._move(into_region=False)
+            regions += start, internals.next_creation_order()
 
     def check(self, coming: int = 0) -> None:
         """Trim if the next operation, or `coming` more bytes, could pass the limit."""
@@ -91,9 +119,10 @@ class Heap:
             return
         now = _resident()
         self._lowest = min(self._lowest, now)
-        expected = now - self._base + max(coming, self._largest)
-        if 2 * (expected - _SPARE) > self._limit:
+        if 2 * (now - self._base + max(coming, self._largest) - _SPARE) > self._limit:
             self._near_until = self._passes + 1
+        rise = self._largest_in_region if self._is_in_region else self._largest
+        expected = now - self._base + max(coming, rise)
         if expected > self._ceiling and now - self._lowest >= _LEAST_GAIN:
             trim()
             self._lowest = _resident()
@@ -103,13 +132,27 @@ class Heap:
         """Check after each operation, if the limit is near."""
         return _Checking(self) if self.is_near else nullcontext()
 
-    def watch_backward(self, loss: Tensor, hooks: ExitStack) -> None:
-        """Check before each backward node until `hooks` closes, if the limit is near."""
-        for node in fp32_sums.graph_of(loss) if self.is_near else ():
+    def watch_backward(
+        self, loss: Tensor, regions: Sequence[int], hooks: ExitStack, *, is_measured: bool
+    ) -> None:
+        """Check before each backward node until `hooks` closes, if the limit is near.
+
+        A measured pass always needs to know where it is, and watches compiled lines itself.
+        """
+        if not (self.is_near or (is_measured and self._on)):
+            return
+        hooks.callback(self._move, into_region=False)
+        for node in fp32_sums.graph_of(loss):
             if not isinstance(node, internals.AccumulateGrad):
-                hooks.enter_context(node.register_prehook(self.before_replay))
-            if is_compiled_node(node):
+                is_in_region = bisect_right(regions, internals.creation_order(node)) % 2 == 1
+                before = functools.partial(self._before_node, is_in_region)
+                hooks.enter_context(node.register_prehook(before))
+            if is_compiled_node(node) and not is_measured:
                 LineWatch(self.before_replay, reads=False).around(node, hooks)
+
+    def _before_node(self, is_in_region: bool, _: object) -> None:
+        self._move(into_region=is_in_region)
+        self.check()
 
     def before_replay(self, _: object) -> None:
         """As the observer of a replay."""

@@ -91,6 +91,8 @@ class Pass:
     stretches: dict[Hashable, weakref.ref[Stretch]] = field(default_factory=dict)
     bare: set[Hashable] = field(default_factory=set)  # those of them that need no hooks
     most_allocated: int | None = None  # after a bare call, if the allocator keeps count
+    is_watched: bool = False  # whether each operation of its latest forward call checks the heap
+    regions: list[int] = field(default_factory=list)  # as `Heap.in_region` notes them
 
     @property
     def is_stopped(self) -> bool:

@@ -24,7 +24,10 @@ class Profiler(Meter):
         self._replayers = weakref.WeakKeyDictionary[Replayer, planner.Call]()
 
     def sample(self, scratch: int = 0) -> None:
-        now = self.live + scratch
+        self._note_level(scratch)
+
+    def _note_level(self, more: int) -> None:
+        now = self.live + more
         self.without_gradients[-1] = max(self.without_gradients[-1], now)
         self.with_gradients[-1] = max(self.with_gradients[-1], now + self.gradients)
 
@@ -52,4 +55,4 @@ class Profiler(Meter):
         super().during_replay(replayer, alive)
         # Under a plan, those yet to be made may have been kept, and be here already.
         sizes = self._replayers[replayer].sizes
-        self.sample(sum(sizes[value] for value in sizes.keys() - alive.keys()))
+        self._note_level(sum(sizes[value] for value in sizes.keys() - alive.keys()))
