@@ -22,7 +22,7 @@ def resident(folder):
     return 1024 * sum(map(int, re.findall(pattern, Path("/proc/self/smaps").read_text())))
 
 
-def _status(field):
+def status_bytes(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
@@ -32,6 +32,6 @@ def resident_peak():
     gc.collect()
     heap.trim()  # or freed memory would hide new
     Path("/proc/self/clear_refs").write_text("5")
-    found, before = SimpleNamespace(), _status("VmRSS")
+    found, before = SimpleNamespace(), status_bytes("VmRSS")
     yield found
-    found.rise = _status("VmHWM") - before
+    found.rise = status_bytes("VmHWM") - before

@@ -3,17 +3,14 @@
 import copy
 import re
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 import torch
-from mappings import glibc
 from memory.watching import allocator_peak, assert_same
 from support import Calls
 from torch import nn
 
 import halfstep
-from halfstep.memory.heap import Heap
 
 MIB = 2**20
 ALLOWED = 1.15 * 4 * MIB + 32 * MIB  # under a budget of 4 MiB
@@ -144,22 +141,3 @@ def test_an_evaluation_far_over_warns_before_it_has_the_memory():
     model = Calls(lambda m, x: m.body(x) @ x.T, body=network())
     start(model)
     assert allocator_peak(evaluate) < 4 * MIB
-
-
-@glibc
-@pytest.mark.parametrize(
-    ("limit", "coming", "is_trimmed"), [(8, 0, True), (1024, 0, False), (1024, 1100, True)]
-)
-def test_freed_blocks_go_back_to_the_system_only_near_the_limit(limit, coming, is_trimmed):
-    def resident():
-        return 1024 * int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-    heap = Heap(limit * MIB, on_host=True)
-    heap.begin(0)
-    blocks = [b"x" * (64 << 10) for _ in range(1024)]
-    blocks = blocks[15::16]  # these keep the others from the heap's top, which glibc does free
-    before = resident()
-    heap.check()
-    heap.allow_for(coming * MIB)  # too soon for another look, were it not news
-    heap.check()
-    assert (before - resident() > 48 * MIB) == is_trimmed

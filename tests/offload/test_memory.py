@@ -210,3 +210,42 @@ def test_the_heap_has_room_to_use_its_free_blocks_again(folder, tmp_path):
     """After a trim, every temporary is faulted in anew."""
     trims, read = map(int, python(TRIMS, tmp_path).stdout.split())
     assert read > 0 and trims < 12
+
+
+LARGE_HEAD = """
+import sys
+import torch
+import transformers
+import halfstep
+from mappings import resident_peak
+from halfstep.memory import heap
+
+def train(memory, words, layers, steps):
+    config = transformers.LlamaConfig(
+        vocab_size=words, hidden_size=512, intermediate_size=1024, num_hidden_layers=layers,
+        num_attention_heads=8,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    optimizer = torch.optim.SGD(model.parameters())
+    run = halfstep.prepare(model, optimizer, precision="bf16", memory=memory, offload=sys.argv[1])
+    for _ in range(steps):
+        trims.clear()
+        ids = torch.randint(words, (1, 512))
+        run.backward(model(ids, labels=ids, use_cache=False).loss)
+        run.step()
+
+trims, trim = [], heap.trim
+heap.trim = lambda: trims.append(trim())
+train("min", 4096, 2, 2)  # loads the libraries
+with resident_peak() as peak:
+    train("350MiB", 49152, 16, 4)
+print(len(trims), peak.rise)
+"""
+
+
+@glibc
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_head_that_needs_more_room_than_any_layer_stays_in_the_budget(folder):
+    trims, rise = map(int, python(LARGE_HEAD, folder).stdout.split())
+    assert trims > 0 and rise <= (1.15 * 350 + 32) * MIB
