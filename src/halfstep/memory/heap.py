@@ -20,6 +20,7 @@ from torch import Tensor
 
 from halfstep import internals
 from halfstep.internals.generated import LineWatch, is_compiled_node
+from halfstep.memory import reentrant
 from halfstep.memory.program import traits_of
 from halfstep.weights import fp32_sums
 
@@ -142,7 +143,14 @@ class Heap:
         if not (self.is_near or (is_measured and self._on)):
             return
         hooks.callback(self._move, into_region=False)
-        for node in fp32_sums.graph_of(loss):
+        self._watch(regions, is_measured, fp32_sums.graph_of(loss), hooks)
+
+    def _watch(
+        self, regions: Sequence[int], is_measured: bool, nodes: list[Any], hooks: ExitStack
+    ) -> None:
+        watch = functools.partial(self._watch, regions, is_measured)
+        for node in nodes:
+            reentrant.follow(node, self, watch, hooks, self.watching_forward)
             if not isinstance(node, internals.AccumulateGrad):
                 is_in_region = bisect_right(regions, internals.creation_order(node)) % 2 == 1
                 before = functools.partial(self._before_node, is_in_region)

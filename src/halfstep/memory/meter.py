@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from halfstep import internals
-from halfstep.memory import storages
+from halfstep.memory import reentrant, storages
 from halfstep.memory.census import Census
 from halfstep.memory.program import flatten, traits_of
 from halfstep.memory.replay import Replayer
@@ -47,7 +47,7 @@ class Meter(internals.TorchDispatchMode):
         self.live = self.gradients = 0
         self.device = device
         self._resident = {id(tensor.untyped_storage()) for tensor in _with_storage(resident)}
-        self._summed: dict[Tensor, int] = {}  # the bytes of `.grad` that operations have added to
+        self._summed: dict[Tensor, int] = {}  # the bytes of each `.grad` that is counted already
         self._tracked: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -95,7 +95,9 @@ class Meter(internals.TorchDispatchMode):
 
     def watch_backward(self, loss: Tensor, hooks: ExitStack) -> None:
         """Take a sample after each backward node, until `hooks` closes."""
-        nodes = fp32_sums.graph_of(loss)
+        self._watch(fp32_sums.graph_of(loss), hooks)
+
+    def _watch(self, nodes: list[Any], hooks: ExitStack) -> None:
         terms: dict[Any, dict[int, _Sum]] = defaultdict(dict)  # by the node and its output
         for (target, _), feeds in fp32_sums.feeds(nodes).items():
             if len(feeds) > 1 and target is not None:
@@ -113,6 +115,7 @@ class Meter(internals.TorchDispatchMode):
                 remade = sum(map(wide.remade_bytes, saved))
                 after = partial(self._after_node, kind, remade, terms.get(node, {}))
                 hooks.enter_context(node.register_hook(after))
+                reentrant.follow(node, self, self._watch, hooks)
         self.sample()
 
     def _after_node(
@@ -162,12 +165,13 @@ class Meter(internals.TorchDispatchMode):
             if grads[0] is not None and storages.has_storage(grads[0]):
                 self.track_all(grads)
                 self.sample()
-                if internals.running_node().variable in self._summed:
+                if (leaf := internals.running_node().variable) in self._summed:
                     return  # counted already, and this term is freed once it is added
                 # A part or a broadcast of another tensor lives on as that tensor.
                 if _bytes(grads) == (storage := grads[0].untyped_storage()).nbytes():
                     self._untrack(id(storage))
-                self.gradients += total_bytes(grads, self.device)
+                self._summed[leaf] = total_bytes(grads, self.device)
+                self.gradients += self._summed[leaf]
 
 
 class Level(NamedTuple):

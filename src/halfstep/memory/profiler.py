@@ -49,10 +49,11 @@ class Profiler(Meter):
         return call
 
     def before_replay(self, replayer: Replayer) -> None:
-        self._replayers[replayer].end = self.mark()
+        if replayer in self._replayers:  # no plan can keep what a stock checkpoint makes again
+            self._replayers[replayer].end = self.mark()
 
     def during_replay(self, replayer: Replayer, alive: dict[int, UntypedStorage]) -> None:
         super().during_replay(replayer, alive)
         # Under a plan, those yet to be made may have been kept, and be here already.
-        sizes = self._replayers[replayer].sizes
+        sizes = self._replayers[replayer].sizes if replayer in self._replayers else {}
         self._note_level(sum(sizes[value] for value in sizes.keys() - alive.keys()))

@@ -1,0 +1,50 @@
+"""Follow backward into a reentrant stock checkpoint, whose graph exists only while it runs."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+from halfstep import internals
+from halfstep.memory import storages
+from halfstep.memory.replay import Observer, Saved
+from halfstep.tensors import tensors_in
+from halfstep.weights import fp32_sums
+
+
+def follow(
+    node: Any,
+    observer: Observer,
+    watch: Callable[[list[Any], ExitStack], None],
+    hooks: ExitStack,
+    around: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> None:
+    """If the node is such a checkpoint's, hand `watch` the nodes that it makes.
+
+    Its function runs again within `around()`, and `observer` sees the replays of its regions.
+    """
+    if type(node) is not internals.ReentrantCheckpoint:
+        return
+    function = node.run_function
+
+    def run_again(*inputs: Any) -> Any:
+        with around():
+            result = function(*inputs)
+        with storages.unobserved():
+            roots = {each.grad_fn: None for each in tensors_in(result) if each.grad_fn is not None}
+            # The inputs' gradients go on into the outer graph, so they must not count as weights'.
+            given = set(map(id, inputs))
+            nodes = [each for each in fp32_sums.reachable(roots)[0] if not _fills(each, given)]
+            saved = (item for each in nodes for item in internals.saved_by(each))
+            for replayer in {item.replayer for item in saved if isinstance(item, Saved)}:
+                if replayer is not None:
+                    replayer.observers.append(weakref.ref(observer))
+            watch(nodes, hooks)
+        return result
+
+    node.run_function = run_again
+    hooks.callback(setattr, node, "run_function", function)
+
+
+def _fills(node: Any, leaves: set[int]) -> bool:
+    return type(node) is internals.AccumulateGrad and id(node.variable) in leaves
