@@ -13,6 +13,7 @@ from torch.utils import checkpoint as stock
 from torch.utils.checkpoint import checkpoint
 
 from halfstep import internals
+from halfstep.internals import graphs
 
 BOTH_KINDS = pytest.mark.parametrize("reentrant", [True, False])
 
@@ -134,3 +135,19 @@ def test_a_prepared_model_may_checkpoint_selectively(memory, monkeypatch):
     run = with_sgd(model, "bf16", memory=memory)
     found = true_gradients(run, model, probe(model(x)))
     assert relative_error(found, gradients(plain)) < tolerance("bf16")
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_a_node_leads_to_what_its_checkpoint_has_recomputed(debug):
+    x, seen = leaf(), []
+    inside = checkpoint(lambda y: (y + 1).sin().cos(), x, use_reentrant=False, debug=debug)
+    outside = inside.exp()
+    for result, expected in ((inside, True), (outside, False)):
+        (slot,) = graphs.slots_of(result.grad_fn)
+        assert internals.is_left_to_checkpoint(slot.data) == expected
+        assert len(internals.checkpoints_of(result.grad_fn)) == expected
+    (frame,) = internals.checkpoints_of(inside.grad_fn)
+    assert internals.recomputed_by(frame) == []
+    inside.grad_fn.register_hook(lambda *_: seen.extend(internals.recomputed_by(frame)))
+    outside.sum().backward()
+    assert [each.tolist() for each in seen] == [(x + 1).tolist()]

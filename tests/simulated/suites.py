@@ -39,7 +39,7 @@ LEFT_OUT = {
         "precision/test_peaks.py::test_a_large_reduction",
         "saving/test_streaming.py::test_no_call_holds",
         "memory/test_overruns.py",
-        "memory/test_reentrant.py",
+        "memory/test_stock_checkpoints.py",
         "compat/test_memory.py::test_*budget_holds",
         "compat/test_memory.py::test_models_of_separate_calls",
     ],

@@ -9,8 +9,11 @@ from halfstep.internals.checkpoints import (
     ReentrantCheckpoint,
     check_checkpoints_show,
     checkpoint_replays,
+    checkpoints_of,
     hooking_saved_tensors,
+    is_left_to_checkpoint,
     may_be_in_checkpoint,
+    recomputed_by,
 )
 from halfstep.internals.fakes import disable_dispatch_modes, faking_mode
 from halfstep.internals.graphs import (

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 from halfstep.internals.assumptions import assumption, trial_leaf
+from halfstep.internals.graphs import slots_of
 
 _C: Any = torch._C
 COMPILED_CHECKPOINT = "tag_activation_checkpoint"  # the name under which it meets a function mode
@@ -83,6 +84,33 @@ def _check_replays() -> bool:
         options: Any = {"use_reentrant": reentrant, "preserve_rng_state": False}
         checkpoint.checkpoint(body, trial_leaf(), **options).sum().backward()
     return len(replayed) == 2
+
+
+def is_left_to_checkpoint(saved: Any) -> bool:
+    """Whether a node holds this for a tensor that a non-reentrant checkpoint will make again."""
+    return type(saved) is _GLOBALS["_Holder"]
+
+
+def checkpoints_of(node: Any) -> list[Any]:
+    """Those that will make its saved tensors again, each by a call of its `recompute_fn`."""
+    _check_recomputed()
+    slots = (each for each in slots_of(node) if is_left_to_checkpoint(getattr(each, "data", None)))
+    return [inspect.getclosurevars(each.unpack_hook).nonlocals["frame"] for each in slots]
+
+
+def recomputed_by(frame: Any) -> list[Tensor]:
+    """What one of those has made, and backward has yet to use."""
+    return [tensor for made in frame.recomputed.values() for tensor in made.values()]
+
+
+@assumption("a node leads to its checkpoint, which shows what it has recomputed")
+def _check_recomputed() -> bool:
+    options: Any = {"use_reentrant": False, "preserve_rng_state": False}
+    result = checkpoint.checkpoint(lambda x: x.exp().sin().cos(), trial_leaf(), **options)
+    (frame,), before = checkpoints_of(result.grad_fn), []
+    result.grad_fn.register_hook(lambda *_: before.extend(recomputed_by(frame)))
+    result.sum().backward()
+    return len(before) == 2 and callable(frame.recompute_fn)
 
 
 def hooking_saved_tensors(

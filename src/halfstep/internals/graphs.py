@@ -47,6 +47,11 @@ def gradient_dtype(node: Any, slot: int) -> torch.dtype:
 
 def saved_by(node: Any) -> Iterator[Any]:
     """What a backward node holds, as it holds it: no unpack hook is run."""
+    return (getattr(saved, "data", None) for saved in slots_of(node))
+
+
+def slots_of(node: Any) -> Iterator[Any]:
+    """Autograd's record of each tensor that a backward node has saved."""
     _check_saved()
     for name in dir(node):
         if name.startswith("_raw_saved_"):
@@ -54,8 +59,7 @@ def saved_by(node: Any) -> Iterator[Any]:
                 found = getattr(node, name)
             except RuntimeError:  # already freed, which backward will report
                 continue
-            for saved in found if isinstance(found, tuple) else (found,):
-                yield getattr(saved, "data", None)
+            yield from found if isinstance(found, tuple) else (found,)
 
 
 @assumption("a backward node shows what it holds as `_raw_saved_*.data`")

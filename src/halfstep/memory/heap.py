@@ -20,7 +20,7 @@ from torch import Tensor
 
 from halfstep import internals
 from halfstep.internals.generated import LineWatch, is_compiled_node
-from halfstep.memory import reentrant
+from halfstep.memory import stock_checkpoints
 from halfstep.memory.program import traits_of
 from halfstep.weights import fp32_sums
 
@@ -150,7 +150,7 @@ class Heap:
     ) -> None:
         watch = functools.partial(self._watch, regions, is_measured)
         for node in nodes:
-            reentrant.follow(node, self, watch, hooks, self.watching_forward)
+            stock_checkpoints.follow_reentrant(node, self, watch, hooks, self.watching_forward)
             if not isinstance(node, internals.AccumulateGrad):
                 is_in_region = bisect_right(regions, internals.creation_order(node)) % 2 == 1
                 before = functools.partial(self._before_node, is_in_region)

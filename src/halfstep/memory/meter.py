@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from halfstep import internals
-from halfstep.memory import reentrant, storages
+from halfstep.memory import stock_checkpoints, storages
 from halfstep.memory.census import Census
 from halfstep.memory.program import flatten, traits_of
 from halfstep.memory.replay import Replayer
@@ -105,8 +105,11 @@ class Meter(internals.TorchDispatchMode):
                 for node, output in feeds:
                     terms[node][output] = total
                 hooks.enter_context(target.register_prehook(total.close))
+        checkpoints = set()
         for node in nodes:
             saved = list(internals.saved_by(node))
+            if any(map(internals.is_left_to_checkpoint, saved)):
+                checkpoints.update(internals.checkpoints_of(node))
             self.track_all(saved)  # the loss is computed outside the model
             if isinstance(node, internals.AccumulateGrad):
                 hooks.enter_context(node.register_prehook(self._accumulate))  # type: ignore[attr-defined]
@@ -115,7 +118,13 @@ class Meter(internals.TorchDispatchMode):
                 remade = sum(map(wide.remade_bytes, saved))
                 after = partial(self._after_node, kind, remade, terms.get(node, {}))
                 hooks.enter_context(node.register_hook(after))
-                reentrant.follow(node, self, self._watch, hooks)
+                stock_checkpoints.follow_reentrant(node, self, self._watch, hooks)
+        for checkpoint in checkpoints:
+            stock_checkpoints.follow_non_reentrant(checkpoint, self._count_recomputed, hooks)
+        self.sample()
+
+    def _count_recomputed(self, tensors: list[Tensor]) -> None:
+        self.track_all(tensors)
         self.sample()
 
     def _after_node(

@@ -1,9 +1,12 @@
-"""Follow backward into a reentrant stock checkpoint, whose graph exists only while it runs."""
+"""See what `torch.utils.checkpoint` makes again in backward, which no graph shows beforehand."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
+
+from torch import Tensor
 
 from halfstep import internals
 from halfstep.memory import storages
@@ -12,14 +15,14 @@ from halfstep.tensors import tensors_in
 from halfstep.weights import fp32_sums
 
 
-def follow(
+def follow_reentrant(
     node: Any,
     observer: Observer,
     watch: Callable[[list[Any], ExitStack], None],
     hooks: ExitStack,
     around: Callable[[], AbstractContextManager[object]] = nullcontext,
 ) -> None:
-    """If the node is such a checkpoint's, hand `watch` the nodes that it makes.
+    """If the node is a reentrant checkpoint's, hand `watch` the nodes that it makes.
 
     Its function runs again within `around()`, and `observer` sees the replays of its regions.
     """
@@ -44,6 +47,29 @@ def follow(
 
     node.run_function = run_again
     hooks.callback(setattr, node, "run_function", function)
+
+
+def follow_non_reentrant(
+    checkpoint: Any, count: Callable[[list[Tensor]], None], hooks: ExitStack
+) -> None:
+    """Hand `count` the saved tensors that one of `internals.checkpoints_of` makes."""
+    # It holds its inputs, which must be freed as backward goes by.
+    function, alive = checkpoint.recompute_fn, weakref.ref(checkpoint)
+
+    @functools.wraps(function)
+    def run_again(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        finally:  # torch ends it with an exception, once it has all that was saved
+            with storages.unobserved():
+                count(internals.recomputed_by(alive()))
+
+    def restore() -> None:
+        if (retained := alive()) is not None:
+            retained.recompute_fn = retained.recompute_fn.__wrapped__
+
+    checkpoint.recompute_fn = run_again
+    hooks.callback(restore)
 
 
 def _fills(node: Any, leaves: set[int]) -> bool:

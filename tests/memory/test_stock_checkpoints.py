@@ -1,0 +1,129 @@
+"""A budget and the report count what a stock checkpoint makes again in backward."""
+
+import re
+import weakref
+
+import pytest
+import torch
+from memory.watching import allocator_peak, assert_same, gradients
+from support import Calls
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import halfstep
+
+MIB = 2**20
+WIDE = 16  # times as wide as the stream are the checkpointed blocks
+SLACK = 1.4  # a product is counted with a copy of its operands, which these do not need
+
+
+@pytest.fixture(params=["reentrant", "reentrant, no region", "non-reentrant, no region"])
+def stock(request):
+    """Checkpoints a block. Its layers, called one by one, are no region."""
+
+    def call(block, x):
+        function = nn.Sequential(*block) if "no region" in request.param else block
+        return checkpoint(function, x, use_reentrant=request.param.startswith("reentrant"))
+
+    return call
+
+
+def model_of(stock, calls, width):
+    """The blocks of the negative `calls` are checkpointed."""
+
+    def forward(m, x):
+        x = m.stem(x)
+        for each in calls:
+            block = m.blocks[abs(each)]
+            x = stock(block, x) if each < 0 else block(x)
+        return x.square().mean()
+
+    def block(inner):
+        return nn.Sequential(nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width))
+
+    torch.manual_seed(0)
+    blocks = [block(width * (WIDE if -i in calls and i else 2)) for i in range(8)]
+    return Calls(forward, stem=nn.Linear(width, width), blocks=nn.ModuleList(blocks))
+
+
+def start(model, memory):
+    optimizer = torch.optim.SGD(model.parameters())
+    return halfstep.prepare(model, optimizer, precision="fp32", memory=memory)
+
+
+def train(stock, calls, memory, rows=4096, width=32):
+    """The run, and the most that a step after the first has held, with the weights."""
+    model = model_of(stock, calls, width)
+    run = start(model, memory)
+
+    def step():
+        run.backward(model(torch.randn(rows, width)))
+        run.step()
+
+    step()
+    return run, allocator_peak(step) + sum(each.nbytes for each in model.parameters())
+
+
+def least_budget(stock, calls, **sizes):
+    with pytest.raises(torch.OutOfMemoryError) as refusal:
+        train(stock, calls, "8MiB", **sizes)
+    return float(re.search(r"needs at least ([\d.]+) MiB", str(refusal.value))[1]) * MIB
+
+
+LAST = (0, 1, 2, 3, 4, 5, 6, -7)
+
+
+def test_the_plan_leaves_room_for_the_checkpoint(stock):
+    budget = 42 * MIB
+    (free, whole), (run, peak) = train(stock, LAST, None), train(stock, LAST, f"{budget}B")
+    assert train(stock, LAST, "min")[1] < peak <= budget < whole
+    assert_same(run.export(), free.export())
+
+
+@pytest.mark.parametrize(
+    ("calls", "sizes"),
+    [
+        (LAST, {}),
+        ((-1, -2, -3, -4, -5, -6, -7), {}),
+        ((-1, 1, -1, -1, 2, -1), {"rows": 256, "width": 128}),
+    ],
+    ids=["one", "all", "shared weights"],
+)
+def test_the_least_budget_is_what_the_step_takes(stock, calls, sizes):
+    peak = train(stock, calls, "min", **sizes)[1]
+    assert peak <= least_budget(stock, calls, **sizes) <= SLACK * peak
+
+
+@pytest.mark.parametrize("memory", [None, "min"])
+def test_the_report_has_its_peak(stock, memory):
+    run, peak = train(stock, LAST, memory)
+    assert peak <= run.report().measured_peak <= SLACK * peak
+
+
+@pytest.mark.parametrize("memory", [None, "1GiB"])
+def test_a_measured_pass_frees_the_inputs_as_it_goes(stock, memory):
+    model, inputs, held = model_of(stock, (-1, -2, -3), 32), [], []
+    run = start(model, memory)
+
+    def note_input(module, args):
+        if len(inputs) < 3:
+            inputs.append(weakref.ref(args[0].untyped_storage()))
+
+    for block in model.blocks[1:4]:
+        block[0].register_forward_pre_hook(note_input)
+    model.stem.weight.register_hook(lambda _: held.extend(each() for each in inputs))
+    run.backward(model(torch.randn(64, 32)))
+    assert held == [None] * 3
+
+
+def test_a_retained_graph_is_left_as_it_was(stock):
+    found = []
+    for memory in (None, "1GiB"):
+        model = model_of(stock, LAST, 32)
+        run, loss = start(model, memory), model(torch.randn(64, 32))
+        for _ in range(2):
+            run.backward(loss, retain_graph=True)
+        found.append(gradients(model))
+    twin = model_of(stock, LAST, 32)
+    twin(torch.randn(64, 32)).mul(2).backward()
+    assert_same(found, [gradients(twin)] * 2)
