@@ -66,8 +66,9 @@ def test_probes_hold_in_any_context_and_leave_no_trace():
         torch.autograd.graph.disable_saved_tensors_hooks("refused"),
         Refuses(),
     ):
-        for check in CHECKS.values():
-            check()
+        for name, check in CHECKS.items():
+            if name != "_check_memory_swaps" or internals.can_swap_memory():
+                check()
     assert len(CHECKS) > 9 and torch.equal(torch.get_rng_state(), random)
     assert assumptions.trial_leaf().is_leaf
 
