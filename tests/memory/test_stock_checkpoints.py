@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -127,3 +128,114 @@ def test_a_retained_graph_is_left_as_it_was(stock):
     twin = model_of(stock, LAST, 32)
     twin(torch.randn(64, 32)).mul(2).backward()
     assert_same(found, [gradients(twin)] * 2)
+
+
+def around_blocks(model, x):
+    for block in model.blocks:
+        x = checkpoint(lambda y, block=block: block(y).tanh(), x, use_reentrant=False)
+    return x
+
+
+def blocks_in_turn(model, x):
+    return nn.Sequential(*model.blocks)(model.stem(x)).tanh()
+
+
+def widely(x):
+    """It saves nothing of its large temporary."""
+    return (x.detach().repeat(1, 4 * WIDE) + 1).mean() + x.tanh()
+
+
+def with_a_temporary(reentrant):
+    return lambda model, x: checkpoint(widely, blocks_in_turn(model, x), use_reentrant=reentrant)
+
+
+def whole(reentrant):
+    return lambda model, x: checkpoint(model, x, use_reentrant=reentrant)
+
+
+def plainly(model, x):
+    return model(x)
+
+
+LAYOUTS = {
+    "a region and more": (around_blocks, plainly),
+    "a temporary": (with_a_temporary(False), plainly),
+    "a temporary, reentrant": (with_a_temporary(True), plainly),
+    "the model": (blocks_in_turn, whole(False)),
+    "the model, reentrant": (blocks_in_turn, whole(True)),
+}
+
+
+def train_layout(name, memory):
+    """The run, and the most that a step after the first has held, with the weights."""
+    forward, call = LAYOUTS[name]
+    torch.manual_seed(0)
+    layers = [(nn.Linear(32, 128), nn.GELU(), nn.Dropout(), nn.Linear(128, 32)) for _ in range(6)]
+    blocks = nn.ModuleList(nn.Sequential(*each) for each in layers)
+    model = Calls(forward, stem=nn.Linear(32, 32), blocks=blocks)
+    run = start(model, memory)
+
+    def step():
+        run.backward(call(model, torch.randn(2048, 32, requires_grad=True)).square().mean())
+        run.step()
+
+    step()
+    return run, allocator_peak(step) + sum(each.nbytes for each in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:An evaluation pass")
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_code_that_runs_again_stays_in_the_budget(name):
+    with pytest.raises(torch.OutOfMemoryError) as refusal:
+        train_layout(name, "4MiB")
+    least = float(re.search(r"needs at least ([\d.]+) MiB", str(refusal.value))[1]) * MIB
+    free, _ = train_layout(name, None)
+    for budget in (int(least), int(least) + 5 * MIB):
+        run, peak = train_layout(name, budget)
+        assert least / SLACK <= peak <= budget
+        assert_same(run.export(), free.export())
+
+
+def test_a_node_is_counted_with_what_it_unpacks():
+    model = nn.Linear(8, 1024)
+    run = start(model, None)
+
+    def step():
+        loss = checkpoint(lambda x: model(x).logsumexp(1), torch.ones(512, 8), use_reentrant=False)
+        run.backward(loss.mean())
+
+    peak = allocator_peak(step)
+    assert 0.99 * peak <= run.report().measured_peak <= SLACK * peak
+
+
+def test_one_kind_within_the_other_makes_the_report_partial():
+    model = nn.Linear(8, 8)
+    run, inner = start(model, None), partial(checkpoint, model, use_reentrant=False)
+    run.backward(checkpoint(inner, torch.ones(8, requires_grad=True), use_reentrant=True).sum())
+    assert run.report().peak_is_partial
+
+
+def test_a_checkpointed_loss_runs_again_as_it_first_ran():
+    """Under a dispatch mode, this one saves two more tensors."""
+
+    def ctc(x):
+        lengths = torch.full((4,), 16), torch.full((4,), 3)
+        return nn.functional.ctc_loss(x.log_softmax(2), torch.ones(4, 3).long(), *lengths)
+
+    found = []
+    for memory in (None, "1GiB"):
+        torch.manual_seed(0)
+        model = nn.Linear(8, 8)
+        run = start(model, memory)
+        run.backward(checkpoint(ctc, model(torch.randn(16, 4, 8)), use_reentrant=False))
+        found.append(gradients(model))
+    assert_same(*found)
+
+
+def test_a_region_takes_the_place_of_a_non_reentrant_checkpoint():
+    model = Calls(
+        lambda m, x: checkpoint(m.blocks[1], m.blocks[0](x), use_reentrant=False).square().sum(),
+        blocks=nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)) for _ in range(2)),
+    )
+    start(model, "min").backward(model(torch.randn(16, 8)))
+    assert [int(block[1].num_batches_tracked) for block in model.blocks] == [1, 1]

@@ -20,6 +20,7 @@ from halfstep.internals.graphs import (
     AccumulateGrad,
     accumulation_hook_table,
     after_backward,
+    argument_of,
     can_hook_saved_tensors,
     creation_order,
     gradient_dtype,

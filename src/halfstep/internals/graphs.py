@@ -50,6 +50,11 @@ def saved_by(node: Any) -> Iterator[Any]:
     return (getattr(saved, "data", None) for saved in slots_of(node))
 
 
+def argument_of(node: Any, name: str) -> Any:
+    """One that is no tensor, of the operation that made a backward node. None if it has none."""
+    return getattr(node, f"_saved_{name}", None)
+
+
 def slots_of(node: Any) -> Iterator[Any]:
     """Autograd's record of each tensor that a backward node has saved."""
     _check_saved()

@@ -6,7 +6,7 @@ A pass that is measured keeps nothing, so the budget holds from the first step o
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ from halfstep.memory.passes import (
     Shapes,
     compiled_nodes,
     inputs_of,
+    reentrant_nodes,
     returned_by,
     saved_by_loss,
     scratch_of_loss,
@@ -74,6 +75,7 @@ class Budget:
         self._pass: Pass | None = None
         self._trial = 1  # passes that must follow a profile with the tape before one does without
         self._roomy: tuple[Shapes, Footprint] | None = None  # of the latest pass, if it was
+        self._in_backward: Guard | None = None  # that of the backward that is being measured now
         self._is_inside = False  # a call of a model or a region
         self._followed: tuple[Profile, planner.Plan, Footprint] | None = None
 
@@ -87,8 +89,12 @@ class Budget:
 
     def call(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a model or a region as a part of the current pass."""
-        if internals.is_transforming() or internals.in_backward() or torch.jit.is_tracing():
+        if internals.is_transforming() or torch.jit.is_tracing():
             return forward(*args, **kwargs)
+        if internals.in_backward():  # as a stock checkpoint calls it again
+            self._heap.check()
+            with nullcontext() if self._in_backward is None else self._in_backward.rerunning():
+                return forward(*args, **kwargs)
         if not (self._is_inside or torch.is_grad_enabled()):
             return self._evaluations.call(forward, args, kwargs)
         if self._is_inside and self._pass is not None and self._pass.is_watched:
@@ -137,14 +143,17 @@ class Budget:
         current.is_watched = current.profiler is not None or self._heap.is_near
         if current.profiler is None:
             return self._heap.watching_forward()
-        return current.profiler.watching_forward(self._may_compile())
+        return current.profiler.watching_forward()
 
-    def _add_graphs(self, current: Pass | None, compiled: list[Any], loss: Tensor) -> Pass:
-        """Compiled graphs count as one more call. They are all of a pass that was traced whole."""
+    def _add_graphs(self, current: Pass | None, graphs: list[Any], loss: Tensor) -> Pass:
+        """Nodes that each stand for a graph count as one more call.
+
+        They are all of a pass that was traced whole, or that a reentrant checkpoint encloses.
+        """
         if current is not None:
-            return self._extend(current, shapes_of_graphs(compiled))
-        returned = returned_by(compiled)  # which the caller may still hold
-        current = self._extend(None, shapes_of_graphs(compiled), returned + saved_by_loss(loss))
+            return self._extend(current, shapes_of_graphs(graphs))
+        returned = returned_by(graphs)  # which the caller may still hold
+        current = self._extend(None, shapes_of_graphs(graphs), returned + saved_by_loss(loss))
         if current.profiler is not None:
             current.profiler.live += returned
         return current
@@ -174,7 +183,9 @@ class Budget:
         may_stop = self.stops_early and not has_peers and not footprint.gathered
         ceiling = far_over(self.limit) if may_stop else math.inf
         least = footprint.smallest or footprint
-        guard = Guard(self._device, least, least.fixed, self._heap, ceiling, _leave_pass)
+        guard = Guard(
+            self._device, least, least.fixed, self._heap, ceiling, _leave_pass, self._may_compile
+        )
         guard.peak = max(guard.peak, least.at_update)
         return guard
 
@@ -292,9 +303,10 @@ class Budget:
     def backward(self, loss: Tensor, retained: bool) -> Iterator[None]:
         """The context for the backward that ends the pass."""
         current, self._pass, self._followed, self._stopped = self._pass, None, None, None
-        if compiled := compiled_nodes(loss):
+        compiled = compiled_nodes(loss)
+        if graphs := compiled or (reentrant_nodes(loss) if current is None else []):
             with storages.unobserved():
-                current = self._add_graphs(current, compiled, loss)
+                current = self._add_graphs(current, graphs, loss)
         if current is None:
             yield
             return
@@ -305,6 +317,8 @@ class Budget:
                     self._make_room_for_gathering(current)
                 if profiler is not None:
                     stretch = profiler.begin_backward(loss, scratch_of_loss(loss), compiled, hooks)
+                    hooks.callback(setattr, self, "_in_backward", self._in_backward)
+                    self._in_backward = profiler
                 else:
                     if current.profile is not None and loss_bytes > current.profile.loss_bytes:
                         self._make_room_for_loss(current, current.profile, loss_bytes)

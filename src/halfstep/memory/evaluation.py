@@ -68,9 +68,9 @@ class Evaluations:
 
         self._heap.begin(footprint.existing, footprint.reserved)
         ceiling = far_over(self._limit)
-        watch = Guard(self._device, footprint, fixed, self._heap, ceiling, warn)
+        watch = Guard(self._device, footprint, fixed, self._heap, ceiling, warn, self._may_compile)
         watch.track_all(inputs)
-        with watch.watching_forward(self._may_compile()):
+        with watch.watching_forward():
             result = forward(*args, **kwargs)
         if watch.peak > self._limit:
             warn()

@@ -4,14 +4,15 @@ A pass that is only a little over runs to its end, so that its error can say wha
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from halfstep import internals
 from halfstep.internals.generated import LineWatch, is_compiled_node
 from halfstep.memory import storages
 from halfstep.memory.footprint import Footprint
@@ -44,6 +45,7 @@ class Guard(Profiler):
         heap: Heap,
         ceiling: float,
         alarm: Callable[[], None],
+        may_compile: Callable[[], bool],
     ) -> None:
         """`alarm` is called at every sample once `peak` has passed `ceiling`."""
         super().__init__(device, footprint.tensors)
@@ -52,6 +54,8 @@ class Guard(Profiler):
         self._with_gradients, self._gathers = not footprint.has_all_gradients, footprint.gathered
         self._foreseen: dict[str, int] = {}
         self.is_blind, self._before_line = False, 0
+        self._may_compile, self._is_watching = may_compile, False
+        self._watched: list[range] = []  # the creation orders of the nodes that it has seen made
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -59,10 +63,23 @@ class Guard(Profiler):
         return True
 
     @contextmanager
-    def watching_forward(self, may_compile: bool) -> Iterator[None]:
+    def watching_forward(self) -> Iterator[None]:
         """The context for a call of a model."""
-        with self, self._line_watch() if may_compile else nullcontext():
+        if self._is_watching:
             yield
+            return
+        self._is_watching, start = True, internals.next_creation_order()
+        try:
+            with self, self._line_watch() if self._may_compile() else nullcontext():
+                yield
+        finally:
+            self._is_watching = False
+            self._watched.append(range(start, internals.next_creation_order()))
+
+    def rerunning(self, orders: Sequence[int] = ()) -> AbstractContextManager[None]:
+        """Watched only if its first run was: under a mode, some operations save other tensors."""
+        was_watched = all(any(order in each for each in self._watched) for order in orders)
+        return self.watching_forward() if was_watched else nullcontext()
 
     def _line_watch(self) -> LineWatch:
         return LineWatch(self._after_line, reads=True)
@@ -79,10 +96,10 @@ class Guard(Profiler):
     def _after_graph(self, watch: LineWatch, *_: Any) -> None:
         self.is_blind |= not watch.has_seen
 
-    def scratch_of(self, node: Any, kind: str, made: Any, given: Any) -> int:
+    def scratch_of(self, node: Any, made: Any, given: Any) -> int:
         """A compiled graph's has been counted line by line."""
         is_counted = is_compiled_node(node) and not self.is_blind
-        return 0 if is_counted else super().scratch_of(node, kind, made, given)
+        return 0 if is_counted else super().scratch_of(node, made, given)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._gathers:

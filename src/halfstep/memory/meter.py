@@ -8,7 +8,7 @@ the finished graph, because a dispatch mode would switch `torch.compile` off.
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from halfstep import internals
-from halfstep.memory import stock_checkpoints, storages
+from halfstep.memory import formulas, stock_checkpoints, storages
 from halfstep.memory.census import Census
 from halfstep.memory.program import flatten, traits_of
 from halfstep.memory.replay import Replayer
@@ -28,13 +28,6 @@ from halfstep.weights.gradients import bytes_of_sum
 
 _EARLY, _GAP = (1, 2, 3, 100), 1000  # the report measures these passes, and then every 1000th
 _POINTS = 200  # of each half of the curve
-# Backward nodes that are one kernel with no scratch space to speak of.
-_LEAN_NODES = (
-    *("Add", "Sub", "Mul", "Gelu", "Relu", "Silu", "Tanh", "Sigmoid", "Threshold", "ToCopy"),
-    *("Softmax", "LogSoftmax", "NllLoss", "NativeLayerNorm", "NativeBatchNorm", "Embedding"),
-    *("View", "UnsafeView", "Reshape", "T", "Transpose", "Permute", "Slice", "Select", "Clone"),
-)
-_PRODUCT_NODES = ("Mm", "Addmm", "Bmm")
 
 
 class Meter(internals.TorchDispatchMode):
@@ -49,6 +42,7 @@ class Meter(internals.TorchDispatchMode):
         self._resident = {id(tensor.untyped_storage()) for tensor in _with_storage(resident)}
         self._summed: dict[Tensor, int] = {}  # the bytes of each `.grad` that is counted already
         self._tracked: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
+        self._at_unpacking = 0  # the live bytes, as a node takes what a stock checkpoint has made
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = traits_of(func).call(*args, **(kwargs or {}))
@@ -105,32 +99,45 @@ class Meter(internals.TorchDispatchMode):
                 for node, output in feeds:
                     terms[node][output] = total
                 hooks.enter_context(target.register_prehook(total.close))
-        checkpoints = set()
+        checkpoints: dict[Any, list[int]] = defaultdict(list)  # the creation orders of their nodes
         for node in nodes:
             saved = list(internals.saved_by(node))
             if any(map(internals.is_left_to_checkpoint, saved)):
-                checkpoints.update(internals.checkpoints_of(node))
+                for checkpoint in internals.checkpoints_of(node):
+                    checkpoints[checkpoint].append(internals.creation_order(node))
+                hooks.enter_context(node.register_prehook(self._before_unpacking))
             self.track_all(saved)  # the loss is computed outside the model
             if isinstance(node, internals.AccumulateGrad):
                 hooks.enter_context(node.register_prehook(self._accumulate))  # type: ignore[attr-defined]
             else:
-                kind = node.name().partition("Backward")[0]
                 remade = sum(map(wide.remade_bytes, saved))
-                after = partial(self._after_node, kind, remade, terms.get(node, {}))
+                after = partial(self._after_node, remade, terms.get(node, {}))
                 hooks.enter_context(node.register_hook(after))
-                stock_checkpoints.follow_reentrant(node, self, self._watch, hooks)
-        for checkpoint in checkpoints:
-            stock_checkpoints.follow_non_reentrant(checkpoint, self._count_recomputed, hooks)
+                stock_checkpoints.follow_reentrant(node, self, self._watch, hooks, self.rerunning)
+        for checkpoint, orders in checkpoints.items():
+            around = partial(self.rerunning, orders)
+            stock_checkpoints.follow_non_reentrant(checkpoint, self.count_recomputed, hooks, around)
         self.sample()
 
-    def _count_recomputed(self, tensors: list[Tensor]) -> None:
+    def rerunning(self, orders: Sequence[int] = ()) -> AbstractContextManager[None]:
+        """The context for forward code that runs again, to fill nodes of these creation orders."""
+        return nullcontext()
+
+    def count_recomputed(self, tensors: list[Tensor]) -> None:
+        """Count the saved tensors that a non-reentrant checkpoint has made."""
         self.track_all(tensors)
+        self._at_unpacking = self.live
         self.sample()
+
+    def _before_unpacking(self, _: object) -> None:
+        self._at_unpacking = self.live
 
     def _after_node(
-        self, kind: str, remade: int, terms: dict[int, "_Sum"],
+        self, remade: int, terms: dict[int, "_Sum"],
         made: tuple[Any, ...], given: tuple[Any, ...],
     ) -> None:  # fmt: skip
+        # A stock checkpoint lets go of a tensor as it hands it out, so that is freed by now.
+        unpacked, self._at_unpacking = max(0, self._at_unpacking - self.live), 0
         with internals.disable_function_modes():
             added = [(total, grad) for i, total in terms.items() for grad in self._own([made[i]])]
             fresh = {id(grad): size_of(grad) for _, grad in added if _is_fresh(grad, given)}
@@ -138,28 +145,25 @@ class Meter(internals.TorchDispatchMode):
             node = internals.running_node()
             self._count_sums(sums.summed_by(node))
             # What a recipe made is freed by now. A power has held it beside two factors.
-            scratch = self.scratch_of(node, kind, made, given)
-            scratch = 2 * scratch + remade if kind == "Pow" else max(scratch, remade)
-            self.sample(scratch + sum(fresh.values()))
+            scratch, is_power = self.scratch_of(node, made, given), _kind_of(node) == "Pow"
+            scratch = scratch + remade if is_power else max(scratch, remade)
+            self.sample(scratch + unpacked + sum(fresh.values()))
             for total, grad in added:
                 total.add(size_of(grad), is_fresh=id(grad) in fresh)
 
     def _own(self, values: Iterable[Any]) -> list[Tensor]:
         return [tensor for tensor in _with_storage(values) if tensor.device == self.device]
 
-    def scratch_of(self, node: Any, kind: str, made: Any, given: Any) -> int:
+    def scratch_of(self, node: Any, made: Any, given: Any) -> int:
         """What a backward node has held beside the gradients that it was given and has made.
 
         One of our own functions may state `scratch_bytes`, and `is_lean` if it needs no others.
         """
         stated = getattr(node, "scratch_bytes", 0)
-        if kind in _LEAN_NODES or getattr(node, "is_lean", False):
+        if getattr(node, "is_lean", False):
             return stated
-        if kind in _PRODUCT_NODES:  # operands that were widened or made contiguous
-            return _bytes(made)
-        if kind == "Convolution":
-            return _bytes(made) + _bytes(given)
-        return max(_bytes(made), _bytes(given)) + stated
+        sizes = ([_bytes([each]) for each in grads] for grads in (made, given))
+        return stated + formulas.temporaries(node, *sizes)
 
     def _count_sums(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:
@@ -252,6 +256,7 @@ class _Trace(Meter):
         self.resident = [*self._weights, *(each for model in models for each in model.buffers())]
         super().__init__(device, self.resident)
         self._samples: list[Level] = []
+        self._has_met_checkpoint = False
         self.before = self.after = self.gradient_bytes()
         self._lstms: dict[int, Lstm] = {}  # by their nodes' order
         self._written: dict[int, int] = {}  # by the size of a workspace, which a replay makes anew
@@ -262,13 +267,17 @@ class _Trace(Meter):
     def used_of(self, size: int) -> int:
         return self._written.get(size, size)
 
-    def scratch_of(self, node: Any, kind: str, made: Any, given: Any) -> int:
+    def count_recomputed(self, tensors: list[Tensor]) -> None:
+        self._has_met_checkpoint = True  # one within a reentrant one is in no census
+        super().count_recomputed(tensors)
+
+    def scratch_of(self, node: Any, made: Any, given: Any) -> int:
         if self._lstms and (lstm := self._lstms.get(internals.creation_order(node))):
             return lstm.backward(given[0])
         # A budget keeps room for a GPU library's workspace. Whether it takes any is not known.
-        if self.device.type != "cpu" and kind in (*_PRODUCT_NODES, "Convolution"):
+        if self.device.type != "cpu" and _kind_of(node) in (*formulas.PRODUCTS, "Convolution"):
             return 0
-        return super().scratch_of(node, kind, made, given)
+        return super().scratch_of(node, made, given)
 
     def sample(self, scratch: int = 0) -> None:
         self._samples.append(Level(self.live + scratch, self.gradients))
@@ -285,7 +294,7 @@ class _Trace(Meter):
             dict(census.regions),
             census.total,
             census.in_fp32,
-            census.hidden,
+            census.hidden or self._has_met_checkpoint,
             self.after,
             _thinned([Level(size, self.before) for size in census.growth]),
             _thinned(backward),
@@ -318,6 +327,10 @@ class _Sum:
         self._has_terms, self._size = False, 0
         with internals.disable_function_modes():
             self._meter.track_all(grads)
+
+
+def _kind_of(node: Any) -> str:
+    return formulas.kind_of(node)[0]
 
 
 def _is_fresh(grad: Tensor, given: tuple[Any, ...]) -> bool:

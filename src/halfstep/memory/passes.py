@@ -176,6 +176,11 @@ def compiled_nodes(loss: Tensor) -> list[Any]:
     return sorted(filter(is_compiled_node, nodes), key=internals.creation_order)
 
 
+def reentrant_nodes(loss: Tensor) -> list[Any]:
+    """Of the reentrant checkpoints outside the models. A model in one is called without a graph."""
+    return [node for node in _nodes_of(loss) if type(node) is internals.ReentrantCheckpoint]
+
+
 def shapes_of_graphs(nodes: list[Any]) -> Shapes:
     """Of what they have saved and returned, from which all their other sizes follow."""
     saved = (each for node in nodes for each in internals.saved_by(node))

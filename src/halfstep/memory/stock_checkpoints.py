@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +20,7 @@ def follow_reentrant(
     observer: Observer,
     watch: Callable[[list[Any], ExitStack], None],
     hooks: ExitStack,
-    around: Callable[[], AbstractContextManager[object]] = nullcontext,
+    around: Callable[[], AbstractContextManager[object]],
 ) -> None:
     """If the node is a reentrant checkpoint's, hand `watch` the nodes that it makes.
 
@@ -50,16 +50,23 @@ def follow_reentrant(
 
 
 def follow_non_reentrant(
-    checkpoint: Any, count: Callable[[list[Tensor]], None], hooks: ExitStack
+    checkpoint: Any,
+    count: Callable[[list[Tensor]], None],
+    hooks: ExitStack,
+    around: Callable[[], AbstractContextManager[object]],
 ) -> None:
-    """Hand `count` the saved tensors that one of `internals.checkpoints_of` makes."""
+    """Hand `count` the saved tensors that one of `internals.checkpoints_of` makes.
+
+    Its function runs again within `around()`.
+    """
     # It holds its inputs, which must be freed as backward goes by.
     function, alive = checkpoint.recompute_fn, weakref.ref(checkpoint)
 
     @functools.wraps(function)
     def run_again(*args: Any, **kwargs: Any) -> Any:
         try:
-            return function(*args, **kwargs)
+            with around():
+                return function(*args, **kwargs)
         finally:  # torch ends it with an exception, once it has all that was saved
             with storages.unobserved():
                 count(internals.recomputed_by(alive()))
