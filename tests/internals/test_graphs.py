@@ -114,3 +114,22 @@ def test_the_base_classs_apply_records_a_function():
     assert y.grad_fn.next_functions[0][0] is get_gradient_edge(x).node
     y.sum().backward()
     assert x.grad.tolist() == [6, 6]
+
+
+def test_a_node_shows_the_arguments_of_its_operation():
+    node = torch.linalg.vector_norm(leaf(), torch.inf).grad_fn
+    assert internals.argument_of(node, "ord") == torch.inf
+    assert internals.argument_of(node, "approximate") is None
+
+
+@pytest.mark.slow
+def test_the_compiler_can_tell_that_it_traces_within_backward():
+    def compiled_anew():
+        torch.compiler.reset()
+        add = torch.compile(lambda x: x + int(internals.traced_in_backward()), backend="eager")
+        return int(add(torch.zeros(())))
+
+    loss, seen = leaf().sum(), []
+    loss.register_hook(lambda _: seen.extend([compiled_anew(), internals.traced_in_backward()]))
+    loss.backward()
+    assert seen == [1, False] and compiled_anew() == 0

@@ -55,7 +55,6 @@ CASES = {
     "aminmax": lambda x, y: sum(x.aminmax(dim=1)),
     "div, by a number": lambda x, y: x / 3,
     "index_reduce": lambda x, y: x.index_reduce(0, INDEX, y, "amax"),
-    "masked_select": lambda x, y: x.masked_select(y > 0.5),
     "max, along rows": lambda x, y: x.max(1).values,
     **{f"norm {p}": lambda x, y, p=p: x.norm(p, 1) for p in (1, 2, 3, torch.inf)},
     "renorm": lambda x, y: x.renorm(2, 0, 1),

@@ -16,6 +16,7 @@ import halfstep
 MIB = 2**20
 WIDE = 16  # times as wide as the stream are the checkpointed blocks
 SLACK = 1.4  # a product is counted with a copy of its operands, which these do not need
+RANDOM_STATES = 16 * torch.get_rng_state().nbytes  # saved for dropout, and not counted
 
 
 @pytest.fixture(params=["reentrant", "reentrant, no region", "non-reentrant, no region"])
@@ -192,7 +193,7 @@ def test_the_code_that_runs_again_stays_in_the_budget(name):
     free, _ = train_layout(name, None)
     for budget in (int(least), int(least) + 5 * MIB):
         run, peak = train_layout(name, budget)
-        assert least / SLACK <= peak <= budget
+        assert least / SLACK <= peak <= budget + RANDOM_STATES
         assert_same(run.export(), free.export())
 
 

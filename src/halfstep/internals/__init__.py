@@ -31,6 +31,7 @@ from halfstep.internals.graphs import (
     running_node,
     saved_by,
     saved_tensor_hooks,
+    traced_in_backward,
     untransformed_apply,
 )
 from halfstep.internals.modes import (

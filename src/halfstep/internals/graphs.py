@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfstep.internals.assumptions import assumption, trial_leaf
-from halfstep.internals.tracing import is_transforming
+from halfstep.internals.tracing import is_transforming, while_tracing
 
 _C: Any = torch._C
 AccumulateGrad: Any = _C._functions.AccumulateGrad
@@ -15,6 +15,12 @@ AccumulateGrad: Any = _C._functions.AccumulateGrad
 
 def in_backward() -> bool:
     return not torch.compiler.is_compiling() and _C._current_graph_task_id() != -1
+
+
+@while_tracing
+def traced_in_backward() -> bool:
+    """Whether torch.compile traces this within a backward pass. No guard holds that."""
+    return torch.compiler.is_compiling() and _C._current_graph_task_id() != -1
 
 
 def graph_is_retained() -> bool:

@@ -22,7 +22,7 @@ PRODUCTS = ("Mm", "Addmm", "Bmm")
 _BY_COUNT = {
     2: "Amax Amin Atan Cos Cumsum Logsumexp Nansum NanToNum Pow Reciprocal Roll Rsqrt StdMean Tan "
     "VarMean SoftMarginLoss LogSoftmaxBackwardData MseLossBackward",
-    3: "Acosh Aminmax Asinh Atanh MaskedSelect Max1 Median Min1 Nanmedian SpecialEntr SpecialErfcx "
+    3: "Acosh Aminmax Asinh Atanh Max1 Median Min1 Nanmedian SpecialEntr SpecialErfcx "
     "SigmoidBackward",
     4: "Asin Erf Erfc Erfinv SpecialI0E SpecialNdtri GeluBackward LogSigmoidBackward",
     5: "Acos EluBackward GluBackward NativeBatchNormBackward NativeLayerNormBackward",

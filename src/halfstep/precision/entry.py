@@ -13,6 +13,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from halfstep import internals
 from halfstep.internals import mode_stack
 from halfstep.internals.tracing import deepen_stack
+from halfstep.precision.flags import traces_replay_from_outside
 from halfstep.precision.mode import CastMode, active_mode
 from halfstep.tensors import HALF, map_nested
 from halfstep.wrappers import Layer, Order
@@ -47,6 +48,8 @@ class PolicyEntry(Layer):
         if internals.in_backward():  # a replay, with the flags of the place where it was recorded
             outermost = torch.is_autocast_cache_enabled()
             follows = not (outermost or self.root)
+        elif traces_replay_from_outside():
+            outermost, follows = True, False
         else:
             outermost = active is None
             follows = active is self.mode

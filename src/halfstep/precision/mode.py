@@ -19,7 +19,7 @@ from halfstep.precision import cast_rules, index_rules, masks, probabilities, re
 from halfstep.precision.activation_rules import ActivationRules
 from halfstep.precision.convolution_rules import CONVOLUTIONS, ConvolutionRules
 from halfstep.precision.fast_paths import FastPaths
-from halfstep.precision.flags import Flags
+from halfstep.precision.flags import Flags, traces_replay_from_outside
 from halfstep.precision.head_rules import HeadRules
 from halfstep.precision.loss_rules import LossRules
 from halfstep.precision.policy import Policy
@@ -169,6 +169,8 @@ class CastMode(TorchFunctionMode):
 
     def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The same in terms that torch.compile can follow, which finds functions only by name."""
+        if traces_replay_from_outside():
+            return func(*args, **kwargs)
         if func is F.multi_head_attention_forward:
             return self._attend(args, kwargs)
         name = getattr(func, "__name__", "")
