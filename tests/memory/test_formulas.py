@@ -52,7 +52,6 @@ CASES = {
     "acosh": lambda x, y: (x + 1).acosh(),
     "addcdiv": lambda x, y: torch.addcdiv(x, x, y),
     "addcmul": lambda x, y: torch.addcmul(x, x, y[0]),
-    "aminmax": lambda x, y: sum(x.aminmax(dim=1)),
     "div, by a number": lambda x, y: x / 3,
     "index_reduce": lambda x, y: x.index_reduce(0, INDEX, y, "amax"),
     "max, along rows": lambda x, y: x.max(1).values,
@@ -74,6 +73,9 @@ CASES = {
     "mse_loss, twice": second(lambda x: F.mse_loss(x, x.detach())),
     "softmax, twice": second(lambda x: x.softmax(1)),
 }
+NEWER = {"Aminmax"} if torch.__version__ < "2.13" else set()  # formulas that this torch may lack
+if not NEWER:
+    CASES["aminmax"] = lambda x, y: sum(x.aminmax(dim=1))
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
 
 
@@ -104,7 +106,7 @@ def test_the_report_has_the_peak_of_backward(name):
 def test_each_listed_formula_is_tried():
     nodes = [node for case in CASES.values() for node in fp32_sums.graph_of(model_of(case)())]
     tried = {"".join(formulas.kind_of(node)) for node in nodes}
-    assert {*formulas._COUNTS, *formulas._BROADCASTING} - tried == set()
+    assert {*formulas._COUNTS, *formulas._BROADCASTING} - tried == NEWER
 
 
 def test_the_least_budget_holds_a_loss_with_temporaries():

@@ -17,10 +17,14 @@ def in_backward() -> bool:
     return not torch.compiler.is_compiling() and _C._current_graph_task_id() != -1
 
 
-@while_tracing
 def traced_in_backward() -> bool:
     """Whether torch.compile traces this within a backward pass. No guard holds that."""
-    return torch.compiler.is_compiling() and _C._current_graph_task_id() != -1
+    return torch.compiler.is_compiling() and _engine_runs()
+
+
+@while_tracing
+def _engine_runs() -> bool:
+    return _C._current_graph_task_id() != -1
 
 
 def graph_is_retained() -> bool:

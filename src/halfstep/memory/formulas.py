@@ -36,8 +36,8 @@ _COUNTS = {name: count for count, names in _BY_COUNT.items() for name in names.s
 # For each operand, if its gradient is wanted. That is made at full size, and then summed down.
 _BROADCASTING = {
     **dict.fromkeys(("Mul", "Sub", "Copysign", "Ldexp"), (0, 0)),
-    **dict.fromkeys(("Where", "Hypot", "Fmax", "Fmin"), (1, 1)),
-    **dict.fromkeys(("Maximum", "Minimum"), (2, 2)),
+    **dict.fromkeys(("Where", "Hypot"), (1, 1)),
+    **dict.fromkeys(("Maximum", "Minimum", "Fmax", "Fmin"), (2, 2)),
     **dict.fromkeys(("Fmod1", "Remainder1"), (0, 2)),
     **dict.fromkeys(("Logaddexp", "Xlogy", "SpecialXlog1Py"), (3, 3)),
     **dict.fromkeys(("Pow1", "Atan2"), (5, 5)),

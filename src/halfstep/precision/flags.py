@@ -18,13 +18,17 @@ from halfstep.ops.casts import operands
 from halfstep.tensors import HALF
 
 
-@while_tracing
 def traces_replay_from_outside() -> bool:
     """Whether the compiler traces a checkpoint's replay of code that ran without the policy.
 
     The mode is on then, but that code must do as it first did. The graph's guards hold the flag.
     """
-    return internals.traced_in_backward() and torch.is_autocast_cache_enabled()
+    return internals.traced_in_backward() and _cache_is_on()
+
+
+@while_tracing
+def _cache_is_on() -> bool:
+    return torch.is_autocast_cache_enabled()
 
 
 class Flags:
