@@ -1,15 +1,12 @@
 """The report and a budget count the temporaries of torch's backward formulas."""
 
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
-from memory.watching import allocator_peak
-from support import Calls
+from memory.watching import allocator_peak, asked_for
+from support import Calls, with_sgd
 from torch import nn, special
 
-import halfstep
 from halfstep.memory import formulas
 from halfstep.weights import fp32_sums
 
@@ -85,18 +82,13 @@ def model_of(function):
     return Calls(lambda m: function(*m.operands).mean(), operands=operands)
 
 
-def start(model, memory=None):
-    optimizer = torch.optim.SGD(model.parameters())
-    return halfstep.prepare(model, optimizer, precision="fp32", memory=memory)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_the_report_has_the_peak_of_backward(name):
     model, losses = model_of(CASES[name]), []
     forward = allocator_peak(model)
     peak = allocator_peak(lambda: (losses.append(model()), losses.pop().backward()))
     model.zero_grad()
-    run = start(model)
+    run = with_sgd(model, "fp32")
     run.backward(model())
     counted = run.report().measured_peak - 2 * UNIT
     assert peak - UNIT / 8 <= max(counted, forward)
@@ -118,10 +110,10 @@ def test_the_least_budget_holds_a_loss_with_temporaries():
         run.backward((features @ features.T).logsumexp(1).mean())
         run.step()
 
-    run = start(model, "1MiB")
+    run = with_sgd(model, "fp32", memory="1MiB")
     with pytest.raises(torch.OutOfMemoryError) as refusal:
         step(run)
-    least = float(re.search(r"needs at least ([\d.]+) MiB", str(refusal.value))[1]) * 2**20
+    least = asked_for(refusal)
     run.detach()
-    run = start(model, int(least))
+    run = with_sgd(model, "fp32", memory=int(least))
     assert 0.9 * least <= allocator_peak(lambda: step(run)) <= least

@@ -1,12 +1,11 @@
 """A budget and the report count what a stock checkpoint makes again in backward."""
 
-import re
 import weakref
 from functools import partial
 
 import pytest
 import torch
-from memory.watching import allocator_peak, assert_same, gradients
+from memory.watching import allocator_peak, asked_for, assert_same, gradients
 from support import Calls
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -69,7 +68,7 @@ def train(stock, calls, memory, rows=4096, width=32):
 def least_budget(stock, calls, **sizes):
     with pytest.raises(torch.OutOfMemoryError) as refusal:
         train(stock, calls, "8MiB", **sizes)
-    return float(re.search(r"needs at least ([\d.]+) MiB", str(refusal.value))[1]) * MIB
+    return asked_for(refusal)
 
 
 LAST = (0, 1, 2, 3, 4, 5, 6, -7)
@@ -189,7 +188,7 @@ def train_layout(name, memory):
 def test_the_code_that_runs_again_stays_in_the_budget(name):
     with pytest.raises(torch.OutOfMemoryError) as refusal:
         train_layout(name, "4MiB")
-    least = float(re.search(r"needs at least ([\d.]+) MiB", str(refusal.value))[1]) * MIB
+    least = asked_for(refusal)
     free, _ = train_layout(name, None)
     for budget in (int(least), int(least) + 5 * MIB):
         run, peak = train_layout(name, budget)

@@ -1,6 +1,7 @@
 """Measure memory without any of halfstep's own counting."""
 
 import json
+import re
 import tempfile
 import weakref
 from contextlib import contextmanager
@@ -51,6 +52,11 @@ def activations_held(model, least=1024):
         model.register_forward_hook(after, always_call=True),
     ):
         yield counts
+
+
+def asked_for(refusal):
+    """The bytes of the least budget that an error names, from `pytest.raises`."""
+    return float(re.search(r"needs at least ([\d.]+) MiB", str(refusal.value))[1]) * 2**20
 
 
 def allocator_peak(work):

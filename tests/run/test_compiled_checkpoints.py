@@ -4,11 +4,9 @@ from functools import partial
 
 import pytest
 import torch
-from support import Calls, assert_same, gradients
+from support import Calls, assert_same, gradients, with_sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-import halfstep
 
 pytestmark = [
     pytest.mark.slow,
@@ -60,7 +58,7 @@ def gradients_of(use, call, precision):
         lambda m, x: m.out(m.norm(x)).tanh(), norm=nn.LayerNorm(16), out=nn.Linear(16, 16)
     )
     model = Calls(forward, first=nn.Linear(16, 16), inner=inner)
-    run = halfstep.prepare(model, torch.optim.SGD(model.parameters()), precision=precision)
+    run = with_sgd(model, precision)
     x = torch.randn(32, 16, requires_grad=True)
     run.backward(use(model, call, x).float().square().mean())
     torch.compiler.reset()
