@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from memory.watching import Alive, allocator_peak, assert_same
+from memory.watching import Alive, allocator_peak, asked_for, assert_same
 from torch import nn
 
 import halfstep
@@ -147,6 +147,24 @@ def test_the_least_budget_has_room_for_the_tiles_of_a_loss_outside_the_model(tea
         train("3MiB")
     least = float(re.search(r"at least ([\d.]+) MiB", str(refusal.value))[1]) * MIB
     assert 0.6 * least < allocator_peak(lambda: train(least)) <= least
+
+
+def test_a_loss_over_chunks_of_the_logits_needs_no_larger_budget():
+    def train(chunks, memory):
+        torch.manual_seed(0)
+        model = nn.Sequential(Block(16), nn.Linear(16, 8192, bias=False))
+        run = halfstep.prepare(
+            model, torch.optim.SGD(model.parameters()), precision="bf16", memory=memory
+        )
+        for _ in range(2):
+            parts = model(torch.randn(1024, 16)).chunk(chunks)
+            run.backward(sum(part.float().logsumexp(-1).sum() for part in parts))
+            run.step()
+
+    with pytest.raises(torch.OutOfMemoryError) as refusal:
+        train(1, "3MiB")
+    least = 1.01 * asked_for(refusal)
+    assert 0.6 * least < allocator_peak(lambda: train(8, least)) <= least
 
 
 @pytest.mark.slow

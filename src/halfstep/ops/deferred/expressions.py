@@ -300,12 +300,22 @@ def working_bytes(roots: Sequence[Expression]) -> int:
     """About the most that `tiles` holds at once: each head's tile, and each step's piece."""
     count, device, width = roots[0].count, roots[0].device, _widest(roots)
     row = sum(product.width * product.dtype.itemsize for product in products_of(roots))
+    pieces = (_bytes_of_a_row(roots) + 4 * width * _TEMPORARIES) * min(
+        count, rows_in_a_piece(device, width)
+    )
+    return row * min(count, rows_in_a_tile(device, width)) + pieces
+
+
+def _bytes_of_a_row(roots: Sequence[Expression]) -> int:
+    """In all the steps that it may pass. Of a sum of parts it meets only those that overlap."""
     steps = list(dict.fromkeys(roots))
     for step in steps:
-        steps += [each for each in dict.fromkeys(step.inputs) if each not in steps]
-    made = sum(step.width * step.dtype.itemsize for step in steps if isinstance(step, Mapped))
-    pieces = (made + 4 * width * _TEMPORARIES) * min(count, rows_in_a_piece(device, width))
-    return row * min(count, rows_in_a_tile(device, width)) + pieces
+        inputs = step.inputs
+        if isinstance(step, Placed) and len(inputs) > 1:
+            most = np.bincount(np.concatenate([places for _, places in step.parts])).max()
+            inputs = sorted(inputs, key=lambda part: _bytes_of_a_row([part]))[-most:]
+        steps += [each for each in dict.fromkeys(inputs) if each not in steps]
+    return sum(step.width * step.dtype.itemsize for step in steps if isinstance(step, Mapped))
 
 
 def _widest(roots: Sequence[Expression]) -> int:
