@@ -132,11 +132,13 @@ def _copy_of(container: Any) -> Any:
     if not (isinstance(container, dict) and torch.compiler.is_compiling()):
         return copy.copy(container)
     result: Any
-    if dataclasses.is_dataclass(container):  # as the outputs of transformers are
+    if kind is OrderedDict:
+        result = OrderedDict()
+    elif dataclasses.is_dataclass(container):  # as the outputs of transformers are
         fields = dataclasses.fields(container)
         result = kind(**{field.name: getattr(container, field.name) for field in fields})
     else:
-        result = OrderedDict() if kind is OrderedDict else copy.copy(container)
+        result = copy.copy(container)
     for key, item in container.items():  # the `copy` that torch 2.13 traces leaves them out
         result[key] = item
     return result

@@ -92,7 +92,14 @@ class Entries(dict):
     """A model's own kind of output."""
 
 
-@pytest.mark.parametrize("kind", [OrderedDict, Entries, "CausalLMOutput"])
+UNTRACED = pytest.mark.xfail(
+    torch.__version__ < "2.12", reason="it cannot trace `copy`", strict=True
+)
+
+
+@pytest.mark.parametrize(
+    "kind", [OrderedDict, pytest.param(Entries, marks=UNTRACED), "CausalLMOutput"]
+)
 def test_widening_an_output_keeps_its_other_entries(kind):
     if isinstance(kind, str):
         kind = getattr(pytest.importorskip("transformers.modeling_outputs"), kind)
