@@ -3,6 +3,7 @@
 import pytest
 import simulated
 import torch
+from memory import test_leftovers as leftovers
 from memory.watching import assert_same
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -236,3 +237,19 @@ def test_the_quick_count_of_allocated_bytes_is_torchs_own():
     device = torch.device("cuda", 0)
     before, held = allocated(device), torch.empty(KIB, device=device)
     assert allocated(device) == torch.cuda.memory_allocated(device) >= before + held.nbytes
+
+
+@pytest.mark.parametrize("loop", leftovers.LOOPS)
+def test_a_graph_that_outlives_its_pass_is_counted(loop):
+    def trained(memory):
+        run, *models = leftovers.start(memory, device="cuda")
+        with simulated.counting() as counted:
+            for each in (*[leftovers.one_after_the_other] * 3, *[loop] * 6):  # untaped at first
+                each(run, *models)
+                run.step()
+        return counted.peak, run.export()
+
+    limit = 9 * 1024 * KIB
+    (unbounded, expected), (peak, found) = trained(None), trained(limit)
+    assert peak <= ROUNDING * limit < unbounded
+    assert_same(found, expected)

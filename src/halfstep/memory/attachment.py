@@ -121,18 +121,17 @@ class MemoryAttachment:
     def watch_backward(self, loss: Tensor, retained: bool, stack: ExitStack) -> None:
         """Have the budget and the survey follow a backward, until `stack` closes."""
         context = self.following(loss, retained, stack)
-        plan = None if self.budget is None else self.budget.planned_peak
-        stack.enter_context(self.survey.around(context, loss, plan))
+        stack.enter_context(self.survey.around(context, loss, self.budget))
 
     def following(
         self, loss: Tensor, retained: bool, stack: ExitStack
-    ) -> AbstractContextManager[None]:
+    ) -> AbstractContextManager[bool]:
         """The budget's context for a backward. Its replays are checked as `stack` closes."""
         budget = self.budget
         if budget is None and _first_device(self._models) != self._first_device:
             self._follow_weights()
         stack.enter_context(self.checks.collecting())
-        return nullcontext() if budget is None else budget.backward(loss, retained)
+        return nullcontext(False) if budget is None else budget.backward(loss, retained)
 
     def refusal(self) -> Exception | None:
         """The error for a replay that has proved wrong, or for a pass that could not fit."""

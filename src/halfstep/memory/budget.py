@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.compiler import is_dynamo_compiling
 
 from halfstep import errors, internals
@@ -22,10 +22,9 @@ from halfstep.memory.evaluation import Evaluations
 from halfstep.memory.footprint import Footprint
 from halfstep.memory.guard import Guard, far_over
 from halfstep.memory.heap import Heap
+from halfstep.memory.leftovers import Leftovers
 from halfstep.memory.passes import (
     Pass,
-    Profile,
-    Shapes,
     compiled_nodes,
     inputs_of,
     reentrant_nodes,
@@ -33,8 +32,8 @@ from halfstep.memory.passes import (
     saved_by_loss,
     scratch_of_loss,
     shapes_of_graphs,
-    volume,
 )
+from halfstep.memory.profiles import Inputs, Profile, Profiles, volume
 from halfstep.memory.regions import can_record
 from halfstep.memory.replay import Replayer
 from halfstep.memory.untaped import Stretch
@@ -42,7 +41,6 @@ from halfstep.tensors import tensors_in
 from halfstep.wrappers import Layer, Order
 
 _CLOSE_ENOUGH = 0.75  # a batch at least this share of a measured one's size uses its plan
-_MOST_PROFILES = 64
 _BETWEEN_COUNTS = 16  # passes that may share a footprint
 _COPIES_IN_TRAINING = 6  # of a weight in fp32: master, two moments, gradient and two temporaries
 _PATIENCE = 4  # times as many passes stay taped, after an untaped one has outgrown its plan
@@ -73,16 +71,17 @@ class Budget:
         self.measurements = 0
         self._was_blind = self._has_warned = False
         self._pass: Pass | None = None
+        self._leftovers = Leftovers()
         self._trial = 1  # passes that must follow a profile with the tape before one does without
-        self._roomy: tuple[Shapes, Footprint] | None = None  # of the latest pass, if it was
+        self._roomy: tuple[Inputs, Footprint] | None = None  # of the latest pass, if it was
         self._in_backward: Guard | None = None  # that of the backward that is being measured now
         self._is_inside = False  # a call of a model or a region
-        self._followed: tuple[Profile, planner.Plan, Footprint] | None = None
+        self._followed: tuple[Profile, planner.Plan, Footprint, int] | None = None
 
     def move(self, limit: int, device: torch.device) -> None:
         """The weights are now on this device, for which no measurement holds."""
         self.limit, self._device = limit, device
-        self._profiles: list[Profile] = []
+        self._profiles = Profiles()
         self._heap = Heap(limit, on_host=device.type == "cpu")
         count = partial(self._footprint, None)
         self._evaluations = Evaluations(limit, device, self._heap, count, self._may_compile)
@@ -107,7 +106,10 @@ class Budget:
         inputs, shapes = inputs_of(args, kwargs)
         with storages.unobserved():
             is_alive = self._pass is not None and self._pass.is_alive()
-            current = self._pass = self._extend(self._pass if is_alive else None, shapes)
+            # A first call may belong to another run's backward, and so never be measured itself.
+            tracked = [each.requires_grad for each in inputs if is_alive]
+            given = Inputs((id(forward), *tracked), shapes)
+            current = self._pass = self._extend(self._pass if is_alive else None, given)
             if current.profiler is not None:
                 current.profiler.track_all(inputs)
         self._is_inside = True
@@ -129,14 +131,22 @@ class Budget:
         self._heap.check(current.profile.loss_bytes if current.profile else 0)
         return result
 
-    def _extend(self, current: Pass | None, shapes: Shapes, held: int = 0) -> Pass:
+    def _extend(self, current: Pass | None, inputs: Inputs, held: int = 0) -> Pass:
         """Add a call to a pass, or begin one with it. `held`: the bytes that it has made by now."""
         if current is None:
-            current = self._begin(shapes)
+            current = self._begin(inputs, self._leftovers.size())
+            self._leftovers.make_room(current, self.limit)
+            held += current.carried + self._leftovers.fixed_bytes()
             self._heap.begin(current.footprint.existing + held, current.footprint.reserved)
-        if current.profile and not current.profile.covers(len(current.shapes), shapes):
-            self._give_up_plan(current)
-        current.shapes.append(shapes)
+            self._leftovers.show_to(current.profiler or self._heap)
+        current.inputs.append(inputs)
+        if current.profile and not current.profile.covers(len(current.inputs) - 1, inputs):
+            other = self._profiles.serving(current.inputs, current.inherited)
+            if other is not None and current.agrees_with(other):
+                self._plan_again(current, other)
+            else:
+                self._profiles.note_miss(current.inputs)
+                self._give_up_plan(current)
         return current
 
     def _watching_forward(self, current: Pass) -> AbstractContextManager[object]:
@@ -150,31 +160,30 @@ class Budget:
 
         They are all of a pass that was traced whole, or that a reentrant checkpoint encloses.
         """
+        inputs = Inputs(None, shapes_of_graphs(graphs))
         if current is not None:
-            return self._extend(current, shapes_of_graphs(graphs))
+            return self._extend(current, inputs)
         returned = returned_by(graphs)  # which the caller may still hold
-        current = self._extend(None, shapes_of_graphs(graphs), returned + saved_by_loss(loss))
+        current = self._extend(None, inputs, returned + saved_by_loss(loss))
         if current.profiler is not None:
             current.profiler.live += returned
         return current
 
-    def _begin(self, shapes: Shapes) -> Pass:
+    def _begin(self, inputs: Inputs, inherited: int) -> Pass:
         # Counting takes the host a while, so where there is room to spare it is done less often.
         roomy, self._roomy = self._roomy, None
-        earlier = None if roomy is None or roomy[0] != shapes else roomy[1]
+        earlier = None if roomy is None or roomy[0] != inputs else roomy[1]
         footprint = self._footprint(earlier)
-        covering = [profile for profile in self._profiles if profile.covers(0, shapes)]
-        if covering:
-            profile = min(covering, key=lambda each: volume(each.shapes[0]))
-            kept = self._plan(profile, footprint)
+        if (profile := self._profiles.serving([inputs], inherited)) is not None:
+            kept = profile.plan(footprint, self.limit)
             in_part = {key for key in profile.calls if not profile.is_kept_whole(key, kept)}
-            if not in_part or volume(shapes) >= _CLOSE_ENOUGH * volume(profile.shapes[0]):
-                current = Pass(footprint, profile, kept=kept)
+            if not in_part or volume(inputs.shapes) >= _CLOSE_ENOUGH * profile.volume:
+                current = Pass(footprint, profile, kept=kept, inherited=inherited)
                 if self._device.type != "cpu" and profile.followed >= self._trial:
                     current.leave_tape(in_part, self.limit, self._device)
                 return current
         footprint = self._footprint(None) if footprint is earlier else footprint
-        return Pass(footprint, profiler=self._guard(footprint))
+        return Pass(footprint, profiler=self._guard(footprint), inherited=inherited)
 
     def _guard(self, footprint: Footprint) -> Guard:
         # A rank that left its pass would leave the others waiting in a collective, and FSDP
@@ -193,16 +202,6 @@ class Budget:
         assert current.profiler is not None
         peak = current.profiler.peak
         return refusals.cannot_be_met(self.limit, peak, current.footprint, whole=False)
-
-    def _plan(self, profile: Profile, footprint: Footprint) -> planner.Plan:
-        fixed, peaks = profile.peaks(footprint)
-        fixed += footprint.headroom
-        key = footprint.accumulating, fixed
-        if key not in profile.plans:
-            if len(profile.plans) > 4:
-                profile.plans.clear()
-            profile.plans[key] = planner.plan([*profile.calls.values()], peaks, self.limit - fixed)
-        return profile.plans[key]
 
     @property
     def profiler(self) -> Guard | None:
@@ -265,7 +264,7 @@ class Budget:
 
     def _give_up_plan(self, current: Pass) -> None:
         """The pass has outgrown its measurement: free all now, and measure the next one."""
-        self._profiles = [profile for profile in self._profiles if profile is not current.profile]
+        self._profiles.remove(current.profile)
         self._change_plan(current, None, {})
 
     def _change_plan(self, current: Pass, profile: Profile | None, kept: planner.Plan) -> None:
@@ -274,14 +273,11 @@ class Budget:
             current.footprint = self._footprint(None)
         if current.follow(profile, kept) and was_untaped:  # slow, so make it ever rarer
             self._trial *= _PATIENCE
+        self._leftovers.make_room(current, self.limit)
 
     def _make_room_for_loss(self, current: Pass, profile: Profile, loss_bytes: int) -> None:
         """A loss can grow while the model's inputs do not. Plan for the largest so far."""
-        # Its backward holds two gradients beside each tensor that it has saved.
-        for peaks in (profile.with_gradients, profile.without_gradients):
-            peaks[profile.loss_stretch] += 3 * (loss_bytes - profile.loss_bytes)
-        profile.loss_bytes = loss_bytes
-        profile.plans.clear()
+        profile.grow_loss(loss_bytes)
         current.footprint = self._footprint(None)
         self._plan_again(current, profile)
 
@@ -297,18 +293,23 @@ class Budget:
         if fixed + max(peaks) > self.limit:
             self._give_up_plan(current)
         else:
-            self._change_plan(current, profile, self._plan(profile, current.footprint))
+            self._change_plan(current, profile, profile.plan(current.footprint, self.limit))
 
     @contextmanager
-    def backward(self, loss: Tensor, retained: bool) -> Iterator[None]:
-        """The context for the backward that ends the pass."""
+    def backward(self, loss: Tensor, retained: bool) -> Iterator[bool]:
+        """The context for the backward that ends the pass. It gives whether the plan is untried."""
         current, self._pass, self._followed, self._stopped = self._pass, None, None, None
         compiled = compiled_nodes(loss)
-        if graphs := compiled or (reentrant_nodes(loss) if current is None else []):
-            with storages.unobserved():
+        with storages.unobserved():
+            if graphs := compiled or (reentrant_nodes(loss) if current is None else []):
                 current = self._add_graphs(current, graphs, loss)
+            earlier, reach = self._leftovers.begin_backward(current, loss, retained)
+            if earlier is not None:  # what it reaches of other passes counts as one more call
+                current = self._extend(current, earlier)
+            if current is not None and current.profile and not current.profile.reach.covers(reach):
+                self._give_up_plan(current)
         if current is None:
-            yield
+            yield False
             return
         with ExitStack() as hooks:
             with storages.unobserved():
@@ -325,8 +326,9 @@ class Budget:
                     self._heap.check(2 * loss_bytes)
                 is_measured = profiler is not None
                 self._heap.watch_backward(loss, current.regions, hooks, is_measured=is_measured)
+            self._leftovers.add(current)
             try:
-                yield
+                yield current.profile is not None and not current.profile.followed
             except Exception:
                 if not current.is_stopped:
                     raise
@@ -334,12 +336,8 @@ class Budget:
             self._stopped = self._stop(current)
             return
         if profiler is not None:
-            for call in profiler.calls.values() if retained else ():
-                call.end = None
-            planner.rank_options(list(profiler.calls.values()))
-            peaks = profiler.with_gradients, profiler.without_gradients
-            current.profile = Profile(current.shapes, profiler.calls, *peaks, loss_bytes, stretch)
-            self._profiles = [*self._profiles[1 - _MOST_PROFILES :], current.profile]
+            current.profile = current.measured(reach, loss_bytes, stretch)
+            self._profiles.add(current.profile)
             self.measurements += 1
             self._was_blind |= profiler.is_blind
         elif current.profile is not None:
@@ -347,7 +345,7 @@ class Budget:
             if current.untaped and current.profile.followed % _BETWEEN_COUNTS:
                 self._note_room(current, current.profile)
         if current.profile is not None:
-            self._followed = current.profile, current.kept, current.footprint
+            self._followed = current.profile, current.kept, current.footprint, current.carried
 
     def _note_room(self, current: Pass, profile: Profile) -> None:
         """Whether all would fit even if every weight were unfrozen, and the buffers doubled."""
@@ -355,15 +353,18 @@ class Budget:
         fixed, peaks = profile.peaks(footprint)
         growth = _COPIES_IN_TRAINING * footprint.in_fp32[0] + footprint.weights
         if fixed + max(peaks) + profile.droppable + growth <= self.limit:
-            self._roomy = current.shapes[0], footprint._replace(tensors=())
+            self._roomy = current.inputs[0], footprint._replace(tensors=())
 
     def planned_peak(self) -> int | None:
         """What the plan of the latest pass expected, up to the end of backward."""
         if self._followed is None:
             return None
-        profile, kept, footprint = self._followed
-        fixed, peaks = profile.peaks(footprint)
-        return fixed + planner.peak(list(profile.calls.values()), peaks, kept)
+        profile, kept, footprint, carried = self._followed
+        return profile.peak_of(kept, footprint) + carried
+
+    def held(self) -> Iterator[UntypedStorage]:
+        """By the graphs of all passes, while a backward runs."""
+        return self._leftovers.held(kept=True)
 
     def refusal(self) -> Exception | None:
         """The error for the latest pass, if no plan could have made it fit."""
@@ -373,10 +374,10 @@ class Budget:
         if self._followed is None:
             stopped, self._stopped = self._stopped, None
             return stopped
-        profile, _, footprint = self._followed
+        profile, _, footprint, _ = self._followed
         if (least := profile.least(footprint.smallest or footprint)) <= self.limit:
             return None
-        self._profiles = [each for each in self._profiles if each is not profile]
+        self._profiles.remove(profile)
         return refusals.cannot_be_met(self.limit, least, footprint)
 
     def before_update(self, backward: str) -> None:
@@ -387,7 +388,11 @@ class Budget:
                 f"The memory budget is planned during {backward}, which this step did not call, "
                 "so every step recomputes all that it can. Replace `loss.backward()` with it.",
             )
+        if self._pass is not None:
+            self._leftovers.add(self._pass)
         self._pass = None
+        if self._leftovers:
+            self._leftovers.make_room_for_update(self._footprint(None), self.limit)
         if self._followed is not None:
             footprint = self._followed[2]  # the update fills the room for blocks too
             self._heap.check(footprint.update + footprint.to_come + footprint.absent)

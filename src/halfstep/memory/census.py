@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter, defaultdict
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -30,6 +30,13 @@ class _Meter(Observer, Protocol):
     def expect(self, node: Any, lstm: Lstm, workspace: int) -> None: ...
 
 
+class Extent(NamedTuple):
+    """What a census has seen, for a later one."""
+
+    order: int  # that of the next node that was to be made
+    counted: weakref.WeakSet[UntypedStorage]
+
+
 class Census:
     """Reads off a graph what waits for backward, and has a meter track it.
 
@@ -40,14 +47,17 @@ class Census:
         growth: The bytes on the device so far, during each operation of the forward pass.
         total: The same, as backward begins.
         in_fp32: An estimate of what autograd would save in fp32, with nothing recomputed.
+        waited: The bytes that were there during the `earlier` census's backward, and not in it.
         hidden: Whether compiled graphs, or others' hooks such as a checkpoint's, hold some tensors.
     """
 
-    def __init__(self, loss: Tensor, meter: _Meter, planned: bool) -> None:
+    def __init__(self, loss: Tensor, meter: _Meter, planned: bool, earlier: Extent | None) -> None:
         self.regions: dict[int | None, Counter[str]] = defaultdict(Counter)
         self.growth: list[int] = []
-        self.in_fp32, self.hidden = 0, False
+        self.in_fp32, self.waited, self.hidden = 0, 0, False
         self._meter = meter
+        self.extent = Extent(internals.next_creation_order(), weakref.WeakSet())
+        self._earlier: Extent | None = None  # while a node is counted that is older than it
         self._by_choice = "chosen by the plan" if planned else "too small to replay"
         tensors = list(filter(storages.has_storage, meter.resident))
         self._placed = {id(tensor.untyped_storage()) for tensor in tensors}
@@ -57,6 +67,8 @@ class Census:
         nodes = [n for n in fp32_sums.graph_of(loss) if not isinstance(n, internals.AccumulateGrad)]
         for node in sorted(nodes, key=internals.creation_order):
             self.hidden |= is_compiled_node(node)
+            is_older = earlier is not None and internals.creation_order(node) < earlier.order
+            self._earlier = earlier if is_older else None
             lstm = self._note_lstm(node) if node.name().startswith("MkldnnRnnLayer") else None
             for item in internals.saved_by(node):
                 self._count(wide.packed_source(item))
@@ -123,6 +135,10 @@ class Census:
             self._placed.add(id(storage))
             if size := storage.nbytes() if why == OFFLOADED else self._meter.track(storage):
                 self._row(region)[why] += size
+                self.extent.counted.add(storage)
+                if self._earlier and why != OFFLOADED and storage not in self._earlier.counted:
+                    self._earlier.counted.add(storage)
+                    self.waited += size
         if dtype is not None:
             self._widen(id(storage), self._meter.used_of(storage.nbytes()), dtype)
 

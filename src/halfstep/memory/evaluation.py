@@ -16,7 +16,8 @@ from halfstep.memory import refusals
 from halfstep.memory.footprint import Footprint
 from halfstep.memory.guard import Guard, far_over
 from halfstep.memory.heap import Heap
-from halfstep.memory.passes import Shapes, inputs_of
+from halfstep.memory.passes import inputs_of
+from halfstep.memory.profiles import Shapes
 
 _MOST_MEASUREMENTS = 16  # that are kept for one kind of call
 

@@ -7,17 +7,17 @@ the finished graph, because a dispatch mode would switch `torch.compile` off.
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
 from halfstep import internals
 from halfstep.memory import formulas, stock_checkpoints, storages
-from halfstep.memory.census import Census
+from halfstep.memory.census import Census, Extent
 from halfstep.memory.program import flatten, traits_of
 from halfstep.memory.replay import Replayer
 from halfstep.memory.scratch import Lstm
@@ -211,41 +211,74 @@ class Pass(NamedTuple):
         """The most bytes at any moment."""
         return max(map(sum, (*self.forward, *self.backward)), default=0)
 
+    def beside(self, waiting: int) -> "Pass":
+        """With the bytes of another graph, which was there all through its backward."""
+        backward = [Level(live + waiting, gradients) for live, gradients in self.backward]
+        return self._replace(activations=self.activations + waiting, backward=backward)
+
+
+class _Budget(Protocol):
+    """The side of a budget that a survey reads."""
+
+    def planned_peak(self) -> int | None: ...
+    def held(self) -> Iterable[UntypedStorage]: ...
+
 
 class Survey:
-    """Measures the passes that are due, and keeps the one with the highest peak."""
+    """Measures the passes that are due, and keeps the one with the highest peak.
+
+    A budget knows of the graphs that a backward does not reach. Without one they show only in a
+    later backward, which adds them to the first.
+    """
 
     def __init__(self, models: Sequence[nn.Module], device: torch.device) -> None:
         self._models, self._device = models, device
         self._passes = 0
         self.highest: Pass | None = None
+        self._first: tuple[Pass, Extent] | None = None  # the pass that later ones may add to
+        self._has_added = False
 
     @contextmanager
     def around(
         self,
-        backward: AbstractContextManager[None],
+        backward: AbstractContextManager[bool],
         loss: Tensor,
-        plan: Callable[[], int | None] | None,
+        budget: _Budget | None,
     ) -> Iterator[None]:
-        """Enter `backward`, and measure if that is due. `plan` gives a budget's planned peak."""
+        """Enter `backward`, and measure if that is due or it says so."""
         self._passes += 1
-        due = self._passes in _EARLY or self._passes % _GAP == 0
-        census = None
+        due = self._passes in _EARLY or self._passes % _GAP == 0 or self._has_added
+        census, self._has_added = None, False
         try:
-            with backward, ExitStack() as hooks:  # a budget may still free tensors as it enters
-                if due and not internals.is_transforming():
+            with backward as is_new, ExitStack() as hooks:  # a budget may free tensors as it enters
+                if (due or is_new) and not internals.is_transforming():
                     with storages.unobserved():
                         trace = _Trace(self._models, self._device)
-                        census = Census(loss, trace, planned=plan is not None)
+                        earlier = self._first[1] if self._first and not budget else None
+                        census = Census(loss, trace, budget is not None, earlier)
+                        for storage in budget.held() if budget else ():
+                            trace.track(storage)
                         trace.watch_backward(loss, hooks)
                 yield
                 if census is not None:
                     trace.after = trace.gradient_bytes()
         finally:  # a pass that ran out of memory is the one that people ask about
-            if census is not None:
-                found = trace.result(census, None if plan is None else plan())
-                if self.highest is None or found.peak >= self.highest.peak:
-                    self.highest = found
+            if census is None:
+                self._first = None
+            else:
+                self._note(trace.result(census, budget.planned_peak() if budget else None), census)
+
+    def _note(self, found: Pass, census: Census) -> None:
+        if self._first is not None and census.waited:
+            self._first, self._has_added = (
+                (self._first[0].beside(census.waited), self._first[1]),
+                True,
+            )
+        else:
+            self._first = found, census.extent
+        self.highest = max(
+            filter(None, (found, self._first[0], self.highest)), key=lambda p: p.peak
+        )
 
 
 class _Trace(Meter):

@@ -1,19 +1,15 @@
-"""A pass in progress, and the profile that a measured one leaves.
-
-A pass is all the forward calls up to a backward.
-"""
+"""A pass in progress: all the forward calls up to a backward."""
 
 import math
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from halfstep import internals
 from halfstep.internals.allocators import allocated
@@ -21,12 +17,11 @@ from halfstep.internals.generated import is_compiled_node, outputs_of
 from halfstep.memory import planner, storages
 from halfstep.memory.footprint import Footprint
 from halfstep.memory.guard import Guard
+from halfstep.memory.profiles import Inputs, Profile, Reach, Shapes
 from halfstep.memory.replay import Replayer
 from halfstep.memory.untaped import Stretch
 from halfstep.tensors import tensors_in
 from halfstep.weights import fp32_sums
-
-Shapes = tuple[tuple[int, ...], ...]
 
 _AMPLE = 16  # times what a pass needs if it keeps everything
 _BARE_SHARE = 4  # bare calls may fill one such part of the room
@@ -34,45 +29,17 @@ _TURNS = 16  # passes, in one of which a region has its hooks again
 
 
 @dataclass(eq=False)
-class Profile:
-    """The measurement of one pass, and the plans that were made from it."""
+class Graph:
+    """Lives as long as the graph of a forward call.
 
-    shapes: list[Shapes]  # of the inputs of each forward call
-    calls: dict[Any, planner.Call]  # by region, and the number of its call
-    with_gradients: list[int]
-    without_gradients: list[int]
-    loss_bytes: int  # what is saved for backward after the last forward call
-    loss_stretch: int
-    plans: dict[tuple[bool, int], planner.Plan] = field(default_factory=dict)
-    followed: int = 0  # by so many passes, from start to end
+    Attributes:
+        waits: Whether the last backward is known to have missed it, or to have retained it.
+        saved: What it has saved outside the regions, if it was likely to wait.
+    """
 
-    @cached_property
-    def droppable(self) -> int:
-        """The bytes that a plan can keep at most."""
-        return sum(sum(call.sizes.values()) for call in self.calls.values())
-
-    def is_kept_whole(self, key: Hashable, kept: planner.Plan) -> bool:
-        """Whether a plan replays nothing of this call."""
-        return len(kept[key]) == len(self.calls[key].sizes)
-
-    def covers(self, call: int, shapes: Shapes) -> bool:
-        """Whether no input of this forward call is larger than it was."""
-        if call >= len(self.shapes) or len(shapes) != len(self.shapes[call]):
-            return False
-        return all(
-            len(new) == len(old) and all(a <= b for a, b in zip(new, old, strict=True))
-            for new, old in zip(shapes, self.shapes[call], strict=True)
-        )
-
-    def peaks(self, footprint: Footprint) -> tuple[int, list[int]]:
-        """The bytes that are there all through the pass, and the peaks on top of them."""
-        peaks = self.without_gradients if footprint.has_all_gradients else self.with_gradients
-        return footprint.fixed, peaks
-
-    def least(self, footprint: Footprint) -> int:
-        """The smallest budget that the step fits."""
-        fixed, peaks = self.peaks(footprint)
-        return max(fixed + max(peaks), footprint.at_update)
+    inputs: Inputs
+    waits: bool = False
+    saved: list[weakref.ref[UntypedStorage]] = field(default_factory=list)
 
 
 @dataclass
@@ -83,10 +50,12 @@ class Pass:
     profile: Profile | None = None
     profiler: Guard | None = None
     kept: planner.Plan = field(default_factory=dict)
-    shapes: list[Shapes] = field(default_factory=list)
+    inherited: int = 0  # the size of the leftovers of earlier passes
+    carried: int = 0  # the bytes that those keep by choice
+    inputs: list[Inputs] = field(default_factory=list)
     counts: Counter[Hashable] = field(default_factory=Counter)  # of each region's calls
     replayers: dict[Hashable, weakref.ref[Replayer]] = field(default_factory=dict)
-    graphs: list[weakref.ref[Any]] = field(default_factory=list)
+    graphs: list[weakref.ref[Graph]] = field(default_factory=list)
     untaped: set[Hashable] = field(default_factory=set)  # regions, of which the plan keeps all
     stretches: dict[Hashable, weakref.ref[Stretch]] = field(default_factory=dict)
     bare: set[Hashable] = field(default_factory=set)  # those of them that need no hooks
@@ -107,7 +76,10 @@ class Pass:
         """
         assert self.profile is not None
         calls = self.profile.calls
-        taped = {key[0] for key, call in calls.items() if key in in_part or call.saved is None}
+        # What waits for a later backward may have to make room for it.
+        waiting = {key for key, call in calls.items() if call.end is None and call.sizes}
+        replayed = in_part | waiting
+        taped = {key[0] for key, call in calls.items() if key in replayed or call.saved is None}
         self.untaped = {region for region, _ in calls} - taped
         fixed, peaks = self.profile.peaks(self.footprint)
         room = limit - fixed
@@ -130,14 +102,40 @@ class Pass:
 
     def note_outputs(self, outputs: Iterable[Tensor]) -> None:
         """Of a call. The loss is whatever the graph has after them."""
-        for node in {t.grad_fn for t in outputs} - {None}:
-            token = node.metadata.setdefault(_Token, _Token())  # type: ignore[union-attr]
-            self.graphs.append(weakref.ref(token))
+        graph, nodes = Graph(self.inputs[-1]), {t.grad_fn for t in outputs if t.grad_fn}
+        if self.profile is None or self.profile.reach.leaves_some:
+            graph.saved = [weakref.ref(each.untyped_storage()) for each in _saved(_after(nodes))]
+        for node in nodes:
+            node.metadata.setdefault(Graph, {})[graph.inputs.kind] = graph  # type: ignore[attr-defined]
+        self.graphs.append(weakref.ref(graph))
+
+    def is_plain(self) -> bool:
+        """Whether it is one call, through which the measured backward has gone."""
+        return len(self.graphs) == 1 and self.profile is not None and all(self.profile.reach.calls)
+
+    def measured(self, reach: Reach, loss_bytes: int, loss_stretch: int) -> Profile:
+        """What its profiler has found, once backward has ended."""
+        assert self.profiler is not None
+        calls = self.profiler.calls
+        for call in calls.values() if reach.retains else ():
+            call.end = None
+        planner.rank_options(list(calls.values()))
+        peaks = self.profiler.with_gradients, self.profiler.without_gradients
+        return Profile(self.inputs, self.inherited, reach, calls, *peaks, loss_bytes, loss_stretch)
 
     def is_alive(self) -> bool:
         """Whether a backward could still reach any of it."""
+        refs: Iterable[weakref.ref[Any]]
         refs = chain(self.graphs, self.replayers.values(), self.stretches.values())
         return any(ref() for ref in refs)
+
+    def agrees_with(self, profile: Profile) -> bool:
+        """Whether its regions so far have run as they did there, on tensors that are no larger."""
+        for key, reference in self.replayers.items():
+            call, replayer = profile.calls.get(key), reference()
+            if call is None or (replayer and not call.covers(replayer.structure, replayer.sizes)):
+                return False
+        return self.stretches.keys() <= profile.calls.keys() and self.bare.isdisjoint(self.counts)
 
     def follow(self, profile: Profile | None, kept: planner.Plan) -> bool:
         """Change plans, and free what the regions so far have kept beyond the new one.
@@ -150,17 +148,17 @@ class Pass:
             if (replayer := ref()) is not None:
                 replayer.drop(replayer.sizes.keys() - kept.get(key, ()))
         leaving = [k for k in self.stretches if not (profile and profile.is_kept_whole(k, kept))]
-        if leaving:
-            plain = filter(storages.has_storage, self.footprint.tensors)
-            resident = {id(tensor.untyped_storage()) for tensor in plain}
+        resident = storages.ids_of(self.footprint.tensors if leaving else ())
         for key in leaving:
             if (stretch := self.stretches[key]()) is not None:
                 stretch.move_to_host(resident)
         return stays or bool(leaving)
 
 
-class _Token:
-    """Lives as long as the graph of a call."""
+def graphs_before(loss: Tensor) -> set[Graph]:
+    """Of the forward calls that its backward will reach."""
+    marks = (node.metadata.get(Graph) for node in fp32_sums.graph_of(loss))
+    return {graph for mark in marks if mark for graph in mark.values()}
 
 
 def inputs_of(args: Any, kwargs: dict[str, Any]) -> tuple[list[Tensor], Shapes]:
@@ -195,13 +193,14 @@ def returned_by(nodes: list[Any]) -> int:
 
 def saved_by_loss(loss: Tensor) -> int:
     """The bytes that the graph holds between the models' outputs and the loss."""
-    sizes = {
-        saved.data_ptr(): 0 if storages.is_weight(saved) else saved.nbytes
-        for node in _nodes_of(loss)
-        for saved in internals.saved_by(node)
-        if isinstance(saved, Tensor) and storages.has_storage(saved)
-    }
-    return sum(sizes.values())
+    return sum({saved.data_ptr(): saved.nbytes for saved in _saved(_nodes_of(loss))}.values())
+
+
+def _saved(nodes: list[Any]) -> list[Tensor]:
+    """What these hold that is neither a weight nor left to a hook."""
+    found = (each for node in nodes for each in internals.saved_by(node))
+    plain = (each for each in found if isinstance(each, Tensor) and storages.has_storage(each))
+    return [each for each in plain if not storages.is_weight(each)]
 
 
 def scratch_of_loss(loss: Tensor) -> int:
@@ -210,9 +209,10 @@ def scratch_of_loss(loss: Tensor) -> int:
 
 
 def _nodes_of(loss: Tensor) -> list[Any]:
-    nodes = fp32_sums.graph_of(loss, stops_at=lambda node: _Token in node.metadata)
-    return [node for node in nodes if _Token not in node.metadata]
+    return _after(filter(None, [loss.grad_fn]))
 
 
-def volume(shapes: Shapes) -> int:
-    return max((math.prod(shape) for shape in shapes), default=0)
+def _after(roots: Iterable[Any]) -> list[Any]:
+    """The nodes that lead from the outputs of earlier calls to these."""
+    nodes, _ = fp32_sums.reachable(roots, stops_at=lambda node: Graph in node.metadata)
+    return [node for node in nodes if Graph not in node.metadata]

@@ -118,10 +118,15 @@ class Replayer:
         """The saved tensors that view these values, and that autograd still has."""
         return [saved for value, ref in self._users if value in values and (saved := ref())]
 
+    @property
+    def kept_bytes(self) -> int:
+        """Of the values that could still be dropped."""
+        return sum(size for value, size in self.sizes.items() if value not in self.dropped)
+
     def drop(self, values: Set[int]) -> None:
-        """Free these; they will be replayed. Possible until backward reaches the region."""
+        """Free these; they will be replayed. Not possible in a backward that has come this far."""
         values = (self.sizes.keys() & values) - self.dropped
-        if self._started or not values:
+        if not values or self.finished or (self._started and internals.in_backward()):
             return
         originals = {value: self.holders[value].load() for value in values}
         for value in values:

@@ -42,6 +42,11 @@ def is_weight(tensor: Tensor) -> bool:
     return type(base) is not Tensor and isinstance(base, nn.Parameter)  # the second is slow
 
 
+def ids_of(tensors: Iterable[Tensor]) -> set[int]:
+    """Of their storages."""
+    return {id(tensor.untyped_storage()) for tensor in tensors if has_storage(tensor)}
+
+
 def count_as_weight(storage: UntypedStorage) -> None:
     """A weight has it only while its block runs, so a list of the model's tensors would miss it."""
     vars(storage)[_OF_A_WEIGHT] = True

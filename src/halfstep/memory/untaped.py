@@ -48,6 +48,12 @@ class Stretch:
         self.sizes: list[int] = []
         self.saved: list[weakref.ref[Saved]] = []
 
+    @property
+    def kept_bytes(self) -> int:
+        """At most, of those that have not left."""
+        pairs = zip(self.sizes, self.saved, strict=True)
+        return sum(size for size, ref in pairs if (saved := ref()) and saved.tensor is not None)
+
     def move_to_host(self, resident: Container[int]) -> None:
         """All but the storages with these ids. This is rare, so it may wait for the device."""
         copies: dict[UntypedStorage, _OnHost] = {}

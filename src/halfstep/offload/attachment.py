@@ -24,7 +24,8 @@ from halfstep.kernels.pieces import Row
 from halfstep.memory import heap, storages
 from halfstep.memory.attachment import MemoryAttachment
 from halfstep.memory.footprint import Footprint
-from halfstep.memory.passes import inputs_of, volume
+from halfstep.memory.passes import inputs_of
+from halfstep.memory.profiles import volume
 from halfstep.offload import averages, inventory
 from halfstep.offload.inventory import Inventory, Peaks
 from halfstep.offload.mapped import MappedStore

@@ -1,0 +1,140 @@
+"""Count what earlier passes still hold, and free it as far as a later pass needs the room.
+
+A graph outlives its pass if backward has not reached it, as with a GAN's generator while the
+discriminator is trained, or has retained it. Nothing here keeps a graph alive.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+from torch import Tensor, UntypedStorage
+
+from halfstep.memory import storages
+from halfstep.memory.footprint import Footprint
+from halfstep.memory.passes import Graph, Pass, graphs_before
+from halfstep.memory.profiler import Profiler
+from halfstep.memory.profiles import Inputs, Reach
+from halfstep.memory.replay import Observer, Replayer
+from halfstep.memory.untaped import Stretch
+
+_Item = TypeVar("_Item")
+
+
+def _alive(refs: Iterable[weakref.ref[_Item]]) -> list[_Item]:
+    return [item for ref in refs if (item := ref()) is not None]
+
+
+class _Ended(NamedTuple):
+    """The parts of a pass's graph."""
+
+    graphs: list[weakref.ref[Graph]]
+    replayers: list[weakref.ref[Replayer]]
+    stretches: list[weakref.ref[Stretch]]
+
+    def waits(self) -> bool:
+        """For a backward. One that is done with a region frees it, but not the nodes."""
+        return (
+            any(graph.waits for graph in _alive(self.graphs))
+            or not all(replayer.finished for replayer in _alive(self.replayers))
+            or any(_alive(stretch.saved) for stretch in _alive(self.stretches))
+        )
+
+
+class Leftovers:
+    """The passes that have ended while some of their graph waits for another backward."""
+
+    def __init__(self) -> None:
+        self._passes: list[_Ended] = []
+
+    def __bool__(self) -> bool:
+        self._passes = list(filter(_Ended.waits, self._passes))
+        return bool(self._passes)
+
+    def add(self, ended: Pass) -> None:
+        """It may turn out to leave nothing."""
+        parts = [*ended.replayers.values()], [*ended.stretches.values()]
+        self._passes.append(_Ended(ended.graphs, *parts))
+
+    def _graphs(self) -> list[Graph]:
+        return [graph for ended in self._passes for graph in _alive(ended.graphs)]
+
+    def _replayers(self) -> list[Replayer]:
+        return [r for ended in self._passes for r in _alive(ended.replayers) if not r.finished]
+
+    def _stretches(self) -> list[Stretch]:
+        return [stretch for ended in self._passes for stretch in _alive(ended.stretches)]
+
+    def held(self, *, kept: bool) -> Iterator[UntypedStorage]:
+        """What cannot be freed, and with `kept` also what can."""
+        for graph in self._graphs():
+            yield from _alive(graph.saved)
+        for replayer in self._replayers():
+            for value, holder in replayer.holders.items():
+                if kept or value not in replayer.sizes:
+                    yield from (storage for storage, _ in holder.usage(""))
+
+    def fixed_bytes(self) -> int:
+        return sum({id(storage): storage.nbytes() for storage in self.held(kept=False)}.values())
+
+    def size(self) -> int:
+        """A number that grows with their memory, whatever they have kept. 0 if there are none."""
+        if not self:
+            return 0
+        droppable = (size for each in self._replayers() for size in each.sizes.values())
+        return 1 + self.fixed_bytes() + sum(droppable)
+
+    def make_room(self, current: Pass, limit: int) -> None:
+        """They may keep what the pass's plan leaves, and nothing if it has none."""
+        if current.inherited:
+            profile, footprint, room = current.profile, current.footprint, 0
+            if profile is not None:
+                room = limit - footprint.headroom - profile.peak_of(current.kept, footprint)
+            current.carried = self._shrink(room, footprint.tensors)
+
+    def make_room_for_update(self, footprint: Footprint, limit: int) -> None:
+        with storages.unobserved():
+            self._shrink(limit - footprint.at_update - self.fixed_bytes(), footprint.tensors)
+
+    def _shrink(self, room: int, resident: Iterable[Tensor]) -> int:
+        """Free what they have kept by choice, oldest first, until it fits. Returns what stays."""
+        parts: list[Replayer | Stretch] = [*self._stretches(), *self._replayers()]
+        kept = sum(part.kept_bytes for part in parts)
+        for part in parts:
+            if kept > room and (before := part.kept_bytes):
+                if isinstance(part, Stretch):
+                    part.move_to_host(storages.ids_of(resident))
+                else:
+                    with suppress(RuntimeError):  # it was edited, which only its backward may mind
+                        part.drop(part.sizes.keys())
+                kept -= before - part.kept_bytes
+        return kept
+
+    def show_to(self, observer: Observer) -> None:
+        """Their replays, and to a profiler all that they hold, for as long as it lives."""
+        if isinstance(observer, Profiler):
+            for storage in self.held(kept=False):
+                observer.track(storage)
+        for replayer in self._replayers():
+            if observer not in _alive(replayer.observers):
+                replayer.observers.append(weakref.ref(observer))
+
+    def begin_backward(
+        self, current: Pass | None, loss: Tensor, retained: bool
+    ) -> tuple[Inputs | None, Reach]:
+        """Note which graphs will still wait after it.
+
+        Returns the earlier calls that it goes through, as one, and what it does with its own.
+        """
+        earlier = self._graphs() if self else []
+        own = [] if current is None else [ref() for ref in current.graphs]
+        is_known = not earlier and (current is None or current.is_plain())  # which spares a walk
+        reached = set(own) if is_known else graphs_before(loss)
+        earlier = [graph for graph in earlier if graph in reached]
+        for graph in filter(None, (*own, *earlier)):
+            graph.waits = retained or graph not in reached
+        kinds = tuple(graph.inputs.kind for graph in earlier)
+        shapes = tuple(shape for graph in earlier for shape in graph.inputs.shapes)
+        reach = Reach(tuple(graph in reached for graph in own), retained)
+        return Inputs(kinds, shapes) if earlier else None, reach
