@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from itertools import pairwise
 
 import pytest
 import torch
@@ -76,6 +77,32 @@ def forwards_first(run, maker, critic):
         run.backward(loss)
 
 
+def wide_loss(values):
+    return values.repeat(1, 24).log_softmax(-1).mean()
+
+
+def waiting_losses(run, maker, critic):
+    for loss in [wide_loss(critic(noise(critic))) for _ in range(4)]:
+        run.backward(loss)
+
+
+def losses_on_one_trunk(run, maker, critic):
+    features = critic(maker(noise(maker)))
+    for loss in [wide_loss(features) for _ in range(4)]:
+        run.backward(loss, retain_graph=True)
+
+
+def retained_for_no_reason(run, maker, critic):
+    run.backward(loss := wide_loss(critic(maker(noise(maker))).repeat(1, 2)), retain_graph=True)
+    maker.last_loss = loss
+
+
+def weighted_by_a_gradient(run, maker, critic):
+    loss = score(critic(maker(noise(maker))))
+    (slope,) = torch.autograd.grad(loss, maker[-1].weight, retain_graph=True)
+    run.backward(loss / slope.norm())
+
+
 def one_after_the_other(run, maker, critic):
     for model in (maker, critic):
         run.backward(score(model(noise(model))))
@@ -83,7 +110,7 @@ def one_after_the_other(run, maker, critic):
 
 LOOPS = [
     *(gan, gan_in_three_passes, gan_that_generates_twice),
-    *(retained_trunk, forward_ahead, forwards_first),
+    *(retained_trunk, forward_ahead, forwards_first, waiting_losses, losses_on_one_trunk),
 ]
 
 
@@ -111,6 +138,15 @@ def test_the_budget_holds_and_is_used(loop):
     assert run.report().measured_peak == pytest.approx(peak, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("loop", "limit"), [(retained_for_no_reason, 11 * MIB), (weighted_by_a_gradient, 6 * MIB)]
+)
+def test_the_budget_holds_between_forward_and_backward(loop, limit):
+    (plain, unbounded), (run, peak) = train(loop, None), train(loop, limit)
+    assert 0.7 * limit < peak <= limit < unbounded
+    assert_same(run.export(), plain.export())
+
+
 @pytest.mark.parametrize("loop", [each for each in LOOPS if each is not gan_that_generates_twice])
 def test_without_a_budget_the_report_counts_a_graph_once_a_backward_reaches_it(loop):
     run, peak = train(loop, None, rounds=2)
@@ -124,15 +160,16 @@ def test_with_room_to_spare_the_loop_comes_to_recompute_nothing(loop):
         for _ in range(4):
             loop(run, *models)
             run.step()
-        return len(allocated(lambda: loop(run, *models)))
+        levels = allocated(lambda: loop(run, *models))
+        return sum(after > before for before, after in pairwise(levels))
 
     assert tensors_made("1GiB") <= 1.02 * tensors_made(None) < tensors_made("min")
 
 
-@pytest.mark.parametrize("loop", [gan, forwards_first])
+@pytest.mark.parametrize("loop", [gan, forwards_first, waiting_losses])
 def test_a_refusal_knows_the_replay_of_an_earlier_pass(loop):
     limit = 6 * MIB
-    for _ in range(4):  # each error knows one pass
+    for _ in range(6):  # each error knows one pass
         try:
             _, peak = train(loop, limit, width=96)
             break

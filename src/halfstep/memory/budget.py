@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from halfstep import errors, internals
@@ -23,6 +23,7 @@ from halfstep.memory.footprint import Footprint
 from halfstep.memory.guard import Guard, far_over
 from halfstep.memory.heap import Heap
 from halfstep.memory.leftovers import Leftovers
+from halfstep.memory.meter import Meter
 from halfstep.memory.passes import (
     Pass,
     compiled_nodes,
@@ -317,7 +318,9 @@ class Budget:
                 if current.footprint.gathered:
                     self._make_room_for_gathering(current)
                 if profiler is not None:
-                    stretch = profiler.begin_backward(loss, scratch_of_loss(loss), compiled, hooks)
+                    # An old graph may have lived until this loss took its place in a variable.
+                    scratch = scratch_of_loss(loss) + profiler.freed * bool(current.inherited)
+                    stretch = profiler.begin_backward(loss, scratch, compiled, hooks)
                     hooks.callback(setattr, self, "_in_backward", self._in_backward)
                     self._in_backward = profiler
                 else:
@@ -345,6 +348,7 @@ class Budget:
             if current.untaped and current.profile.followed % _BETWEEN_COUNTS:
                 self._note_room(current, current.profile)
         if current.profile is not None:
+            self._leftovers.end_backward(current.profile)
             self._followed = current.profile, current.kept, current.footprint, current.carried
 
     def _note_room(self, current: Pass, profile: Profile) -> None:
@@ -362,9 +366,9 @@ class Budget:
         profile, kept, footprint, carried = self._followed
         return profile.peak_of(kept, footprint) + carried
 
-    def held(self) -> Iterator[UntypedStorage]:
-        """By the graphs of all passes, while a backward runs."""
-        return self._leftovers.held(kept=True)
+    def count_held(self, meter: Meter) -> None:
+        """Have it count what the graphs of all passes hold, as a backward begins."""
+        self._leftovers.count_in(meter)
 
     def refusal(self) -> Exception | None:
         """The error for the latest pass, if no plan could have made it fit."""

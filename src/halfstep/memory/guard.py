@@ -117,6 +117,11 @@ class Guard(Profiler):
         self._latest, self._before_line = self.live + self.gradients, self.live
         self._heap.check()
 
+    @property
+    def freed(self) -> int:
+        """Since the last sample."""
+        return max(0, self._before_line - self.live)
+
     def begin_backward(
         self, loss: Tensor, scratch: int, compiled: list[Any], hooks: ExitStack
     ) -> int:

@@ -2,24 +2,32 @@
 
 A graph outlives its pass if backward has not reached it, as with a GAN's generator while the
 discriminator is trained, or has retained it. Nothing here keeps a graph alive.
+
+No node leads from a model's output to a loss. So what a waiting loss has saved shows only in its
+own backward, and is then added to the profiles of the passes that it has waited through.
 """
 
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor, UntypedStorage
 
+from halfstep import internals
 from halfstep.memory import storages
 from halfstep.memory.footprint import Footprint
-from halfstep.memory.passes import Graph, Pass, graphs_before
+from halfstep.memory.meter import Meter
+from halfstep.memory.passes import Graph, Pass, graphs_before, nodes_of_loss, saved_in
 from halfstep.memory.profiler import Profiler
-from halfstep.memory.profiles import Inputs, Reach
+from halfstep.memory.profiles import Inputs, Profile, Reach
 from halfstep.memory.replay import Observer, Replayer
 from halfstep.memory.untaped import Stretch
 
 _Item = TypeVar("_Item")
+_MOST_WAITED = 256  # passes, through which a loss is taken to have waited
 
 
 def _alive(refs: Iterable[weakref.ref[_Item]]) -> list[_Item]:
@@ -42,20 +50,40 @@ class _Ended(NamedTuple):
         )
 
 
+@dataclass
+class _Backward:
+    """One through which a loss may have waited, and the bytes of such losses so far."""
+
+    profile: Profile
+    order: int  # that of the next node that was to be made
+    unseen: int = 0
+
+
 class Leftovers:
     """The passes that have ended while some of their graph waits for another backward."""
 
     def __init__(self) -> None:
         self._passes: list[_Ended] = []
+        self._backwards = deque[_Backward](maxlen=_MOST_WAITED)
+        self._of_losses = weakref.WeakSet[UntypedStorage]()  # that a retained one has saved
+        self._unseen = 0  # in the latest pass
 
     def __bool__(self) -> bool:
         self._passes = list(filter(_Ended.waits, self._passes))
+        if not self._passes:
+            self._backwards.clear()
+            self._of_losses.clear()
         return bool(self._passes)
 
     def add(self, ended: Pass) -> None:
         """It may turn out to leave nothing."""
+        self._unseen = ended.profile.unseen if ended.profile else 0
         parts = [*ended.replayers.values()], [*ended.stretches.values()]
         self._passes.append(_Ended(ended.graphs, *parts))
+
+    def end_backward(self, profile: Profile) -> None:
+        """Of a pass that has measured or followed this."""
+        self._backwards.append(_Backward(profile, internals.next_creation_order()))
 
     def _graphs(self) -> list[Graph]:
         return [graph for ended in self._passes for graph in _alive(ended.graphs)]
@@ -66,8 +94,9 @@ class Leftovers:
     def _stretches(self) -> list[Stretch]:
         return [stretch for ended in self._passes for stretch in _alive(ended.stretches)]
 
-    def held(self, *, kept: bool) -> Iterator[UntypedStorage]:
+    def _held(self, *, kept: bool) -> Iterator[UntypedStorage]:
         """What cannot be freed, and with `kept` also what can."""
+        yield from self._of_losses
         for graph in self._graphs():
             yield from _alive(graph.saved)
         for replayer in self._replayers():
@@ -76,7 +105,7 @@ class Leftovers:
                     yield from (storage for storage, _ in holder.usage(""))
 
     def fixed_bytes(self) -> int:
-        return sum({id(storage): storage.nbytes() for storage in self.held(kept=False)}.values())
+        return sum({id(storage): storage.nbytes() for storage in self._held(kept=False)}.values())
 
     def size(self) -> int:
         """A number that grows with their memory, whatever they have kept. 0 if there are none."""
@@ -111,10 +140,16 @@ class Leftovers:
                 kept -= before - part.kept_bytes
         return kept
 
+    def count_in(self, meter: Meter) -> None:
+        """All that there is now, once the latest pass has been added."""
+        for storage in self._held(kept=True):
+            meter.track(storage)
+        meter.live += self._unseen
+
     def show_to(self, observer: Observer) -> None:
         """Their replays, and to a profiler all that they hold, for as long as it lives."""
         if isinstance(observer, Profiler):
-            for storage in self.held(kept=False):
+            for storage in self._held(kept=False):
                 observer.track(storage)
         for replayer in self._replayers():
             if observer not in _alive(replayer.observers):
@@ -128,6 +163,8 @@ class Leftovers:
         Returns the earlier calls that it goes through, as one, and what it does with its own.
         """
         earlier = self._graphs() if self else []
+        if earlier or retained:
+            self._count_loss(loss, retained)
         own = [] if current is None else [ref() for ref in current.graphs]
         is_known = not earlier and (current is None or current.is_plain())  # which spares a walk
         reached = set(own) if is_known else graphs_before(loss)
@@ -138,3 +175,17 @@ class Leftovers:
         shapes = tuple(shape for graph in earlier for shape in graph.inputs.shapes)
         reach = Reach(tuple(graph in reached for graph in own), retained)
         return Inputs(kinds, shapes) if earlier else None, reach
+
+    def _count_loss(self, loss: Tensor, retained: bool) -> None:
+        known = set(self._held(kept=False))
+        for node in sorted(nodes_of_loss(loss), key=internals.creation_order):
+            for tensor in saved_in([node]):
+                if (storage := tensor.untyped_storage()) not in known:
+                    known.add(storage)
+                    for backward in self._backwards:
+                        is_older = internals.creation_order(node) < backward.order
+                        backward.unseen += tensor.nbytes * is_older
+                    if retained:
+                        self._of_losses.add(storage)
+        for backward in self._backwards:
+            backward.profile.allow_for_unseen(backward.unseen)

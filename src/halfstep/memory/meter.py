@@ -221,7 +221,7 @@ class _Budget(Protocol):
     """The side of a budget that a survey reads."""
 
     def planned_peak(self) -> int | None: ...
-    def held(self) -> Iterable[UntypedStorage]: ...
+    def count_held(self, meter: Meter) -> None: ...
 
 
 class Survey:
@@ -256,8 +256,8 @@ class Survey:
                         trace = _Trace(self._models, self._device)
                         earlier = self._first[1] if self._first and not budget else None
                         census = Census(loss, trace, budget is not None, earlier)
-                        for storage in budget.held() if budget else ():
-                            trace.track(storage)
+                        if budget is not None:
+                            budget.count_held(trace)
                         trace.watch_backward(loss, hooks)
                 yield
                 if census is not None:

@@ -34,7 +34,7 @@ class Graph:
 
     Attributes:
         waits: Whether the last backward is known to have missed it, or to have retained it.
-        saved: What it has saved outside the regions, if it was likely to wait.
+        saved: Its outputs and what it has saved outside the regions, if it was likely to wait.
     """
 
     inputs: Inputs
@@ -100,11 +100,14 @@ class Pass:
         self.counts[region] += 1
         return region, self.counts[region]
 
-    def note_outputs(self, outputs: Iterable[Tensor]) -> None:
+    def note_outputs(self, outputs: list[Tensor]) -> None:
         """Of a call. The loss is whatever the graph has after them."""
         graph, nodes = Graph(self.inputs[-1]), {t.grad_fn for t in outputs if t.grad_fn}
         if self.profile is None or self.profile.reach.leaves_some:
-            graph.saved = [weakref.ref(each.untyped_storage()) for each in _saved(_after(nodes))]
+            made = (each for each in outputs if each.grad_fn and storages.has_storage(each))
+            graph.saved = [
+                weakref.ref(t.untyped_storage()) for t in (*made, *saved_in(_after(nodes)))
+            ]
         for node in nodes:
             node.metadata.setdefault(Graph, {})[graph.inputs.kind] = graph  # type: ignore[attr-defined]
         self.graphs.append(weakref.ref(graph))
@@ -116,6 +119,7 @@ class Pass:
     def measured(self, reach: Reach, loss_bytes: int, loss_stretch: int) -> Profile:
         """What its profiler has found, once backward has ended."""
         assert self.profiler is not None
+        self.profiler.allow_for_early_replays(loss_bytes)
         calls = self.profiler.calls
         for call in calls.values() if reach.retains else ():
             call.end = None
@@ -176,7 +180,7 @@ def compiled_nodes(loss: Tensor) -> list[Any]:
 
 def reentrant_nodes(loss: Tensor) -> list[Any]:
     """Of the reentrant checkpoints outside the models. A model in one is called without a graph."""
-    return [node for node in _nodes_of(loss) if type(node) is internals.ReentrantCheckpoint]
+    return [node for node in nodes_of_loss(loss) if type(node) is internals.ReentrantCheckpoint]
 
 
 def shapes_of_graphs(nodes: list[Any]) -> Shapes:
@@ -193,10 +197,10 @@ def returned_by(nodes: list[Any]) -> int:
 
 def saved_by_loss(loss: Tensor) -> int:
     """The bytes that the graph holds between the models' outputs and the loss."""
-    return sum({saved.data_ptr(): saved.nbytes for saved in _saved(_nodes_of(loss))}.values())
+    return sum({saved.data_ptr(): saved.nbytes for saved in saved_in(nodes_of_loss(loss))}.values())
 
 
-def _saved(nodes: list[Any]) -> list[Tensor]:
+def saved_in(nodes: list[Any]) -> list[Tensor]:
     """What these hold that is neither a weight nor left to a hook."""
     found = (each for node in nodes for each in internals.saved_by(node))
     plain = (each for each in found if isinstance(each, Tensor) and storages.has_storage(each))
@@ -205,10 +209,11 @@ def _saved(nodes: list[Any]) -> list[Tensor]:
 
 def scratch_of_loss(loss: Tensor) -> int:
     """The most that a loss outside the models has held and freed again, as far as it says so."""
-    return max((getattr(node, "forward_bytes", 0) for node in _nodes_of(loss)), default=0)
+    return max((getattr(node, "forward_bytes", 0) for node in nodes_of_loss(loss)), default=0)
 
 
-def _nodes_of(loss: Tensor) -> list[Any]:
+def nodes_of_loss(loss: Tensor) -> list[Any]:
+    """Those after the models' outputs."""
     return _after(filter(None, [loss.grad_fn]))
 
 

@@ -21,6 +21,8 @@ class Profiler(Meter):
         super().__init__(device, resident)
         self.calls: dict[Hashable, planner.Call] = {}
         self.with_gradients, self.without_gradients = [0], [0]
+        self._levels = [0]  # the live bytes as each stretch began
+        self._twice: list[tuple[int, int]] = []  # the stretches of two replays of one call
         self._replayers = weakref.WeakKeyDictionary[Replayer, planner.Call]()
 
     def sample(self, scratch: int = 0) -> None:
@@ -35,6 +37,7 @@ class Profiler(Meter):
         """Start a new stretch, and return its number."""
         self.with_gradients.append(0)
         self.without_gradients.append(0)
+        self._levels.append(self.live)
         self.sample()
         return len(self.with_gradients) - 1
 
@@ -50,7 +53,17 @@ class Profiler(Meter):
 
     def before_replay(self, replayer: Replayer) -> None:
         if replayer in self._replayers:  # no plan can keep what a stock checkpoint makes again
-            self._replayers[replayer].end = self.mark()
+            call, stretch = self._replayers[replayer], self.mark()
+            if call.end is not None:
+                self._twice.append((call.end, stretch))
+            call.end = stretch
+
+    def allow_for_early_replays(self, loss_bytes: int) -> None:
+        """No hook has watched the backward of `autograd.grad`. It rises as the later one does."""
+        for early, late in reversed(self._twice):
+            rise = self.without_gradients[late] - self._levels[late]
+            for peaks in (self.with_gradients, self.without_gradients):
+                peaks[early] = max(peaks[early], self._levels[early] + loss_bytes + rise)
 
     def during_replay(self, replayer: Replayer, alive: dict[int, UntypedStorage]) -> None:
         super().during_replay(replayer, alive)

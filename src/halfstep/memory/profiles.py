@@ -51,6 +51,7 @@ class Profile:
     loss_bytes: int  # what is saved for backward after the last forward call
     loss_stretch: int
     plans: dict[tuple[bool, int], planner.Plan] = field(default_factory=dict)
+    unseen: int = 0  # of its peaks: what waiting losses had saved, as later passes have found
     followed: int = 0  # by so many passes, from start to end
 
     @cached_property
@@ -109,6 +110,13 @@ class Profile:
             peaks[self.loss_stretch] += 3 * (loss_bytes - self.loss_bytes)
         self.loss_bytes = loss_bytes
         self.plans.clear()
+
+    def allow_for_unseen(self, unseen: int) -> None:
+        if (more := unseen - self.unseen) > 0:
+            for peaks in (self.with_gradients, self.without_gradients):
+                peaks[:] = [peak + more for peak in peaks]
+            self.unseen = unseen
+            self.plans.clear()
 
     def least(self, footprint: Footprint) -> int:
         """The smallest budget that the step fits."""
