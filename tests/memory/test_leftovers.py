@@ -213,6 +213,26 @@ def test_an_edit_to_an_abandoned_graph_does_not_stop_the_next_pass():
         run.backward(loss)
 
 
+def test_graphs_that_pile_up_are_counted_without_measuring_every_step():
+    run, model, other = start(4 * MIB)
+    budget, kept, measurements = run._engine.groups[0].memory.budget, [], []
+
+    def leak():
+        for _ in range(200):
+            loss = score(model(noise(model, 64)))
+            kept.append(score(other(noise(other, 64))))
+            run.backward(loss)
+            run.step()
+            measurements.append(budget.measurements)
+
+    def work():
+        with pytest.raises(torch.OutOfMemoryError), pytest.warns(match="detach"):
+            leak()
+
+    assert 3.5 * MIB < allocator_peak(work) <= 4 * MIB
+    assert len(measurements) > 50 and measurements[50] == 2
+
+
 def test_no_graph_is_kept_alive():
     run, maker, critic = start(9 * MIB)
     gc.disable()

@@ -72,7 +72,6 @@ class Budget:
         self.measurements = 0
         self._was_blind = self._has_warned = False
         self._pass: Pass | None = None
-        self._leftovers = Leftovers()
         self._trial = 1  # passes that must follow a profile with the tape before one does without
         self._roomy: tuple[Inputs, Footprint] | None = None  # of the latest pass, if it was
         self._in_backward: Guard | None = None  # that of the backward that is being measured now
@@ -82,7 +81,7 @@ class Budget:
     def move(self, limit: int, device: torch.device) -> None:
         """The weights are now on this device, for which no measurement holds."""
         self.limit, self._device = limit, device
-        self._profiles = Profiles()
+        self._profiles, self._leftovers = Profiles(), Leftovers(device)
         self._heap = Heap(limit, on_host=device.type == "cpu")
         count = partial(self._footprint, None)
         self._evaluations = Evaluations(limit, device, self._heap, count, self._may_compile)
@@ -135,7 +134,7 @@ class Budget:
     def _extend(self, current: Pass | None, inputs: Inputs, held: int = 0) -> Pass:
         """Add a call to a pass, or begin one with it. `held`: the bytes that it has made by now."""
         if current is None:
-            current = self._begin(inputs, self._leftovers.size())
+            current = self._begin(inputs, self._leftovers.size(partial(self._footprint, None)))
             self._leftovers.make_room(current, self.limit)
             held += current.carried + self._leftovers.fixed_bytes()
             self._heap.begin(current.footprint.existing + held, current.footprint.reserved)
@@ -143,7 +142,8 @@ class Budget:
         current.inputs.append(inputs)
         if current.profile and not current.profile.covers(len(current.inputs) - 1, inputs):
             other = self._profiles.serving(current.inputs, current.inherited)
-            if other is not None and current.agrees_with(other):
+            room = current.inherited, current.footprint, self.limit
+            if other and current.agrees_with(other) and other.allow_for_inherited(*room):
                 self._plan_again(current, other)
             else:
                 self._profiles.note_miss(current.inputs)
@@ -175,7 +175,8 @@ class Budget:
         roomy, self._roomy = self._roomy, None
         earlier = None if roomy is None or roomy[0] != inputs else roomy[1]
         footprint = self._footprint(earlier)
-        if (profile := self._profiles.serving([inputs], inherited)) is not None:
+        profile = self._profiles.serving([inputs], inherited)
+        if profile is not None and profile.allow_for_inherited(inherited, footprint, self.limit):
             kept = profile.plan(footprint, self.limit)
             in_part = {key for key in profile.calls if not profile.is_kept_whole(key, kept)}
             if not in_part or volume(inputs.shapes) >= _CLOSE_ENOUGH * profile.volume:

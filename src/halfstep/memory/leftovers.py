@@ -9,15 +9,16 @@ own backward, and is then added to the profiles of the passes that it has waited
 
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, UntypedStorage
 
-from halfstep import internals
-from halfstep.memory import storages
+from halfstep import errors, internals
+from halfstep.memory import refusals, storages
 from halfstep.memory.footprint import Footprint
 from halfstep.memory.meter import Meter
 from halfstep.memory.passes import Graph, Pass, graphs_before, nodes_of_loss, saved_in
@@ -27,6 +28,7 @@ from halfstep.memory.replay import Observer, Replayer
 from halfstep.memory.untaped import Stretch
 
 _Item = TypeVar("_Item")
+_MOST_PASSES = 32  # that are looked at in each step; older ones are only counted
 _MOST_WAITED = 256  # passes, through which a loss is taken to have waited
 
 
@@ -62,7 +64,8 @@ class _Backward:
 class Leftovers:
     """The passes that have ended while some of their graph waits for another backward."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._oldest, self._has_warned = Meter(device, ()), False
         self._passes: list[_Ended] = []
         self._backwards = deque[_Backward](maxlen=_MOST_WAITED)
         self._of_losses = weakref.WeakSet[UntypedStorage]()  # that a retained one has saved
@@ -73,7 +76,7 @@ class Leftovers:
         if not self._passes:
             self._backwards.clear()
             self._of_losses.clear()
-        return bool(self._passes)
+        return bool(self._passes or self._oldest.live)
 
     def add(self, ended: Pass) -> None:
         """It may turn out to leave nothing."""
@@ -105,14 +108,25 @@ class Leftovers:
                     yield from (storage for storage, _ in holder.usage(""))
 
     def fixed_bytes(self) -> int:
-        return sum({id(storage): storage.nbytes() for storage in self._held(kept=False)}.values())
+        sizes = {id(storage): storage.nbytes() for storage in self._held(kept=False)}
+        return sum(sizes.values()) + self._oldest.live
 
-    def size(self) -> int:
-        """A number that grows with their memory, whatever they have kept. 0 if there are none."""
-        if not self:
-            return 0
-        droppable = (size for each in self._replayers() for size in each.sizes.values())
-        return 1 + self.fixed_bytes() + sum(droppable)
+    def size(self, footprint: Callable[[], Footprint]) -> int:
+        """For a pass that begins: the bytes that cannot be freed, and 0 only if there are none."""
+        if self and len(self._passes) > _MOST_PASSES:
+            self._retire(footprint)
+        return max(1, self.fixed_bytes()) if self else 0
+
+    def _retire(self, footprint: Callable[[], Footprint]) -> None:
+        """Or a loop that leaks a graph in each step would get ever slower."""
+        if not self._has_warned:
+            self._has_warned = True
+            errors.warn(refusals.graphs_pile_up(len(self._passes)))
+        self._passes, recent = self._passes[:-_MOST_PASSES], self._passes[-_MOST_PASSES:]
+        self._shrink(0, footprint().tensors if self._stretches() else ())
+        for storage in self._held(kept=False):
+            self._oldest.track(storage)
+        self._passes = recent
 
     def make_room(self, current: Pass, limit: int) -> None:
         """They may keep what the pass's plan leaves, and nothing if it has none."""
@@ -144,11 +158,12 @@ class Leftovers:
         """All that there is now, once the latest pass has been added."""
         for storage in self._held(kept=True):
             meter.track(storage)
-        meter.live += self._unseen
+        meter.live += self._unseen + self._oldest.live
 
     def show_to(self, observer: Observer) -> None:
         """Their replays, and to a profiler all that they hold, for as long as it lives."""
         if isinstance(observer, Profiler):
+            observer.live += self._oldest.live
             for storage in self._held(kept=False):
                 observer.track(storage)
         for replayer in self._replayers():

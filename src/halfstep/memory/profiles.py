@@ -13,6 +13,7 @@ from halfstep.memory.footprint import Footprint
 Shapes = tuple[tuple[int, ...], ...]
 
 _MOST_PROFILES = 64
+_GROWTH = 16  # leftovers that grow get room for one such part more, so that a plan lasts a while
 _SEARCH = 16  # passes that are measured at most, to meet an order of calls that keeps coming
 
 
@@ -43,7 +44,7 @@ class Profile:
     """The measurement of one pass, and the plans that were made from it."""
 
     inputs: list[Inputs]  # of each forward call
-    inherited: int  # the size of the leftovers that it has counted
+    inherited: int  # the size of the leftovers that its peaks allow for
     reach: Reach
     calls: dict[Any, planner.Call]  # by region, and the number of its call
     with_gradients: list[int]
@@ -79,8 +80,8 @@ class Profile:
         )
 
     def serves(self, calls: Sequence[Inputs], inherited: int) -> bool:
-        """A pass that begins with these calls, and with leftovers of this size."""
-        alike = 0 < inherited <= self.inherited or inherited == self.inherited
+        """A pass that begins with these calls, and with leftovers or without."""
+        alike = bool(inherited) == bool(self.inherited)
         return alike and all(self.covers(*each) for each in enumerate(calls))
 
     def peaks(self, footprint: Footprint) -> tuple[int, list[int]]:
@@ -112,11 +113,24 @@ class Profile:
         self.plans.clear()
 
     def allow_for_unseen(self, unseen: int) -> None:
-        if (more := unseen - self.unseen) > 0:
-            for peaks in (self.with_gradients, self.without_gradients):
-                peaks[:] = [peak + more for peak in peaks]
+        if unseen > self.unseen:
+            self._raise_peaks(unseen - self.unseen)
             self.unseen = unseen
-            self.plans.clear()
+
+    def allow_for_inherited(self, inherited: int, footprint: Footprint, limit: int) -> bool:
+        """Returns whether they fit. If not, only a new measurement may refuse the pass."""
+        if inherited > self.inherited:
+            more = inherited - self.inherited + inherited // _GROWTH
+            if self.least(footprint) + more > limit:
+                return False
+            self._raise_peaks(more)
+            self.inherited += more
+        return True
+
+    def _raise_peaks(self, more: int) -> None:
+        for peaks in (self.with_gradients, self.without_gradients):
+            peaks[:] = [peak + more for peak in peaks]
+        self.plans.clear()
 
     def least(self, footprint: Footprint) -> int:
         """The smallest budget that the step fits."""
@@ -156,7 +170,7 @@ class Profiles:
         if len(calls) == 1 and self._is_searching(calls[0].kind):
             return None
         fitting = (each for each in self._profiles if each.serves(calls, inherited))
-        return min(fitting, key=lambda each: (each.volume, each.inherited), default=None)
+        return min(fitting, key=lambda p: (p.volume, abs(p.inherited - inherited)), default=None)
 
     def note_miss(self, calls: Sequence[Inputs]) -> None:
         """A pass has found no profile for its latest call."""

@@ -71,6 +71,15 @@ def _on_offloading(footprint: Footprint) -> str:
     return "" if footprint.gathered else "With offload=, weights and state can wait elsewhere. "
 
 
+def graphs_pile_up(count: int) -> str:
+    """The warning for a loop that never frees its graphs."""
+    return (
+        f"The autograd graphs of {count} earlier passes are still alive, and take a growing share "
+        "of the memory budget. Call .detach() or .item() on any output or loss that you keep or "
+        "add up, and evaluate under torch.no_grad()."
+    )
+
+
 def evaluation_is_over(limit: int, peak: int, fixed: int) -> str:
     """The warning for a pass without gradients."""
     return (
