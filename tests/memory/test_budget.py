@@ -145,7 +145,7 @@ def test_the_least_budget_has_room_for_the_tiles_of_a_loss_outside_the_model(tea
 
     with pytest.raises(torch.OutOfMemoryError) as refusal:
         train("3MiB")
-    least = float(re.search(r"at least ([\d.]+) MiB", str(refusal.value))[1]) * MIB
+    least = asked_for(refusal)
     assert 0.6 * least < allocator_peak(lambda: train(least)) <= least
 
 

@@ -136,7 +136,7 @@ class Budget:
         if current is None:
             current = self._begin(inputs, self._leftovers.size(partial(self._footprint, None)))
             self._leftovers.make_room(current, self.limit)
-            held += current.carried + self._leftovers.fixed_bytes()
+            held += current.carried + current.inherited
             self._heap.begin(current.footprint.existing + held, current.footprint.reserved)
             self._leftovers.show_to(current.profiler or self._heap)
         current.inputs.append(inputs)

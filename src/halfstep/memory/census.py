@@ -60,7 +60,7 @@ class Census:
         self._earlier: Extent | None = None  # while a node is counted that is older than it
         self._by_choice = "chosen by the plan" if planned else "too small to replay"
         tensors = list(filter(storages.has_storage, meter.resident))
-        self._placed = {id(tensor.untyped_storage()) for tensor in tensors}
+        self._placed = storages.ids_of(tensors)
         self._widened: set[object] = set(self._placed)
         # A 16-bit tensor as large as an fp32 weight is taken for its cast, which fp32 would lack.
         self._casts = Counter(t.numel() for t in tensors if t.dtype is torch.float32 and t.ndim > 1)

@@ -107,15 +107,17 @@ class Leftovers:
                 if kept or value not in replayer.sizes:
                     yield from (storage for storage, _ in holder.usage(""))
 
-    def fixed_bytes(self) -> int:
+    def _fixed_bytes(self) -> int:
         sizes = {id(storage): storage.nbytes() for storage in self._held(kept=False)}
         return sum(sizes.values()) + self._oldest.live
 
     def size(self, footprint: Callable[[], Footprint]) -> int:
         """For a pass that begins: the bytes that cannot be freed, and 0 only if there are none."""
-        if self and len(self._passes) > _MOST_PASSES:
+        if not self:
+            return 0
+        if len(self._passes) > _MOST_PASSES:
             self._retire(footprint)
-        return max(1, self.fixed_bytes()) if self else 0
+        return max(1, self._fixed_bytes())
 
     def _retire(self, footprint: Callable[[], Footprint]) -> None:
         """Or a loop that leaks a graph in each step would get ever slower."""
@@ -138,7 +140,7 @@ class Leftovers:
 
     def make_room_for_update(self, footprint: Footprint, limit: int) -> None:
         with storages.unobserved():
-            self._shrink(limit - footprint.at_update - self.fixed_bytes(), footprint.tensors)
+            self._shrink(limit - footprint.at_update - self._fixed_bytes(), footprint.tensors)
 
     def _shrink(self, room: int, resident: Iterable[Tensor]) -> int:
         """Free what they have kept by choice, oldest first, until it fits. Returns what stays."""

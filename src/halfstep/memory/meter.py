@@ -39,7 +39,7 @@ class Meter(internals.TorchDispatchMode):
         super().__init__()
         self.live = self.gradients = 0
         self.device = device
-        self._resident = {id(tensor.untyped_storage()) for tensor in _with_storage(resident)}
+        self._resident = storages.ids_of(resident)
         self._summed: dict[Tensor, int] = {}  # the bytes of each `.grad` that is counted already
         self._tracked: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
         self._at_unpacking = 0  # the live bytes, as a node takes what a stock checkpoint has made
@@ -270,15 +270,12 @@ class Survey:
 
     def _note(self, found: Pass, census: Census) -> None:
         if self._first is not None and census.waited:
-            self._first, self._has_added = (
-                (self._first[0].beside(census.waited), self._first[1]),
-                True,
-            )
+            first, extent = self._first
+            first, self._has_added = first.beside(census.waited), True
         else:
-            self._first = found, census.extent
-        self.highest = max(
-            filter(None, (found, self._first[0], self.highest)), key=lambda p: p.peak
-        )
+            first, extent = found, census.extent
+        self._first = first, extent
+        self.highest = max(filter(None, (found, first, self.highest)), key=lambda each: each.peak)
 
 
 class _Trace(Meter):

@@ -150,7 +150,7 @@ class Region(Layer):
         if self.links is not None:
             with storages.unobserved():
                 own = (*self.wrapper.module.parameters(), *self.wrapper.module.buffers())
-                weights = {id(t.untyped_storage()) for t in own if storages.has_storage(t)}
+                weights = storages.ids_of(own)
                 offload = storages.Offload(self.links, weights, tensors_in((args, kwargs)))
         recorder = Recorder(self.label, self.verifier, self.chooser, offload)
         result = recorder.run(self.inner, args, kwargs)
