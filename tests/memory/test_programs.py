@@ -127,6 +127,9 @@ class AnyChoice:
     def keeps_all(self, region):
         return False
 
+    def before_verifying(self):
+        return list
+
     def choose(self, region, replayer, saved):
         for share in (self.random.random(), 0.2):  # the second round is a later eviction
             replayer.drop({v for v in replayer.sizes if self.random.random() < share})
@@ -155,7 +158,7 @@ def outcome(steps, calls, backwards, wrap):
     steps=st.lists(
         st.tuples(st.integers(0, len(STEPS) - 1), st.integers(0, 3), st.integers(0, 5)), max_size=12
     ),
-    calls=st.integers(1, 2),
+    calls=st.integers(1, 3),  # the first is verified, which leaves little to choose
     backwards=st.integers(1, 2),
     choice=st.none() | st.integers(0, 1000),
     nested=st.booleans(),

@@ -38,6 +38,7 @@ from halfstep.memory.profiles import Inputs, Profile, Profiles, volume
 from halfstep.memory.regions import can_record
 from halfstep.memory.replay import Replayer
 from halfstep.memory.untaped import Stretch
+from halfstep.memory.verification import Count
 from halfstep.tensors import tensors_in
 from halfstep.wrappers import Layer, Order
 
@@ -263,6 +264,13 @@ class Budget:
             current.profiler.add_call(key, replayer, sizes).saved = saved
         elif self._heap.is_near:
             replayer.observers.append(weakref.ref(self._heap))
+
+    def before_verifying(self) -> Count:
+        """No plan covers new operations, so they get its room. Returns what counts the replay."""
+        current = self._pass if self._is_inside else None
+        if current is not None and current.profile is not None:
+            self._give_up_plan(current)
+        return self._heap.during_replay if self.profiler is None else self.profiler.count
 
     def _give_up_plan(self, current: Pass) -> None:
         """The pass has outgrown its measurement: free all now, and measure the next one."""

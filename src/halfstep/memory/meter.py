@@ -80,7 +80,11 @@ class Meter(internals.TorchDispatchMode):
 
     def during_replay(self, replayer: Replayer, alive: dict[int, UntypedStorage]) -> None:
         """Called after each replayed operation."""
-        for storage in alive.values():
+        self.count(alive.values())
+
+    def count(self, alive: Iterable[UntypedStorage]) -> None:
+        """Take a sample with these, which an operation has made unseen."""
+        for storage in alive:
             self.track(storage)
         self.sample()
 

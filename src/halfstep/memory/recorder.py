@@ -14,14 +14,13 @@ from halfstep.memory.replay import Replayer, Saved
 from halfstep.memory.storages import Holder, Offload, Resident
 from halfstep.memory.tape import Tape
 from halfstep.memory.untaped import Keeper, size_of_saved
-from halfstep.memory.verifier import Verifier
+from halfstep.memory.verifier import Verifier, Watcher, worth_freeing
 from halfstep.tensors import tensors_in
 
-_NEGLIGIBLE = 128  # times smaller than a region's largest tensor
 _NO_KEYWORDS: dict[str, Any] = {}  # shared, and never written
 
 
-class Chooser(Keeper, Protocol):
+class Chooser(Keeper, Watcher, Protocol):
     """Decides what a region keeps."""
 
     def wants_timings(self) -> bool:
@@ -91,15 +90,13 @@ class Recorder(internals.QuickDispatchMode):
         self._start_tape()
         with storages.unobserved():
             tensors = tensors_in(outputs)
-            replayer, kept = tape.close(self._name, tensors, self.verifier)
+            replayer, kept = tape.close(self._name, tensors, self.verifier, self._chooser)
             del tape
             if self._outer is not None or self._offload is not None:
                 replayer.drop(replayer.sizes.keys())
                 self._move_out(replayer, kept)
             elif self._chooser is None:
-                # Statistics and the like free nothing, and may take a whole operation to replay.
-                least = max(replayer.sizes.values(), default=0) // _NEGLIGIBLE
-                replayer.drop({value for value, size in replayer.sizes.items() if size >= least})
+                replayer.drop(worth_freeing(replayer.sizes))
             if self._chooser is not None:
                 self._chooser.choose(self.verifier, replayer, sizes)
             if self._offload is not None:

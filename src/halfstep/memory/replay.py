@@ -13,7 +13,7 @@ from halfstep.memory import storages
 from halfstep.memory.program import Program
 from halfstep.memory.schedule import Schedule, Values, storage_of, tensor_of
 from halfstep.memory.storages import Holder
-from halfstep.memory.verifier import Analysis, Verifier
+from halfstep.memory.verifier import Analysis, Freed, Verifier
 
 
 class Saved:
@@ -96,13 +96,15 @@ class Replayer:
         verifier: Verifier,
         analysis: Analysis,
         holders: dict[int, storages.Resident],
+        freed: dict[int, Freed],
         users: dict[int, list[Saved]],
         reasons: dict[int, str],
     ) -> None:
         self.region, self.program, self.structure = region, program, analysis.structure
         self.holders: dict[int, Holder] = {**holders}
         self.reasons, self._verifier, self._analysis = reasons, verifier, analysis
-        self.sizes = {value: holders[value].nbytes for value in users}
+        self.sizes = {value: (freed.get(value) or holders[value]).nbytes for value in users}
+        self._freed = freed
         self.dropped: frozenset[int] = frozenset()
         self.observers: list[weakref.ref[Observer]] = []
         self.finished = self._started = False
@@ -124,12 +126,16 @@ class Replayer:
         return sum(size for value, size in self.sizes.items() if value not in self.dropped)
 
     def drop(self, values: Set[int]) -> None:
-        """Free these; they will be replayed. Not possible in a backward that has come this far."""
-        values = (self.sizes.keys() & values) - self.dropped
+        """Free these; they will be replayed. Not possible in a backward that has come this far.
+
+        The first call also drops what the verification has freed.
+        """
+        freed, self._freed = self._freed, {}
+        values = ((self.sizes.keys() & values) - self.dropped).union(freed)
         if not values or self.finished or (self._started and internals.in_backward()):
             return
-        originals = {value: self.holders[value].load() for value in values}
-        for value in values:
+        originals = {value: self.holders[value].load() for value in values.difference(freed)}
+        for value in originals:
             del self.holders[value]
         earlier, self.dropped = self.dropped, self.dropped.union(values)
         schedule = self._analysis.schedule(self.program, self.dropped, self.holders)
@@ -138,7 +144,11 @@ class Replayer:
             checked = self.program.first_results(values)
         self._schedule = schedule
         for value in checked:
-            self._checksums[value] = self._verifier.checksum(originals[value])
+            self._checksums[value] = (
+                freed[value].checksum
+                if value in freed
+                else self._verifier.checksum(originals[value])
+            )
         for saved in self.users(values):
             saved.give_up()
 

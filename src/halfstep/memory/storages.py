@@ -22,7 +22,6 @@ Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]  # offset, si
 PLAIN = (Tensor, nn.Parameter)
 RECOMPUTED, OFFLOADED = "recomputed", "offloaded"  # what the report calls bytes that are not kept
 _MARK, _OF_A_WEIGHT = "halfstep.offload", "halfstep.weight"
-_PIECE = 1 << 20  # bytes that are looked at at once
 _SEARCH = 256  # backward nodes between two regions, at most
 
 is_plain = internals.has_own_memory  # a storage and a layout then say all there is to say
@@ -104,7 +103,8 @@ def same_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
 def is_zero(storage: UntypedStorage) -> bool:
     """Whether it has bytes, and all are 0 or a float's sign."""
     data = as_bytes(storage)
-    return bool(len(data)) and not any((piece << 1).any() for piece in data.split(_PIECE))
+    # Only 0 and 128 are at most 128 without a sign and at most 0 with one. Neither test allocates.
+    return bool(len(data) and data.amax() <= 128 and data.view(torch.int8).amax() <= 0)
 
 
 class unobserved:

@@ -25,7 +25,7 @@ from halfstep.memory.program import (
 )
 from halfstep.memory.replay import Replayer, Saved
 from halfstep.memory.storages import Resident, is_plain, layout_of
-from halfstep.memory.verifier import Verifier
+from halfstep.memory.verifier import Verifier, Watcher
 
 _WORTH_A_COPY = 1 << 14  # bytes; buffers this small are copied, so later edits do no harm
 _make: Any = tuple.__new__  # a named tuple's own constructor is slow Python
@@ -67,10 +67,27 @@ class Tape:
         self._saved.append((weakref.ref(saved), cell))
 
     def close(
-        self, region: str, outputs: list[Tensor], verifier: Verifier
+        self, region: str, outputs: list[Tensor], verifier: Verifier, watcher: Watcher | None
     ) -> tuple[Replayer, list[Saved]]:
         """A replayer for the saved tensors that can be replayed, and a list of the others."""
         program, held = self._program, dict(self._sources)
+        users, kept = self._sort_saved(region, outputs, held)
+        analysis, freed = verifier.analysis(region, program, held, users, watcher)
+        for value in analysis.differing:
+            self._reasons[value] = reason = "differed in verification"
+            kept += [saved.keep(reason) for saved in users.pop(value)]
+        holders = {value: held[value] for value in users if value not in freed}
+        for value in analysis.starts:
+            is_source = value in self._sources
+            holders[value] = self._sealed(region, value, held[value]) if is_source else held[value]
+        reasons = self._reasons
+        return Replayer(region, program, verifier, analysis, holders, freed, users, reasons), kept
+
+    def _sort_saved(
+        self, region: str, outputs: list[Tensor], held: dict[int, Resident]
+    ) -> tuple[dict[int, list[Saved]], list[Saved]]:
+        """Those that may be dropped, by value, and the others. What was made here joins `held`."""
+        program = self._program
         # What the region returns stays alive anyway.
         returned = {id(tensor.untyped_storage()) for tensor in outputs if is_plain(tensor)}
         users: dict[int, list[Saved]] = {}
@@ -96,16 +113,7 @@ class Tape:
                     kept.append(saved.keep("returned"))
                 else:
                     users[value] = [saved]
-        analysis = verifier.analysis(region, program, held, users)
-        holders = {value: held[value] for value in users}
-        for value in analysis.differing:
-            self._reasons[value] = reason = "differed in verification"
-            kept += [saved.keep(reason) for saved in users.pop(value)]
-            del holders[value]
-        for value in analysis.starts:
-            is_source = value in self._sources
-            holders[value] = self._sealed(region, value, held[value]) if is_source else held[value]
-        return Replayer(region, program, verifier, analysis, holders, users, self._reasons), kept
+        return users, kept
 
     def _sealed(self, region: str, value: int, source: Resident) -> Resident:
         if (tensor := source.tensor) is None:

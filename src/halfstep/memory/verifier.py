@@ -1,21 +1,48 @@
 """What a region has learnt about each sequence of operations that it runs, and the checks on it."""
 
 import functools
-import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from torch import Tensor, UntypedStorage
 
 from halfstep import internals
 from halfstep.kernels import Kernels
-from halfstep.memory import storages
 from halfstep.memory.checks import Checks, Pair, checksum_on_device, mismatch
 from halfstep.memory.program import Program
 from halfstep.memory.schedule import Schedule, Values, storage_of
 from halfstep.memory.storages import Resident
+from halfstep.memory.verification import Count, Verification
 
 _MOST_ANALYSES, _MOST_SCHEDULES = 256, 8
 _WHILE_ZEROS_LAST = 256  # calls, by when a layer that starts at zero has had an update
+_NEGLIGIBLE = 128  # times smaller than a region's largest tensor
+
+
+def worth_freeing(sizes: dict[int, int]) -> set[int]:
+    """Statistics and the like free nothing, and may take a whole operation to replay."""
+    least = max(sizes.values(), default=0) // _NEGLIGIBLE
+    return {value for value, size in sizes.items() if size >= least}
+
+
+class Freed(NamedTuple):
+    """What is left of a value that has passed its verification."""
+
+    nbytes: int
+    checksum: int | Tensor
+
+
+class Watcher(Protocol):
+    """Counts the memory of a pass."""
+
+    def before_verifying(self) -> Count:
+        """Make room for the replay of operations that are new to a region."""
+
+
+class _User(Protocol):
+    """A saved tensor."""
+
+    def give_up(self) -> None: ...
 
 
 class Analysis:
@@ -50,22 +77,38 @@ class Verifier:
         self._analyses: dict[Hashable, Analysis] = {}
 
     def analysis(
-        self, region: str, program: Program, held: dict[int, Resident], saved: Iterable[int]
-    ) -> Analysis:
-        """Of a call that has just ended. `saved`: those among `held` that may be dropped."""
-        key = program.wiring(), tuple(program.producers), tuple(held), tuple(saved)
-        if (analysis := self._analyses.get(key)) is None:
-            if len(self._analyses) >= _MOST_ANALYSES:
-                del self._analyses[next(iter(self._analyses))]
-            differing, met_zeros = _verify(region, program, held, set(saved))
-            rest = set(saved) - differing
-            _, starts = program.needed(rest, held.keys() - rest)
-            # Zeros can hide a fault from this replay, and from the last values of the next ones.
-            wary = _WHILE_ZEROS_LAST if met_zeros else 0
-            analysis = self._analyses[key] = Analysis(hash(key), differing, starts, wary)
-        elif analysis.wary:
-            analysis.wary -= 1
-        return analysis
+        self,
+        region: str,
+        program: Program,
+        held: dict[int, Resident],
+        users: Mapping[int, Sequence[_User]],
+        watcher: Watcher | None,
+    ) -> tuple[Analysis, dict[int, Freed]]:
+        """Of a call that has just ended, with the values that this has taken out of `held`.
+
+        `users`: for each of those that may be dropped, the saved tensors that view it.
+        """
+        key = program.wiring(), tuple(program.producers), tuple(held), tuple(users)
+        if (analysis := self._analyses.get(key)) is not None:
+            if analysis.wary:
+                analysis.wary -= 1
+            return analysis, {}
+        sizes = {value: held[value].nbytes for value in users}
+        check = Verification(program, held, watcher.before_verifying() if watcher else None)
+        large, freed = worth_freeing(sizes), {}
+        for value in filter(large.__contains__, check.passing(sizes)):
+            freed[value] = Freed(sizes[value], self.checksum(held.pop(value).storage))
+            for saved in users[value]:
+                saved.give_up()
+        check.warn(region)
+        rest = sizes.keys() - check.differing
+        _, starts = program.needed(rest, held.keys() - rest)
+        # Zeros can hide a fault from this replay, and from the last values of the next ones.
+        wary = _WHILE_ZEROS_LAST if check.has_met_zeros else 0
+        if len(self._analyses) >= _MOST_ANALYSES:
+            del self._analyses[next(iter(self._analyses))]
+        analysis = self._analyses[key] = Analysis(hash(key), check.differing, starts, wary)
+        return analysis, freed
 
     @functools.cached_property
     def _checksum_on_cpu(self) -> Callable[[UntypedStorage], int]:
@@ -93,44 +136,3 @@ class Verifier:
                 raise mismatch(region)
         if pairs:
             self.checks.add(pairs)
-
-
-def _verify(
-    region: str, program: Program, held: dict[int, Resident], values: set[int]
-) -> tuple[set[int], bool]:
-    """Replay while the originals are still here.
-
-    Returns the values that come out otherwise, and whether any result was all zeros.
-    """
-    differing: set[int] = set()
-    blamed: list[str] = []
-    zeros: list[bool] = []
-
-    def compare(index: int, alive: Values) -> None:
-        func, results = str(program.operations[index].func), program.operations[index].results()
-        if internals.faking_mode() is not None:  # a plan counts the replay's memory alone
-            alive.update({value: held[value].storage for value in values.intersection(results)})
-            return
-        zeros.extend(storages.is_zero(storage_of(alive[value])) for value in results[:1])
-        for value in values.intersection(results):
-            if func == "aten.mkldnn_rnn_layer.default" and results.index(value) == 3:
-                continue  # a workspace with unset bytes, so two runs cannot be compared
-            if not storages.same_bytes(storage_of(alive[value]), held[value].storage):
-                differing.add(value)
-                if value == results[0]:  # later results may be workspaces with unset bytes
-                    blamed.append(func)
-            alive[value] = held[value].storage
-
-    schedule = Schedule(program, values, held.keys() - values, keep=False)
-    try:
-        schedule.run(program, {value: held[value].storage for value in schedule.starts}, compare)
-    except (RuntimeError, IndexError) as error:  # such as indices that NumPy had put right
-        differing, blamed = values, [repr(str(error).partition("\n")[0])]
-    if blamed:
-        warnings.warn(
-            f"Replaying {region} differs from its forward pass at {blamed[0]}: an operation is not "
-            "deterministic, or memory is written outside PyTorch. The tensors affected are kept, "
-            "so gradients are right and less memory is saved.",
-            stacklevel=1,
-        )
-    return differing, any(zeros)
