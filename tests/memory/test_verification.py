@@ -34,6 +34,23 @@ def long_way():
     return gated(lambda m, h: torch.stack([h, h + 1, h + 2]).sum(0).relu())
 
 
+def recurrent():
+    """Its kernel has a workspace beside its results."""
+    layers = (nn.LSTM(64, 64) for _ in range(2))
+    blocks = (Calls(lambda m, x: x + m.layer(x)[0], layer=each) for each in layers)
+    return nn.Sequential(*blocks), (64, 32, 64)
+
+
+def strided(groups=1):
+    """Its backward holds the input in other layouts, and in fp32 with wide arithmetic."""
+    first, second = nn.Conv2d(2, 32, 1), nn.Conv2d(32, 32, 3, stride=2, groups=groups)
+    return nn.Sequential(nn.Sequential(first, nn.ReLU(), second)), (4, 2, 64, 64)
+
+
+def depthwise():
+    return strided(groups=32)
+
+
 def step(run, model, shape):
     run.backward(model(torch.randn(shape))[..., 0].square().mean())
     run.step()
@@ -48,7 +65,7 @@ def least_budget(model, shape, precision):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16-mixed"])
-@pytest.mark.parametrize("build", [encoder, long_way])
+@pytest.mark.parametrize("build", [encoder, long_way, recurrent, strided, depthwise])
 def test_the_least_budget_holds_the_first_step(build, precision):
     model, shape = build()
     least = least_budget(model, shape, precision)

@@ -62,7 +62,9 @@ def temporaries(node: Any, made: Sequence[int], given: Sequence[int]) -> int:
     if kind in PRODUCTS:  # operands that were widened or made contiguous
         return sum(made)
     if kind == "Convolution":
-        return sum(made) + sum(given)
+        # With a stride and no groups, oneDNN makes the input's gradient in two more layouts.
+        stride, groups = (internals.argument_of(node, name) for name in ("stride", "groups"))
+        return sum(made) + max(sum(given), made[0] * (groups == 1 and max(stride) > 1))
     largest = max((*made, *given), default=0)
     count = _COUNTS.get(kind + overload, 0)
     if kind == "LinalgVectorNorm" and internals.argument_of(node, "ord") in (inf, -inf):

@@ -19,8 +19,8 @@ from halfstep import internals
 from halfstep.memory import formulas, stock_checkpoints, storages
 from halfstep.memory.census import Census, Extent
 from halfstep.memory.program import flatten, traits_of
-from halfstep.memory.replay import Replayer
-from halfstep.memory.scratch import Lstm
+from halfstep.memory.replay import Replayer, Storages
+from halfstep.memory.scratch import Lstm, of_call
 from halfstep.ops import sums, wide
 from halfstep.tensors import size_of, total_bytes
 from halfstep.weights import fp32_sums
@@ -46,9 +46,11 @@ class Meter(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = traits_of(func).call(*args, **(kwargs or {}))
-        made = self.track_all(flatten(result))
-        # oneDNN and cuDNN convert a convolution's operands to layouts of their own.
-        self.sample(made + _bytes(args[:2]) if _is_torchs_convolution(func) else 0)
+        made = self.track_all(results := flatten(result))
+        if self.device.type == "cpu":
+            self.sample(of_call(func, args, results))
+        else:  # cuDNN converts a convolution's operands to layouts of its own
+            self.sample(made + _bytes(args[:2]) if "convolution" in str(func) else 0)
         return result
 
     def sample(self, scratch: int = 0) -> None:
@@ -78,15 +80,15 @@ class Meter(internals.TorchDispatchMode):
     def before_replay(self, replayer: Replayer) -> None:
         """Called as backward reaches a region that this meter observes."""
 
-    def during_replay(self, replayer: Replayer, alive: dict[int, UntypedStorage]) -> None:
+    def during_replay(self, replayer: Replayer, alive: Storages, scratch: int) -> None:
         """Called after each replayed operation."""
-        self.count(alive.values())
+        self.count(alive.values(), scratch)
 
-    def count(self, alive: Iterable[UntypedStorage]) -> None:
+    def count(self, alive: Iterable[UntypedStorage], scratch: int) -> None:
         """Take a sample with these, which an operation has made unseen."""
         for storage in alive:
             self.track(storage)
-        self.sample()
+        self.sample(scratch)
 
     def _untrack(self, key: int) -> None:
         self.live -= self._tracked.pop(key, (None, 0))[1]
@@ -148,9 +150,9 @@ class Meter(internals.TorchDispatchMode):
             self.track_all(each for each in (*made, *given) if id(each) not in fresh)
             node = internals.running_node()
             self._count_sums(sums.summed_by(node))
-            # What a recipe made is freed by now. A power has held it beside two factors.
-            scratch, is_power = self.scratch_of(node, made, given), _kind_of(node) == "Pow"
-            scratch = scratch + remade if is_power else max(scratch, remade)
+            # What a recipe made is freed by now. These have held it beside their temporaries.
+            scratch, kind = self.scratch_of(node, made, given), _kind_of(node)
+            scratch = scratch + remade if kind in ("Pow", "Convolution") else max(scratch, remade)
             self.sample(scratch + unpacked + sum(fresh.values()))
             for total, grad in added:
                 total.add(size_of(grad), is_fresh=id(grad) in fresh)
@@ -369,10 +371,6 @@ def _kind_of(node: Any) -> str:
 
 def _is_fresh(grad: Tensor, given: tuple[Any, ...]) -> bool:
     return internals.view_base(grad) is grad and all(grad is not each for each in given)
-
-
-def _is_torchs_convolution(func: Any) -> bool:
-    return func.namespace != "halfstep" and "convolution" in str(func)
 
 
 def _thinned(levels: list[Level]) -> list[Level]:

@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Hashable, Iterable
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from halfstep.memory import planner, storages
 from halfstep.memory.meter import Meter
-from halfstep.memory.replay import Replayer
+from halfstep.memory.replay import Replayer, Storages
 
 
 class Profiler(Meter):
@@ -65,8 +65,8 @@ class Profiler(Meter):
             for peaks in (self.with_gradients, self.without_gradients):
                 peaks[early] = max(peaks[early], self._levels[early] + loss_bytes + rise)
 
-    def during_replay(self, replayer: Replayer, alive: dict[int, UntypedStorage]) -> None:
-        super().during_replay(replayer, alive)
+    def during_replay(self, replayer: Replayer, alive: Storages, scratch: int) -> None:
+        super().during_replay(replayer, alive, scratch)
         # Under a plan, those yet to be made may have been kept, and be here already.
         sizes = self._replayers[replayer].sizes if replayer in self._replayers else {}
         self._note_level(sum(sizes[value] for value in sizes.keys() - alive.keys()))

@@ -15,6 +15,8 @@ from halfstep.memory.schedule import Schedule, Values, storage_of, tensor_of
 from halfstep.memory.storages import Holder
 from halfstep.memory.verifier import Analysis, Freed, Verifier
 
+Storages = dict[int, UntypedStorage]  # by value
+
 
 class Saved:
     """One tensor saved for backward. It holds the tensor until a holder or a replay takes over."""
@@ -75,7 +77,7 @@ class Observer(Protocol):
 
     def before_replay(self, replayer: "Replayer") -> None: ...
 
-    def during_replay(self, replayer: "Replayer", alive: dict[int, UntypedStorage]) -> None: ...
+    def during_replay(self, replayer: "Replayer", alive: Storages, scratch: int) -> None: ...
 
 
 class Replayer:
@@ -177,10 +179,10 @@ class Replayer:
         for observer in observers:
             observer.before_replay(self)
 
-        def inspect(_: int, alive: Values) -> None:
+        def inspect(_: int, alive: Values, scratch: int) -> None:
             found = {value: storage_of(each) for value, each in alive.items()}
             for observer in observers:
-                observer.during_replay(self, found)
+                observer.during_replay(self, found, scratch)
 
         # All that was dropped, even what autograd has let go: its checksum may speak for the rest.
         if self._schedule is not None:

@@ -9,11 +9,13 @@ from torch import Tensor, UntypedStorage
 
 from halfstep import internals
 from halfstep.internals.replays import below_autograd
-from halfstep.memory import storages
+from halfstep.memory import scratch, storages
 from halfstep.memory.program import CONSTANTS, Operation, Program, Ref, Shape, flatten, traits_of
 
 # Each value's storage, or better any tensor on it, from which a view is quicker to make.
 Values = dict[int, Tensor | UntypedStorage]
+# Follows each operation, with its index and the bytes that its kernel has held for a while.
+Inspect = Callable[[int, Values, int], None]
 
 
 class _Step(NamedTuple):
@@ -51,15 +53,13 @@ class Schedule:
             traits = traits_of(operation.func)
             self._steps.append(_Step(index, traits.binding or traits.call, copied, freed))
 
-    def run(
-        self, program: Program, alive: Values, inspect: Callable[[int, Values], None] | None = None
-    ) -> None:
-        """Turn `alive` from the starts into the targets. `inspect` follows each operation."""
+    def run(self, program: Program, alive: Values, inspect: Inspect | None = None) -> None:
+        """Turn `alive` from the starts into the targets."""
         operations = program.operations
         # Some kernels make what backward needs only in grad mode.
         with torch.enable_grad(), below_autograd():
             for index, call, copied, freed in self._steps:
-                _, args, kwargs, inputs, outputs, writes, random = operations[index]
+                func, args, kwargs, inputs, outputs, writes, random = operations[index]
                 place = alive
                 if writes:
                     place = {value: alive[value] for value in inputs}
@@ -78,9 +78,10 @@ class Schedule:
                 for position, value in outputs:
                     if value not in alive:
                         alive[value] = result[position]
+                unseen = 0 if inspect is None else scratch.of_call(func, args, result)
                 del args, kwargs, result, place
                 if inspect is not None:
-                    inspect(index, alive)
+                    inspect(index, alive, unseen)
                 for value in freed:
                     del alive[value]
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from halfstep.kernels import convolution, recurrent
+from halfstep.memory import storages
 
 Args = Sequence[Any]
 LSTM = "mkldnn_rnn_layer"
@@ -66,6 +67,17 @@ def of_operation(name: str, args: Args, results: Sequence[Tensor]) -> int:
     """The most that it holds beside its operands and results. `name` has its namespace."""
     rule = _rule_for(name)
     return 0 if rule is None or not results else rule(args, results)
+
+
+def of_call(func: Any, args: Args, results: Sequence[Any]) -> int:
+    """The same for any call that has really run. It is 0 where no rule holds, as on a GPU."""
+    if func.namespace not in ("aten", "halfstep") or _rule_for(func.name()) is None:
+        return 0
+    made = [each for each in results if isinstance(each, Tensor)]
+    with storages.unobserved():
+        tensors = (each for each in (*args, *made) if isinstance(each, Tensor))
+        is_known = all(storages.is_plain(each) and each.is_cpu for each in tensors)
+        return of_operation(func.name(), args, made) if is_known else 0
 
 
 def _is_channels_last(tensor: Tensor) -> bool:

@@ -18,7 +18,8 @@ from halfstep.memory.storages import Resident
 
 _ROUNDS = 16  # at most, since each makes again what it needs and nobody has saved
 
-Count = Callable[[Iterable[UntypedStorage]], None]  # is shown what is alive after each operation
+# Is shown what is alive after each operation, and the bytes that its kernel has held beside that.
+Count = Callable[[Iterable[UntypedStorage], int], None]
 
 
 class Verification:
@@ -66,9 +67,9 @@ class Verification:
         yield values
 
     def _replay(self, values: set[int]) -> None:
-        def inspect(index: int, alive: Values) -> None:
+        def inspect(index: int, alive: Values, scratch: int) -> None:
             if self._count is not None:
-                self._count(map(storage_of, alive.values()))
+                self._count(map(storage_of, alive.values()), scratch)
             results = self._program.operations[index].results()
             if internals.faking_mode() is None:  # a plan counts the replay's memory alone
                 self._compare(index, values, alive)
