@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
-from halfstep import internals, wrappers
+from halfstep import errors, internals, wrappers
 from halfstep.internals import fsdp
 from halfstep.internals.tracing import while_tracing, with_side_effects
 from halfstep.memory import storages
@@ -113,7 +113,7 @@ class Region(Layer):
         self.chooser: Chooser | None = None
         self._own_checks = self.verifier.checks
         self._save_hook: RemovableHandle | None = None
-        self._looked_inside = False
+        self._looked_inside = self._has_broken = False
 
     def report_to(self, checks: Checks | None) -> None:
         """Leave the late results of its replays to a run, or with None take them back."""
@@ -146,6 +146,9 @@ class Region(Layer):
             self._warn_of_compiled_parts()
         if self.chooser is not None and self.chooser.keeps_all(self.verifier):
             return run_untaped(self.label, self.verifier, self.chooser, self.inner, args, kwargs)
+        return self._record(self.inner, args, kwargs)
+
+    def _record(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         offload = None
         if self.links is not None:
             with storages.unobserved():
@@ -153,7 +156,7 @@ class Region(Layer):
                 weights = storages.ids_of(own)
                 offload = storages.Offload(self.links, weights, tensors_in((args, kwargs)))
         recorder = Recorder(self.label, self.verifier, self.chooser, offload)
-        result = recorder.run(self.inner, args, kwargs)
+        result = recorder.run(forward, args, kwargs)
         is_alone = self.inherited and self.verifier.checks is self._own_checks
         if is_alone and self._save_hook is None and self.verifier.has_met_a_device:
             hook = RefusesToSave(self._own_checks)
@@ -166,13 +169,28 @@ class Region(Layer):
         if not self._is_chain and self._holds_head():  # a checkpoint would make its logits real
             return self.inner(*args, **kwargs)
         if len(layers) < _LONG_CHAIN:
-            return checkpoint(with_side_effects, self.inner, *args, use_reentrant=False, **kwargs)
+            return checkpoint(self._within, self.inner, args, kwargs, use_reentrant=False)
         # One checkpoint around a whole flat model would bring everything back at once.
         value, stretch = args[0], math.ceil(math.sqrt(len(layers)))
         for start in range(0, len(layers), stretch):
-            part = layers[start : start + stretch]
-            value = checkpoint(with_side_effects, _chain, part, value, use_reentrant=False)
+            given = layers[start : start + stretch], value
+            value = checkpoint(self._within, _chain, given, {}, use_reentrant=False)
         return value
+
+    def _within(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Where the graph breaks in a checkpoint, torch runs that as Python, and again in backward.
+
+        It does not if it has been left nothing to save, so the tape then takes over.
+        """
+        if torch.compiler.is_compiling():
+            return with_side_effects(forward, *args, **kwargs)
+        if not self._has_broken:
+            self._has_broken = True
+            errors.warn(
+                f"A recomputed {type(self.wrapper.module).__name__} runs uncompiled, because "
+                "torch.compile breaks the graph inside it. TORCH_LOGS=graph_breaks shows where."
+            )
+        return self._record(forward, args, kwargs)
 
     @while_tracing
     def _holds_head(self) -> bool:
