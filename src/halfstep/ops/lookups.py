@@ -41,7 +41,9 @@ def embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
         options["per_sample_weights"] = options["per_sample_weights"].float()
     # On a device the rows in use keep their repeats, and may outgrow the table.
     crowded = not input.is_cpu and _is_plain(options) and input.numel() >= len(weight)
-    if crowded or _widens_whole(input, weight, options):
+    # The CPU's kernel counts repeats in a way that depends on the rows' order, padding included.
+    ordered = options.get("scale_grad_by_freq") and options.get("padding_idx") is not None
+    if crowded or (ordered and _is_plain(options)) or _widens_whole(input, weight, options):
         return F.embedding_bag(input, weight.float(), **options)
     index, rows = _rows_in_use(input, weight, options)
     rest = {key: value for key, value in options.items() if key not in _FOR_THE_TABLE}
