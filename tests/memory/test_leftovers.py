@@ -246,3 +246,21 @@ def test_no_graph_is_kept_alive():
         assert saved() is None
     finally:
         gc.enable()
+
+
+def test_retained_losses_that_pile_up_are_counted_once_and_named():
+    run, model, _ = start(12 * MIB)
+    losses = []
+
+    def leak():
+        for _ in range(200):
+            losses.append(model(noise(model, 16)).repeat(1, 512).tanh().mean())  # saves 256 KiB
+            run.backward(losses[-1], retain_graph=True)
+            run.step()
+
+    def work():
+        named = pytest.raises(torch.OutOfMemoryError, match="earlier passes whose autograd graphs")
+        with named, pytest.warns(match="detach"):
+            leak()
+
+    assert 11 * MIB < allocator_peak(work) < 12.5 * MIB

@@ -203,8 +203,8 @@ class Budget:
 
     def _stop(self, current: Pass) -> Exception:
         assert current.profiler is not None
-        peak = current.profiler.peak
-        return refusals.cannot_be_met(self.limit, peak, current.footprint, whole=False)
+        peak, waiting = current.profiler.peak, current.inherited
+        return refusals.cannot_be_met(self.limit, peak, current.footprint, waiting, whole=False)
 
     @property
     def profiler(self) -> Guard | None:
@@ -391,7 +391,7 @@ class Budget:
         if (least := profile.least(footprint.smallest or footprint)) <= self.limit:
             return None
         self._profiles.remove(profile)
-        return refusals.cannot_be_met(self.limit, least, footprint)
+        return refusals.cannot_be_met(self.limit, least, footprint, profile.inherited)
 
     def before_update(self, backward: str) -> None:
         """End a pass that no backward has ended. `backward` names the call that would have."""

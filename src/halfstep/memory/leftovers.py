@@ -100,6 +100,9 @@ class Leftovers:
     def _held(self, *, kept: bool) -> Iterator[UntypedStorage]:
         """What cannot be freed, and with `kept` also what can."""
         yield from self._of_losses
+        yield from self._of_passes(kept=kept)
+
+    def _of_passes(self, *, kept: bool) -> Iterator[UntypedStorage]:
         for graph in self._graphs():
             yield from _alive(graph.saved)
         for replayer in self._replayers():
@@ -126,7 +129,7 @@ class Leftovers:
             errors.warn(refusals.graphs_pile_up(len(self._passes)))
         self._passes, recent = self._passes[:-_MOST_PASSES], self._passes[-_MOST_PASSES:]
         self._shrink(0, footprint().tensors if self._stretches() else ())
-        for storage in self._held(kept=False):
+        for storage in self._of_passes(kept=False):
             self._oldest.track(storage)
         self._passes = recent
 

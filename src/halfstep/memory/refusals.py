@@ -6,6 +6,11 @@ from halfstep.memory.footprint import Footprint
 from halfstep.tensors import size_name
 
 _HEADROOM = 1.005  # on the size that a refusal recommends, for step counts and the like
+_NOTABLE = 10  # earlier graphs are named if they hold more than one such part of a pass's bytes
+_DETACH = (
+    "Call .detach() or .item() on any output or loss that you keep or add up, and evaluate under "
+    "torch.no_grad()."
+)
 _PLAN = (
     "halfstep.plan(), or the command `halfstep plan` for a Hugging Face model, says what would fit."
 )
@@ -16,8 +21,13 @@ COMPILED_UNSEEN = (
 )
 
 
-def cannot_be_met(limit: int, least: int, footprint: Footprint, whole: bool = True) -> Exception:
-    """The error for a step that needs `least` bytes, or more if its pass was not run `whole`."""
+def cannot_be_met(
+    limit: int, least: int, footprint: Footprint, waiting: int, whole: bool = True
+) -> Exception:
+    """The error for a step that needs `least` bytes, or more if its pass was not run `whole`.
+
+    `waiting`: those of them that earlier passes hold.
+    """
     offloading, footprint = _on_offloading(footprint), footprint.smallest or footprint
     if whole:
         need = f"at least {size_name(least * _HEADROOM, round_up=True)}"
@@ -34,15 +44,21 @@ def cannot_be_met(limit: int, least: int, footprint: Footprint, whole: bool = Tr
     )
     if gathered:
         parts = f"what FSDP gathers {size_name(gathered)}, {parts}"
+    earlier = (
+        f"Of the last, {size_name(waiting)} belong to earlier passes whose autograd graphs are "
+        f"still alive. {_DETACH} "
+        if _NOTABLE * waiting > rest > 0
+        else ""
+    )
     # Accelerate and Lightning go by the words of the last sentence, not by the type.
     return torch.OutOfMemoryError(
         f"The memory budget of {size_name(limit)} cannot be met: this step needs {need}. "
         f"Weights take {size_name(footprint.weights)}, masters and optimizer state "
-        f"{size_name(footprint.state)}, {parts} {size_name(rest)} more. No weight was changed, "
-        "and the gradients are discarded. Raise memory=, use smaller batches, or choose a 16-bit "
-        f"precision. {offloading}{_PLAN} print(run.report()) shows where the bytes go, and what "
-        "each region has to keep. The limit is the budget's and not the device's, but batch-size "
-        "finders treat it like 'CUDA out of memory.'"
+        f"{size_name(footprint.state)}, {parts} {size_name(rest)} more. {earlier}No weight was "
+        "changed, and the gradients are discarded. Raise memory=, use smaller batches, or choose a "
+        f"16-bit precision. {offloading}{_PLAN} print(run.report()) shows where the bytes go, and "
+        "what each region has to keep. The limit is the budget's and not the device's, but "
+        "batch-size finders treat it like 'CUDA out of memory.'"
     )
 
 
@@ -75,8 +91,7 @@ def graphs_pile_up(count: int) -> str:
     """The warning for a loop that never frees its graphs."""
     return (
         f"The autograd graphs of {count} earlier passes are still alive, and take a growing share "
-        "of the memory budget. Call .detach() or .item() on any output or loss that you keep or "
-        "add up, and evaluate under torch.no_grad()."
+        f"of the memory budget. {_DETACH}"
     )
 
 
