@@ -404,7 +404,7 @@ class Budget:
         if self._pass is not None:
             self._leftovers.add(self._pass)
         self._pass = None
-        if self._leftovers:
+        if self._leftovers.refresh():
             self._leftovers.make_room_for_update(self._footprint(None), self.limit)
         if self._followed is not None:
             footprint = self._followed[2]  # the update fills the room for blocks too

@@ -71,7 +71,8 @@ class Leftovers:
         self._of_losses = weakref.WeakSet[UntypedStorage]()  # that a retained one has saved
         self._unseen = 0  # in the latest pass
 
-    def __bool__(self) -> bool:
+    def refresh(self) -> bool:
+        """Forget the passes that no longer wait. Returns whether any do."""
         self._passes = list(filter(_Ended.waits, self._passes))
         if not self._passes:
             self._backwards.clear()
@@ -116,7 +117,7 @@ class Leftovers:
 
     def size(self, footprint: Callable[[], Footprint]) -> int:
         """For a pass that begins: the bytes that cannot be freed, and 0 only if there are none."""
-        if not self:
+        if not self.refresh():
             return 0
         if len(self._passes) > _MOST_PASSES:
             self._retire(footprint)
@@ -182,7 +183,7 @@ class Leftovers:
 
         Returns the earlier calls that it goes through, as one, and what it does with its own.
         """
-        earlier = self._graphs() if self else []
+        earlier = self._graphs() if self.refresh() else []
         if earlier or retained:
             self._count_loss(loss, retained)
         own = [] if current is None else [ref() for ref in current.graphs]
