@@ -34,7 +34,7 @@ UNARY = (
     "acos asin asinh atan atanh cos erf erfc erfinv max min median nanmedian nan_to_num nansum "
     "reciprocal rsqrt sinc square tan"
 )
-ALONG_ROWS = "amax amin cumsum logcumsumexp logsumexp"
+ALONG_ROWS = "amax amin cumprod cumsum logcumsumexp logsumexp"
 SPECIAL = "entr erfcx i0e log_ndtr ndtri"
 BINARY = "atan2 copysign div fmax fmin fmod hypot ldexp logaddexp maximum minimum mul pow remainder"
 BINARY += " sub xlogy"

@@ -130,6 +130,9 @@ class AnyChoice:
     def before_verifying(self):
         return list
 
+    def watch(self, replayer):
+        pass
+
     def choose(self, region, replayer, saved):
         for share in (self.random.random(), 0.2):  # the second round is a later eviction
             replayer.drop({v for v in replayer.sizes if self.random.random() < share})

@@ -26,6 +26,12 @@ def cpu_suits_our_kernels() -> bool:
     return bool(features.get("avx2") and features.get("fma3") and not features.get("amx_bf16"))
 
 
+def samples_unfolded(input: torch.Tensor, *others: Any) -> int:
+    """Of how many at once `aten.convolution` copies out every window. oneDNN does so of none."""
+    name = _C._select_conv_backend(input, *others).name
+    return len(input) if name in ("Slow2d", "Slow3d") else int(name.startswith("Slow"))
+
+
 def openmp_entry() -> Any:
     """`GOMP_parallel` of the OpenMP library that torch uses. Intel's and LLVM's have it too."""
     if not torch.backends.openmp.is_available():

@@ -262,6 +262,12 @@ class Budget:
         replayer.drop(sizes.keys() - current.kept.get(key, ()))
         if current.profiler is not None:
             current.profiler.add_call(key, replayer, sizes).saved = saved
+        self.watch(replayer)
+
+    def watch(self, replayer: Replayer) -> None:
+        """Show its replay to the profiler, or else to the heap if that is near the limit."""
+        if self.profiler is not None:
+            replayer.observers.append(weakref.ref(self.profiler))
         elif self._heap.is_near:
             replayer.observers.append(weakref.ref(self._heap))
 

@@ -24,7 +24,7 @@ _BY_COUNT = {
     "VarMean SoftMarginLoss LogSoftmaxBackwardData MseLossBackward",
     3: "Acosh Aminmax Asinh Atanh Max1 Median Min1 Nanmedian SpecialEntr SpecialErfcx "
     "SigmoidBackward",
-    4: "Asin Erf Erfc Erfinv SpecialI0E SpecialNdtri GeluBackward LogSigmoidBackward",
+    4: "Asin Cumprod Erf Erfc Erfinv SpecialI0E SpecialNdtri GeluBackward LogSigmoidBackward",
     5: "Acos EluBackward GluBackward NativeBatchNormBackward NativeLayerNormBackward",
     6: "IndexReduce SpecialLogNdtr SoftmaxBackwardData",
     7: "Logcumsumexp Sinc SoftplusBackward",

@@ -58,9 +58,13 @@ class Meter(internals.TorchDispatchMode):
         raise NotImplementedError
 
     def track(self, storage: UntypedStorage) -> int:
-        """Count it for as long as it lives. Returns its size, if it is new."""
+        """Count it for as long as it lives. Returns its size, if it is new or has grown."""
         key = id(storage)
-        if key in self._tracked or key in self._resident or storage.device != self.device:
+        if (known := self._tracked.get(key)) is not None:
+            if self.used_of(storage.nbytes()) <= known[1]:
+                return 0
+            self._untrack(key)  # `resize_`, or an `out=` argument
+        if key in self._resident or storage.device != self.device:
             return 0
         if storages.counts_as_weight(storage):
             return 0

@@ -48,7 +48,6 @@ class Profiler(Meter):
                 self.track(holder.storage)
         call = planner.Call(key, replayer.structure, sizes, replayer.program, self.mark())
         self.calls[key] = self._replayers[replayer] = call
-        replayer.observers.append(weakref.ref(self))
         return call
 
     def before_replay(self, replayer: Replayer) -> None:

@@ -32,6 +32,9 @@ class Chooser(Keeper, Watcher, Protocol):
         `saved` has the size of each saved tensor, if the call was timed and could run untaped.
         """
 
+    def watch(self, replayer: Replayer) -> None:
+        """Count its replay, though it is of an inner region, which leaves no choice."""
+
 
 class Recorder(internals.QuickDispatchMode):
     """The dispatch mode and the saved-tensor hooks that are on during one call of a region."""
@@ -46,6 +49,7 @@ class Recorder(internals.QuickDispatchMode):
         self.verifier, self.layers_called = verifier, 0
         self._name, self._chooser, self._offload = name, chooser, offload
         self._outer: Recorder | None = internals.top_dispatch_mode(Recorder)
+        self._watcher: Chooser | None = chooser or (self._outer and self._outer._watcher)
         self._is_watched = bool(internals.has_dispatch_modes())
         self._start_tape()
         if self._outer is not None:
@@ -59,7 +63,7 @@ class Recorder(internals.QuickDispatchMode):
             self.cut(result)
             return result
         finally:  # the graph keeps the hooks, and so this object
-            vars(self).update(_tape=None, _outer=None, _offload=None, _chooser=None)
+            vars(self).update(_tape=None, _outer=None, _offload=None, _chooser=None, _watcher=None)
 
     @internals.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -90,7 +94,7 @@ class Recorder(internals.QuickDispatchMode):
         self._start_tape()
         with storages.unobserved():
             tensors = tensors_in(outputs)
-            replayer, kept = tape.close(self._name, tensors, self.verifier, self._chooser)
+            replayer, kept = tape.close(self._name, tensors, self.verifier, self._watcher)
             del tape
             if self._outer is not None or self._offload is not None:
                 replayer.drop(replayer.sizes.keys())
@@ -99,6 +103,8 @@ class Recorder(internals.QuickDispatchMode):
                 replayer.drop(worth_freeing(replayer.sizes))
             if self._chooser is not None:
                 self._chooser.choose(self.verifier, replayer, sizes)
+            elif self._watcher is not None:
+                self._watcher.watch(replayer)
             if self._offload is not None:
                 self._offload.finish(tensors)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halfstep.internals.processor import samples_unfolded
 from halfstep.kernels import convolution, recurrent
 from halfstep.memory import storages
 
@@ -87,6 +88,9 @@ def _is_channels_last(tensor: Tensor) -> bool:
 def _convolution(args: Args, results: Sequence[Tensor]) -> int:
     """oneDNN converts the operands to blocked layouts, frees those, and converts the result."""
     input, weight, transposed, out = args[0], args[1], args[6], results[0]
+    if (window := weight.shape[2:].numel()) > 1 and (samples := samples_unfolded(*args)):
+        places = (input if transposed else out).shape[2:].numel()
+        return samples * places * weight.shape[1] * window * input.itemsize
     if _is_channels_last(input) or _is_channels_last(weight):
         return weight.nbytes
     return max(input.nbytes + weight.nbytes, out.nbytes * (2 if transposed else 1))

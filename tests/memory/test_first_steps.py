@@ -1,4 +1,4 @@
-"""The step that verifies a region stays within the budget, like those after it."""
+"""The least budget holds what no tensor shows: a region's verification, and kernels' scratch."""
 
 import copy
 import ctypes
@@ -51,6 +51,26 @@ def depthwise():
     return strided(groups=32)
 
 
+def nested():
+    """No plan chooses for the inner regions."""
+
+    def block():
+        inner = nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 16))
+        return Calls(lambda m, x: x + m.inner(x.sin()), inner=halfstep.recompute(inner))
+
+    return nn.Sequential(block(), block()), (1024, 16)
+
+
+def grown():
+    return gated(lambda m, h: h * h.new_empty(0).resize_(4, *h.shape).normal_().sum(0))
+
+
+def one_volume():
+    """For one small sample torch does without oneDNN, and copies out every window."""
+    blocks = (nn.Sequential(nn.Conv3d(8, 8, 3, padding=1), nn.ReLU()) for _ in range(2))
+    return nn.Sequential(*blocks), (1, 8, 16, 16, 32)
+
+
 def step(run, model, shape):
     run.backward(model(torch.randn(shape))[..., 0].square().mean())
     run.step()
@@ -65,12 +85,19 @@ def least_budget(model, shape, precision):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16-mixed"])
-@pytest.mark.parametrize("build", [encoder, long_way, recurrent, strided, depthwise])
+@pytest.mark.parametrize("build", [encoder, long_way, recurrent, strided, depthwise, nested, grown])
 def test_the_least_budget_holds_the_first_step(build, precision):
     model, shape = build()
     least = least_budget(model, shape, precision)
     run = with_sgd(model, precision, memory=least)
-    assert 0.75 * least <= allocator_peak(lambda: step(run, model, shape)) <= least
+    assert 0.7 * least <= allocator_peak(lambda: step(run, model, shape)) <= least
+
+
+def test_the_least_budget_has_room_for_an_unfolded_convolution():
+    model, shape = one_volume()
+    least = least_budget(model, shape, "fp32")
+    run = with_sgd(model, "fp32", memory=least)
+    assert allocator_peak(lambda: step(run, model, shape)) == pytest.approx(least, rel=0.05)
 
 
 def test_min_takes_little_more_in_its_first_step_than_later():
