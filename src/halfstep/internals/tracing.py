@@ -132,6 +132,12 @@ def deepen_stack() -> None:
         sys.setrecursionlimit(limit + _MORE_FRAMES)
 
 
+def finish_graph_with(edit: Callable[[Any], None]) -> None:
+    """Once, when this trace has ended, and before the back end gets its `GraphModule`."""
+    if edit not in (graph := _graph()).register_finalizer_fns:
+        graph.add_graph_finalizer(edit)
+
+
 def _graph() -> Any:
     return sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().output
 

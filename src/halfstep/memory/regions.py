@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from halfstep import errors, internals, wrappers
 from halfstep.internals import fsdp
-from halfstep.internals.tracing import while_tracing, with_side_effects
+from halfstep.internals.tracing import finish_graph_with, while_tracing, with_side_effects
 from halfstep.memory import storages
 from halfstep.memory.checks import Checks, RefusesToSave
 from halfstep.memory.recorder import Chooser, Recorder
@@ -168,6 +168,8 @@ class Region(Layer):
         layers = list(self.wrapper.module) if is_chain else []  # type: ignore[call-overload]
         if not self._is_chain and self._holds_head():  # a checkpoint would make its logits real
             return self.inner(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            _ask_for_snapshots()
         if len(layers) < _LONG_CHAIN:
             return checkpoint(self._within, self.inner, args, kwargs, use_reentrant=False)
         # One checkpoint around a whole flat model would bring everything back at once.
@@ -208,6 +210,13 @@ class Region(Layer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Region, ("", True, self.links is not None)
+
+
+@while_tracing
+def _ask_for_snapshots() -> None:
+    from halfstep.memory.snapshots import take_snapshots
+
+    finish_graph_with(take_snapshots)
 
 
 def _chain(layers: list[nn.Module], value: Any) -> Any:
