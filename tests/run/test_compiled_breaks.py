@@ -8,6 +8,7 @@ import torch
 from memory.watching import allocated
 from support import Calls, assert_same, gradients, relative_error, with_sgd
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import halfstep
 
@@ -98,6 +99,22 @@ def test_a_long_chain_with_a_break_is_right_and_still_saves():
     for each in (stock, compiled):
         held.append(allocated(lambda each=each: losses.append(each(x)))[-1])
     assert held[1] < 0.5 * held[0]
+
+
+@pytest.mark.filterwarnings("ignore:A recomputed")
+@pytest.mark.parametrize("in_checkpoint", [False, True])
+def test_a_branch_with_backward_in_the_compiled_function(in_checkpoint):
+    def branching(module, x):
+        hidden = module.layer(x)
+        return (2 * hidden if hidden.sum() > 0 else hidden).tanh().sin()
+
+    def step(block, x):
+        (checkpoint(block, x, use_reentrant=False) if in_checkpoint else block(x)).sum().backward()
+
+    block, x = Calls(branching, layer=nn.Linear(8, 8)), torch.randn(4, 8)
+    step(stock := copy.deepcopy(block), x)
+    torch.compile(step, backend="aot_eager")(halfstep.recompute(block), x)
+    assert_same(gradients(block), gradients(stock))
 
 
 def test_a_regions_keywords_are_not_taken_for_a_checkpoints():

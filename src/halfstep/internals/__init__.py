@@ -93,6 +93,7 @@ from halfstep.internals.tracing import (
     is_transforming,
     needs_stock_operations,
     never_compiled,
+    outside_graphs,
     outside_vmap,
     script_builtins,
     uncompiled,

@@ -8,6 +8,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from halfstep.internals.checkpoints import COMPILED_CHECKPOINT
+
 _NORMS = ("batch_norm", "instance_norm")  # no schema says that they update their statistics
 _UPDATES_AT = 5  # the position of the flag that says whether they do
 
@@ -18,7 +20,7 @@ def overwritten_inputs(module: GraphModule) -> list[Node]:
     read: set[int | None] = set()
     for node in _nodes(module):
         written.update(map(_storage, _written_by(node)))
-        if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+        if getattr(node.target, "__name__", "") == COMPILED_CHECKPOINT:
             body = getattr(node.graph.owning_module, node.args[0].target)  # type: ignore[union-attr,arg-type]
             read.update(_storage(each) for inner in _nodes(body) for each in _read_by(inner))
     inputs, both = module.graph.find_nodes(op="placeholder"), (written & read) - {None}

@@ -5,12 +5,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from halfstep.internals.assumptions import broken
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _C: Any = torch._C
 _MORE_FRAMES = 1000
@@ -31,6 +33,12 @@ def never_compiled(method: Any) -> Any:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(method.__code__, frames._FrameExecStrategy(skip, skip))
     return method
+
+
+def outside_graphs(method: Function) -> Function:
+    """As `never_compiled`, for one that users may call from compiled code. The graph breaks."""
+    vars(method)["_torchdynamo_disable"] = True
+    return never_compiled(method)
 
 
 def starts_no_graph(method: Any) -> Any:
@@ -138,18 +146,24 @@ def finish_graph_with(edit: Callable[[Any], None]) -> None:
         graph.add_graph_finalizer(edit)
 
 
+@while_tracing
+def is_in_subgraph() -> bool:
+    """Whether a checkpoint, or another operator with a graph of its own, is being traced."""
+    return _graph().current_tracer.parent is not None
+
+
 def _graph() -> Any:
     return sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx().output
 
 
 def break_graph_if_harmless() -> None:
     """While torch.compile traces. It then runs the operation that led here as Python."""
-    if _can_resume():
+    if can_resume():
         torch._dynamo.graph_break()
 
 
 @while_tracing
-def _can_resume() -> bool:
+def can_resume() -> bool:
     """Not with `fullgraph`. In a loop or a checkpoint it would give whole functions up.
 
     So it does in a `try` and in most `with` blocks, which is no loss if they only wrap a call.

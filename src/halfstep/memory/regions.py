@@ -13,7 +13,12 @@ from torch.utils.hooks import RemovableHandle
 
 from halfstep import errors, internals, wrappers
 from halfstep.internals import fsdp
-from halfstep.internals.tracing import finish_graph_with, while_tracing, with_side_effects
+from halfstep.internals.tracing import (
+    finish_graph_with,
+    is_in_subgraph,
+    while_tracing,
+    with_side_effects,
+)
 from halfstep.memory import storages
 from halfstep.memory.checks import Checks, RefusesToSave
 from halfstep.memory.recorder import Chooser, Recorder
@@ -170,6 +175,8 @@ class Region(Layer):
             return self.inner(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             _ask_for_snapshots()
+            if is_in_subgraph():  # at a branch on data torch prints that, and fails if it is empty
+                torch.empty(0)
         if len(layers) < _LONG_CHAIN:
             return checkpoint(self._within, self.inner, args, kwargs, use_reentrant=False)
         # One checkpoint around a whole flat model would bring everything back at once.

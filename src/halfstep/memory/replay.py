@@ -47,6 +47,7 @@ class Saved:
             self.layout = storages.layout_of(tensor)
             self.tensor, self.holder = None, holder
 
+    @internals.never_compiled
     def unpack(self) -> Tensor:
         """The tensor, for autograd's unpack hook."""
         replayer, tensor = self.replayer, self.replayed

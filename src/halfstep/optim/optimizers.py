@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from halfstep import errors
+from halfstep import errors, internals
 from halfstep.internals.optim import without_hooks
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
@@ -62,6 +62,7 @@ class Fused(Optimizer):
         self._hooks.conform(self)
         return self._hooks
 
+    @internals.outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()

@@ -148,6 +148,7 @@ def _origin_after(name: str, operands: Sequence[Tensor]) -> Origin | None:
     return origin._replace(fault=origin.fault or fault)
 
 
+@internals.outside_graphs
 def _backward(
     tensors: Sequence[Any],
     grad_tensors: Any = None,

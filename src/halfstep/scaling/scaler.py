@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep import errors
+from halfstep import errors, internals
+from halfstep.internals.tracing import can_resume, while_tracing
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
 from halfstep.scaling.runs import Driven, Runs, combined
@@ -95,7 +96,8 @@ class LossScaler:
 
     def scale(self, outputs: Any) -> Any:
         """A tensor, or a collection of them, times the scale; in at least fp32."""
-
+        if torch.compiler.is_dynamo_compiling() and self._has_runs() and can_resume():
+            return self._scale_for_runs(outputs)
         factor, compiling = self._core.in_force(), torch.compiler.is_compiling()
         runs = [] if compiling else self._runs.alive()
 
@@ -120,6 +122,16 @@ class LossScaler:
             return map(self.scale, outputs)
         raise TypeError(f"Only tensors and collections of them can be scaled, not {outputs!r}.")
 
+    @while_tracing
+    def _has_runs(self) -> bool:
+        return bool(self._runs.alive())
+
+    @internals.outside_graphs
+    def _scale_for_runs(self, outputs: Any) -> Any:
+        """No graph can return a loss whose `backward` goes to a run."""
+        return self.scale(outputs)
+
+    @internals.outside_graphs
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, once in a step."""
         run = self._runs.owner(optimizer) if self._core.enabled else self._runs.find(optimizer)
@@ -134,6 +146,7 @@ class LossScaler:
             )
         self._unscale(optimizer)
 
+    @internals.outside_graphs
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale, and step if all is finite. Returns what the optimizer does, or else None.
 
@@ -164,6 +177,7 @@ class LossScaler:
         self._stepped.add(optimizer)
         return result
 
+    @internals.outside_graphs
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """End the step: adapt the scale, or set it to `new_scale`."""
         if runs := [run for run in self._runs.alive() if run.awaits_update()]:

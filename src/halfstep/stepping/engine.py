@@ -272,6 +272,7 @@ class Engine:
         for group in groups:
             scale.set(**self.ranks.share(scale.state_dict(), group))
 
+    @internals.outside_graphs
     def backward(
         self,
         loss: Tensor,
@@ -386,6 +387,7 @@ class Engine:
     def check_origin(self) -> None:
         self.unscaling.check_origin(self.scaler.is_enabled())
 
+    @internals.outside_graphs
     def unscale(self, weights: Sequence[Tensor] | None = None) -> None:
         """All gradients, or those of some weights."""
         self.check_whole()

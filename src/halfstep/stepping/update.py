@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from halfstep import devices
+from halfstep import devices, internals
 from halfstep.interrupts import uninterrupted
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.scaling.scaler import scale_of
@@ -21,6 +21,7 @@ from halfstep.weights.rollback import Overflow
 Limit = Callable[[], float | None]
 
 
+@internals.outside_graphs
 def take_step(
     engine: Engine,
     closure: Callable[[], Any] | None,
