@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from memory.watching import allocator_peak
 
 from halfstep import internals
+from halfstep.internals.processor import samples_unfolded
 
 
 @pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="reads /proc")
@@ -30,3 +32,12 @@ def test_torchs_library_leads_to_the_entry_of_its_openmp():
     threads, task = set(), ctypes.CFUNCTYPE(None, ctypes.c_void_p)
     internals.openmp_entry()(task(lambda _: threads.add(threading.get_ident())), None, 2, 0)
     assert len(threads) == 2 and threading.get_ident() in threads
+
+
+@pytest.mark.parametrize(("dilation", "samples"), [(1, 3), (2, 1)])
+def test_a_convolution_in_fp64_unfolds_its_input(dilation, samples):
+    input, weight = torch.ones(3, 4, 32, 32).double(), torch.ones(1, 4, 3, 3).double()
+    args = input, weight, None, [1, 1], [dilation] * 2, [dilation] * 2, False, [0, 0], 1
+    assert samples_unfolded(*args) == samples
+    peak = allocator_peak(lambda: torch.ops.aten.convolution(*args))
+    assert peak == pytest.approx(9 * samples * input[0].nbytes, rel=0.15)

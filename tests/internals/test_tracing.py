@@ -194,3 +194,36 @@ def test_torchscript_finds_operators_by_the_id_of_a_function(monkeypatch):
     monkeypatch.setitem(table, id(stand_in), table[id(torch.neg)])
     stand_in.__prepare_scriptable__ = lambda: torch.neg
     assert torch.jit._script.script(program)(torch.ones(1)).tolist() == [-1]
+
+
+@pytest.mark.slow
+def test_a_function_can_be_kept_out_of_its_callers_graph():
+    @internals.outside_graphs
+    def marked(x):
+        return x.cos()
+
+    graphs = []
+    compiled(lambda x: marked(x.sin()).exp(), graphs)(torch.ones(1))
+    traced = [[n.target for n in each.graph.nodes if n.op == "call_method"] for each in graphs]
+    assert traced == [["sin"], ["exp"]]
+
+
+@pytest.mark.slow
+def test_a_trace_knows_its_subgraphs_and_hands_out_its_graph_once():
+    finished, nested, graphs = [], [], []
+
+    @tracing.while_tracing
+    def note():
+        tracing.finish_graph_with(finished.append)
+        nested.append(tracing.is_in_subgraph())
+
+    def inner(x):
+        note()
+        return x.sin()
+
+    def outer(x):
+        return checkpoint(inner, inner(x), use_reentrant=False)
+
+    compiled(outer, graphs)(torch.ones(1, requires_grad=True))
+    assert nested == [False, True]
+    assert finished == graphs
