@@ -43,6 +43,17 @@ def test_a_statistic_that_is_replaced_goes_back_too(precision):
     assert model.seen == 3
 
 
+def test_a_skip_restores_an_expanded_buffer():
+    model, row = mlp(norm=True), torch.arange(4.0)
+    model.register_buffer("rows", row.expand(3, -1))
+    run = with_sgd(model, "bf16")
+    loss = loss_of(model)
+    model.rows[0].add_(1)
+    run.backward(loss * torch.nan)
+    assert not run.step().applied
+    assert_same(model.rows, torch.arange(4.0).expand(3, -1))
+
+
 def test_a_skip_does_not_undo_a_load():
     model = mlp(norm=True)
     run = with_sgd(model, "bf16")

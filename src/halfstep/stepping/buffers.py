@@ -70,7 +70,9 @@ class Buffers:
         for module, name, now, in_place, old in pairs:
             if not in_place:
                 setattr(module, name, now := now.clone())
-            rows.append((now.data, old.to(now.device)))  # another run's graph may still hold it
+            once = tuple(slice(None if step else 1) for step in now.stride())  # if it is expanded
+            now = now.data  # another run's graph may still hold it
+            rows.append((now[once], old.to(now.device)[once]))
         for now, old in pieces.pieces(rows, written=[0]):
             keep = moved_to(now.device, applied)
             if now.is_floating_point() or now.is_complex():
