@@ -9,6 +9,7 @@ import textwrap
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -17,6 +18,12 @@ import halfstep
 NARROW = ("bf16-mixed", "fp16-mixed", "bf16", "fp16")
 PRECISIONS = ("fp32", *NARROW)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+COMPILES = [  # the marks of a file of such tests
+    pytest.mark.slow,
+    pytest.mark.usefixtures("backend"),
+    # The compiler provokes this itself, and hides it from everything but an "error" filter.
+    pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor"),
+]
 
 
 def compute_dtype(precision):

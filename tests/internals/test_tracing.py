@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from halfstep import internals
-from halfstep.internals import generated, tracing
+from halfstep.internals import generated, traced_writes, tracing
 
 
 def compiled(function, graphs):
@@ -227,3 +227,33 @@ def test_a_trace_knows_its_subgraphs_and_hands_out_its_graph_once():
     compiled(outer, graphs)(torch.ones(1, requires_grad=True))
     assert nested == [False, True]
     assert finished == graphs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_trace_knows_whether_it_may_break(fullgraph):
+    def function(x):
+        return x + tracing.can_resume()
+
+    torch.compiler.reset()
+    found = torch.compile(function, backend="eager", fullgraph=fullgraph)(torch.zeros(1))
+    assert found == (not fullgraph)
+
+
+@pytest.mark.slow
+def test_a_graph_shows_its_writes_and_a_checkpoint_can_be_undone():
+    def function(x, written, untouched):
+        result = checkpoint(lambda: (x + written + untouched).sin(), use_reentrant=False)
+        written.add_(1)
+        return result
+
+    def backend(graph, _):
+        (found,) = traced_writes.overwritten_inputs(graph)
+        assert found.is_simple and "written" in found.inputs[0].name
+        traced_writes.undo_checkpoint(*found.checkpoints)
+        assert isinstance(found, traced_writes.Overwritten)
+        return graph
+
+    x, written, untouched = torch.ones(1, requires_grad=True), torch.ones(1), torch.ones(1).mul_(2)
+    torch.compile(function, backend=backend, fullgraph=True)(x, written, untouched).backward()
+    assert x.grad == torch.tensor(4.0).cos()

@@ -128,7 +128,7 @@ class AnyChoice:
         return False
 
     def before_verifying(self):
-        return list
+        return lambda alive, scratch: None
 
     def watch(self, replayer):
         pass

@@ -7,8 +7,8 @@ import pytest
 import torch
 from problem import Net, joined_loss
 from support import (
+    COMPILES,
     Calls,
-    assert_no_policy_is_active,
     assert_same,
     gradients,
     loss_of,
@@ -19,22 +19,10 @@ from support import (
     with_sgd,
 )
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import halfstep
 
-# The compiler provokes this itself, and hides it from everything but an "error" filter.
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor"),
-]
-
-
-@pytest.fixture
-def backend():
-    yield CompileCounterWithBackend("aot_eager")
-    torch.compiler.reset()
-    assert_no_policy_is_active()
+pytestmark = COMPILES
 
 
 def encoder():

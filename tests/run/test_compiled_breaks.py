@@ -6,22 +6,13 @@ import random
 import pytest
 import torch
 from memory.watching import allocated
-from support import Calls, assert_same, gradients, relative_error, with_sgd
+from support import COMPILES, Calls, assert_same, gradients, relative_error, with_sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import halfstep
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor"),
-]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    torch.compiler.reset()
+pytestmark = COMPILES
 
 
 class Stateful(nn.Module):

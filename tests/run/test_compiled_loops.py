@@ -3,21 +3,11 @@
 import pytest
 import torch
 from problem import Net
-from support import relative_error
-from torch._dynamo.testing import CompileCounterWithBackend
+from support import COMPILES, relative_error
 
 import halfstep
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor"),
-]
-
-
-@pytest.fixture
-def backend():
-    yield CompileCounterWithBackend("aot_eager")
-    torch.compiler.reset()
+pytestmark = COMPILES
 
 
 def by_the_run(run, optimizer, loss):

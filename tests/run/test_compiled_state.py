@@ -5,21 +5,12 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import gradients, relative_error
+from support import COMPILES, gradients, relative_error
 from torch import nn
 
 import halfstep
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor"),
-]
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    torch.compiler.reset()
+pytestmark = COMPILES
 
 
 def running_scale(block, h):
@@ -103,6 +94,33 @@ def test_gradients_and_state_are_stocks(name):
 def test_so_they_are_with_inductor():
     model = nn.Sequential(Block(*CASES["running scale"]), Block(*CASES["spectral norm"]))
     compiled_like_stock(model, model, "inductor")
+
+
+@pytest.mark.parametrize(
+    ("view", "compiler"),
+    [(lambda state: state[:4], "inductor"), (lambda state: state[0].expand(8, 8), "aot_eager")],
+)
+def test_a_region_whose_state_has_two_views_is_not_recomputed(view, compiler):
+    def forward(block, h):
+        writable, read = sorted((block.state, block.view), key=lambda t: (0 in t.stride(), len(t)))
+        writable.add_(1)
+        return (h + read).sin()
+
+    model = nn.Sequential(Block(forward), Block(forward)).double()
+    for block in model:
+        block.register_buffer("view", view(block.state))
+    with pytest.warns(UserWarning, match="keeps its activations"):
+        compiled_like_stock(model, model, compiler)
+
+
+def test_nor_is_one_that_edits_an_activation_from_outside_its_graph():
+    block = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 8), nn.GELU())
+    model, x = nn.Sequential(nn.Linear(8, 8), block), torch.randn(4, 8)
+    (stock := copy.deepcopy(model))(x).sum().backward()
+    halfstep.recompute(block).compile(backend="aot_eager")
+    with pytest.warns(UserWarning, match="keeps its activations"):
+        model(x).sum().backward()
+    assert relative_error(gradients(model), gradients(stock)) < 1e-6
 
 
 def test_a_state_that_the_parent_updates_after_its_blocks():

@@ -38,6 +38,7 @@ LEFT_OUT = {
         "precision/test_indexing.py::test_bf16_takes_less_memory_than_fp32",
         "precision/test_peaks.py::test_a_large_reduction",
         "saving/test_streaming.py::test_no_call_holds",
+        "memory/test_first_steps.py",
         "memory/test_formulas.py",
         "memory/test_overruns.py",
         "memory/test_stock_checkpoints.py",

@@ -1,7 +1,8 @@
 """Read off a graph of torch.compile the inputs that it writes to and that a checkpoint reads."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -14,17 +15,39 @@ _NORMS = ("batch_norm", "instance_norm")  # no schema says that they update thei
 _UPDATES_AT = 5  # the position of the flag that says whether they do
 
 
-def overwritten_inputs(module: GraphModule) -> list[Node]:
-    """Leaves only: autograd refuses, or has copied, any other input that is saved and edited."""
+class Overwritten(NamedTuple):
+    """A storage that comes into a graph, and is written to there."""
+
+    inputs: list[Node]  # that view it
+    checkpoints: list[Node]  # that read it
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it is one tensor, which no gradient passes through."""
+        return len(self.inputs) == 1 and _value(self.inputs[0]).is_leaf
+
+
+def overwritten_inputs(module: GraphModule) -> list[Overwritten]:
+    """Those that a checkpoint reads."""
     written: set[int | None] = set()
-    read: set[int | None] = set()
+    readers: dict[int | None, list[Node]] = defaultdict(list)
     for node in _nodes(module):
         written.update(map(_storage, _written_by(node)))
         if getattr(node.target, "__name__", "") == COMPILED_CHECKPOINT:
             body = getattr(node.graph.owning_module, node.args[0].target)  # type: ignore[union-attr,arg-type]
-            read.update(_storage(each) for inner in _nodes(body) for each in _read_by(inner))
-    inputs, both = module.graph.find_nodes(op="placeholder"), (written & read) - {None}
-    return [node for node in inputs if _storage(node) in both and _value(node).is_leaf]
+            for storage in {_storage(each) for inner in _nodes(body) for each in _read_by(inner)}:
+                readers[storage].append(node)
+    inputs: dict[int | None, list[Node]] = defaultdict(list)
+    for node in module.graph.find_nodes(op="placeholder"):
+        if (storage := _storage(node)) is not None and storage in written and storage in readers:
+            inputs[storage].append(node)
+    return [Overwritten(nodes, readers[storage]) for storage, nodes in inputs.items()]
+
+
+def undo_checkpoint(node: Node) -> None:
+    """Make it a plain call of its body."""
+    node.target, node.kwargs = torch.ops.higher_order.wrap, {}
+    node.graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
 def _nodes(module: GraphModule) -> Iterator[Node]:

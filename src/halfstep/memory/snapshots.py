@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from halfstep.internals.traced_writes import overwritten_inputs
+from halfstep import errors
+from halfstep.internals.traced_writes import overwritten_inputs, undo_checkpoint
 
 torch.library.define("halfstep::snapshot", "(Tensor state) -> Tensor")
 torch.library.impl("halfstep::snapshot", "CompositeExplicitAutograd", lambda state: state.clone())
@@ -19,13 +20,20 @@ torch.library.impl("halfstep::snapshot", "CompositeExplicitAutograd", lambda sta
 
 def take_snapshots(module: GraphModule) -> None:
     """For a graph that has just been traced."""
-    if not (inputs := overwritten_inputs(module)):
-        return
-    first = next(node for node in module.graph.nodes if node.op != "placeholder")
-    with module.graph.inserting_before(first):
-        for node in inputs:
-            module.graph.call_function(_renew, (node,))
-    module.recompile()
+    for state in overwritten_inputs(module):
+        if state.is_simple:
+            first = next(node for node in module.graph.nodes if node.op != "placeholder")
+            with module.graph.inserting_before(first):
+                module.graph.call_function(_renew, (*state.inputs,))
+            module.recompile()
+        else:  # inductor gets such a copy wrong, and autograd refuses it
+            for checkpoint in state.checkpoints:
+                undo_checkpoint(checkpoint)
+            errors.warn(
+                "A compiled region keeps its activations, because it reads a tensor that its graph "
+                "edits in place, and that shares memory with another or is an earlier layer's "
+                "result. To have it recomputed, make that edit out of place."
+            )
 
 
 def _renew(state: Tensor) -> None:

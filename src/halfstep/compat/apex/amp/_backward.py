@@ -11,12 +11,13 @@ from halfstep.compat.apex.amp._amp_state import _amp_state, disable_casts
 from halfstep.compat.apex.amp._optimizers import stash_of
 from halfstep.compat.apex.amp._stash import Stash
 from halfstep.compat.apex.amp.scaler import LossScaler
-from halfstep.internals import is_view
+from halfstep.internals import is_view, outside_graphs
 from halfstep.kernels import Kernels
 from halfstep.weights.gradients import real_values, times, true_gradient
 
 
 @contextmanager
+@outside_graphs
 def scale_loss(
     loss: Tensor,
     optimizers: Any,

@@ -11,6 +11,7 @@ from halfstep.compat.apex.amp._amp_state import disable_casts, maybe_print
 from halfstep.compat.apex.amp._stash import Stash
 from halfstep.compat.apex.parallel.LARC import LARC
 from halfstep.internals import optim as optim_internals
+from halfstep.internals import outside_graphs
 from halfstep.optim.optimizers import Fused
 from halfstep.optim.state_dict import StateDictHooks
 from halfstep.tensors import map_nested
@@ -53,6 +54,7 @@ def _keep_state_exact(optimizer: Any) -> None:
 def _as_method(function: Callable[..., Any], optimizer: Any) -> types.MethodType:
     """Schedulers and wrappers take a method apart by `__func__` and `__self__`."""
 
+    @outside_graphs
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 

@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from halfstep.compat.apex.amp._amp_state import disable_casts
 from halfstep.devices.late import moved_to
+from halfstep.internals import outside_graphs
 from halfstep.internals.fsdp import is_dtensor, local
 from halfstep.kernels.rules import Rule
 from halfstep.kernels.rules.adam import Adam
@@ -65,6 +66,7 @@ class ApexOptimizer(Fused):
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(vars(self)["set_grad_none"] if set_to_none is None else set_to_none)
 
+    @outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
