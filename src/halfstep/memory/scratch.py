@@ -134,7 +134,7 @@ def _made_contiguous(args: Args, results: Sequence[Tensor]) -> int:
 
 def _product(args: Args, results: Sequence[Tensor]) -> int:
     """BLAS takes rows or columns that lie apart, but no broadcast, such as a sum's gradient."""
-    steps = [(each, sorted(each.stride())) for each in args[-2:]]
+    steps = [(each, sorted(each.stride())) for each in args if isinstance(each, Tensor)][-2:]
     return sum(each.nbytes for each, step in steps if step[0] != 1 and min(each.shape) > 1)
 
 
