@@ -155,3 +155,8 @@ def tensors_in(value: Any) -> list[Tensor]:
 
     map_nested(note, value)
     return found
+
+
+def unexpanded(tensor: Tensor) -> tuple[slice, ...]:
+    """The index that takes one entry of each dimension along which it is expanded."""
+    return tuple(slice(None if step else 1) for step in tensor.stride())

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from halfstep.internals.checkpoints import COMPILED_CHECKPOINT
+from halfstep.internals.storages import storage_id
 
 _NORMS = ("batch_norm", "instance_norm")  # no schema says that they update their statistics
 _UPDATES_AT = 5  # the position of the flag that says whether they do
@@ -64,7 +65,7 @@ def _value(node: Any) -> Any:
 
 
 def _storage(node: Any) -> int | None:
-    return None if (value := _value(node)) is None else value.untyped_storage()._cdata
+    return None if (value := _value(node)) is None else storage_id(value)
 
 
 def _written_by(node: Node) -> Iterator[Any]:

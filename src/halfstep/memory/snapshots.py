@@ -20,12 +20,12 @@ torch.library.impl("halfstep::snapshot", "CompositeExplicitAutograd", lambda sta
 
 def take_snapshots(module: GraphModule) -> None:
     """For a graph that has just been traced."""
-    for state in overwritten_inputs(module):
+    overwritten = overwritten_inputs(module)
+    for state in overwritten:
         if state.is_simple:
             first = next(node for node in module.graph.nodes if node.op != "placeholder")
             with module.graph.inserting_before(first):
                 module.graph.call_function(_renew, (*state.inputs,))
-            module.recompile()
         else:  # inductor gets such a copy wrong, and autograd refuses it
             for checkpoint in state.checkpoints:
                 undo_checkpoint(checkpoint)
@@ -34,6 +34,8 @@ def take_snapshots(module: GraphModule) -> None:
                 "edits in place, and that shares memory with another or is an earlier layer's "
                 "result. To have it recomputed, make that edit out of place."
             )
+    if overwritten:
+        module.recompile()
 
 
 def _renew(state: Tensor) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from halfstep import errors, internals
 from halfstep.ops.casts import cast_call
-from halfstep.tensors import HALF, map_nested
+from halfstep.tensors import HALF, map_nested, unexpanded
 
 TILE = 1 << 22  # elements of a weight that are widened at once
 PIECE = 1 << 19  # elements of a batch that are convolved at once, so that they stay in cache
@@ -150,7 +150,7 @@ def narrowed(tensor: Tensor, dtype: torch.dtype, of: Recipe | None) -> tuple[Ten
         make = of.make
         return cast, Recipe(of.source, lambda kept: make(kept).as_strided(*view).to(dtype))
     if tensor.untyped_storage().nbytes() < tensor.numel():  # expanded
-        small = tensor.detach()[tuple(slice(None if step else 1) for step in view[1])].to(dtype)
+        small = tensor.detach()[unexpanded(tensor)].to(dtype)
         strides = cast.stride()
         return cast, Recipe(
             small, lambda kept: kept.new_empty_strided(view[0], strides).copy_(kept.detach())

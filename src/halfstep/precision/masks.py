@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halfstep import internals
-from halfstep.tensors import CASTABLE, HALF
+from halfstep.tensors import CASTABLE, HALF, unexpanded
 
 _ABSORBING = 2.0**15  # from here on, fp32 rounds a sum with it by as much as bf16 rounds 1
 
@@ -69,7 +69,7 @@ def with_causal_merged(named: dict[str, Any]) -> dict[str, Any]:
 def _unbroadcast(mask: Tensor) -> Tensor:
     if mask.requires_grad or mask.is_nested or internals.is_transforming():
         return mask
-    return mask[tuple(slice(None if step else 1) for step in mask.stride())]
+    return mask[unexpanded(mask)]
 
 
 def _clamp_finite(mask: Tensor, least: float, most: float | None) -> Tensor:

@@ -12,6 +12,7 @@ from halfstep.changes import Changes
 from halfstep.devices.late import moved_to
 from halfstep.kernels import Kernels, pieces
 from halfstep.stepping.state import StepState
+from halfstep.tensors import unexpanded
 from halfstep.weights.attachment import module_names
 from halfstep.wrappers import Layer, Order
 
@@ -70,7 +71,7 @@ class Buffers:
         for module, name, now, in_place, old in pairs:
             if not in_place:
                 setattr(module, name, now := now.clone())
-            once = tuple(slice(None if step else 1) for step in now.stride())  # if it is expanded
+            once = unexpanded(now)
             now = now.data  # another run's graph may still hold it
             rows.append((now[once], old.to(now.device)[once]))
         for now, old in pieces.pieces(rows, written=[0]):
