@@ -340,13 +340,15 @@ def test_the_options_of_an_embedding(small, precision, options, tied):
 
 
 @pytest.mark.parametrize("padding", [None, 0, 5])
-def test_a_bag_that_scales_by_frequency_does_as_stocks(small, padding):
-    model = nn.EmbeddingBag(30, 8, mode="sum", scale_grad_by_freq=True, padding_idx=padding)
+@pytest.mark.parametrize("max_norm", [None, 1.0])
+def test_a_bag_that_scales_by_frequency_does_as_stocks(small, padding, max_norm):
+    model = nn.EmbeddingBag(30, 8, max_norm, 2, True, mode="sum", padding_idx=padding)
     plain, run = copy.deepcopy(model).double(), with_sgd(model, "bf16")
     index = (30 * torch.rand(10, 20) ** 3).long()
     run.backward(probe(model(index)))
     probe(plain(index)).backward()
     assert_near(gradients(model), gradients(plain))
+    torch.testing.assert_close(model.weight.double(), plain.weight, rtol=0.02, atol=0)
 
 
 def test_flops_are_counted_as_for_stock_torch(begun):

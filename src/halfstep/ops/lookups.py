@@ -43,6 +43,10 @@ def embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
     crowded = not input.is_cpu and _is_plain(options) and input.numel() >= len(weight)
     # The CPU's kernel counts repeats in a way that depends on the rows' order, padding included.
     ordered = options.get("scale_grad_by_freq") and options.get("padding_idx") is not None
+    if ordered and options.get("max_norm") is not None:  # the table itself must be renormed
+        with torch.no_grad():
+            _rows_in_use(input, weight, options)
+        options["max_norm"] = None
     if crowded or (ordered and _is_plain(options)) or _widens_whole(input, weight, options):
         return F.embedding_bag(input, weight.float(), **options)
     index, rows = _rows_in_use(input, weight, options)
