@@ -551,3 +551,50 @@ def test_another_librarys_kernel_in_python_keeps_its_autocast(memory):
         assert torch.equal(model[0].found, torch.ops.halfstep_tests.project(x))
     assert not torch.equal(model[0].found, x @ x.t())
     library._destroy()
+
+
+class Tagged(torch.autograd.Function):
+    """Reads and writes the Python side of what it has saved, as fused linear layers do."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, d_out):
+        x, weight = ctx.saved_tensors
+        d_weight = d_out.T @ x * getattr(x, "factor", 1) * getattr(weight, "factor", 1)
+        weight.grad = d_weight if weight.grad is None else weight.grad + d_weight
+        weight.visits = getattr(weight, "visits", 0) + isinstance(weight, nn.Parameter)
+        return d_out @ weight, None
+
+
+class OwnParameter(nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("kind", [nn.Parameter, OwnParameter])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_function_gets_the_attributes_and_the_grad_of_what_it_saved(kind, nested):
+    def middle(self, h):
+        h = h.tanh()
+        h.factor = 3
+        return Tagged.apply(h, self.weight)
+
+    def build():
+        block = Block(middle)
+        block.weight = kind(torch.randn(64, 64) / 8)
+        block.weight.factor = 5
+        return mlp(nn.Linear(64, 16), block, nn.Linear(16, 64))
+
+    def use(model):
+        train(model)
+        assert model[2].weight.visits == 2 and model[2].weight.grad is not None
+
+    def wrap(model):
+        halfstep.recompute(model)
+        if nested:
+            halfstep.recompute(model[2])
+
+    both(build, use, wrap)

@@ -7,6 +7,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import has_torch_function, has_torch_function_unary
 
 from halfstep import internals
+from halfstep.internals.likeness import original_of
 from halfstep.internals.replays import check_detaching, detach_unseen
 from halfstep.memory import storages
 from halfstep.memory.program import known_traits, traits_of
@@ -83,9 +84,11 @@ class Recorder(internals.QuickDispatchMode):
         if self._sizes is not None:
             self._sizes.append(size_of_saved(tensor))
         if is_subclass:  # its own dispatch must stay on
-            return Saved(tensor.detach(), self._name)
-        saved = Saved(detach_unseen(tensor), self._name)
-        self._tape.note_saved(saved, tensor)
+            saved = Saved(tensor.detach(), self._name)
+        else:
+            saved = Saved(detach_unseen(tensor), self._name)
+            self._tape.note_saved(saved, tensor)
+        saved.original = original_of(tensor)
         return saved
 
     def cut(self, outputs: Any) -> None:

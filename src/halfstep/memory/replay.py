@@ -8,6 +8,7 @@ from typing import Protocol
 from torch import Tensor, UntypedStorage
 
 from halfstep import errors, internals
+from halfstep.internals.likeness import Original, resembling, running_function
 from halfstep.internals.replays import below_autograd, saved_version
 from halfstep.memory import storages
 from halfstep.memory.program import Program
@@ -24,6 +25,7 @@ class Saved:
     # Defaults, since there is one of these for every saved tensor and most never change them.
     shared = False  # with an inner region, which asks for it more than once
     reason = "not replayable"  # why the tensor is kept, while it is
+    original: Original | None = None
     holder: Holder | None = None
     replayer: "Replayer | None" = None
     replayed: Tensor | None = None
@@ -50,6 +52,14 @@ class Saved:
     @internals.never_compiled
     def unpack(self) -> Tensor:
         """The tensor, for autograd's unpack hook."""
+        tensor = self._get()
+        function = None if self.original is None else running_function()
+        if function is None or function.__module__.startswith("halfstep."):
+            return tensor
+        with storages.unobserved():
+            return resembling(tensor, self.original)  # type: ignore[arg-type]
+
+    def _get(self) -> Tensor:
         replayer, tensor = self.replayer, self.replayed
         if replayer is not None and not replayer.finished:
             tensor = replayer.fetch(self)
@@ -64,9 +74,10 @@ class Saved:
                 raise errors.edited(self.region, self.tensor.shape)
         return self.tensor
 
+    @internals.never_compiled
     def load(self) -> UntypedStorage:
         """As the `Holder` of an inner region's input."""
-        return self.unpack().untyped_storage()
+        return self._get().untyped_storage()
 
     def usage(self, reason: str) -> Iterable[tuple[UntypedStorage, str]]:
         """Nothing, as the `Holder` of an inner region's input: it counts for the outer region."""

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from torch import Tensor, UntypedStorage
 
 from halfstep import internals
+from halfstep.internals.likeness import original_of
 from halfstep.internals.replays import saved_version
 from halfstep.memory import storages
 from halfstep.memory.replay import Saved
@@ -33,12 +34,12 @@ class _Kept(Saved):
     reason = "chosen by the plan"
     __init__ = object.__init__  # its hooks are most of what an untaped region costs
 
-    def unpack(self) -> Tensor:
+    def _get(self) -> Tensor:
         if (tensor := self.tensor) is not None:
             with internals.disable_function_modes():
                 if saved_version(tensor) == self.version:
                     return tensor
-        return super().unpack()
+        return super()._get()
 
 
 class Stretch:
@@ -110,7 +111,7 @@ class Untaped:
     def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Call `forward`."""
         try:
-            with internals.hooking_saved_tensors(self._pack, _Kept.unpack):
+            with internals.hooking_saved_tensors(self._pack, Saved.unpack):
                 result = forward(*args, **kwargs)
             self.cut(result)
             return result
@@ -126,7 +127,7 @@ class Untaped:
     def _pack(self, tensor: Tensor) -> Saved:
         stretch, saved = self._stretches[-1], _Kept()
         saved.tensor, saved.version = tensor.detach(), saved_version(tensor)
-        saved.region = self._name
+        saved.region, saved.original = self._name, original_of(tensor)
         stretch.sizes.append(size_of_saved(tensor))
         stretch.saved.append(weakref.ref(saved))
         return saved
