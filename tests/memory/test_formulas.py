@@ -30,6 +30,10 @@ def of_first(function):
     return lambda x, y: function(x)
 
 
+def pairs(x):
+    return torch.view_as_complex(x.view(len(x), -1, 2))
+
+
 UNARY = (
     "acos asin asinh atan atanh cos erf erfc erfinv max min median nanmedian nan_to_num nansum "
     "reciprocal rsqrt sinc square tan"
@@ -61,6 +65,15 @@ CASES = {
     "var_mean": lambda x, y: sum(torch.var_mean(x, 1)),
     "where": lambda x, y: torch.where(x > 0.5, x, y[0]),
     "xlog1py": special.xlog1py,
+    "a mask of elements": lambda x, y: x[x > 0],
+    "a mask of rows": lambda x, y: x[x[:, 0] > 0],
+    "put under a mask": lambda x, y: x.index_put((x > 0,), y.flatten()),
+    "masked_scatter": lambda x, y: x.masked_scatter(x[:, :1] > 0, y),
+    "rfft": lambda x, y: torch.view_as_real(torch.fft.rfft(x)),
+    "polar": lambda x, y: torch.view_as_real(torch.polar(x, y)),
+    "complex product": lambda x, y: torch.view_as_real(pairs(x) * pairs(y)),
+    "complex abs": lambda x, y: pairs(x).abs(),
+    "complex angle": lambda x, y: pairs(x).angle(),
     "batch_norm, twice": second(lambda x: F.batch_norm(x, None, None, training=True)),
     "binary_cross_entropy, twice": second(lambda x: F.binary_cross_entropy(x, x.detach())),
     "gelu with tanh, twice": second(lambda x: F.gelu(x, approximate="tanh")),
@@ -99,6 +112,49 @@ def test_each_listed_formula_is_tried():
     nodes = [node for case in CASES.values() for node in fp32_sums.graph_of(model_of(case)())]
     tried = {"".join(formulas.kind_of(node)) for node in nodes}
     assert {*formulas._COUNTS, *formulas._BROADCASTING} - tried == NEWER
+
+
+def doubled_under_a_mask(h):
+    out, mask = torch.zeros_like(h), h > -1
+    out[mask] = 2 * h[mask]
+    return out
+
+
+def by_scalar(function):
+    return lambda h: h * function(h).real.float().mean().to(h.dtype)
+
+
+HUNGRY = {
+    "masks": doubled_under_a_mask,
+    "masked_select": by_scalar(lambda h: h.masked_select(h[:, :1] > 1)),
+    "masked_scatter": lambda h: h.masked_scatter(h[:, :1] > 0, h),
+    "unique": by_scalar(lambda h: h.detach().unique()),
+    "kthvalue": by_scalar(lambda h: h.kthvalue(5, 1).values),
+    "median": lambda h: h - h.median(),
+    "gather": lambda h: h.gather(1, torch.arange(512).flip(0).expand_as(h)),
+    "isin": lambda h: h * ~torch.isin(h.detach(), torch.arange(100.0)),
+    "multinomial": by_scalar(lambda h: h.detach().float().sigmoid_().add_(1).multinomial(1)),
+    "fft": lambda h: torch.fft.irfft2(torch.fft.rfft2(h.float(), norm="ortho") * 2).to(h.dtype),
+}
+
+
+@pytest.mark.parametrize("name", HUNGRY)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_least_budget_holds_kernels_with_temporaries(name, precision):
+    def block(m, x):
+        return m.down(HUNGRY[name](m.up(x)))
+
+    def peak_under(memory):
+        torch.manual_seed(0)
+        layers = (Calls(block, up=nn.Linear(8, 512), down=nn.Linear(512, 8)) for _ in range(2))
+        model, x = nn.Sequential(*layers), torch.randn(512, 8)
+        run = with_sgd(model, precision, memory=memory)
+        return allocator_peak(lambda: [(run.backward(model(x).sum()), run.step()) for _ in "12"])
+
+    with pytest.raises(torch.OutOfMemoryError) as refusal:
+        peak_under("1MiB")
+    least = asked_for(refusal)
+    assert 0.65 * least <= peak_under(int(least)) <= 1.02 * least
 
 
 def test_the_least_budget_holds_a_loss_with_temporaries():

@@ -45,14 +45,14 @@ class _Carrier(Tensor):
     __torch_function__ = _C._disabled_torch_function_impl
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is not torch.ops.aten.detach.default:  # another hook works on what ours gave it
             args, kwargs = tree_map_only(cls, lambda t: t.data_and_original[0], (args, kwargs))
             return func(*args, **(kwargs or {}))
         data, original = args[0].data_and_original
-        is_weight = isinstance(original, Tensor)
+        is_weight, kind = isinstance(original, Tensor), original.__class__
         with _C.DisableTorchFunction():
-            alias: Any = Tensor._make_subclass(_twin(type(original)) if is_weight else Tensor, data)
+            alias: Any = Tensor._make_subclass(_twin(kind) if is_weight else Tensor, data)
         alias.__dict__ = vars(original) if is_weight else original
         if is_weight:
             alias._original = original

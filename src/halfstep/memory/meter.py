@@ -172,8 +172,8 @@ class Meter(internals.TorchDispatchMode):
         stated = getattr(node, "scratch_bytes", 0)
         if getattr(node, "is_lean", False):
             return stated
-        sizes = ([_bytes([each]) for each in grads] for grads in (made, given))
-        return stated + formulas.temporaries(node, *sizes)
+        plain = ([next(iter(_with_storage([x])), None) for x in grads] for grads in (made, given))
+        return stated + formulas.temporaries(node, *plain)
 
     def _count_sums(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:

@@ -1,7 +1,7 @@
 """The memory that the CPU's kernels take for themselves, and that no tensor shows.
 
-Each rule was read off the process's resident memory around single operations, on x86.
-`tests/planning/test_scratch.py` holds them to that.
+Each rule was read off the process's resident memory, or torch's allocator, around single operations
+on x86. `tests/planning/test_scratch.py` and `tests/memory/test_formulas.py` hold them to that.
 """
 
 import functools
@@ -14,9 +14,12 @@ from torch import Tensor
 from halfstep.internals.processor import samples_unfolded
 from halfstep.kernels import convolution, recurrent
 from halfstep.memory import storages
+from halfstep.tensors import HALF
 
 Args = Sequence[Any]
+Rule = Callable[[Args, Sequence[Tensor]], int]
 LSTM = "mkldnn_rnn_layer"
+TO_SELECT = 16  # bytes for each element of a mask: itself and its running sum, as longs
 _BLOCK = 64  # queries, in our attention kernel
 
 
@@ -138,6 +141,29 @@ def _product(args: Args, results: Sequence[Tensor]) -> int:
     return sum(each.nbytes for each, step in steps if step[0] != 1 and min(each.shape) > 1)
 
 
+def _of_first(copies: int, more: int = 0) -> Rule:
+    """Some copies of the first operand, and `more` bytes for each of its elements."""
+    return lambda args, _: args[0].numel() * (copies * args[0].itemsize + more)
+
+
+def _mask_as_indices(indices: Sequence[Tensor | None], values: Tensor) -> int:
+    """A mask becomes a long for each of its dimensions and of the elements that it selects."""
+    masks = (each for each in indices if each is not None and each.dtype is torch.bool)
+    return sum(8 * mask.ndim * min(mask.numel(), values.numel()) for mask in masks)
+
+
+def _isin(args: Args, results: Sequence[Tensor]) -> int:
+    """Torch sorts both together, unless the second has few elements."""
+    if not isinstance(args[0], Tensor) or not isinstance(args[1], Tensor):
+        return 0
+    sizes = args[0].numel(), args[1].numel()
+    return (24 + 2 * args[0].itemsize) * sum(sizes) if sizes[1] >= 10 * sizes[0] ** 0.145 else 0
+
+
+def _through_fp32(args: Args, results: Sequence[Tensor]) -> int:
+    return 4 * results[0].numel() if results[0].dtype in HALF else 0
+
+
 def _flash_backward(args: Args, results: Sequence[Tensor]) -> int:
     return 0 if args[0].transpose(1, 2).is_contiguous() else args[0].nbytes
 
@@ -159,7 +185,7 @@ def _recurrent_backward(args: Args, results: Sequence[Tensor]) -> int:
     return recurrent.backward_bytes(input, state, weights, *options)
 
 
-_RULES: dict[str, Callable[[Args, Sequence[Tensor]], int]] = {
+_RULES: dict[str, Rule] = {
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     "halfstep::convolution": lambda *_: 0,
@@ -174,6 +200,18 @@ _RULES: dict[str, Callable[[Args, Sequence[Tensor]], int]] = {
     **dict.fromkeys(("_log_softmax", "_log_softmax_backward_data"), _made_contiguous),
     "_safe_softmax": lambda args, _: args[0].numel(),  # a mask
     **dict.fromkeys(("mm", "addmm"), _product),
+    "index": lambda args, results: _mask_as_indices(args[1], results[0]),
+    "index_put": lambda args, _: _mask_as_indices(args[1], args[2]),
+    "masked_select": lambda args, _: TO_SELECT * max(args[0].numel(), args[1].numel()),
+    **dict.fromkeys(("gather", "scatter", "scatter_add"), _through_fp32),
+    **dict.fromkeys(("median", "nanmedian", "logsumexp", "multinomial"), _of_first(1)),
+    "kthvalue": _of_first(1, 8),
+    "_unique2": _of_first(1, 16),
+    "isin": _isin,
+    "cumsum": _sum,
+    **dict.fromkeys(("abs", "angle"), lambda args, _: args[0].nbytes * args[0].is_complex()),
+    "_fft_c2r": lambda args, _: 2 * args[0].nbytes * (len(args[1]) > 1),
+    "_fft_c2c": lambda args, _: args[0].nbytes * (args[0].ndim - 1 not in args[1]),
     "_scaled_dot_product_flash_attention_for_cpu_backward": _flash_backward,
     "attention": lambda args, _: _own_attention(args[0], args[1], args[3], 2, 0),
     "attention_backward": lambda args, _: _own_attention(args[1], args[2], args[4], 4, 2 * _BLOCK),
@@ -183,6 +221,6 @@ _RULES: dict[str, Callable[[Args, Sequence[Tensor]], int]] = {
 
 
 @functools.cache
-def _rule_for(name: str) -> Callable[[Args, Sequence[Tensor]], int] | None:
+def _rule_for(name: str) -> Rule | None:
     name = name.partition(".")[0].removesuffix("_")
     return _RULES.get(name) or _RULES.get(name.partition("::")[2])
