@@ -18,9 +18,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from halfstep import internals
-from halfstep.internals.tracing import starts_no_graph
+from halfstep.internals.tracing import starts_no_graph, trace_each_nested_region
 
 L = TypeVar("L", bound="Layer")
 
@@ -90,6 +91,8 @@ class Wrapper:
 
     @starts_no_graph  # all modules share this code, and the compiler allows it only a few graphs
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            trace_each_nested_region()
         return self.outermost(*args, **kwargs)
 
     def link(self, layers: Iterable[Layer]) -> None:
@@ -143,9 +146,10 @@ def layers_of(module: nn.Module, kind: type[L]) -> list[L]:
     return [each for w in _wrappers_of(module) for each in w.layers if isinstance(each, kind)]
 
 
-def can_merge(module: nn.Module) -> bool:
-    """Whether it is an adapter's layer, such as peft's, whose `merge` writes to its base weight."""
-    return hasattr(module, "merged") and callable(getattr(module, "merge", None))
+def merging_methods(module: nn.Module) -> list[str]:
+    """Those by which an adapter's layer, such as peft's, writes to its base weight."""
+    names = ("merge", "unmerge") if hasattr(module, "merged") else ()
+    return [name for name in names if callable(getattr(module, name, None))]
 
 
 def has_forward(module: nn.Module) -> bool:

@@ -31,7 +31,8 @@ def test_an_activation_is_not_held_for_its_attributes():
     tensor = torch.ones(2)
     assert likeness.original_of(tensor) is None
     tensor.mark = 1
-    assert likeness.original_of(tensor) is vars(tensor)
+    original: likeness.Original = likeness.original_of(tensor)
+    assert original is vars(tensor)
     assert likeness.original_of(TwoTensor(tensor, tensor.clone())) is None
 
 

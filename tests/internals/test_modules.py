@@ -108,6 +108,8 @@ def test_a_modules_tables_are_live_and_keep_every_name():
     assert (list(parameters), list(children)) == (["weight", "bias", "tied"], ["child"])
     found = [*internals.own_parameters(layer), *internals.persistent_buffers(layer)]
     assert found == [name for name in layer.state_dict() if "." not in name]
+    layer.register_buffer("cache", None, persistent=False)
+    assert internals.unset_buffers(layer) == ["absent"]
 
 
 def test_a_module_computes_with_whatever_tables_it_has():

@@ -115,3 +115,23 @@ def test_we_know_the_tensors_whose_address_does_not_give_their_values():
     assert found == [(False, False)] * (len(others) + 2)
     assert verdicts(x.T[1:]) == verdicts(nn.Parameter(x)) == (True, True)
     assert internals.are_plain_on_cpu([None], []) and verdicts(x.double()) == (True, False)
+
+
+def test_it_shows_whether_torch_holds_a_tensor():
+    weight, tensor = torch.ones(2, requires_grad=True), torch.ones(2)
+    assert internals.is_only_pythons(tensor)
+    for hold in (lambda: weight * tensor, lambda: tensor[1:]):
+        holder = hold()
+        assert not internals.is_only_pythons(tensor)
+        del holder
+        assert internals.is_only_pythons(tensor)
+    weight.grad = tensor
+    assert not internals.is_only_pythons(tensor)
+
+
+def test_it_shows_whether_python_holds_a_views_base():
+    base = torch.ones(4)
+    view = base[1:]
+    assert internals.views_a_python_tensor(view) and not internals.views_a_python_tensor(base)
+    del base
+    assert not internals.views_a_python_tensor(view)

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from halfstep import internals
-from halfstep.internals import generated, traced_writes, tracing
+from halfstep.internals import generated, traced_checkpoints, traced_writes, tracing
 
 
 def compiled(function, graphs):
@@ -250,10 +250,54 @@ def test_a_graph_shows_its_writes_and_a_checkpoint_can_be_undone():
     def backend(graph, _):
         (found,) = traced_writes.overwritten_inputs(graph)
         assert found.is_simple and "written" in found.inputs[0].name
-        traced_writes.undo_checkpoint(*found.checkpoints)
+        traced_checkpoints.undo_checkpoint(*found.checkpoints)
         assert isinstance(found, traced_writes.Overwritten)
         return graph
 
     x, written, untouched = torch.ones(1, requires_grad=True), torch.ones(1), torch.ones(1).mul_(2)
     torch.compile(function, backend=backend, fullgraph=True)(x, written, untouched).backward()
     assert x.grad == torch.tensor(4.0).cos()
+
+
+@pytest.mark.slow
+def test_a_checkpoint_takes_a_policy_for_the_operations_of_its_nested_regions():
+    inner, asked = torch.compiler.nested_compile_region(lambda x: x.exp().sin()), []
+
+    def backend(graph, inputs):
+        (body,) = filter(None, map(traced_checkpoints.body_of, graph.graph.nodes))
+        traced_checkpoints.inline_nested_regions(body)
+        assert "exp" in [node.target for node in traced_checkpoints.nodes_within(body)]
+        traced_checkpoints.keep_results(body, lambda operator, *_: bool(asked.append(operator)))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    x = torch.zeros(1, requires_grad=True)
+    function = torch.compile(lambda: checkpoint(inner, x, use_reentrant=False), backend=backend)
+    function().backward()
+    assert torch.ops.aten.exp.default in asked and x.grad == torch.tensor(1.0).cos()
+
+
+@pytest.mark.slow
+def test_nested_regions_can_be_traced_one_by_one():
+    traces, graphs = [], []
+    count = tracing.while_tracing(lambda: traces.append(None))
+    inner = torch.compiler.nested_compile_region(lambda x: count() or x.sin())
+
+    def function(x):
+        tracing.trace_each_nested_region()
+        return inner(inner(inner(x)))
+
+    compiled(function, graphs)(torch.ones(1))
+    assert len(traces) >= 3 and len(list(graphs[0].children())) == 1
+
+
+@pytest.mark.slow
+def test_compiled_autograd_can_be_switched_off_for_a_while():
+    graphs, x = [], torch.ones(1, requires_grad=True)
+    with tracing.eager_autograd() as was_on:
+        assert not was_on
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graphs.append(graph) or graph):
+        with tracing.eager_autograd() as was_on:
+            x.sin().backward()
+        assert was_on and not graphs
+        x.sin().backward()
+    assert graphs

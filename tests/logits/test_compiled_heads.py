@@ -136,3 +136,20 @@ def test_an_unedited_llama_within_a_budget(adapted, backend):
     assert relative_error(output.logits.data, expected.logits) < 0.02
     nodes = [str(node.target) for node in backend.graphs[0].graph.nodes]
     assert nodes.count("tag_activation_checkpoint") >= 2
+
+
+def test_compiled_code_edits_and_hooks_deferred_logits(backend):
+    def edit(logits, ids):
+        logits /= 2
+        logits *= 3
+        logits -= float(logits.detach()[0, 0, 0])
+        logits.register_hook(lambda grad: grad * 3)
+        return loss_of(logits, ids)
+
+    model, ids = nn.Sequential(nn.Embedding(CLASSES, WIDTH), nn.Linear(WIDTH, CLASSES)), tokens(0)
+    exact, run = copy.deepcopy(model).double(), with_sgd(model, "bf16")
+    edit(exact(ids), ids).backward()
+    logits = model(ids)
+    assert isinstance(logits, Deferred)
+    run.backward(torch.compile(edit, backend=backend)(logits, ids))
+    assert relative_error(gradients(model), gradients(exact)) < 0.02

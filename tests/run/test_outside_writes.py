@@ -236,6 +236,20 @@ def test_a_merged_adapter_is_the_one_that_was_trained(arrives_in, safe):
     assert {weight.dtype for weight in merged.parameters()} == {torch.float32}
 
 
+@pytest.mark.parametrize("dora", [False, True])
+def test_unmerging_takes_back_what_merging_has_added(stored, dora):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False, use_dora=dora)
+    model = peft.get_peft_model(mlp().bfloat16().float(), config)
+    run = prepare(model, torch.optim.SGD(model.parameters(), 1e-3), stored)
+    train(run, model, range(2))
+    before = run.export()
+    for _ in range(10):
+        model.merge_adapter()
+        model.unmerge_adapter()
+    torch.testing.assert_close(run.export(), before, rtol=0, atol=1e-5)
+
+
 def test_a_copy_of_a_prepared_peft_model_is_a_peft_model():
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(mlp(), peft.LoraConfig(target_modules=["0"]))

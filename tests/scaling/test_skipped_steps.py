@@ -43,6 +43,38 @@ def test_a_statistic_that_is_replaced_goes_back_too(precision):
     assert model.seen == 3
 
 
+@pytest.mark.parametrize("first", [None, torch.zeros(0)])
+@pytest.mark.parametrize("values", [(torch.nan, 1, 2), (1, torch.inf, 2)])
+@pytest.mark.sampled
+def test_a_buffer_that_grows_keeps_no_overflow(first, values):
+    def forward(model, x):
+        model.queue = x if model.queue is None else torch.cat([model.queue, x])
+        return (model.w * model.queue).sum()
+
+    model = Calls(forward, w=torch.ones(1))
+    model.register_buffer("queue", first)
+    run, applied = with_sgd(model, "bf16"), []
+    for x in values:
+        run.backward(model(ONE * x))
+        applied.append(bool(run.step().applied))
+    assert model.queue.tolist() == [1, 2] and applied == [x in (1, 2) for x in values]
+
+
+def test_a_skip_leaves_a_mask_that_was_made_in_it():
+    def forward(model, x):
+        if not model.size:
+            model.size, model.mask = 2, torch.tensor([0, -torch.inf])
+        return (model.w * x + model.mask).logsumexp(0)
+
+    model = Calls(forward, w=torch.ones(1))
+    model.size = 0
+    model.register_buffer("mask", None)
+    run = with_sgd(model, "bf16")
+    for x in (torch.nan, 1):
+        run.backward(model(ONE * x))
+        assert run.step().applied == (x == 1)
+
+
 def test_a_skip_restores_an_expanded_buffer():
     model, row = mlp(norm=True), torch.arange(4.0)
     model.register_buffer("rows", row.expand(3, -1))

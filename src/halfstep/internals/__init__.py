@@ -67,6 +67,7 @@ from halfstep.internals.modules import (
     own_parameters,
     persistent_buffers,
     replace_tensors,
+    unset_buffers,
 )
 from halfstep.internals.processor import cpu_multiplies_in, cpu_suits_our_kernels, openmp_entry
 from halfstep.internals.scopes import backward_owner, owning_backward, scoped_value, scoping
@@ -75,6 +76,7 @@ from halfstep.internals.storages import (
     assert_later,
     has_own_memory,
     inner_tensors,
+    is_only_pythons,
     is_view,
     mark_unwritten,
     sparse_values,
@@ -83,6 +85,7 @@ from halfstep.internals.storages import (
     unset_grad_dtype,
     version,
     view_base,
+    views_a_python_tensor,
     was_written,
 )
 from halfstep.internals.swaps import can_swap_memory, storage_users, swap_memory

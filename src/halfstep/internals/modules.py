@@ -68,6 +68,12 @@ def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def unset_buffers(module: nn.Module) -> list[str]:
+    """The names of the persistent ones that are None."""
+    names = (name for name, value in module._buffers.items() if value is None)
+    return [name for name in names if name not in module._non_persistent_buffers_set]
+
+
 def replace_tensors(module: nn.Module, replace: Callable[[Tensor], Tensor]) -> None:
     """Give a module new tables of parameters and buffers. The old tables stay as they are."""
     for table in ("_parameters", "_buffers"):

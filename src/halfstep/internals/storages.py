@@ -1,5 +1,6 @@
 """The private calls into tensors and their storages."""
 
+import sys
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
@@ -62,6 +63,19 @@ def view_base(tensor: Tensor) -> Tensor:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def views_a_python_tensor(tensor: Tensor) -> bool:
+    """Whether it is a view of one that Python code still holds, and not of DDP's bucket, say."""
+    if not tensor._is_view():
+        return False
+    unheld = torch.empty(1, device="meta")[:]
+    return sys.getrefcount(tensor._base) > sys.getrefcount(unheld._base)
+
+
+def is_only_pythons(tensor: Tensor) -> bool:
+    """Whether torch does not hold it: as a `.grad`, in a graph or as a view's base."""
+    return tensor._use_count() == 1  # type: ignore[attr-defined]
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from halfstep.internals.checkpoints import COMPILED_CHECKPOINT
 from halfstep.internals.storages import storage_id
+from halfstep.internals.traced_checkpoints import body_of, nodes_within
 
 _NORMS = ("batch_norm", "instance_norm")  # no schema says that they update their statistics
 _UPDATES_AT = 5  # the position of the flag that says whether they do
@@ -32,30 +32,16 @@ def overwritten_inputs(module: GraphModule) -> list[Overwritten]:
     """Those that a checkpoint reads."""
     written: set[int | None] = set()
     readers: dict[int | None, list[Node]] = defaultdict(list)
-    for node in _nodes(module):
+    for node in nodes_within(module):
         written.update(map(_storage, _written_by(node)))
-        if getattr(node.target, "__name__", "") == COMPILED_CHECKPOINT:
-            body = getattr(node.graph.owning_module, node.args[0].target)  # type: ignore[union-attr,arg-type]
-            for storage in {_storage(each) for inner in _nodes(body) for each in _read_by(inner)}:
+        if (body := body_of(node)) is not None:
+            for storage in {_storage(x) for inner in nodes_within(body) for x in _read_by(inner)}:
                 readers[storage].append(node)
     inputs: dict[int | None, list[Node]] = defaultdict(list)
     for node in module.graph.find_nodes(op="placeholder"):
         if (storage := _storage(node)) is not None and storage in written and storage in readers:
             inputs[storage].append(node)
     return [Overwritten(nodes, readers[storage]) for storage, nodes in inputs.items()]
-
-
-def undo_checkpoint(node: Node) -> None:
-    """Make it a plain call of its body."""
-    node.target, node.kwargs = torch.ops.higher_order.wrap, {}
-    node.graph.owning_module.recompile()  # type: ignore[union-attr]
-
-
-def _nodes(module: GraphModule) -> Iterator[Node]:
-    """With those of the graphs within it."""
-    for part in module.modules():
-        if isinstance(part, GraphModule):
-            yield from part.graph.nodes
 
 
 def _value(node: Any) -> Any:

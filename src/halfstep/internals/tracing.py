@@ -140,6 +140,39 @@ def deepen_stack() -> None:
         sys.setrecursionlimit(limit + _MORE_FRAMES)
 
 
+class _Forgetful(dict[Any, Any]):
+    """A `defaultdict` that stays empty."""
+
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        self.default_factory = factory
+
+    def __missing__(self, key: object) -> Any:
+        return self.default_factory()
+
+
+@while_tracing
+def trace_each_nested_region() -> None:
+    """Until this trace ends. Equal graphs of a `nested_compile_region` are still compiled once.
+
+    Torch would trace one call and rewrite its weights' paths for the others. It misses paths that
+    lead through a bound method, and so gives a block the weights of another.
+    """
+    caches = _graph().tracing_context.hop_dispatch_set_cache
+    nested = caches.get_cache(torch.ops.higher_order.invoke_subgraph)
+    for name, cache in vars(nested).items():
+        if name.startswith("subgraph_reuse") and not isinstance(cache, _Forgetful):
+            setattr(nested, name, _Forgetful(cache.default_factory))
+
+
+@contextmanager
+def eager_autograd() -> Iterator[bool]:
+    """Switches compiled autograd off. It gives whether that was on."""
+    module: Any = sys.modules.get("torch._dynamo.compiled_autograd")
+    is_on = getattr(module, "compiled_autograd_enabled", False)
+    with module._disable() if is_on else nullcontext():
+        yield is_on
+
+
 def finish_graph_with(edit: Callable[[Any], None]) -> None:
     """Once, when this trace has ended, and before the back end gets its `GraphModule`."""
     if edit not in (graph := _graph()).register_finalizer_fns:

@@ -174,7 +174,7 @@ class Region(Layer):
         if not self._is_chain and self._holds_head():  # a checkpoint would make its logits real
             return self.inner(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
-            _ask_for_snapshots()
+            _ask_for_edits()
             if is_in_subgraph():  # at a branch on data torch prints that, and fails if it is empty
                 torch.empty(0)
         if len(layers) < _LONG_CHAIN:
@@ -220,9 +220,11 @@ class Region(Layer):
 
 
 @while_tracing
-def _ask_for_snapshots() -> None:
+def _ask_for_edits() -> None:
+    from halfstep.memory.hidden_draws import keep_hidden_draws
     from halfstep.memory.snapshots import take_snapshots
 
+    finish_graph_with(keep_hidden_draws)
     finish_graph_with(take_snapshots)
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from halfstep import errors
-from halfstep.internals.traced_writes import overwritten_inputs, undo_checkpoint
+from halfstep.internals.traced_checkpoints import undo_checkpoint
+from halfstep.internals.traced_writes import overwritten_inputs
 
 torch.library.define("halfstep::snapshot", "(Tensor state) -> Tensor")
 torch.library.impl("halfstep::snapshot", "CompositeExplicitAutograd", lambda state: state.clone())

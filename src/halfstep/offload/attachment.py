@@ -39,7 +39,7 @@ from halfstep.optim.binding import BoundOptimizer
 from halfstep.weights.attachment import module_names, parameter_names
 from halfstep.weights.gradients import Gradients
 from halfstep.weights.state import States
-from halfstep.wrappers import Layer, Order, can_merge, has_forward
+from halfstep.wrappers import Layer, Order, has_forward, merging_methods
 
 
 def make_store(target: object, device: torch.device) -> Store:
@@ -177,7 +177,7 @@ class Offload:
                 if has_forward(model):
                     changes.wrap(model, _Begins(self))
         for module in module_names(models) if self._store.shelf is not None else ():
-            for name in ("merge", "unmerge") if can_merge(module) else ():
+            for name in merging_methods(module):
                 if callable(getattr(module, name, None)):
                     changes.wrap(module, _OnDevice(self._residence, self._states), name)
         on_device = [weight for weight in parameter_names(models) if not weight.is_cpu]

@@ -9,11 +9,34 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from halfstep import internals
 from halfstep.kernels import linear as definition
 from halfstep.ops import operators, sums, wide
+
+
+def save_operands(ctx: Any, input: Tensor | None, weight: Tensor | None) -> None:
+    """Torch's layer saves a view of its weight, which outlasts an assignment to `weight.data`.
+
+    Quantisation-aware layers rely on that. Saved-tensor hooks hold such a view by themselves.
+    """
+    is_exposed = type(weight) is nn.Parameter and internals.saved_tensor_hooks() is None
+    ctx.save_for_backward(input, weight, weight[...] if is_exposed else None)  # type: ignore[index]
+
+
+def saved_operands(ctx: Any) -> tuple[Any, Any]:
+    """The input, and the weight as forward saw it."""
+    input, weight, view = ctx.saved_tensors
+    if view is None:
+        return input, weight
+    with internals.disable_function_modes():
+        if internals.storage_id(view) == internals.storage_id(weight):
+            return input, weight
+        old = view.detach()
+        if torch.is_grad_enabled():  # a second derivative needs the way back to the parameter
+            old = old + (weight - weight.detach()).to(old.dtype)
+        return input, old
 
 
 class _Linear(torch.autograd.Function):
@@ -25,7 +48,7 @@ class _Linear(torch.autograd.Function):
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, how: tuple[Any, ...]
     ) -> Tensor:
         for_input, for_weight, for_bias, _ = ctx.needs_input_grad
-        ctx.save_for_backward(input if for_weight else None, weight if for_input else None)
+        save_operands(ctx, input if for_weight else None, weight if for_input else None)
         by_output, by_feature = weight.stride()
         kernel, ctx.adder, ctx.source = how
         ctx.kept = kernel, by_output < by_feature, for_bias
@@ -38,7 +61,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @internals.never_compiled
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        input, weight = ctx.saved_tensors
+        input, weight = saved_operands(ctx)
         for_input, for_weight, for_bias, _ = ctx.needs_input_grad
         into = None
         with internals.disable_autocast(), internals.disable_function_modes():

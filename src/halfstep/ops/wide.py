@@ -134,12 +134,29 @@ def in_fp32(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
 
 
+class Remade:
+    """Makes the result of an elementwise function again, unless it has been told to hold it."""
+
+    def __init__(self, in_place: Callable[[Tensor], Tensor]) -> None:
+        self._in_place = in_place
+        self._held: tuple[Tensor, int] | None = None
+
+    def hold(self, result: Tensor) -> None:
+        """Backward must see what is written to it through `.data`, as it does in plain autograd."""
+        self._held = self._held or _keep(result)
+
+    def __call__(self, kept: Tensor) -> Tensor:
+        if self._held is not None and internals.version(self._held[0]) == self._held[1]:
+            return self._held[0]
+        return self._in_place(kept.detach().float())
+
+
 def saving_input(in_place: Callable[[Tensor], Tensor], input: Tensor) -> tuple[Tensor, Recipe]:
     """An elementwise function in fp32, whose result backward makes again from the 16-bit input."""
     wide = input.float()
     # A copy: torch saves only the result, so programs are free to edit the input.
     source = torch.empty_like(wide, dtype=input.dtype).copy_(input.detach())
-    recipe = Recipe(source, lambda kept: in_place(kept.detach().float()))
+    recipe = Recipe(source, Remade(in_place))
     return without_saving([(wide, recipe)], in_place, [wide]), recipe
 
 

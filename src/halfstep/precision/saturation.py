@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from halfstep import internals
 from halfstep.ops import wide
-from halfstep.precision import cast_rules, table
+from halfstep.precision import cast_rules, probabilities, table
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
 from halfstep.tensors import HALF
 from halfstep.wrappers import Layer
@@ -115,6 +115,15 @@ class Saturation:
             if recipe is not None:
                 remade.append((used[index], recipe))
         return wide.without_saving(remade, call, used) if remade else call(*used)
+
+    def expose(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+        """The rule of reading `.data`, through which a result can be edited unseen."""
+        result = None if torch.compiler.is_compiling() else self._find(args[0])
+        if result is not None and result.recipe is not None:
+            if result.version == internals.version(args[0]):
+                result.recipe.make.hold(internals.view_base(args[0]))  # type: ignore[attr-defined]
+            self.results[internals.storage_id(args[0])] = result._replace(recipe=None)
+        return probabilities.expose(func, args, kwargs, dtype, native)
 
     def _find(self, value: Any) -> _Result | None:
         if type(value) is not Tensor or value.dtype is not torch.float32:

@@ -29,11 +29,15 @@ class Buffers:
     def __init__(self, step: StepState, kernels: Kernels) -> None:
         self._step, self._kernels = step, kernels
         self._modules: list[nn.Module] = []
+        self._unset: list[tuple[nn.Module, str]] = []  # the buffers that have been None so far
 
     def attach(self, models: Sequence[nn.Module], changes: Changes) -> None:
         added = list(module_names(models))
         changes.add(undo=partial(setattr, self, "_modules", self._modules))
+        changes.add(undo=partial(setattr, self, "_unset", self._unset))
         self._modules = self._modules + added
+        unset = [(module, name) for module in added for name in internals.unset_buffers(module)]
+        self._unset = self._unset + unset
         for module in added:
             scripted = isinstance(module, torch.jit.ScriptModule)
             if not scripted and any(map(internals.persistent_buffers, module.modules())):
@@ -63,6 +67,12 @@ class Buffers:
             now = getattr(self._modules[index], name, None)
             if isinstance(now, Tensor) and (now.shape, now.dtype) == (old.shape, old.dtype):
                 pairs.append((self._modules[index], name, now, now is buffer, old))
+            elif _is_spoilt(now, applied):
+                setattr(self._modules[index], name, old.clone())
+        for module, name in self._unset:
+            if _is_spoilt(getattr(module, name, None), applied):
+                setattr(module, name, None)
+        self._unset = [each for each in self._unset if getattr(*each, None) is None]
         if applied.is_cpu and applied:
             floats = [now for _, _, now, _, _ in pairs if now.is_floating_point()]
             if not floats or self._kernels.sum_squares(floats).sum().isfinite():
@@ -95,6 +105,16 @@ class Buffers:
             self._step.buffers = {
                 key: (now[key][0], old) for key, old in state.items() if key in now
             }
+
+
+def _is_spoilt(new: object, applied: Tensor) -> bool:
+    """Whether a buffer of a new shape or dtype has overflowed in a skipped step. A device waits.
+
+    Any other stays, since it may be a cache or a mask whose size a plain attribute records.
+    """
+    if not (isinstance(new, Tensor) and may_be_statistic(new) and new.is_floating_point()):
+        return False
+    return not applied and not (new < torch.inf).all()
 
 
 def _copies(tensors: list[Tensor]) -> dict[int, Tensor]:

@@ -26,7 +26,7 @@ from halfstep.tensors import CASTABLE, HALF, at_least_fp32, tensors_in
 from halfstep.weights import masters, slices
 from halfstep.weights.attachment import copy_as, module_names, parameter_names
 from halfstep.weights.state import States
-from halfstep.wrappers import Layer, Order, can_merge, modules_behind
+from halfstep.wrappers import Layer, Order, merging_methods, modules_behind
 
 
 class ModelCopy:
@@ -66,9 +66,9 @@ class ModelCopy:
             self._offload.serve(self._modules, self._wrappers)
         shared = {twin for weight, twin in self._twins.items() if weight not in self.own}
         for source, module in self._modules.items():
-            if shared and can_merge(module):
+            if shared and merging_methods(module):
                 self._wrappers.wrap(module, _NoMerge(), "merge")
-                for name in ("merge", "unmerge") if hasattr(source, "unmerge") else ("merge",):
+                for name in merging_methods(source):
                     self._wrappers.wrap(source, _SeparateFirst(self), name)
             is_free = self._offload is None and isinstance(module, nn.RNNBase)
             if is_free and shared.isdisjoint(module.parameters()):

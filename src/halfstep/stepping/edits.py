@@ -23,7 +23,7 @@ from halfstep.kernels.layout import is_dense
 from halfstep.stepping.models import ModelGroup
 from halfstep.tensors import HALF
 from halfstep.weights.state import ParameterState, States, holding_masters
-from halfstep.wrappers import Layer, Order, can_merge, has_forward
+from halfstep.wrappers import Layer, Order, has_forward, merging_methods
 
 _SAMPLE = 256  # values of a weight; the smallest of them move under the slowest average
 SAMPLE_BYTES = 4 * _SAMPLE  # for a budget: a sample, and its copy while it is compared
@@ -88,8 +88,8 @@ class EditWatch:
                 if has_forward(model):
                     changes.wrap(model, _Check(self, always=not training))
             for module in model.modules():
-                if can_merge(module):
-                    changes.wrap(module, _Merge(self, self._states, model), "merge")
+                for name in merging_methods(module):
+                    changes.wrap(module, _Merge(self, self._states, model), name)
 
     def before_update(self) -> None:
         self.check()
@@ -346,7 +346,7 @@ class _Check(Layer):
 
 
 class _Merge(Layer):
-    """Has an adapter's `merge` add its masters to fp32 weights.
+    """Has an adapter's `merge` add its masters to fp32 weights, and `unmerge` subtract the same.
 
     The whole base goes to fp32, since `save_pretrained` records one dtype for all of it.
     """

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from halfstep import errors, internals
 from halfstep.changes import Changes
 from halfstep.internals import fsdp
+from halfstep.internals.tracing import eager_autograd
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
 from halfstep.memory.budget import Footprint
@@ -333,6 +334,8 @@ class Engine:
         if not self.ranks.groups:
             current.refusal = None
         with ExitStack() as stack:
+            if stack.enter_context(eager_autograd()):  # it could not follow our hooks
+                errors.warn("run.backward() does not use compiled autograd, which is switched on.")
             _, retain_graph, create_graph, _ = arguments
             retained = create_graph if retain_graph is None else retain_graph
             if self.offload is not None:

@@ -15,7 +15,6 @@ from halfstep.tensors import HALF, overlapping
 from halfstep.weights import slices
 from halfstep.weights.fp32_sums import leaves_of
 from halfstep.weights.gradients import Gradients, inverse_of, times, true_gradient
-from halfstep.weights.state import sum_in
 
 
 class Unscaling:
@@ -93,8 +92,7 @@ class Unscaling:
                 current.phase, current.unscaled = Phase.UNSCALED, set()
             for weight in chosen:
                 if weight.grad.dtype in HALF:  # type: ignore[union-attr]
-                    sum_in(weight, None)  # so that an edit in fp32 can be assigned
-                    self._gradients.watched[weight].widened = True
+                    self._gradients.watched[weight].allow_any_gradient()
 
     def carry(self, scale: Tensor | None) -> None:
         """Have the pending gradients carry this scale, so that a backward can add to them."""

@@ -3,6 +3,7 @@
 Gradients live only in `.grad`, so `zero_grad()` on the model or the optimizer really clears them.
 """
 
+import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -11,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import devices, internals
+from halfstep import devices, errors, internals
 from halfstep.changes import Changes
 from halfstep.internals import fsdp
 from halfstep.kernels.pages import in_huge_pages
 from halfstep.tensors import CASTABLE, HALF, at_least_fp32, total_bytes
 from halfstep.weights import fp32_sums, masters
 from halfstep.weights.remainders import Remainders
-from halfstep.weights.state import ParameterState
+from halfstep.weights.state import ParameterState, in_place_of
 
 _LARGE = 1 << 18  # elements; how a smaller gradient is kept does not show in the peak
 _EARLY_SHARE = 1 / 16  # of all 16-bit gradients; one that is larger is widened before backward
@@ -101,7 +102,7 @@ class Gradients:
         self.expected: set[int] = set()
         self.direct: dict[int, bool] = {}
         self.remainders = Remainders()
-        self.added = self.were_scaled = False
+        self.added = self.were_scaled = self._has_warned = False
         self._streams: dict[torch.device, Any] = {}  # on which our own backward was called
         self._in_24_bits: set[int] = set()  # the ids of those that have had a remainder this step
         self._pinned: Container[Tensor] = ()
@@ -146,10 +147,13 @@ class Gradients:
                         state.narrow_gradient()
                 elif grad.dtype in HALF:
                     narrow.append(tensor)
+                elif state.widened:
+                    state.widen_gradient()
                 if not tensor.is_cpu and tensor.device not in self._streams:
                     self._streams[tensor.device] = _stream_on(tensor.device)
             grad = None
             self._in_24_bits -= self.expected
+            stack.callback(self._allow_any)
             stack.callback(self.expected.clear)
             stack.callback(self.direct.clear)
             stack.callback(self._streams.clear)
@@ -163,6 +167,11 @@ class Gradients:
             stack.enter_context(internals.owning_backward(self))
             stack.enter_context(policy)
             loss.backward(*arguments)
+
+    def _allow_any(self) -> None:
+        for state in self.watched.values():
+            if state.widened:
+                state.allow_any_gradient()
 
     def _hook_graph(
         self, outputs: Any, scale: Any, hooks: ExitStack, done: set[Any], relays: frozenset[Tensor]
@@ -207,11 +216,25 @@ class Gradients:
             return False
         grad = tensor.grad
         if grad is not None and grad.dtype in HALF:  # first, so that a failure here loses nothing
-            grad = self._in_fp32(state, grad)
+            wide = self._in_fp32(state, grad)
+            if internals.views_a_python_tensor(grad) and not grad.requires_grad:
+                self._warn_of_view(state)
             tensor.grad = None
             state.widen_gradient()
-            tensor.grad = grad
-        return state.widen_gradient()
+            tensor.grad = in_place_of(grad, wide)
+        is_wide = state.widen_gradient()
+        if tensor.grad is not None and internals.backward_owner() is not self:
+            state.allow_any_gradient()
+        return is_wide
+
+    def _warn_of_view(self, state: ParameterState) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            errors.warn(
+                f"The gradient of {state.name!r} is a view, as of a flat buffer. A 16-bit weight's "
+                "gradient adds up in fp32, in new memory, so that buffer goes stale and edits to "
+                "it are lost. Go through `.grad`, or use a '-mixed' precision."
+            )
 
     def _in_fp32(self, state: ParameterState, grad: Tensor) -> Tensor:
         plain = internals.has_own_memory(grad) and not grad.requires_grad
@@ -347,13 +370,19 @@ class Gradients:
             self.remainders.drop(tensor.grad)  # the update would not have used it either
             reuse = tensor.grad.dtype in HALF or tensor in in_place  # type: ignore[union-attr]
             self.widen(tensor)  # a true gradient would underflow fp16
-            tensor.grad = times(tensor.grad, factor, reuse=reuse)  # type: ignore[arg-type]
+            grad: Any = tensor.grad
+            new, tensor.grad = times(grad, factor, reuse=reuse), None
+            tensor.grad = in_place_of(grad, new)
             self.watched[tensor].home.put_away()
 
     def clear(self) -> None:
         for tensor, state in self.watched.items():
+            if not state.widened:
+                tensor.grad = None
+                continue
+            grad = None if tensor.grad is None else weakref.ref(tensor.grad)
             tensor.grad = None
-            if state.widened:
+            if grad is None or grad() is None:  # else the user has it, and may assign it again
                 state.narrow_gradient()
         self.stray.clear()
 

@@ -188,6 +188,11 @@ class ParameterState:
             self.widened = True
         return self.parameter.dtype in HALF
 
+    def allow_any_gradient(self) -> None:
+        """Between backward passes, users assign gradients in the weight's dtype and in fp32."""
+        if self.parameter.dtype in HALF:
+            self.parameter.grad_dtype, self.widened = None, True
+
     def narrow_gradient(self) -> None:
         if self.widened:
             sum_in(self.parameter, self.parameter.dtype)
@@ -312,4 +317,14 @@ def sum_in(leaf: Tensor, dtype: torch.dtype | None) -> None:
     """Set the dtype in which a leaf's gradient adds up, and convert it. None allows any."""
     grad, leaf.grad = leaf.grad, None
     leaf.grad_dtype = dtype
-    leaf.grad = grad if grad is None or dtype is None else grad.to(dtype)
+    leaf.grad = grad if grad is None or dtype is None else in_place_of(grad, grad.to(dtype))
+
+
+def in_place_of(grad: Tensor, new: Tensor) -> Tensor:
+    """The old object with the new contents, if it can take them. Loops keep lists of gradients."""
+    if grad is new or grad.requires_grad or new.requires_grad or internals.is_view(grad):
+        return new
+    if not (internals.has_own_memory(grad) and internals.is_only_pythons(grad)):
+        return new
+    grad.data = new
+    return grad

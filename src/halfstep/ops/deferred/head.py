@@ -36,6 +36,7 @@ from halfstep.ops.deferred.expressions import (
     working_bytes,
 )
 from halfstep.ops.deferred.tensor import Deferred, expression_of, real, rows_of
+from halfstep.ops.linear import save_operands, saved_operands
 
 
 class Arithmetic(NamedTuple):
@@ -124,7 +125,7 @@ class _Project(torch.autograd.Function):
         ctx: Any, input: Tensor, weight: Tensor, bias: Any, product: Any, source: Any
     ) -> Any:
         for_input, for_weight, _ = product.head.wanted
-        ctx.save_for_backward(input if for_weight else None, weight if for_input else None)
+        save_operands(ctx, input if for_weight else None, weight if for_input else None)
         ctx.head, ctx.source, ctx.shape, ctx.dtype = product.head, source, input.shape, weight.dtype
         ctx.set_materialize_grads(False)
         product.head.order = internals.creation_order(ctx)
@@ -134,7 +135,7 @@ class _Project(torch.autograd.Function):
     @internals.never_compiled
     def backward(ctx: Any, d_out: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         head = ctx.head
-        (input, weight), ahead, head.ahead = ctx.saved_tensors, head.ahead, None
+        (input, weight), ahead, head.ahead = saved_operands(ctx), head.ahead, None
         if d_out is None:
             return (None,) * 5
         with internals.disable_function_modes(), internals.disable_autocast():

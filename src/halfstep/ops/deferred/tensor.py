@@ -123,6 +123,20 @@ class Deferred(Tensor):
         return _plain(self, Tensor.as_subclass).as_subclass(cls)
 
 
+def _as_python(name: str) -> None:
+    """The compiler crashes on these methods of a subclass. With this, its graph breaks instead."""
+
+    def method(self: Deferred, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(Tensor, name)(self, *args, **kwargs)
+
+    setattr(Deferred, name, internals.outside_graphs(method))
+
+
+for _name in "iadd isub imul itruediv ifloordiv imod float int complex contains".split():  # noqa: SIM905
+    _as_python(f"__{_name}__")
+_as_python("register_hook")
+
+
 def expression_of(tensor: Tensor, order: Sequence[int] | None = None) -> Expression | None:
     """If it is still deferred, and its last dimension, in `order`, runs along the columns."""
     if not isinstance(tensor, Deferred) or not tensor.ndim:

@@ -1,0 +1,72 @@
+"""Loops hold on to `.grad`, and assign it, whatever dtype it adds up in."""
+
+import pytest
+import torch
+from support import with_sgd
+from torch import nn
+
+X = torch.ones(1, 8)
+
+
+@pytest.fixture
+def layer():
+    return nn.Linear(8, 8, bias=False)
+
+
+@pytest.mark.parametrize("zeroed", [False, True])
+@pytest.mark.sampled
+def test_a_gradient_that_is_held_goes_on_adding_up(layer, precision, zeroed):
+    run = with_sgd(layer, precision, lr=1)
+    start = run.export()["weight"]
+    run.backward(layer(X).sum() / 64)
+    held = layer.weight.grad
+    if zeroed:
+        layer.zero_grad(set_to_none=False)
+    run.backward(layer(X).sum() / 64)
+    assert held is layer.weight.grad
+    held.mul_(4)
+    run.step()
+    torch.testing.assert_close(start - run.export()["weight"], X.expand(8, 8) * (2 - zeroed) / 16)
+
+
+def test_a_tensor_can_be_the_gradient_of_step_after_step(layer, precision):
+    run = with_sgd(layer, precision)
+    own = torch.empty_like(layer.weight)
+    for _ in range(3):
+        layer.weight.grad = own.zero_()
+        run.backward(layer(X).sum() / 64)
+        run.unscale()
+        assert (own == 1 / 64).all() and run.step().applied
+
+
+def test_a_gradient_that_two_weights_share_is_unscaled_once_for_each(layer):
+    model = nn.ModuleList([layer, nn.Linear(8, 8, bias=False)])
+    run = with_sgd(model, "fp16")
+    run.backward(layer(X).sum() / 64)
+    model[1].weight.grad = layer.weight.grad
+    run.unscale()
+    assert all((each.weight.grad == 1 / 64).all() for each in model)
+
+
+def test_a_flat_buffer_that_goes_stale_gets_a_warning(layer):
+    run = with_sgd(layer, "bf16")
+    flat = layer.weight.new_zeros(64)
+    layer.weight.grad = flat.view(8, 8)
+    with pytest.warns(UserWarning, match="'weight' is a view"):
+        run.backward(layer(X).sum())
+    assert (layer.weight.grad == 1).all()
+
+
+@pytest.mark.parametrize("after", ["backward", "plain backward", "zero_grad", "unscale"])
+@pytest.mark.parametrize("dtype", [None, torch.float32])
+def test_either_dtype_can_be_assigned_to_a_sum(layer, after, dtype):
+    run = with_sgd(layer, "fp16" if after == "unscale" else "bf16", lr=1)
+    start = run.export()["weight"]
+    for _ in range(2):
+        (torch.Tensor.backward if after == "plain backward" else run.backward)(layer(X).sum() / 64)
+    {"zero_grad": layer.zero_grad, "unscale": run.unscale}.get(after, list)()
+    layer.weight.grad = torch.full_like(layer.weight, 256, dtype=dtype)
+    run.backward(layer(X).sum() / 64) if after != "unscale" else layer.weight.grad.div_(256)
+    run.step()
+    expected = 1 if after == "unscale" else 256 + 1 / 64
+    torch.testing.assert_close(start - run.export()["weight"], X.expand(8, 8) * expected)
