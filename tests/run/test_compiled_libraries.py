@@ -82,6 +82,8 @@ def test_backward_sees_the_random_numbers_of_forward(nested, backend, source):
     if source == "operator":
         middle = lambda h: h.tanh() * noise(h.detach())  # noqa: E731
     elif source == "generator":
+        if torch.__version__ < "2.13":
+            pytest.skip("this torch cannot trace a generator")
         torch.compiler.allow_in_graph(jitter)
         middle = lambda h: jitter(h.tanh())  # noqa: E731
     else:
