@@ -25,6 +25,8 @@ def test_hooks_lose_the_python_side_and_a_likeness_has_it():
     assert weight.grad is None and weight.mark == 8 and "_original" not in vars(weight)
     (graph + like.square().sum()).backward()  # as a second derivative would
     assert weight.grad.tolist() == [1, 3, 5]
+    like.data = like.data + 1
+    assert weight.tolist() == [1, 2, 3]
 
 
 def test_an_activation_is_not_held_for_its_attributes():

@@ -119,14 +119,14 @@ def test_we_know_the_tensors_whose_address_does_not_give_their_values():
 
 def test_it_shows_whether_torch_holds_a_tensor():
     weight, tensor = torch.ones(2, requires_grad=True), torch.ones(2)
-    assert internals.is_only_pythons(tensor)
+    assert internals.holders_of(tensor) == 0
     for hold in (lambda: weight * tensor, lambda: tensor[1:]):
         holder = hold()
-        assert not internals.is_only_pythons(tensor)
+        assert internals.holders_of(tensor) == 1
         del holder
-        assert internals.is_only_pythons(tensor)
+        assert internals.holders_of(tensor) == 0
     weight.grad = tensor
-    assert not internals.is_only_pythons(tensor)
+    assert internals.holders_of(tensor) == 1
 
 
 def test_it_shows_whether_python_holds_a_views_base():

@@ -58,3 +58,16 @@ def test_a_gate_that_is_edited_in_place(rows, precision):
         return model
 
     assert_as_stocks(build, precision)
+
+
+@pytest.mark.filterwarnings("ignore")  # torch's own, of deprecation
+@pytest.mark.parametrize("precision", ["bf16", "bf16-mixed"])
+def test_torchs_fused_fake_quantisation(precision):
+    quantization = pytest.importorskip("torch.ao.quantization")
+
+    def build():
+        model = Calls(lambda m, x: m.quantise(m.layer(x)).square().mean(), layer=nn.Linear(64, 64))
+        model.quantise, model.rows = quantization.FusedMovingAvgObsFakeQuantize(), 2048
+        return model
+
+    assert_as_stocks(build, precision)

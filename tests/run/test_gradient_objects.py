@@ -44,7 +44,8 @@ def test_a_gradient_that_two_weights_share_is_unscaled_once_for_each(layer):
     run = with_sgd(model, "fp16")
     run.backward(layer(X).sum() / 64)
     model[1].weight.grad = layer.weight.grad
-    run.unscale()
+    with pytest.warns(UserWarning, match="another weight's too"):
+        run.unscale()
     assert all((each.weight.grad == 1 / 64).all() for each in model)
 
 
@@ -55,6 +56,25 @@ def test_a_flat_buffer_that_goes_stale_gets_a_warning(layer):
     with pytest.warns(UserWarning, match="'weight' is a view"):
         run.backward(layer(X).sum())
     assert (layer.weight.grad == 1).all()
+
+
+def test_a_shared_gradient_that_comes_apart_gets_a_warning(layer):
+    model = nn.Sequential(layer, nn.Linear(8, 8, bias=False))
+    run = with_sgd(model, "bf16")
+    model[0].weight.grad = model[1].weight.grad = torch.zeros_like(layer.weight)
+    with pytest.warns(UserWarning, match="another weight's too"):
+        run.backward(model(X).sum())
+
+
+def test_a_flat_buffer_in_fp32_is_unscaled_in_place(layer):
+    run, flat = with_sgd(layer, "fp16-mixed", lr=1), torch.zeros(64)
+    start, layer.weight.grad = run.export()["weight"], flat.view(8, 8)
+    run.backward(layer(X).sum() / 64)
+    run.unscale()
+    assert (flat == 1 / 64).all()
+    flat.mul_(32)
+    run.step()
+    torch.testing.assert_close(start - run.export()["weight"], X.expand(8, 8) / 2)
 
 
 @pytest.mark.parametrize("after", ["backward", "plain backward", "zero_grad", "unscale"])

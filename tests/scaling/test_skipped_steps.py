@@ -44,7 +44,7 @@ def test_a_statistic_that_is_replaced_goes_back_too(precision):
 
 
 @pytest.mark.parametrize("first", [None, torch.zeros(0)])
-@pytest.mark.parametrize("values", [(torch.nan, 1, 2), (1, torch.inf, 2)])
+@pytest.mark.parametrize("values", [(torch.nan, 1, 2), (1, torch.inf, 2), (-torch.inf, 1, 2)])
 @pytest.mark.sampled
 def test_a_buffer_that_grows_keeps_no_overflow(first, values):
     def forward(model, x):
@@ -60,11 +60,27 @@ def test_a_buffer_that_grows_keeps_no_overflow(first, values):
     assert model.queue.tolist() == [1, 2] and applied == [x in (1, 2) for x in values]
 
 
+def test_a_sum_that_was_none_goes_back_with_its_count():
+    def forward(model, x):
+        model.total = x if model.total is None else model.total + x
+        model.count += 1
+        return (model.w * x).sum()
+
+    model = Calls(forward, w=torch.ones(1))
+    model.register_buffer("total", None)
+    model.register_buffer("count", torch.tensor(0))
+    run = with_sgd(model, "bf16")
+    for factor in (torch.nan, torch.nan, 1, 1):
+        run.backward(model(ONE) * factor)
+        run.step()
+    assert model.total == model.count == 2
+
+
 def test_a_skip_leaves_a_mask_that_was_made_in_it():
     def forward(model, x):
         if not model.size:
-            model.size, model.mask = 2, torch.tensor([0, -torch.inf])
-        return (model.w * x + model.mask).logsumexp(0)
+            model.size, model.mask = 2, torch.tensor([[0, -torch.inf]])
+        return (model.w * x + model.mask).logsumexp((0, 1))
 
     model = Calls(forward, w=torch.ones(1))
     model.size = 0

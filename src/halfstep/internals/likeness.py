@@ -61,11 +61,16 @@ class _Carrier(Tensor):
 
 @functools.cache
 def _twin(kind: type[nn.Parameter]) -> Any:
-    """A subclass whose `.grad` is that of another."""
-    grad = property(
-        lambda self: self._original.grad, lambda self, value: setattr(self._original, "grad", value)
+    """A subclass whose `.grad` and `.data` are those of another."""
+    shared = {name: _forwarded(name) for name in ("grad", "data")}
+    return type(kind.__name__, (kind,), {"__slots__": ("_original",), **shared})
+
+
+def _forwarded(name: str) -> property:
+    return property(
+        lambda self: getattr(self._original, name),
+        lambda self, value: setattr(self._original, name, value),
     )
-    return type(kind.__name__, (kind,), {"__slots__": ("_original",), "grad": grad})
 
 
 @assumption("autograd hands out what the `detach` of an unpacked tensor returns")

@@ -73,9 +73,9 @@ def views_a_python_tensor(tensor: Tensor) -> bool:
     return sys.getrefcount(tensor._base) > sys.getrefcount(unheld._base)
 
 
-def is_only_pythons(tensor: Tensor) -> bool:
-    """Whether torch does not hold it: as a `.grad`, in a graph or as a view's base."""
-    return tensor._use_count() == 1  # type: ignore[attr-defined]
+def holders_of(tensor: Tensor) -> int:
+    """How often torch holds it: as a `.grad`, in a graph or as a view's base."""
+    return tensor._use_count() - 1  # type: ignore[attr-defined]
 
 
 def sparse_values(tensor: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ FLOAT = _names("""
     triplet_margin_loss triplet_margin_with_distance_loss
     interpolate grid_sample affine_grid avg_pool3d adaptive_avg_pool3d lp_pool1d lp_pool2d lp_pool3d
     polar complex view_as_complex stft fake_quantize_per_tensor_affine
-    fake_quantize_per_channel_affine
+    fake_quantize_per_channel_affine fused_moving_avg_obs_fake_quant
     fft fft2 fftn ifft ifft2 ifftn rfft rfft2 rfftn irfft irfft2 irfftn hfft ihfft
     cholesky cholesky_ex cholesky_solve cholesky_inverse inv inv_ex inverse pinv pinverse
     det logdet slogdet solve solve_ex solve_triangular triangular_solve lstsq lu lu_factor lu_solve

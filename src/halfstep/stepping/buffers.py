@@ -17,6 +17,8 @@ from halfstep.weights.attachment import module_names
 from halfstep.wrappers import Layer, Order
 
 _LARGEST_COUNTER = 1 << 16  # integer buffers beyond this are masks or packed weights
+# A module, a name, the buffer, whether that is still the same object, and its earlier values.
+_Pair = tuple[nn.Module, str, Tensor, bool, Tensor]
 
 
 class Buffers:
@@ -62,16 +64,17 @@ class Buffers:
         Those can come from a pass that left no gradient here, such as another run's.
         """
         before, self._step.buffers = self._step.buffers or {}, None
-        pairs = []
+        pairs: list[_Pair] = []
+        remade: list[tuple[nn.Module, str, Tensor | None]] = []
         for (index, name), (buffer, old) in before.items():
             now = getattr(self._modules[index], name, None)
             if isinstance(now, Tensor) and (now.shape, now.dtype) == (old.shape, old.dtype):
                 pairs.append((self._modules[index], name, now, now is buffer, old))
-            elif _is_spoilt(now, applied):
-                setattr(self._modules[index], name, old.clone())
-        for module, name in self._unset:
-            if _is_spoilt(getattr(module, name, None), applied):
-                setattr(module, name, None)
+            elif isinstance(now, Tensor):
+                remade.append((self._modules[index], name, old))
+        remade += [(*each, None) for each in self._unset if getattr(*each, None) is not None]
+        if remade and not applied:  # rare enough that a device may be waited for
+            _restore_remade(remade, pairs)
         self._unset = [each for each in self._unset if getattr(*each, None) is None]
         if applied.is_cpu and applied:
             floats = [now for _, _, now, _, _ in pairs if now.is_floating_point()]
@@ -107,14 +110,27 @@ class Buffers:
             }
 
 
-def _is_spoilt(new: object, applied: Tensor) -> bool:
-    """Whether a buffer of a new shape or dtype has overflowed in a skipped step. A device waits.
+def _restore_remade(remade: list[tuple[nn.Module, str, Tensor | None]], pairs: list[_Pair]) -> None:
+    """Buffers that were None, or had another shape or dtype, in modules that keep statistics.
 
-    Any other stays, since it may be a cache or a mask whose size a plain attribute records.
+    Such a module has overflowed, or has changed a buffer that goes back. In any other the new one
+    may be a cache or a mask, whose size a plain attribute records.
     """
-    if not (isinstance(new, Tensor) and may_be_statistic(new) and new.is_floating_point()):
+    owners = {module for module, _, _ in remade}
+    spoilt = {module for module, name, _ in remade if _has_overflowed(getattr(module, name))}
+    for module, _, now, _, old in pairs:
+        if module in owners and not torch.equal(now, old.to(now.device)):
+            spoilt.add(module)
+    for module, name, before in remade:
+        if module in spoilt:
+            setattr(module, name, before if before is None else before.clone())
+
+
+def _has_overflowed(buffer: Tensor) -> bool:
+    """A mask has -inf on purpose, and two dimensions or more."""
+    if not (may_be_statistic(buffer) and buffer.is_floating_point()):
         return False
-    return not applied and not (new < torch.inf).all()
+    return not (buffer.isfinite() if buffer.ndim < 2 else buffer < torch.inf).all()
 
 
 def _copies(tensors: list[Tensor]) -> dict[int, Tensor]:

@@ -85,8 +85,8 @@ class Unscaling:
         current, chosen = self._current, self._gradients.present() if weights is None else weights
         with uninterrupted():
             if current.carried is not None:
-                factor, in_place = inverse_of(current.carried), weights is not None
-                self._multiply(self._scaled_among(chosen), factor, in_place)
+                factor = inverse_of(current.carried)
+                self._multiply(self._scaled_among(chosen), factor, in_place=True)
                 current.unscaled.update(weights or ())
             if weights is None and current.phase is not Phase.TORN:
                 current.phase, current.unscaled = Phase.UNSCALED, set()

@@ -217,8 +217,7 @@ class Gradients:
         grad = tensor.grad
         if grad is not None and grad.dtype in HALF:  # first, so that a failure here loses nothing
             wide = self._in_fp32(state, grad)
-            if internals.views_a_python_tensor(grad) and not grad.requires_grad:
-                self._warn_of_view(state)
+            self._warn_if_shared(state, grad)
             tensor.grad = None
             state.widen_gradient()
             tensor.grad = in_place_of(grad, wide)
@@ -227,13 +226,17 @@ class Gradients:
             state.allow_any_gradient()
         return is_wide
 
-    def _warn_of_view(self, state: ParameterState) -> None:
-        if not self._has_warned:
+    def _warn_if_shared(self, state: ParameterState, grad: Tensor) -> None:
+        if self._has_warned or grad.requires_grad:
+            return
+        # One holder is its own weight, so the search for another is rare.
+        others = () if internals.holders_of(grad) == 1 or internals.is_view(grad) else self.watched
+        if internals.views_a_python_tensor(grad) or sum(each.grad is grad for each in others) > 1:
             self._has_warned = True
             errors.warn(
-                f"The gradient of {state.name!r} is a view, as of a flat buffer. A 16-bit weight's "
-                "gradient adds up in fp32, in new memory, so that buffer goes stale and edits to "
-                "it are lost. Go through `.grad`, or use a '-mixed' precision."
+                f"The gradient of {state.name!r} is a view, as of a flat buffer, or is another "
+                "weight's too. A 16-bit weight's gradient adds up in fp32, in new memory, which is "
+                "not shared. Read and edit each `.grad` by itself, or use a '-mixed' precision."
             )
 
     def _in_fp32(self, state: ParameterState, grad: Tensor) -> Tensor:

@@ -324,7 +324,7 @@ def in_place_of(grad: Tensor, new: Tensor) -> Tensor:
     """The old object with the new contents, if it can take them. Loops keep lists of gradients."""
     if grad is new or grad.requires_grad or new.requires_grad or internals.is_view(grad):
         return new
-    if not (internals.has_own_memory(grad) and internals.is_only_pythons(grad)):
+    if not internals.has_own_memory(grad) or internals.holders_of(grad):
         return new
     grad.data = new
     return grad
