@@ -267,6 +267,7 @@ def test_a_checkpoint_takes_a_policy_for_the_operations_of_its_nested_regions():
         (body,) = filter(None, map(traced_checkpoints.body_of, graph.graph.nodes))
         traced_checkpoints.inline_nested_regions(body)
         assert "exp" in [node.target for node in traced_checkpoints.nodes_within(body)]
+        assert not any(map(traced_checkpoints.calls_untraced_code, body.graph.nodes))
         traced_checkpoints.keep_results(body, lambda operator, *_: bool(asked.append(operator)))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
@@ -301,3 +302,19 @@ def test_compiled_autograd_can_be_switched_off_for_a_while():
         assert was_on and not graphs
         x.sin().backward()
     assert graphs
+
+
+@pytest.mark.slow
+def test_a_graph_can_trace_its_backward_without_autocast():
+    def function(x):
+        tracing.trace_backward_without_autocast()
+        with torch.autocast("cpu", enabled=False):
+            return x @ x
+
+    x = torch.full((1, 1), 1.001, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        result = torch.compile(function, backend="aot_eager")(x)
+    result.backward()
+    assert x.grad == 2 * x
+    assert torch._functorch.config.backward_pass_autocast == "same_as_forward"
+    assert torch.ops.higher_order.invoke_subgraph.__name__ == tracing.NESTED_REGION

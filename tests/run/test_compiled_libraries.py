@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import COMPILES, gradients, relative_error, with_sgd
+from support import COMPILES, Calls, gradients, relative_error, with_sgd
 from torch import nn
 
 import halfstep
@@ -103,3 +103,41 @@ def test_a_run_steps_beside_compiled_autograd(backend):
             step(), step()
     (2 * stock(x).square().mean()).backward()
     assert relative_error(gradients(model), gradients(stock)) < 0.03
+
+
+def test_a_nested_region_follows_the_policy(nested, backend):
+    def build(wrap):
+        torch.manual_seed(0)
+        return nn.Sequential(*(Block(wrap(lambda h: (1 - (h + 7).sigmoid()).log())) for _ in "12"))
+
+    assert error_of(build(nested), lambda model: with_sgd(model, "bf16"), backend)[0] < 0.03
+
+
+@pytest.mark.parametrize("name", ["cond", "doubled"])
+def test_code_that_the_policy_cannot_see_gets_a_warning(backend, name):
+    def doubled(h):
+        return 2 * h
+
+    def branching(h):
+        return torch.cond(h.sum() > 0, doubled, lambda h: 3 * h, (h,))
+
+    model = Block(branching if name == "cond" else torch.compiler.allow_in_graph(doubled))
+    with_sgd(model, "bf16")
+    with pytest.warns(UserWarning, match=f"within '{name}' get the casts of torch's"):
+        torch.compile(model, backend=backend)(torch.randn(6, 8))
+
+
+@pytest.mark.parametrize("how", ["block", "graph break"])
+def test_an_fp32_module_has_an_fp32_backward_in_a_graph_of_its_own(backend, how):
+    def forward(model, x):
+        if how == "graph break":
+            torch._dynamo.graph_break()
+        return model.block(x)
+
+    model, x = Calls(forward, block=Block()), torch.randn(64, 8)
+    stock = copy.deepcopy(model)
+    run = with_sgd(model, halfstep.Policy("bf16", "bf16", modules={"block": "fp32"}))
+    (model.block if how == "block" else model).compile(backend=backend)
+    run.backward(model(x).square().mean())
+    stock(x).square().mean().backward()
+    assert relative_error(gradients(model), gradients(stock)) < 1e-5

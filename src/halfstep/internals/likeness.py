@@ -42,6 +42,8 @@ def resembling(data: Tensor, original: Original) -> Tensor:
 
 
 class _Carrier(Tensor):
+    """Lives only from an unpack hook to the `detach` that follows it."""
+
     __torch_function__ = _C._disabled_torch_function_impl
 
     @classmethod

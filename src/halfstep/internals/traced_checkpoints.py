@@ -1,4 +1,4 @@
-"""Choose what a checkpoint recomputes, in a graph that torch.compile has just traced."""
+"""Read a graph that torch.compile has just traced, and choose what its checkpoints recompute."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,9 +9,10 @@ from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from halfstep.internals.checkpoints import COMPILED_CHECKPOINT
+from halfstep.internals.tracing import NESTED_REGION
 
+_KNOWN = ("torch", "_operator", "builtins", "math", "halfstep")
 _POLICY = "_checkpoint_context_fn"
-_NESTED_REGION = "invoke_subgraph"
 
 
 def nodes_within(module: GraphModule) -> Iterator[Node]:
@@ -19,6 +20,12 @@ def nodes_within(module: GraphModule) -> Iterator[Node]:
     for part in module.modules():
         if isinstance(part, GraphModule):
             yield from part.graph.nodes
+
+
+def calls_untraced_code(node: Node) -> bool:
+    """Whether its target is somebody's Python function, as `allow_in_graph` leaves it."""
+    home = str(getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+    return node.op == "call_function" and home not in _KNOWN
 
 
 def body_of(node: Node) -> GraphModule | None:
@@ -37,7 +44,7 @@ def undo_checkpoint(node: Node) -> None:
 def inline_nested_regions(body: GraphModule) -> None:
     """Make each `nested_compile_region` a plain call, so that the compiler sees its operations."""
     for node in nodes_within(body):
-        if node.op == "call_function" and getattr(node.target, "__name__", "") == _NESTED_REGION:
+        if node.op == "call_function" and getattr(node.target, "__name__", "") == NESTED_REGION:
             graph, _, *operands = node.args
             node.args = graph, *operands
             undo_checkpoint(node)

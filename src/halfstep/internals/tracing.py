@@ -14,8 +14,11 @@ from halfstep.internals.assumptions import broken
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+NESTED_REGION = "invoke_subgraph"  # the name of the operator behind `nested_compile_region`
+
 _C: Any = torch._C
 _MORE_FRAMES = 1000
+_WRAPPED = "halfstep_backward_is_uncast"
 _LEGACY_VMAP = _C.DispatchKeySet(_C._dispatch_key_parse("VmapMode"))
 
 
@@ -162,6 +165,15 @@ def trace_each_nested_region() -> None:
     for name, cache in vars(nested).items():
         if name.startswith("subgraph_reuse") and not isinstance(cache, _Forgetful):
             setattr(nested, name, _Forgetful(cache.default_factory))
+
+
+@while_tracing
+def trace_backward_without_autocast() -> None:
+    """For this graph. Torch would trace it under the autocast that was on as the graph began."""
+    graph, config = _graph(), sys.modules["torch._functorch.config"]
+    if config.backward_pass_autocast == "same_as_forward" and not vars(graph).get(_WRAPPED):
+        vars(graph)[_WRAPPED] = True
+        graph.compiler_fn = config.patch(backward_pass_autocast="off")(graph.compiler_fn)
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from torch.fx import GraphModule, Node
 
 from halfstep.internals import traced_checkpoints as traced
 
-_TORCH = ("torch", "_operator", "builtins", "math", "halfstep")
 # The last two decode weights, which must not be kept. Torch's other namespaces start with "_".
 _REPEATABLE = ("aten", "prims", "halfstep", "higher_order", "bitsandbytes", "torchao")
 
@@ -27,12 +26,10 @@ def keep_hidden_draws(module: GraphModule) -> None:
 
 def _is_opaque(node: Node) -> bool:
     """Whether it calls another library's operator, or Python code that has not been traced."""
-    if node.op != "call_function":
-        return False
-    home = str(getattr(node.target, "__module__", None) or "torch")
-    if home.startswith("torch._ops."):
+    home = str(getattr(node.target, "__module__", ""))
+    if node.op == "call_function" and home.startswith("torch._ops."):
         return _is_foreign(home.rpartition(".")[2])
-    return home.partition(".")[0] not in _TORCH
+    return traced.calls_untraced_code(node)
 
 
 def _may_differ(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -37,6 +37,7 @@ class Schedule:
         self._model: nn.Module | None = None
         self._calls: list[int] = []
         self._present: dict[Tensor, None] = {}  # that have been asked for, and not released
+        self._sums: list[tuple[Tensor, Tensor]] = []  # of those, each with its memory as it came
         self._in_backward: int | None = None  # the block that it has reached
         self._met: set[int] = set()  # blocks that have been called, other than in compiled code
         self.follow((), Placement())
@@ -111,7 +112,7 @@ class Schedule:
 
     def sweep(self) -> None:
         """Release all that is away, whoever has used it."""
-        self._present = {}
+        self._present, self._sums = {}, []
         if not internals.in_backward():  # one that has failed may have left them
             self.visits.end_backward()
         grads = (weight.grad for weight in chain(*self._summed))
@@ -148,6 +149,9 @@ class Schedule:
             wanted |= dict.fromkeys((*read, *added))
             ahead.append((read, added))
         store, before, self._present = self._store, self._present, wanted
+        # A sum that has moved to fp32 is the same object, and has left its old memory here.
+        store.release([old for grad, old in self._sums if grad.dtype is not old.dtype])
+        self._sums = [(grad, grad.detach()) for grad in chain(sums, *(x for _, x in ahead))]
         self._release(before)
         store.fetch(weights)
         store.fetch(sums, write=True)

@@ -14,6 +14,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from halfstep import internals
+from halfstep.internals import tracing
 from halfstep.kernels.products import native_dtypes
 from halfstep.precision import cast_rules, index_rules, masks, probabilities, reduction_rules, table
 from halfstep.precision.activation_rules import ActivationRules
@@ -27,6 +28,7 @@ from halfstep.precision.recurrent_rules import RecurrentRules
 from halfstep.precision.rounding import WATCHED, RoundingWatch
 from halfstep.precision.saturation import GATES, Saturation
 from halfstep.precision.shortcuts import Shortcuts
+from halfstep.precision.traced_graphs import note_casts
 from halfstep.tensors import HALF
 
 _Entry = tuple[cast_rules.Rule, torch.dtype | Literal["compute"] | None]
@@ -179,10 +181,15 @@ class CastMode(TorchFunctionMode):
             with self:  # the compiler forbids a graph's first change of modes in a checkpoint
                 pass
             return func(functools.partial(_within, self, args[0]), *args[1:], **kwargs)
+        if name == tracing.NESTED_REGION:  # the same, but it takes only a true function
+            with self:
+                pass
+            return func(_call, functools.partial(_within, self, args[0]), *args[1:], **kwargs)
         if name == "unflatten":  # the method would break the graph
             return torch.unflatten(*args, **kwargs)
         for function, (rule, dtype) in self._entries_by_name.get(name, ()):
             if function is func:
+                note_casts()
                 if name in _BY_KEYWORD and function is getattr(F, name):
                     first, keywords = _BY_KEYWORD[name]
                     named = {keywords[i]: args[i] for i in range(first, len(args))}
@@ -222,6 +229,10 @@ def _nothing() -> None:
 def _within(mode: CastMode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with mode:
         return function(*args, **kwargs)
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
 
 def join_replays(mode: TorchFunctionMode) -> None:

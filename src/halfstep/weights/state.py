@@ -327,4 +327,5 @@ def in_place_of(grad: Tensor, new: Tensor) -> Tensor:
     if not internals.has_own_memory(grad) or internals.holders_of(grad):
         return new
     grad.data = new
+    torch.autograd.graph.increment_version(grad)  # what is known of it no longer holds
     return grad
