@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfstep.scaling.schedule import Schedule, advance
 from halfstep.tensors import HALF
-from halfstep.weights.gradients import inverse_of, times
+from halfstep.weights.gradient_values import inverse_of, times
 
 __all__ = ["check_finite_and_unscale", "update_loss_scaling"]
 

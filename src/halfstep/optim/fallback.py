@@ -17,7 +17,7 @@ from halfstep.kernels import Kernels
 from halfstep.kernels.pieces import pieces
 from halfstep.optim.fused import weights_of
 from halfstep.tensors import CASTABLE, HALF, tensors_in, total_bytes
-from halfstep.weights.gradients import inverse_of, real_values, times, true_gradient
+from halfstep.weights.gradient_values import inverse_of, real_values, times, true_gradient
 from halfstep.weights.state import States, read_masters, write_masters
 
 _LIKE_ADAM = 8.0  # bytes of state for each element

@@ -16,7 +16,8 @@ from halfstep.scaling.runs import Driven, Runs, combined
 from halfstep.scaling.scaled import Origin, carries_scale, marked, plain
 from halfstep.scaling.schedule import Scale
 from halfstep.tensors import map_nested
-from halfstep.weights.gradients import inverse_of, is_watched, real_values, times, true_gradient
+from halfstep.weights.gradient_values import inverse_of, real_values, times, true_gradient
+from halfstep.weights.gradients import is_watched
 from halfstep.weights.rollback import Overflow, undone_on_error
 
 SCALED = "halfstep.scaled"  # on the backward node of a scaled loss: the scaler's `Scale`

@@ -22,7 +22,8 @@ from halfstep.scaling.scaler import SCALED
 from halfstep.stepping.state import Verdict
 from halfstep.tensors import tensors_in
 from halfstep.weights.fp32_sums import graph_of
-from halfstep.weights.gradients import Gradients, real_values
+from halfstep.weights.gradient_values import real_values
+from halfstep.weights.gradients import Gradients
 
 _NO_SCALING = "Use precision='bf16', or pass scaler=halfstep.LossScaler(enabled=False)."
 _TAKE_OUT = "Write `scaler = run.scaler` in its place, or take it out and call run.backward(loss)."

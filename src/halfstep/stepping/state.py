@@ -13,7 +13,7 @@ from halfstep import internals
 from halfstep.devices.late import Readings, moved_to
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
-from halfstep.weights.gradients import real_values
+from halfstep.weights.gradient_values import real_values
 from halfstep.wrappers import Layer, Order
 
 _CLIP_EPSILON = 1e-6  # as in `clip_grad_norm_`

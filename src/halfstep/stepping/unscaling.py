@@ -14,7 +14,8 @@ from halfstep.stepping.state import Phase, StepState, plain_arithmetic
 from halfstep.tensors import HALF, overlapping
 from halfstep.weights import slices
 from halfstep.weights.fp32_sums import leaves_of
-from halfstep.weights.gradients import Gradients, inverse_of, times, true_gradient
+from halfstep.weights.gradient_values import inverse_of, times, true_gradient
+from halfstep.weights.gradients import Gradients
 
 
 class Unscaling:

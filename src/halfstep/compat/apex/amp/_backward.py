@@ -13,7 +13,7 @@ from halfstep.compat.apex.amp._stash import Stash
 from halfstep.compat.apex.amp.scaler import LossScaler
 from halfstep.internals import is_view, outside_graphs
 from halfstep.kernels import Kernels
-from halfstep.weights.gradients import real_values, times, true_gradient
+from halfstep.weights.gradient_values import real_values, times, true_gradient
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halfstep.compat.apex.amp.scaler import advance_numbers
 from halfstep.kernels import Kernels
-from halfstep.weights.gradients import real_values
+from halfstep.weights.gradient_values import real_values
 
 
 class LossScaler:

@@ -18,7 +18,7 @@ from halfstep.optim.fused import weights_of
 from halfstep.optim.optimizers import Fused
 from halfstep.tensors import CASTABLE, laid_out_like, tensors_in
 from halfstep.weights import moments
-from halfstep.weights.gradients import inverse_of
+from halfstep.weights.gradient_values import inverse_of
 
 Group = dict[str, Any]
 Entry = tuple[Tensor, Tensor, Sequence[Tensor]]  # a weight, its gradient and its moments; all real
