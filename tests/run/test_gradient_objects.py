@@ -5,6 +5,8 @@ import torch
 from support import with_sgd
 from torch import nn
 
+import halfstep
+
 X = torch.ones(1, 8)
 
 
@@ -90,3 +92,42 @@ def test_either_dtype_can_be_assigned_to_a_sum(layer, after, dtype):
     run.step()
     expected = 1 if after == "unscale" else 256 + 1 / 64
     torch.testing.assert_close(start - run.export()["weight"], X.expand(8, 8) * expected)
+
+
+def test_a_sum_can_be_set_aside_for_a_backward(layer):
+    run = with_sgd(layer, "bf16", lr=1)
+    start = run.export()["weight"]
+    run.backward(layer(X).sum()), run.backward(layer(X).sum())
+    aside, layer.weight.grad = layer.weight.grad, None
+    run.backward(layer(X).sum())
+    layer.weight.grad = aside.add_(layer.weight.grad)
+    run.step()
+    torch.testing.assert_close(start - run.export()["weight"], X.expand(8, 8) * 3)
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_an_edit_to_a_gradient_that_was_replaced_gets_a_warning(layer, edited, recwarn):
+    run = with_sgd(layer, "bf16")
+    layer.weight.grad = old = layer.weight.new_zeros(64).view(8, 8)  # as DDP's are
+    run.backward(layer(X).sum())
+    if edited:
+        old.mul_(2)
+    run.step()
+    assert ["misses that edit" in str(each.message) for each in recwarn] == [True] * edited
+
+
+@pytest.mark.parametrize("before", ["fp16", "fp16-mixed", "bf16"])
+def test_a_run_that_was_saved_with_gradients_goes_on_scaling(layer, before, tmp_path):
+    """Zeros under the same scale, or half a step without any."""
+    run = halfstep.prepare(layer, torch.optim.SGD(layer.parameters()), precision=before)
+    if before == "bf16":
+        run.backward(layer(X).sum() * 2**-28)
+    else:
+        layer.weight.grad = torch.zeros_like(layer.weight)
+    run.save(tmp_path / "run.pt")
+    run.detach()
+    run = halfstep.prepare(layer, torch.optim.SGD(layer.parameters()), precision="fp16")
+    run.load(tmp_path / "run.pt")
+    run.backward(layer(X).sum() * 2**-28)  # which underflows fp16
+    run.unscale()
+    assert (layer.weight.grad == 2**-28 * (1 + (before == "bf16"))).all()

@@ -98,6 +98,7 @@ class Replicas:
         weights = [w for w in ddp.replicated_by(wrapper) if w in self._gradients.watched]
         if weights:
             _check_set_up(wrapper, weights)
+            self._gradients.stale.has_buckets |= wrapper.gradient_as_bucket_view
             group = wrapper.process_group
             self._ranks.enlist([group], weights[0].device, weights if group.rank() else ())
             if group.size() > 1:

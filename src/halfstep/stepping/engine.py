@@ -298,7 +298,8 @@ class Engine:
                 before = current.phase, current.scale, current.stamps
                 # DDP and FSDP move gradients where our hooks do not see it.
                 earlier, gradients.added = gradients.present(), bool(self.ranks.groups)
-                self._backward(loss, (gradient, retain_graph, create_graph, inputs), scaled_by)
+                with gradients.stale.replacing(earlier):
+                    self._backward(loss, (gradient, retain_graph, create_graph, inputs), scaled_by)
                 complete = True
         except BaseException:
             if earlier is not None and not (complete and self.ranks.groups):
@@ -406,7 +407,7 @@ class Engine:
             self.unscaling.carry(scale_of(self.scaler).in_force())
 
     def resume_step(self, grads: Mapping[Tensor, Tensor], scale: Any, unscaled: bool) -> None:
-        self.unscaling.resume(grads, scale, unscaled, self.scaler.is_enabled())
+        self.unscaling.resume(grads, scale, unscaled, scale_of(self.scaler).in_force())
 
     def discard(self) -> None:
         """Forget the step that is under way, as if its batches had never been seen."""

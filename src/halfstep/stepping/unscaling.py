@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from halfstep import errors, internals
+from halfstep.internals import fsdp
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
 from halfstep.kernels.layout import is_dense
@@ -117,10 +118,11 @@ class Unscaling:
         return grads | {w: times(grads[w].detach(), current.carried) for w in again}, False
 
     def resume(
-        self, grads: Mapping[Tensor, Tensor], scale: Any, unscaled: bool, scaling: bool
+        self, grads: Mapping[Tensor, Tensor], scale: Any, unscaled: bool, in_force: Tensor | None
     ) -> None:
         """Take up a step that was saved halfway, perhaps by a run in another precision."""
         self.clear()
+        scaling = in_force is not None
         factor = None if scale is None or scaling or unscaled else inverse_of(scale)
         for weight, saved in grads.items():
             grad, home = saved, self._gradients.watched[weight].home
@@ -133,7 +135,10 @@ class Unscaling:
             home.put_away()
             slices.hand_back(saved)
             home.put_away()
-        if grads:
+        if scaling and scale is None and not unscaled:  # else the next backward would be unscaled
+            if self._gradients.nonzero(grads):  # zeros, as `zero_grad` can leave, begin no step
+                self.carry(in_force)
+        elif grads:
             scale = torch.ones(()) if scale is None else scale.clone()
             self._current.enter(
                 Phase.UNSCALED if unscaled else Phase.ACCUMULATING, scale if scaling else None
@@ -149,7 +154,8 @@ class Unscaling:
 
     def _multiply(self, weights: Sequence[Tensor], factor: Tensor, in_place: bool) -> None:
         try:
-            self._gradients.multiply(weights, factor, _unshared(weights) if in_place else set())
+            with self._gradients.stale.replacing(weights):
+                self._gradients.multiply(weights, factor, _unshared(weights) if in_place else set())
         except BaseException:
             self._current.fail(Phase.SPOILED, "unscale")
             raise
@@ -157,7 +163,7 @@ class Unscaling:
 
 def _unshared(weights: Sequence[Tensor]) -> set[Tensor]:
     """Those whose gradient may be written over. Autograd can leave two as views of one tensor."""
-    grads: dict[Tensor, Any] = {weight: weight.grad for weight in weights}
+    grads: dict[Tensor, Any] = {weight: fsdp.local(weight.grad) for weight in weights}  # type: ignore[arg-type]
     views = {w: grad.detach() for w, grad in grads.items() if internals.has_own_memory(grad)}
     shared = overlapping(views.values())
     return {weight for weight, view in views.items() if view not in shared and is_dense(view)}

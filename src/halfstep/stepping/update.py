@@ -143,6 +143,7 @@ def _measure(engine: Engine, chosen: list[BoundOptimizer]) -> Verdict:
         verdict = verdict._replace(finite=group.memory.checks.vetoed(verdict.finite))
     engine.bypasses.unread.poll()
     engine.edits.before_update()
+    engine.gradients.stale.check()
     engine.outsiders.check_averages(weights)
     if engine.current.scale is not None and not all(bound.is_fused() for bound in chosen):
         engine.bypasses.check_samples(verdict, engine.current.scale)

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import devices, errors, internals
+from halfstep import devices, internals
 from halfstep.changes import Changes
 from halfstep.kernels.pages import in_huge_pages
 from halfstep.tensors import CASTABLE, HALF, total_bytes
 from halfstep.weights import fp32_sums, masters
 from halfstep.weights.gradient_values import inverse_of, real_values, times
 from halfstep.weights.remainders import Remainders
+from halfstep.weights.stale import StaleGradients
 from halfstep.weights.state import ParameterState, in_place_of
 
 _LARGE = 1 << 18  # elements; how a smaller gradient is kept does not show in the peak
@@ -67,8 +68,8 @@ class Gradients:
         self.stray: set[Tensor] = set()
         self.expected: set[int] = set()
         self.direct: dict[int, bool] = {}
-        self.remainders = Remainders()
-        self.added = self.were_scaled = self._has_warned = False
+        self.remainders, self.stale = Remainders(), StaleGradients(self.watched)
+        self.added = self.were_scaled = False
         self._streams: dict[torch.device, Any] = {}  # on which our own backward was called
         self._in_24_bits: set[int] = set()  # the ids of those that have had a remainder this step
         self._pinned: Container[Tensor] = ()
@@ -105,11 +106,12 @@ class Gradients:
         """
         with ExitStack() as stack:
             self.expected, self.were_scaled = set(), scale is not None
-            narrow, self._streams = [], {}
+            narrow, were_wide, self._streams = [], [], {}
             for tensor, state in self.watched.items():
                 if (grad := tensor.grad) is None:
                     self.expected.add(id(tensor))
                     if state.widened:
+                        were_wide.append(state)
                         state.narrow_gradient()
                 elif grad.dtype in HALF:
                     narrow.append(tensor)
@@ -119,7 +121,7 @@ class Gradients:
                     self._streams[tensor.device] = _stream_on(tensor.device)
             grad = None
             self._in_24_bits -= self.expected
-            stack.callback(self._allow_any)
+            stack.callback(self._allow_any, were_wide)
             stack.callback(self.expected.clear)
             stack.callback(self.direct.clear)
             stack.callback(self._streams.clear)
@@ -134,10 +136,10 @@ class Gradients:
             stack.enter_context(policy)
             loss.backward(*arguments)
 
-    def _allow_any(self) -> None:
-        for state in self.watched.values():
-            if state.widened:
-                state.allow_any_gradient()
+    def _allow_any(self, were_wide: list[ParameterState]) -> None:
+        """A loop may have set an fp32 sum aside, and put it back after this pass."""
+        for state in [*were_wide, *(each for each in self.watched.values() if each.widened)]:
+            state.allow_any_gradient()
 
     def _hook_graph(
         self, outputs: Any, scale: Any, hooks: ExitStack, done: set[Any], relays: frozenset[Tensor]
@@ -183,7 +185,7 @@ class Gradients:
         grad = tensor.grad
         if grad is not None and grad.dtype in HALF:  # first, so that a failure here loses nothing
             wide = self._in_fp32(state, grad)
-            self._warn_if_shared(state, grad)
+            self.stale.before_widening(state, grad)
             tensor.grad = None
             state.widen_gradient()
             tensor.grad = in_place_of(grad, wide)
@@ -191,19 +193,6 @@ class Gradients:
         if tensor.grad is not None and internals.backward_owner() is not self:
             state.allow_any_gradient()
         return is_wide
-
-    def _warn_if_shared(self, state: ParameterState, grad: Tensor) -> None:
-        if self._has_warned or grad.requires_grad:
-            return
-        # One holder is its own weight, so the search for another is rare.
-        others = () if internals.holders_of(grad) == 1 or internals.is_view(grad) else self.watched
-        if internals.views_a_python_tensor(grad) or sum(each.grad is grad for each in others) > 1:
-            self._has_warned = True
-            errors.warn(
-                f"The gradient of {state.name!r} is a view, as of a flat buffer, or is another "
-                "weight's too. A 16-bit weight's gradient adds up in fp32, in new memory, which is "
-                "not shared. Read and edit each `.grad` by itself, or use a '-mixed' precision."
-            )
 
     def _in_fp32(self, state: ParameterState, grad: Tensor) -> Tensor:
         plain = internals.has_own_memory(grad) and not grad.requires_grad
