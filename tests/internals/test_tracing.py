@@ -278,6 +278,13 @@ def test_a_checkpoint_takes_a_policy_for_the_operations_of_its_nested_regions():
 
 
 @pytest.mark.slow
+def test_a_graph_shows_where_it_differentiates():
+    graphs = []
+    compiled(lambda x: torch.func.grad(torch.sin)(x), graphs)(torch.ones(()))
+    assert sum(map(traced_checkpoints.differentiates, graphs[0].graph.nodes)) == 1
+
+
+@pytest.mark.slow
 def test_nested_regions_can_be_traced_one_by_one():
     traces, graphs = [], []
     count = tracing.while_tracing(lambda: traces.append(None))

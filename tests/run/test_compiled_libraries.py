@@ -141,3 +141,24 @@ def test_an_fp32_module_has_an_fp32_backward_in_a_graph_of_its_own(backend, how)
     run.backward(model(x).square().mean())
     stock(x).square().mean().backward()
     assert relative_error(gradients(model), gradients(stock)) < 1e-5
+
+
+def test_an_fp32_module_is_differentiated_in_fp32_within_a_graph(backend):
+    def forward(model, x):
+        return torch.func.grad(lambda x: model.block(x).square().sum())(x)
+
+    model, x = Calls(forward, block=Block()), torch.randn(64, 8)
+    expected = model(x)
+    with_sgd(model, halfstep.Policy("bf16", "bf16", modules={"block": "fp32"}))
+    assert relative_error(torch.compile(model, backend=backend)(x), expected) < 1e-5
+
+
+def test_the_branches_of_an_uncompiled_cond_can_be_modules(backend):
+    def forward(m, x):
+        return torch.cond(x.sum() > 0, lambda x: m.first(x), lambda x: m.second(x), (x,))
+
+    model, x = Calls(forward, first=nn.Linear(8, 8), second=nn.Linear(8, 8)), torch.rand(4, 8)
+    expected = model.first(x)
+    with_sgd(model, "bf16")
+    with pytest.warns(UserWarning, match="within 'cond'"):
+        assert relative_error(model(x), expected) < 0.02

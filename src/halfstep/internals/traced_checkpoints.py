@@ -28,6 +28,11 @@ def calls_untraced_code(node: Node) -> bool:
     return node.op == "call_function" and home not in _KNOWN
 
 
+def differentiates(node: Node) -> bool:
+    """Whether it runs a backward pass within the graph, as `torch.func.grad` does."""
+    return node.target in (torch.autograd.grad, torch._functorch.eager_transforms._autograd_grad)
+
+
 def body_of(node: Node) -> GraphModule | None:
     """What it recomputes, if it is a checkpoint."""
     if getattr(node.target, "__name__", "") != COMPILED_CHECKPOINT:

@@ -28,7 +28,7 @@ from halfstep.precision.recurrent_rules import RecurrentRules
 from halfstep.precision.rounding import WATCHED, RoundingWatch
 from halfstep.precision.saturation import GATES, Saturation
 from halfstep.precision.shortcuts import Shortcuts
-from halfstep.precision.traced_graphs import note_casts
+from halfstep.precision.traced_graphs import UNSEEN, note_casts
 from halfstep.tensors import HALF
 
 _Entry = tuple[cast_rules.Rule, torch.dtype | Literal["compute"] | None]
@@ -55,6 +55,7 @@ _BY_KEYWORD = {
     name: (first, tuple(inspect.signature(getattr(F, name)).parameters))
     for name, first in {"embedding": 2, "embedding_bag": 2, "batch_norm": 3}.items()
 }
+_WITH_BODIES = (internals.COMPILED_CHECKPOINT, tracing.NESTED_REGION, *UNSEEN)
 # These make a new pack hook for each call.
 _FRESH_HOOKS = (torch.utils.checkpoint.__name__, "halfstep.memory")
 
@@ -177,14 +178,15 @@ class CastMode(TorchFunctionMode):
         if func is F.multi_head_attention_forward:
             return self._attend(args, kwargs)
         name = getattr(func, "__name__", "")
-        if name == internals.COMPILED_CHECKPOINT:  # its body would run with the mode off
-            with self:  # the compiler forbids a graph's first change of modes in a checkpoint
-                pass
-            return func(functools.partial(_within, self, args[0]), *args[1:], **kwargs)
-        if name == tracing.NESTED_REGION:  # the same, but it takes only a true function
-            with self:
-                pass
-            return func(_call, functools.partial(_within, self, args[0]), *args[1:], **kwargs)
+        if name in _WITH_BODIES:  # they run with the mode off
+            with self:  # the compiler forbids a graph's first change of modes in a body
+                note_casts()
+            if name in UNSEEN:  # branches must agree on dtypes, which the policy could undo
+                return func(*args, **kwargs)
+            body = functools.partial(_within, self, args[0])
+            if name == tracing.NESTED_REGION:  # it takes only a true function
+                return func(_call, body, *args[1:], **kwargs)
+            return func(body, *args[1:], **kwargs)
         if name == "unflatten":  # the method would break the graph
             return torch.unflatten(*args, **kwargs)
         for function, (rule, dtype) in self._entries_by_name.get(name, ()):
