@@ -578,6 +578,7 @@ def test_another_optimizer_is_refused(precision):
 
 
 @pytest.mark.parametrize("call", ["unscale_", "step"])
+@pytest.mark.filterwarnings("ignore:The run is saved between")
 def test_a_missing_update_is_refused_and_can_be_made_up_for(precision, call):
     (run, model, optimizer), (whole, *parts) = single(precision), single(precision)
     iterate(*parts, whole.scaler, range(3))
@@ -592,6 +593,7 @@ def test_a_missing_update_is_refused_and_can_be_made_up_for(precision, call):
     assert relative_error(run.export(), whole.export()) < 1e-6
 
 
+@pytest.mark.filterwarnings("ignore:The run is saved between")
 def test_other_calls_out_of_order_are_refused():
     run, model, optimizer = single("fp16")
     scaler = run.scaler

@@ -21,6 +21,7 @@ from halfstep.saving import averages, bases
 from halfstep.saving.optimizers import Incoming
 from halfstep.scaling.scaler import scale_of
 from halfstep.stepping import Engine
+from halfstep.stepping.unscaling import Unfinished
 from halfstep.tensors import HALF, map_nested
 from halfstep.weights import masters, quantised, slices
 from halfstep.weights.attachment import parameter_names
@@ -92,7 +93,12 @@ def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
     narrow = (w for group in engine.groups for w, dtype in group.dtypes.items() if dtype in HALF)
     # As by `weight.data = other`. With no master, the run that loads them would round them.
     replaced = {w for w in narrow if w.dtype is torch.float32 and not w.requires_grad}
-    grads, unscaled = engine.unscaling.unfinished()
+    grads, scale, unscaled, some, is_scaling = engine.unscaling.unfinished(_in_force(engine))
+    if is_scaling and step.awaits_update:
+        errors.warn(
+            "The run is saved between scaler.step() and scaler.update(), so the saved loss scale "
+            "has not learned from this step. Save after update()."
+        )
     state: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
@@ -118,8 +124,9 @@ def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
                 name: _gradient(engine, grads[w]) for w, name in names.items() if w in grads
             },
             "overflows": {names[w]: v for w, v in step.overflows.items() if w in names},
-            "scale": step.scale,
+            "scale": scale,
             "unscaled": unscaled,
+            "were_unscaled": [name for weight, name in names.items() if weight in some],
             "statistics": engine.buffers.state_dict(),
         },
         "random": generators.saved_state(*random_owner(engine)),
@@ -195,6 +202,10 @@ def _load_all_or_none(engine: Engine, holders: list[Any], parts: list[Any], scal
         raise
 
 
+def _in_force(engine: Engine) -> Tensor | None:
+    return scale_of(engine.scaler).in_force()
+
+
 def _load_scaler(engine: Engine, saved: Mapping[str, Any]) -> None:
     if saved["enabled"] == engine.scaler.is_enabled():
         scale_of(engine.scaler).set(**saved["state"])
@@ -220,7 +231,9 @@ def _load_tensors(engine: Engine, state: Mapping[str, Any], step: Any) -> None:
     for name, value in state["outside"].items():
         states[by_name[name]].write(value)
     grads = {by_name[name]: grad for name, grad in step["gradients"].items()}
-    engine.resume_step(grads, step["scale"], step["unscaled"])
+    some = {by_name[name] for name in step.get("were_unscaled", ()) if name in by_name}
+    saved = Unfinished(grads, step["scale"], step["unscaled"], some, state["scaler"]["enabled"])
+    engine.unscaling.resume(saved, _in_force(engine))
     engine.current.overflows = {
         by_name[name]: value.to(devices.home_of_fp64(by_name[name].device))
         for name, value in step["overflows"].items()

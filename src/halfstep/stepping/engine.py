@@ -1,6 +1,6 @@
 """The engine under `Run` and the trainers: its set-up and backward. `update.py` takes its steps."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -405,9 +405,6 @@ class Engine:
         """Undo `unscale` with today's scale, so that a further backward can add to what is here."""
         if self.current.phase is Phase.UNSCALED:
             self.unscaling.carry(scale_of(self.scaler).in_force())
-
-    def resume_step(self, grads: Mapping[Tensor, Tensor], scale: Any, unscaled: bool) -> None:
-        self.unscaling.resume(grads, scale, unscaled, scale_of(self.scaler).in_force())
 
     def discard(self) -> None:
         """Forget the step that is under way, as if its batches had never been seen."""

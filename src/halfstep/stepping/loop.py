@@ -38,7 +38,6 @@ class Loop:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._stepped: dict[Optimizer, Verdict | None] = {}  # since the last update
-        self._has_scaled = False  # since then
 
     @property
     def weights(self) -> Container[Tensor]:
@@ -48,7 +47,7 @@ class Loop:
         return self._engine.bound(optimizer) is not None
 
     def note_scaling(self) -> None:
-        self._has_scaled = True
+        self._engine.current.has_scaled = True
 
     def backward(self, loss: Tensor, factor: Tensor | None, *arguments: Any) -> None:
         engine = self._engine
@@ -67,6 +66,7 @@ class Loop:
             )
         self._begin()
         engine.unscale(self._with_gradients(optimizer))
+        engine.unscaling.take_as_unscaled(engine.bound(optimizer).weights)  # type: ignore[union-attr]
         if engine.scaler.is_enabled():  # torch's does nothing otherwise, however often
             engine.current.checked.add(optimizer)
 
@@ -87,7 +87,7 @@ class Loop:
             return results[-1]
 
         def conclude(verdict: Verdict) -> None:
-            self._stepped[optimizer] = verdict
+            self._stepped[optimizer], engine.current.awaits_update = verdict, True
             if engine.current.carried is not None:
                 engine.unscaling.unscale(verdict.weights)
             engine.current.spent.add(verdict.weights)
@@ -106,7 +106,7 @@ class Loop:
         engine, current = self._engine, self._engine.current
         found = [(each.finite, each.squares, each.weights) for each in self._verdicts()]
         with plain_arithmetic():
-            if current.checked.difference(self._stepped) and current.overflows:
+            if current.overflows:  # a step has taken its own out
                 weights, marks = list(current.overflows), [*current.overflows.values()]
                 squares = torch.stack([mark.to(marks[0].device) for mark in marks])
                 finite = squares.isfinite().all()
@@ -123,7 +123,7 @@ class Loop:
     def end(self) -> None:
         """Once the scale has moved. Gradients that go on adding up must follow it."""
         engine, current = self._engine, self._engine.current
-        self._stepped, self._has_scaled = {}, False
+        self._stepped, current.has_scaled, current.awaits_update = {}, False, False
         current.checked.clear()
         if current.phase in (Phase.SPOILED, Phase.TORN):
             return
@@ -142,7 +142,7 @@ class Loop:
         if engine.scaler.is_enabled():
             engine.unscaling.by_optimizer = True
             # The loop has assigned what `torch.autograd.grad` made of a scaled loss.
-            if self._has_scaled and engine.current.phase is Phase.IDLE:
+            if engine.current.has_scaled and engine.current.phase is Phase.IDLE:
                 engine.current.enter(Phase.ACCUMULATING, scale_of(engine.scaler).in_force())
 
     def _may_idle(self) -> bool:

@@ -86,6 +86,8 @@ class StepState:
         checked: The optimizers for which the loop has asked for that.
         spent: Gradients that belong to no step any more.
         buffers: By a module's position and a name: the buffer, and its value before this step.
+        has_scaled: Whether the scaler has scaled a loss since its last update.
+        awaits_update: Whether it has stepped an optimizer since then.
         agreed: Whether this rank has taken part in the step's collective.
         failed_call: The name of the one that left the phase SPOILED or TORN.
         refusal: An error that the next `step` raises, where the other ranks can hear of it.
@@ -95,6 +97,7 @@ class StepState:
     def __init__(self) -> None:
         self.buffers: dict[tuple[int, str], tuple[Tensor, Tensor]] | None = None
         self.agreed, self.unread, self.spent = False, Readings(), Spent()
+        self.has_scaled = self.awaits_update = False
         self.refusal: Exception | None = None
         self.phase, self.failed_call = Phase.IDLE, ""
         self.enter(Phase.IDLE, None)

@@ -1,7 +1,7 @@
 """Know which gradients carry the loss scale, and take it off or put it on."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,22 @@ from halfstep.weights import slices
 from halfstep.weights.fp32_sums import leaves_of
 from halfstep.weights.gradient_values import inverse_of, times, true_gradient
 from halfstep.weights.gradients import Gradients
+
+
+class Unfinished(NamedTuple):
+    """What a checkpoint holds of a step.
+
+    Attributes:
+        unscaled: Whether all the gradients are true ones, though the step has a `scale`.
+        were_unscaled: If only some optimizers' are, their weights. These are saved with the scale.
+        is_scaling: Whether the run scales its losses, whether or not this step has begun to.
+    """
+
+    grads: Mapping[Tensor, Tensor]
+    scale: Tensor | None
+    unscaled: bool
+    were_unscaled: Collection[Tensor]
+    is_scaling: bool
 
 
 class Unscaling:
@@ -106,23 +122,24 @@ class Unscaling:
                     self._multiply(self.pending(), factor, current.carried is not None)
             current.enter(Phase.ACCUMULATING, scale)
 
-    def unfinished(self) -> tuple[dict[Tensor, Tensor], bool]:
-        """What a checkpoint holds of the step: its gradients, and whether all are unscaled."""
-        current = self._current
+    def unfinished(self, in_force: Tensor | None) -> Unfinished:
+        """`in_force`: the scaler's scale, if it is on."""
+        current, gradients = self._current, self._gradients
         grads: dict[Tensor, Any] = {weight: weight.grad for weight in self.pending()}
-        if current.carried is None or current.unscaled.isdisjoint(grads):
-            return grads, current.phase is Phase.UNSCALED
-        if current.unscaled.issuperset(grads):
-            return grads, True
-        again = current.unscaled.intersection(grads)
-        return grads | {w: times(grads[w].detach(), current.carried) for w in again}, False
+        scale, unscaled = current.scale, current.phase is Phase.UNSCALED
+        some: Collection[Tensor] = ()
+        if current.phase is Phase.IDLE and current.has_scaled and not gradients.stray:
+            scale = in_force if gradients.nonzero(grads) else None  # the loop has assigned them
+        elif current.carried is not None and not current.unscaled.isdisjoint(grads):
+            unscaled = current.unscaled.issuperset(grads)
+            some = () if unscaled else current.unscaled
+            grads |= {w: times(grads[w].detach(), current.carried) for w in some if w in grads}
+        return Unfinished(grads, scale, unscaled, some, in_force is not None)
 
-    def resume(
-        self, grads: Mapping[Tensor, Tensor], scale: Any, unscaled: bool, in_force: Tensor | None
-    ) -> None:
+    def resume(self, step: Unfinished, in_force: Tensor | None) -> None:
         """Take up a step that was saved halfway, perhaps by a run in another precision."""
         self.clear()
-        scaling = in_force is not None
+        (grads, scale, unscaled, *_), scaling = step, in_force is not None
         factor = None if scale is None or scaling or unscaled else inverse_of(scale)
         for weight, saved in grads.items():
             grad, home = saved, self._gradients.watched[weight].home
@@ -136,13 +153,22 @@ class Unscaling:
             slices.hand_back(saved)
             home.put_away()
         if scaling and scale is None and not unscaled:  # else the next backward would be unscaled
-            if self._gradients.nonzero(grads):  # zeros, as `zero_grad` can leave, begin no step
+            # Zeros, as `zero_grad` can leave, begin no step. Nor does what the saved run refused.
+            if not step.is_scaling and self._gradients.nonzero(grads):
                 self.carry(in_force)
         elif grads:
             scale = torch.ones(()) if scale is None else scale.clone()
             self._current.enter(
                 Phase.UNSCALED if unscaled else Phase.ACCUMULATING, scale if scaling else None
             )
+            if step.were_unscaled:
+                self.unscale([weight for weight in grads if weight in step.were_unscaled])
+                self.take_as_unscaled(step.were_unscaled)
+
+    def take_as_unscaled(self, weights: Iterable[Tensor]) -> None:
+        """Also those without a gradient: one that the loop assigns from now on is a true one."""
+        if self._current.carried is not None:
+            self._current.unscaled.update(weights)
 
     def clear(self) -> None:
         self._gradients.clear()

@@ -1,0 +1,115 @@
+"""A loop on `run.scaler` does as on a `GradScaler`, wherever in a step it is saved and resumed."""
+
+import pytest
+import torch
+from support import Calls, relative_error
+from torch import nn
+
+import halfstep
+
+SMALL, X = 2.0**-14, torch.linspace(-1, 1, 32).view(8, 4)
+SETTINGS = {"init_scale": 2.0**14, "growth_interval": 1}
+
+
+class Job:
+    """Two layers with an optimizer each. Without a precision it is stock."""
+
+    def __init__(self, precision, path=None):
+        torch.manual_seed(0)
+        self.precision, self.path = precision, path
+        self.model = Calls(self.forward, first=nn.Linear(4, 4), second=nn.Linear(4, 4))
+        layers = self.model.children()
+        self.optimizers = [torch.optim.SGD(each.parameters(), 0.1 / SMALL) for each in layers]
+        self.start = self.values(self.model.state_dict())
+        self.scaler = torch.amp.GradScaler("cpu", **SETTINGS)
+        if precision:
+            scaler = halfstep.LossScaler(**SETTINGS)
+            self.run = halfstep.prepare(
+                self.model, self.optimizers, precision=precision, scaler=scaler
+            )
+            self.scaler = self.run.scaler
+
+    @staticmethod
+    def forward(model):
+        return (model.first(X) + X @ model.second.weight).square().mean() * SMALL
+
+    @staticmethod
+    def values(state):
+        return torch.cat([each.flatten() for each in state.values()])
+
+    def backward(self):
+        self.scaler.scale(self.model()).backward()
+
+    def resume(self):
+        if self.path:
+            self.run.save(self.path)
+            self.__init__(self.precision, self.path)
+            self.run.load(self.path)
+
+    def finish(self, steps=2):
+        for optimizer in self.optimizers[:steps]:
+            self.scaler.step(optimizer)
+        self.scaler.update()
+        state = self.run.export() if self.precision else self.model.state_dict()
+        return self.values(state) - self.start, self.scaler.get_scale()
+
+
+def assigned(job):
+    weights = [job.model.first.weight, job.model.second.weight]
+    grads = torch.autograd.grad(job.scaler.scale(job.model()), weights)
+    for weight, grad in zip(weights, grads, strict=True):
+        weight.grad = grad
+    job.resume()
+    return job.finish()
+
+
+def filled_after_unscaling(job):
+    job.backward()
+    job.scaler.unscale_(job.optimizers[1])
+    job.resume()
+    job.model.second.bias.grad = torch.full_like(job.model.second.bias, SMALL)
+    return job.finish()
+
+
+def one_unscaled(job):
+    job.backward()
+    job.scaler.unscale_(job.optimizers[0])
+    job.resume()
+    job.scaler.unscale_(job.optimizers[1])
+    nn.utils.clip_grad_norm_(job.model.parameters(), SMALL / 10)
+    return job.finish()
+
+
+def overflow_without_a_step(job):
+    job.backward()
+    job.model.second.weight.grad.fill_(torch.inf)
+    job.scaler.unscale_(job.optimizers[1])
+    job.resume()
+    return job.finish(steps=1)
+
+
+@pytest.mark.parametrize(
+    "loop", [assigned, filled_after_unscaling, one_unscaled, overflow_without_a_step]
+)
+@pytest.mark.parametrize("precision", ["fp16", "fp16-mixed"])
+def test_the_update_and_the_scale_are_stocks(loop, precision, tmp_path):
+    (expected, scale), straight = loop(Job(None)), loop(Job(precision))
+    resumed = loop(Job(precision, tmp_path / "run.pt"))
+    assert relative_error(straight[0], expected) < 0.01 and straight[1] == scale
+    assert torch.equal(resumed[0], straight[0]) and resumed[1] == scale
+
+
+def test_a_load_does_not_get_gradients_without_the_scale_accepted(tmp_path):
+    job = Job("fp16", tmp_path / "run.pt")
+    job.model().backward()
+    job.resume()
+    with pytest.raises(RuntimeError, match="lack the loss scale"):
+        job.run.step()
+
+
+def test_saving_before_the_scale_is_updated_gets_a_warning():
+    job = Job("fp16")
+    job.backward()
+    job.scaler.step(job.optimizers[0])
+    with pytest.warns(UserWarning, match=r"between scaler\.step\(\) and scaler\.update"):
+        job.run.state_dict()
