@@ -19,7 +19,7 @@ class Job:
         self.precision, self.path = precision, path
         self.model = Calls(self.forward, first=nn.Linear(4, 4), second=nn.Linear(4, 4))
         layers = self.model.children()
-        self.optimizers = [torch.optim.SGD(each.parameters(), 0.1 / SMALL) for each in layers]
+        self.optimizers = [torch.optim.SGD(each.parameters(), 0.1 / SMALL, 0.5) for each in layers]
         self.start = self.values(self.model.state_dict())
         self.scaler = torch.amp.GradScaler("cpu", **SETTINGS)
         if precision:
@@ -88,8 +88,19 @@ def overflow_without_a_step(job):
     return job.finish(steps=1)
 
 
+def zeroed_and_unused(job):
+    job.backward()
+    job.finish()
+    job.model.zero_grad(set_to_none=False)
+    job.model.first.bias.requires_grad_(False)
+    job.backward()
+    job.resume()
+    return job.finish()
+
+
 @pytest.mark.parametrize(
-    "loop", [assigned, filled_after_unscaling, one_unscaled, overflow_without_a_step]
+    "loop",
+    [assigned, filled_after_unscaling, one_unscaled, overflow_without_a_step, zeroed_and_unused],
 )
 @pytest.mark.parametrize("precision", ["fp16", "fp16-mixed"])
 def test_the_update_and_the_scale_are_stocks(loop, precision, tmp_path):

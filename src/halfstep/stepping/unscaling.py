@@ -126,6 +126,11 @@ class Unscaling:
         """`in_force`: the scaler's scale, if it is on."""
         current, gradients = self._current, self._gradients
         grads: dict[Tensor, Any] = {weight: weight.grad for weight in self.pending()}
+        if current.phase is not Phase.IDLE:  # the step takes zeros that no backward has reached too
+            zeroed = (
+                w for w in gradients.present() if w not in grads and not gradients.nonzero([w])
+            )
+            grads |= {weight: weight.grad for weight in zeroed}
         scale, unscaled = current.scale, current.phase is Phase.UNSCALED
         some: Collection[Tensor] = ()
         if current.phase is Phase.IDLE and current.has_scaled and not gradients.stray:
