@@ -45,7 +45,6 @@ def test_a_statistic_that_is_replaced_goes_back_too(precision):
 
 @pytest.mark.parametrize("first", [None, torch.zeros(0)])
 @pytest.mark.parametrize("values", [(torch.nan, 1, 2), (1, torch.inf, 2), (-torch.inf, 1, 2)])
-@pytest.mark.sampled
 def test_a_buffer_that_grows_keeps_no_overflow(first, values):
     def forward(model, x):
         model.queue = x if model.queue is None else torch.cat([model.queue, x])
@@ -74,6 +73,15 @@ def test_a_sum_that_was_none_goes_back_with_its_count():
         run.backward(model(ONE) * factor)
         run.step()
     assert model.total == model.count == 2
+
+
+def test_a_skip_leaves_a_buffer_that_was_set_before_the_step():
+    model = Calls(lambda m, x: (m.w * x + m.bias).logsumexp(0), w=torch.ones(1))
+    model.register_buffer("bias", None)
+    run = with_sgd(model, "bf16")
+    model.bias = torch.tensor([0, -torch.inf])
+    run.backward(model(ONE * torch.nan))
+    assert not run.step().applied and model.bias.tolist() == [0, -torch.inf]
 
 
 def test_a_skip_leaves_a_mask_that_was_made_in_it():

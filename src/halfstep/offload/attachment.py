@@ -178,8 +178,7 @@ class Offload:
                     changes.wrap(model, _Begins(self))
         for module in module_names(models) if self._store.shelf is not None else ():
             for name in merging_methods(module):
-                if callable(getattr(module, name, None)):
-                    changes.wrap(module, _OnDevice(self._residence, self._states), name)
+                changes.wrap(module, _OnDevice(self._residence, self._states), name)
         on_device = [weight for weight in parameter_names(models) if not weight.is_cpu]
         changes.add(undo=lambda: list(map(self._residence.visits.unshelve, on_device)))
         with _own_work():

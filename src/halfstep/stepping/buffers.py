@@ -31,18 +31,18 @@ class Buffers:
     def __init__(self, step: StepState, kernels: Kernels) -> None:
         self._step, self._kernels = step, kernels
         self._modules: list[nn.Module] = []
-        self._unset: list[tuple[nn.Module, str]] = []  # the buffers that have been None so far
+        self._optional: list[tuple[int, str]] = []  # the buffers that came as None
 
     def attach(self, models: Sequence[nn.Module], changes: Changes) -> None:
         added = list(module_names(models))
         changes.add(undo=partial(setattr, self, "_modules", self._modules))
-        changes.add(undo=partial(setattr, self, "_unset", self._unset))
+        changes.add(undo=partial(setattr, self, "_optional", self._optional))
+        numbered = enumerate(added, len(self._modules))
+        self._optional = self._optional + [(i, n) for i, m in numbered for n in _to_be_set(m)]
         self._modules = self._modules + added
-        unset = [(module, name) for module in added for name in internals.unset_buffers(module)]
-        self._unset = self._unset + unset
         for module in added:
-            scripted = isinstance(module, torch.jit.ScriptModule)
-            if not scripted and any(map(internals.persistent_buffers, module.modules())):
+            holders = (internals.persistent_buffers(m) or _to_be_set(m) for m in module.modules())
+            if not isinstance(module, torch.jit.ScriptModule) and any(holders):
                 changes.wrap(module, _Remember(self))
                 changes.wrap(module, _Forget(self), internals.LOAD_METHOD)
 
@@ -63,7 +63,9 @@ class Buffers:
 
         Those can come from a pass that left no gradient here, such as another run's.
         """
-        before, self._step.buffers = self._step.buffers or {}, None
+        before, self._step.buffers = self._step.buffers, None
+        if before is None:
+            return
         pairs: list[_Pair] = []
         remade: list[tuple[nn.Module, str, Tensor | None]] = []
         for (index, name), (buffer, old) in before.items():
@@ -72,10 +74,12 @@ class Buffers:
                 pairs.append((self._modules[index], name, now, now is buffer, old))
             elif isinstance(now, Tensor):
                 remade.append((self._modules[index], name, old))
-        remade += [(*each, None) for each in self._unset if getattr(*each, None) is not None]
+        for index, name in self._optional:
+            now = getattr(self._modules[index], name, None)
+            if (index, name) not in before and isinstance(now, Tensor) and may_be_statistic(now):
+                remade.append((self._modules[index], name, None))
         if remade and not applied:  # rare enough that a device may be waited for
             _restore_remade(remade, pairs)
-        self._unset = [each for each in self._unset if getattr(*each, None) is None]
         if applied.is_cpu and applied:
             floats = [now for _, _, now, _, _ in pairs if now.is_floating_point()]
             if not floats or self._kernels.sum_squares(floats).sum().isfinite():
@@ -108,6 +112,12 @@ class Buffers:
             self._step.buffers = {
                 key: (now[key][0], old) for key, old in state.items() if key in now
             }
+
+
+def _to_be_set(module: nn.Module) -> list[str]:
+    """Its buffers that are None. Those of torch's norms stay so."""
+    is_fixed = isinstance(module, internals.NormBase | torch.jit.ScriptModule)
+    return [] if is_fixed else internals.unset_buffers(module)
 
 
 def _restore_remade(remade: list[tuple[nn.Module, str, Tensor | None]], pairs: list[_Pair]) -> None:

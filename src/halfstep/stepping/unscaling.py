@@ -127,10 +127,8 @@ class Unscaling:
         current, gradients = self._current, self._gradients
         grads: dict[Tensor, Any] = {weight: weight.grad for weight in self.pending()}
         if current.phase is not Phase.IDLE:  # the step takes zeros that no backward has reached too
-            zeroed = (
-                w for w in gradients.present() if w not in grads and not gradients.nonzero([w])
-            )
-            grads |= {weight: weight.grad for weight in zeroed}
+            spent = [weight for weight in gradients.present() if weight not in grads]
+            grads |= {weight: weight.grad for weight in spent if not gradients.nonzero([weight])}
         scale, unscaled = current.scale, current.phase is Phase.UNSCALED
         some: Collection[Tensor] = ()
         if current.phase is Phase.IDLE and current.has_scaled and not gradients.stray:
