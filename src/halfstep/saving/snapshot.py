@@ -21,6 +21,7 @@ from halfstep.saving import averages, bases
 from halfstep.saving.optimizers import Incoming
 from halfstep.scaling.scaler import scale_of
 from halfstep.stepping import Engine
+from halfstep.stepping.state import Phase
 from halfstep.stepping.unscaling import Unfinished
 from halfstep.tensors import HALF, map_nested
 from halfstep.weights import masters, quantised, slices
@@ -195,6 +196,7 @@ def _load_all_or_none(engine: Engine, holders: list[Any], parts: list[Any], scal
         for holder, part in zip(holders, parts, strict=True):
             holder.load_state_dict(part)
         _load_scaler(engine, scaler)
+        engine.current.fail(Phase.TORN, "load")  # until the weights follow
     except BaseException:
         for holder, part in zip(holders, earlier, strict=True):
             holder.load_state_dict(part)
