@@ -301,12 +301,11 @@ def test_nested_regions_can_be_traced_one_by_one():
 @pytest.mark.slow
 def test_compiled_autograd_can_be_switched_off_for_a_while():
     graphs, x = [], torch.ones(1, requires_grad=True)
-    with tracing.eager_autograd() as was_on:
-        assert not was_on
+    assert tracing.eager_autograd() is None
     with torch._dynamo.compiled_autograd._enable(lambda graph: graphs.append(graph) or graph):
-        with tracing.eager_autograd() as was_on:
+        with tracing.eager_autograd():
             x.sin().backward()
-        assert was_on and not graphs
+        assert not graphs
         x.sin().backward()
     assert graphs
 

@@ -28,7 +28,7 @@ def assumption(claim: str) -> Callable[[Callable[[], object]], Callable[[], None
 
         def check() -> None:
             nonlocal due
-            if torch.compiler.is_compiling() or not due or _compiles_backward():
+            if torch.compiler.is_compiling() or not due or compiles_backward():
                 return
             due = False
             try:
@@ -42,7 +42,7 @@ def assumption(claim: str) -> Callable[[Callable[[], object]], Callable[[], None
     return decorate
 
 
-def _compiles_backward() -> bool:
+def compiles_backward() -> bool:
     """Compiled autograd holds for every thread, and would trace a probe's backward."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return getattr(module, "compiled_autograd_enabled", False)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from halfstep.internals.assumptions import broken
+from halfstep.internals.assumptions import broken, compiles_backward
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -176,13 +176,10 @@ def trace_backward_without_autocast() -> None:
         graph.compiler_fn = config.patch(backward_pass_autocast="off")(graph.compiler_fn)
 
 
-@contextmanager
-def eager_autograd() -> Iterator[bool]:
-    """Switches compiled autograd off. It gives whether that was on."""
-    module: Any = sys.modules.get("torch._dynamo.compiled_autograd")
-    is_on = getattr(module, "compiled_autograd_enabled", False)
-    with module._disable() if is_on else nullcontext():
-        yield is_on
+def eager_autograd() -> AbstractContextManager[object] | None:
+    """What switches compiled autograd off, if it is on."""
+    is_on = compiles_backward()
+    return sys.modules["torch._dynamo.compiled_autograd"]._disable() if is_on else None
 
 
 def finish_graph_with(edit: Callable[[Any], None]) -> None:

@@ -103,8 +103,7 @@ class CastMode(TorchFunctionMode):
         self._entries = {
             function: entry for name, entry in by_name.items() for function in table.spellings(name)
         }
-        self._entries |= dict.fromkeys(probabilities.UNTRACKED, (probabilities.expose, None))
-        self._entries[Tensor.data.__get__] = self._saturation.expose, None  # type: ignore[attr-defined]
+        self._entries |= dict.fromkeys(probabilities.UNTRACKED, (self._saturation.expose, None))
         self._entries_by_name: dict[str, list[tuple[Any, _Entry]]] = {}
         for pair in self._entries.items():
             self._entries_by_name.setdefault(pair[0].__name__, []).append(pair)

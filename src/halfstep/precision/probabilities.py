@@ -22,8 +22,8 @@ _EXPOSED = "halfstep.exposed"
 UNTRACKED = (Tensor.data.__get__, Tensor.data.__set__, Tensor.data_ptr)  # type: ignore[attr-defined]
 
 
-def expose(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
-    """The rule of `UNTRACKED`: from now on a cast and its original may differ."""
+def expose(func: Func, args: Args, kwargs: Kwargs) -> Any:
+    """Call one of `UNTRACKED`: from now on a cast and its original may differ."""
     is_eager = type(args[0]) is Tensor and not torch.compiler.is_compiling()
     base = internals.view_base(args[0]) if is_eager else None
     if base is not None and base.grad_fn is not None:

@@ -117,13 +117,13 @@ class Saturation:
         return wide.without_saving(remade, call, used) if remade else call(*used)
 
     def expose(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
-        """The rule of reading `.data`, through which a result can be edited unseen."""
+        """The rule of `probabilities.UNTRACKED`, through which a result can be edited unseen."""
         result = None if torch.compiler.is_compiling() else self._find(args[0])
         if result is not None and result.recipe is not None:
             if result.version == internals.version(args[0]):
                 result.recipe.make.hold(internals.view_base(args[0]))  # type: ignore[attr-defined]
             self.results[internals.storage_id(args[0])] = result._replace(recipe=None)
-        return probabilities.expose(func, args, kwargs, dtype, native)
+        return probabilities.expose(func, args, kwargs)
 
     def _find(self, value: Any) -> _Result | None:
         if type(value) is not Tensor or value.dtype is not torch.float32:

@@ -95,7 +95,7 @@ def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
     # As by `weight.data = other`. With no master, the run that loads them would round them.
     replaced = {w for w in narrow if w.dtype is torch.float32 and not w.requires_grad}
     grads, scale, unscaled, some, is_scaling = engine.unscaling.unfinished(_in_force(engine))
-    if is_scaling and step.awaits_update:
+    if is_scaling and any(step.stepped.values()):
         errors.warn(
             "The run is saved between scaler.step() and scaler.update(), so the saved loss scale "
             "has not learned from this step. Save after update()."

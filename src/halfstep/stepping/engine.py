@@ -335,7 +335,8 @@ class Engine:
         if not self.ranks.groups:
             current.refusal = None
         with ExitStack() as stack:
-            if stack.enter_context(eager_autograd()):  # it could not follow our hooks
+            if (eager := eager_autograd()) is not None:  # the compiler could not follow our hooks
+                stack.enter_context(eager)
                 errors.warn("run.backward() does not use compiled autograd, which is switched on.")
             _, retain_graph, create_graph, _ = arguments
             retained = create_graph if retain_graph is None else retain_graph

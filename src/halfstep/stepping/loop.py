@@ -4,7 +4,7 @@ Unlike `run.step`, a step here leaves the gradients, unscaled, for the loop to r
 scale moves only in `update`.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -37,7 +37,6 @@ class Loop:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._stepped: dict[Optimizer, Verdict | None] = {}  # since the last update
 
     @property
     def weights(self) -> Container[Tensor]:
@@ -65,8 +64,7 @@ class Loop:
                 f"before step(). {_UPDATE}"
             )
         self._begin()
-        engine.unscale(self._with_gradients(optimizer))
-        engine.unscaling.take_as_unscaled(engine.bound(optimizer).weights)  # type: ignore[union-attr]
+        engine.unscale(self._weights(optimizer))
         if engine.scaler.is_enabled():  # torch's does nothing otherwise, however often
             engine.current.checked.add(optimizer)
 
@@ -74,12 +72,12 @@ class Loop:
         engine, results = self._engine, []
         self._check_not_stepped(optimizer)
         self._begin()
-        weights = self._with_gradients(optimizer)
+        weights = [weight for weight in self._weights(optimizer) if weight.grad is not None]
         if closure is not None:
             for weight in filter(engine.current.spent.covers, weights):
                 weight.grad = None  # or an overflow of the last step would skip this one too
         elif not weights and self._may_idle():
-            self._stepped[optimizer] = None
+            engine.current.stepped[optimizer] = None
             return None
 
         def evaluate() -> Any:
@@ -87,7 +85,7 @@ class Loop:
             return results[-1]
 
         def conclude(verdict: Verdict) -> None:
-            self._stepped[optimizer], engine.current.awaits_update = verdict, True
+            engine.current.stepped[optimizer] = verdict
             if engine.current.carried is not None:
                 engine.unscaling.unscale(verdict.weights)
             engine.current.spent.add(verdict.weights)
@@ -99,12 +97,13 @@ class Loop:
         return results[0] if results else None
 
     def awaits_update(self) -> bool:
-        return bool(self._stepped or self._engine.current.checked)
+        return bool(self._engine.current.stepped or self._engine.current.checked)
 
     def finding(self) -> Finding | None:
         """Of all optimizers since the last update, also of those that were only unscaled."""
         engine, current = self._engine, self._engine.current
-        found = [(each.finite, each.squares, each.weights) for each in self._verdicts()]
+        verdicts = filter(None, current.stepped.values())
+        found = [(each.finite, each.squares, each.weights) for each in verdicts]
         with plain_arithmetic():
             if current.overflows:  # a step has taken its own out
                 weights, marks = list(current.overflows), [*current.overflows.values()]
@@ -123,7 +122,7 @@ class Loop:
     def end(self) -> None:
         """Once the scale has moved. Gradients that go on adding up must follow it."""
         engine, current = self._engine, self._engine.current
-        self._stepped, current.has_scaled, current.awaits_update = {}, False, False
+        current.stepped, current.has_scaled = {}, False
         current.checked.clear()
         if current.phase in (Phase.SPOILED, Phase.TORN):
             return
@@ -141,8 +140,7 @@ class Loop:
         engine = self._engine
         if engine.scaler.is_enabled():
             engine.unscaling.by_optimizer = True
-            # The loop has assigned what `torch.autograd.grad` made of a scaled loss.
-            if engine.current.has_scaled and engine.current.phase is Phase.IDLE:
+            if engine.current.takes_assigned:
                 engine.current.enter(Phase.ACCUMULATING, scale_of(engine.scaler).in_force())
 
     def _may_idle(self) -> bool:
@@ -154,16 +152,13 @@ class Loop:
         return current.phase is not Phase.IDLE or bool(engine.gradients.present())
 
     def _check_not_stepped(self, optimizer: Optimizer) -> None:
-        if optimizer in self._stepped:
+        if optimizer in self._engine.current.stepped:
             raise RuntimeError(f"This optimizer has already stepped. {_UPDATE}")
 
-    def _with_gradients(self, optimizer: Optimizer) -> list[Tensor]:
+    def _weights(self, optimizer: Optimizer) -> Sequence[Tensor]:
         self._engine.refresh()
         bound: Any = self._engine.bound(optimizer)
-        return [weight for weight in bound.weights if weight.grad is not None]
-
-    def _verdicts(self) -> list[Verdict]:
-        return [verdict for verdict in self._stepped.values() if verdict is not None]
+        return bound.weights
 
     def _names(self, weights: list[Tensor]) -> list[str]:
         return [self._engine.states[weight].name for weight in weights]

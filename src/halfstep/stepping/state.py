@@ -87,7 +87,7 @@ class StepState:
         spent: Gradients that belong to no step any more.
         buffers: By a module's position and a name: the buffer, and its value before this step.
         has_scaled: Whether the scaler has scaled a loss since its last update.
-        awaits_update: Whether it has stepped an optimizer since then.
+        stepped: The optimizers that it has stepped since then, with the verdict if there was one.
         agreed: Whether this rank has taken part in the step's collective.
         failed_call: The name of the one that left the phase SPOILED or TORN.
         refusal: An error that the next `step` raises, where the other ranks can hear of it.
@@ -97,7 +97,7 @@ class StepState:
     def __init__(self) -> None:
         self.buffers: dict[tuple[int, str], tuple[Tensor, Tensor]] | None = None
         self.agreed, self.unread, self.spent = False, Readings(), Spent()
-        self.has_scaled = self.awaits_update = False
+        self.has_scaled, self.stepped = False, dict[object, Verdict | None]()
         self.refusal: Exception | None = None
         self.phase, self.failed_call = Phase.IDLE, ""
         self.enter(Phase.IDLE, None)
@@ -152,6 +152,11 @@ class StepState:
     def carried(self) -> Tensor | None:
         """The factor by which the gradients are now too large, if any."""
         return self.scale if self.phase is Phase.ACCUMULATING else None
+
+    @property
+    def takes_assigned(self) -> bool:
+        """Whether any gradients are what `torch.autograd.grad` has made of a scaled loss."""
+        return self.has_scaled and self.phase is Phase.IDLE
 
     def carried_by(self, weights: Iterable[Tensor]) -> Tensor | None:
         """The same for some gradients, of which all or none have been unscaled."""

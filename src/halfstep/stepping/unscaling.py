@@ -1,6 +1,6 @@
 """Know which gradients carry the loss scale, and take it off or put it on."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -99,7 +99,10 @@ class Unscaling:
                 current.overflows.update(zip(scaled, squares * 0, strict=True))
 
     def unscale(self, weights: Sequence[Tensor] | None = None) -> None:
-        """All, or only these. Grad mode stays as it is: `create_graph` may have left a graph."""
+        """All, or only these, whose gradients are true ones from now on, if assigned later too.
+
+        Grad mode stays as it is: `create_graph` may have left a graph.
+        """
         current, chosen = self._current, self._gradients.present() if weights is None else weights
         with uninterrupted():
             if current.carried is not None:
@@ -109,7 +112,7 @@ class Unscaling:
             if weights is None and current.phase is not Phase.TORN:
                 current.phase, current.unscaled = Phase.UNSCALED, set()
             for weight in chosen:
-                if weight.grad.dtype in HALF:  # type: ignore[union-attr]
+                if weight.grad is not None and weight.grad.dtype in HALF:
                     self._gradients.watched[weight].allow_any_gradient()
 
     def carry(self, scale: Tensor | None) -> None:
@@ -131,8 +134,8 @@ class Unscaling:
             grads |= {weight: weight.grad for weight in spent if not gradients.nonzero([weight])}
         scale, unscaled = current.scale, current.phase is Phase.UNSCALED
         some: Collection[Tensor] = ()
-        if current.phase is Phase.IDLE and current.has_scaled and not gradients.stray:
-            scale = in_force if gradients.nonzero(grads) else None  # the loop has assigned them
+        if current.takes_assigned and not gradients.stray:
+            scale = in_force if gradients.nonzero(grads) else None
         elif current.carried is not None and not current.unscaled.isdisjoint(grads):
             unscaled = current.unscaled.issuperset(grads)
             some = () if unscaled else current.unscaled
@@ -165,13 +168,7 @@ class Unscaling:
                 Phase.UNSCALED if unscaled else Phase.ACCUMULATING, scale if scaling else None
             )
             if step.were_unscaled:
-                self.unscale([weight for weight in grads if weight in step.were_unscaled])
-                self.take_as_unscaled(step.were_unscaled)
-
-    def take_as_unscaled(self, weights: Iterable[Tensor]) -> None:
-        """Also those without a gradient: one that the loop assigns from now on is a true one."""
-        if self._current.carried is not None:
-            self._current.unscaled.update(weights)
+                self.unscale(list(step.were_unscaled))
 
     def clear(self) -> None:
         self._gradients.clear()
@@ -179,7 +176,7 @@ class Unscaling:
         self._current.enter(Phase.IDLE, None)
 
     def _scaled_among(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        return [weight for weight in weights if weight not in self._current.unscaled]
+        return [w for w in weights if w.grad is not None and w not in self._current.unscaled]
 
     def _multiply(self, weights: Sequence[Tensor], factor: Tensor, in_place: bool) -> None:
         try:
