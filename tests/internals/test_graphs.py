@@ -122,6 +122,13 @@ def test_a_node_shows_the_arguments_of_its_operation():
     assert internals.argument_of(node, "approximate") is None
 
 
+def test_a_node_shows_a_negative_argument_and_can_be_called_in_another_dtype():
+    node = leaf(dtype=torch.bfloat16).unfold(-1, 1, 1).grad_fn
+    assert type(node) is internals.node_type("Unfold")
+    assert internals.argument_of(node, "dimension") == -1
+    assert node(torch.ones(2, 1)).dtype is torch.float32
+
+
 @pytest.mark.slow
 def test_the_compiler_can_tell_that_it_traces_within_backward():
     def compiled_anew():

@@ -32,6 +32,8 @@ def test_a_nodes_hooks_share_one_table_and_run_without_a_gradient():
             assert nodes.hooks_of(register) == []
             register(hook := lambda *_: calls.append("node"))
             assert nodes.hooks_of(register) == [hook]
+            assert nodes.has_hooks_beyond(("torch.",), register)
+            assert not nodes.has_hooks_beyond((__name__,), register)
     weight.register_hook(calls.append)
     loss.backward()
     assert calls == ["node", "node", None, "node", "node"] and weight.grad is None

@@ -28,6 +28,7 @@ from halfstep.internals.graphs import (
     graph_is_retained,
     in_backward,
     next_creation_order,
+    node_type,
     running_node,
     saved_by,
     saved_tensor_hooks,

@@ -13,6 +13,11 @@ _C: Any = torch._C
 AccumulateGrad: Any = _C._functions.AccumulateGrad
 
 
+def node_type(operation: str) -> type:
+    """The class of the backward nodes of one of torch's operations, such as "IndexSelect"."""
+    return getattr(_C._functions, f"{operation}Backward0")
+
+
 def in_backward() -> bool:
     return not torch.compiler.is_compiling() and _C._current_graph_task_id() != -1
 
@@ -61,8 +66,10 @@ def saved_by(node: Any) -> Iterator[Any]:
 
 
 def argument_of(node: Any, name: str) -> Any:
-    """One that is no tensor, of the operation that made a backward node. None if it has none."""
-    return getattr(node, f"_saved_{name}", None)
+    """Of the operation that made a backward node, or None. A tensor's unpack hook is run."""
+    value = getattr(node, f"_saved_{name}", None)
+    is_negative = type(value) is int and value >= 1 << 63  # torch shows it without its sign
+    return value - (1 << 64) if is_negative else value  # type: ignore[operator]
 
 
 def slots_of(node: Any) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Ask autograd about the nodes of the backward that is running."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,12 @@ def hooks_of(register: Callable[..., Any]) -> list[Any]:
     table = handle.hooks_dict_ref()
     handle.remove()
     return list(table.values())
+
+
+def has_hooks_beyond(packages: tuple[str, ...], register: Callable[..., Any]) -> bool:
+    """Whether any of `hooks_of(register)` was written outside these packages."""
+    functions = (hook.func if isinstance(hook, partial) else hook for hook in hooks_of(register))
+    return not all(str(getattr(each, "__module__", "")).startswith(packages) for each in functions)
 
 
 def _do_nothing(*_: object) -> None:

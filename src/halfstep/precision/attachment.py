@@ -168,9 +168,11 @@ class PolicyAttachment:
                 stack.enter_context(self._mode.flags.computing_in(self.policy.compute))
             yield
 
-    def for_backward(self) -> AbstractContextManager[object]:
+    def for_backward(self) -> AbstractContextManager[object] | None:
         """Keeps the policy on for the plain functions that a stock checkpoint replays."""
-        return self._mode if self.casts and active_mode() is not self._mode else nullcontext()
+        if not self.casts:
+            return None
+        return nullcontext() if active_mode() is self._mode else self._mode
 
 
 def _has_more_bits(weight: Tensor) -> bool:

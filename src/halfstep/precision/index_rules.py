@@ -27,6 +27,7 @@ from halfstep.precision.cast_rules import (
     write,
 )
 from halfstep.tensors import CASTABLE, HALF
+from halfstep.weights import missed_reads
 
 _INDICES = (torch.long, torch.int)
 _WIDE_ROW = 16  # elements, whose saving pays for merging several indices into one
@@ -47,8 +48,10 @@ _PARAMETERS = {
 
 def gather(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
     source: Any = args[0] if args else kwargs.get("input")
-    if not (learns_in_half(source) and _may_repeat(func, args, kwargs)):
+    if not learns_in_half(source):
         return func(*args, **kwargs)
+    if not _may_repeat(func, args, kwargs):
+        return missed_reads.exempt(func(*args, **kwargs))
     name = func.__name__
     index: Any = args[1] if name == "__getitem__" else None
     if type(index) is Tensor and index.dtype is torch.long and lookups.adds_rows(index, source):

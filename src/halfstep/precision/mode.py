@@ -4,7 +4,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any, Literal
 
 import torch
@@ -30,6 +30,7 @@ from halfstep.precision.saturation import GATES, Saturation
 from halfstep.precision.shortcuts import Shortcuts
 from halfstep.precision.traced_graphs import UNSEEN, note_casts
 from halfstep.tensors import HALF
+from halfstep.weights import fp32_sums, missed_reads
 
 _Entry = tuple[cast_rules.Rule, torch.dtype | Literal["compute"] | None]
 _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
@@ -216,7 +217,9 @@ class CastMode(TorchFunctionMode):
             func, kwargs = torch.autograd.backward, dict(kwargs)
             kwargs["grad_tensors"] = kwargs.pop("gradient", None)
         # Backward formulas must not be cast; a checkpoint's replay sets the flags for itself.
-        with self, self.flags.computing_in(torch.float32, outside=True):
+        with self, self.flags.computing_in(torch.float32, outside=True), ExitStack() as hooks:
+            if internals.in_backward():  # a checkpoint's own pass, of a graph that it has just made
+                missed_reads.mend(fp32_sums.graph_of(args[0]), hooks)
             return self._differentiators[func](*args, **kwargs)
 
 

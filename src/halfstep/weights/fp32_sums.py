@@ -40,8 +40,14 @@ def reachable(
     return nodes, again
 
 
-def graph_of(loss: Tensor, stops_at: Callable[[Any], bool] | None = None) -> list[Any]:
-    return reachable(filter(None, [loss.grad_fn]), stops_at)[0]
+def roots_of(outputs: object) -> Iterable[Any]:
+    """The nodes of a tensor, or of the tensors in a tuple."""
+    some = outputs if isinstance(outputs, tuple) else (outputs,)
+    return dict.fromkeys(filter(None, (t.grad_fn for t in some if isinstance(t, Tensor))))
+
+
+def graph_of(outputs: object, stops_at: Callable[[Any], bool] | None = None) -> list[Any]:
+    return reachable(roots_of(outputs), stops_at)[0]
 
 
 def leaves_of(loss: Tensor) -> tuple[set[Tensor], bool]:

@@ -16,7 +16,7 @@ from halfstep import devices, internals
 from halfstep.changes import Changes
 from halfstep.kernels.pages import in_huge_pages
 from halfstep.tensors import CASTABLE, HALF, total_bytes
-from halfstep.weights import fp32_sums, masters
+from halfstep.weights import fp32_sums, masters, missed_reads
 from halfstep.weights.gradient_values import inverse_of, real_values, times
 from halfstep.weights.remainders import Remainders
 from halfstep.weights.stale import StaleGradients
@@ -69,7 +69,7 @@ class Gradients:
         self.expected: set[int] = set()
         self.direct: dict[int, bool] = {}
         self.remainders, self.stale = Remainders(), StaleGradients(self.watched)
-        self.added = self.were_scaled = False
+        self.added = self.were_scaled = self._has_policy = False
         self._streams: dict[torch.device, Any] = {}  # on which our own backward was called
         self._in_24_bits: set[int] = set()  # the ids of those that have had a remainder this step
         self._pinned: Container[Tensor] = ()
@@ -93,7 +93,7 @@ class Gradients:
         self,
         loss: Tensor,
         scale: Tensor | None,
-        policy: AbstractContextManager[object],
+        policy: AbstractContextManager[object] | None,
         relays: frozenset[Tensor] | None,
         arguments: tuple[Any, ...],
         scaled_by: Tensor | None = None,
@@ -101,11 +101,13 @@ class Gradients:
         """Add the gradients of `loss` times `scale`.
 
         Args:
+            policy: What puts the cast policy on. None: it casts nothing.
             relays: Leaves that only pass gradients on. None: the graph has no 16-bit tensors.
             scaled_by: What the caller has multiplied the loss by. It then unscales other leaves.
         """
         with ExitStack() as stack:
             self.expected, self.were_scaled = set(), scale is not None
+            self._has_policy = policy is not None
             narrow, were_wide, self._streams = [], [], {}
             for tensor, state in self.watched.items():
                 if (grad := tensor.grad) is None:
@@ -133,7 +135,8 @@ class Gradients:
                 self._widen_largest(narrow, nodes)
                 del nodes
             stack.enter_context(internals.owning_backward(self))
-            stack.enter_context(policy)
+            if policy is not None:
+                stack.enter_context(policy)
             loss.backward(*arguments)
 
     def _allow_any(self, were_wide: list[ParameterState]) -> None:
@@ -145,9 +148,9 @@ class Gradients:
         self, outputs: Any, scale: Any, hooks: ExitStack, done: set[Any], relays: frozenset[Tensor]
     ) -> list[Any]:
         """Returns its nodes. `done`: those that already unscale."""
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        roots = [t.grad_fn for t in outputs if isinstance(t, Tensor) and t.grad_fn is not None]
-        nodes, edges = fp32_sums.reachable(dict.fromkeys(roots))
+        nodes, edges = fp32_sums.reachable(fp32_sums.roots_of(outputs))
+        if self._has_policy:
+            missed_reads.mend(nodes, hooks)
         fp32_sums.widen_sums(nodes, edges, self.widen, hooks)
 
         def replay(function: Callable[..., Any], *inputs: Any) -> Any:

@@ -1,0 +1,155 @@
+"""A repeated entry's gradient is an fp32 sum, also if it was read where the policy does not apply.
+
+All terms are whole numbers, so the right sum is the fp64 one, rounded once.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Calls, with_sgd
+from torch.utils.checkpoint import checkpoint
+
+INDEX = torch.randint(3, (3000,), generator=torch.Generator().manual_seed(0))
+BAGS = torch.arange(0, 3001, 2)
+READS = {
+    "subscript": lambda w: w[INDEX - len(w)],
+    "columns": lambda w: w[:, INDEX],
+    "two indices apart": lambda w: w.view(2, -1, 5)[INDEX % 2, :, INDEX],
+    "a mask and an index": lambda w: w[torch.arange(len(w)) == 1, INDEX],
+    "of an activation": lambda w: (2 * w)[INDEX],
+    "index_select": lambda w: w.view(2, -1, 5).index_select(-2, INDEX),
+    "gather": lambda w: w.gather(-1, INDEX.view(2, -1)),
+    "take": lambda w: w.t().take(INDEX),
+    "embedding": lambda w: F.embedding(INDEX, w),
+    "embedding with padding": lambda w: F.embedding(INDEX, w, padding_idx=0),
+    "bags": lambda w: F.embedding_bag(INDEX, w, BAGS[:-1], mode="sum", padding_idx=1),
+    "bags with an end": lambda w: F.embedding_bag(INDEX, w, BAGS, include_last_offset=True),
+    "weighted bags": lambda w: F.embedding_bag(
+        INDEX, w, BAGS[:-1], mode="sum", per_sample_weights=(INDEX + 1).to(w.dtype)
+    ),
+    "the largest of bags": lambda w: F.embedding_bag(
+        INDEX, w, BAGS.repeat_interleave(2), mode="max", include_last_offset=True
+    ),
+    "unfold": lambda w: w.flatten().unfold(0, 700, 1),
+    "as_strided": lambda w: w.as_strided((700, 700), (1, 1)),
+}
+
+
+def table(dtype=torch.float32):
+    return torch.randint(100, (300, 5), generator=torch.Generator().manual_seed(1)).to(dtype)
+
+
+def loss_of(values):
+    terms = torch.randint(1, 4, values.shape, generator=torch.Generator().manual_seed(2))
+    return (values.double() * terms).sum() / 64
+
+
+def exact(read):
+    weight = table(torch.float64).requires_grad_()
+    return torch.autograd.grad(loss_of(read(weight)), weight)[0]
+
+
+def gradient(run, weight, loss, **options):
+    run.backward(loss, **options)
+    run.unscale()
+    return weight.grad.double()
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_loss_that_reads_a_weight(precision, read):
+    model = Calls(None, w=table())
+    run = with_sgd(model, precision)
+    expected = exact(read).to(model.w.dtype).double()
+    assert torch.equal(gradient(run, model.w, loss_of(read(model.w))), expected)
+
+
+def test_torch_alone_gets_these_sums_wrong():
+    weight, wrong = table(torch.bfloat16).requires_grad_(), 0
+    for read in READS.values():
+        (found,) = torch.autograd.grad(loss_of(read(weight)), weight)
+        wrong += not torch.equal(found, exact(read).bfloat16())
+    assert wrong > len(READS) / 2
+
+
+def rows(weight, index):
+    return weight[index]
+
+
+class Again(torch.autograd.Function):
+    """A checkpoint as models write it."""
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx, weight):
+        ctx.weight = weight
+        return rows(weight, INDEX)
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            weight = ctx.weight.detach().requires_grad_()
+            return torch.autograd.grad(rows(weight, INDEX), weight, grad)
+
+
+def by_operator(weight):
+    return torch.ops.aten.index.Tensor(weight, [INDEX])
+
+
+def in_parts(weight):
+    """So many reads of one tensor that their gradients are added in fp32 as well."""
+    shared = weight * 1
+    return torch.cat([torch.ops.aten.index.Tensor(shared, [part]) for part in INDEX.chunk(10)])
+
+
+UNSEEN = {
+    "TorchScript": lambda w: torch.jit.script(rows)(w, INDEX),
+    "an operator": by_operator,
+    "a checkpoint of the model's own": Again.apply,
+    "a reentrant checkpoint": lambda w: checkpoint(by_operator, w, use_reentrant=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("memory", [None, "min"])
+@pytest.mark.parametrize("read", UNSEEN.values(), ids=UNSEEN)
+def test_code_in_the_model_that_the_policy_does_not_see(read, memory):
+    model = Calls(lambda m: read(m.w), w=table())
+    run = with_sgd(model, "bf16", memory=memory)
+    expected = exact(lambda w: w[INDEX]).bfloat16().double()
+    assert torch.equal(gradient(run, model.w, loss_of(model())), expected)
+
+
+@pytest.mark.parametrize("wrap", [in_parts, lambda w: checkpoint(in_parts, w, use_reentrant=True)])
+def test_many_reads_of_one_tensor(wrap):
+    model = Calls(lambda m: wrap(m.w), w=table())
+    found = gradient(with_sgd(model, "bf16"), model.w, loss_of(model()))
+    torch.testing.assert_close(found, exact(lambda w: w[INDEX]), rtol=2**-7, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_second_derivatives():
+    def penalty(weight):
+        return weight[INDEX].double().square().sum() / 2**16
+
+    model, wide = Calls(None, w=table()), table(torch.float64).requires_grad_()
+    with_sgd(model, "bf16").backward(penalty(model.w), create_graph=True)
+    penalty(wide).backward(create_graph=True)
+    torch.testing.assert_close(model.w.grad.double(), wide.grad, rtol=2**-7, atol=0)
+    assert model.w.grad.requires_grad
+
+
+def test_a_hook_on_the_node_keeps_its_effect():
+    model = Calls(None, w=table())
+    run, values = with_sgd(model, "bf16"), model.w[INDEX]
+    values.grad_fn.register_hook(lambda grads, _: (torch.ones_like(grads[0]),))
+    assert gradient(run, model.w, loss_of(values)).eq(1).all()
+
+
+def test_in_a_checkpoint_that_gives_its_index_only_once_there_is_a_warning():
+    model = Calls(lambda m, read: checkpoint(read, m.w, use_reentrant=False), w=table())
+    run = with_sgd(model, "bf16")
+    run.backward(loss_of(model(lambda w: w[w > 50])))
+    with pytest.warns(UserWarning, match="repeated entry is summed in 16 bits"):
+        run.backward(loss_of(model(by_operator)))
