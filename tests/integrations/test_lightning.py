@@ -162,6 +162,20 @@ class ClipsEachPart(TwoOptimizers):
         self.zero_grad()
 
 
+class SharesALayer(TwoOptimizers):
+    def training_step(self, seed):
+        first, second = self.optimizers()
+        self.manual_backward(loss_of(self.model, int(seed)))
+        if seed % 2:
+            self.clip_gradients(first, 0.1, "norm")
+        first.step()
+        second.step()
+        self.zero_grad()
+
+    def configure_optimizers(self):
+        return sgd(self.model[0].parameters()), sgd(self.model.parameters())
+
+
 class EditsClipped(Small):
     def configure_gradient_clipping(self, optimizer, **_):
         self.clip_gradients(optimizer, 0.01, "norm")
@@ -183,6 +197,7 @@ def moved_by(module, precision, seeds=range(8), epochs=1, **settings):
     ("make", "settings"),
     [
         (TwoOptimizers, {}),
+        (SharesALayer, {}),
         (ClipsEachPart, {"seeds": [0, 1]}),
         (EditsClipped, {"seeds": [0, 1]}),
         (Small, {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}),
@@ -312,6 +327,23 @@ def test_fabric_with_two_models_and_one_loss():
         return {k: v - mlp().state_dict()[k] for k, v in model.state_dict().items()}
 
     assert relative_error(train("fp16"), train(None)) < 3 * tolerance("fp16")
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_shared_weights_gradient_does_not_outlast_the_next_backward(precision):
+    def train(precision):
+        fabric = lightning.Fabric(accelerator="cpu", plugins=plugins(FabricPrecision, precision))
+        model = mlp()
+        wrapped, *optimizers = fabric.setup(model, sgd(model.parameters()), sgd(model.parameters()))
+        for seed in range(7):
+            fabric.backward(loss_of(wrapped, seed))
+            optimizers[seed % 2].step()
+            if not precision:
+                model.zero_grad()
+        fabric.strategy.precision.teardown()
+        return {k: v - mlp().state_dict()[k] for k, v in model.state_dict().items()}
+
+    assert relative_error(train(precision), train(None)) < 3 * tolerance(precision)
 
 
 def test_wrong_set_ups_are_refused():

@@ -18,7 +18,7 @@ from halfstep.saving.optimizers import stream_mapped_states
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Engine, Options, Step, take_step
 from halfstep.stepping.result import applied_on_device
-from halfstep.stepping.update import guard_unread
+from halfstep.stepping.update import guard_unread, shared_weights
 
 
 class Driver:
@@ -133,6 +133,8 @@ class Driver:
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         for optimizer in list(self._limits):  # they are not for the gradients that come now
             self.clip_now(optimizer)
+        for weight in self.engine.current.spent.weights():  # left only for another optimizer
+            weight.grad = None
         self.engine.scale_again()
         self.engine.backward(loss, *args, **kwargs)
 
@@ -161,6 +163,8 @@ class Driver:
         def evaluate() -> Any:
             with torch.enable_grad():
                 results.append(None if closure is None else closure())
+            if bound is not None and shared_weights(engine, [bound]):
+                self.clip_now(optimizer)  # the other optimizer gets them clipped too
             asked = filter(None, (self._limits.pop(optimizer, None), self._clip_norm))
             limits.append(min(asked, default=None))
             return results[-1]

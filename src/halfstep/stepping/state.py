@@ -47,10 +47,15 @@ class Verdict(NamedTuple):
 
 
 class Spent:
-    """The gradients that an update has used, and has left for the loop to zero."""
+    """The gradients that an update has used, and has left for the loop to zero.
+
+    Attributes:
+        kept: By weight, whether the loop zeroed the last of them in place, or set it to None.
+    """
 
     def __init__(self) -> None:
         self._marks: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
+        self.kept: dict[Tensor, bool] = {}
 
     def add(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:
@@ -64,10 +69,19 @@ class Spent:
         ref, version = self._marks[weight]
         return ref() is grad and version == internals.version(grad)
 
+    def weights(self) -> list[Tensor]:
+        return list(filter(self.covers, self._marks))
+
     def renew(self) -> None:
         """Before a backward: what the loop has zeroed in place holds nothing new either."""
+        self.kept |= {w: w.grad is not None for w in self._marks if not self.covers(w)}
         marks, self._marks = self._marks, {}
         self.add(weight for weight, (ref, _) in marks.items() if ref() is weight.grad)
+
+    def to_be_zeroed(self) -> list[Tensor]:
+        """The weights whose gradients will stay as zeros, if the loop does as it has done."""
+        usual = any(self.kept.values())
+        return [weight for weight in self.weights() if self.kept.get(weight, usual)]
 
     def clear(self) -> None:
         self._marks = {}

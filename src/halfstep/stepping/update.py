@@ -91,6 +91,12 @@ def guard_unread(engine: Engine, step: Step) -> None:
         on_reading(step, engine.current.settle)
 
 
+def shared_weights(engine: Engine, chosen: list[BoundOptimizer]) -> set[Tensor]:
+    """Those of their weights that another optimizer steps too."""
+    others = {w for bound in engine.optimizers if bound not in chosen for w in bound.weights}
+    return others and others.intersection(w for bound in chosen for w in bound.weights)
+
+
 def _release_other_ranks(engine: Engine) -> None:
     """They are waiting in the step's collective. Every rank gives this step up."""
     engine.ranks.report_failure()
@@ -287,10 +293,13 @@ def _conclude(
     """Clear the gradients and move the loss scale."""
     weights, squares, _, finite, _ = verdict
     scale = engine.current.scale
+    shared = shared_weights(engine, chosen) if keep_others else set()
     for weight in weights if keep_others else ():
-        weight.grad = None
+        if weight not in shared:
+            weight.grad = None
     if keep_others and engine.gradients.present():
         engine.unscale()  # the scale is about to move
+        engine.current.spent.add(shared)
     else:
         engine.clear()
         for bound in () if keep_others else chosen:
