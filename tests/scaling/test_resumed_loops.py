@@ -98,9 +98,29 @@ def zeroed_and_unused(job):
     return job.finish()
 
 
+def saved_before_zeroing(job, in_place=(True, True)):
+    for step in range(5):
+        for optimizer, keeps in zip(job.optimizers, in_place, strict=True):
+            optimizer.zero_grad(set_to_none=not keeps)
+        job.model.first.bias.requires_grad_(step < 2)
+        job.model.second.weight.requires_grad_(step != 3)
+        job.backward()
+        result = job.finish()
+        if step:
+            job.resume()
+    return result
+
+
+def one_is_set_to_none(job):
+    return saved_before_zeroing(job, (False, True))
+
+
 @pytest.mark.parametrize(
     "loop",
-    [assigned, filled_after_unscaling, one_unscaled, overflow_without_a_step, zeroed_and_unused],
+    [
+        *(assigned, filled_after_unscaling, one_unscaled, overflow_without_a_step),
+        *(zeroed_and_unused, saved_before_zeroing, one_is_set_to_none),
+    ],
 )
 @pytest.mark.parametrize("precision", ["fp16", "fp16-mixed"])
 def test_the_update_and_the_scale_are_stocks(loop, precision, tmp_path):

@@ -94,7 +94,7 @@ def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
     narrow = (w for group in engine.groups for w, dtype in group.dtypes.items() if dtype in HALF)
     # As by `weight.data = other`. With no master, the run that loads them would round them.
     replaced = {w for w in narrow if w.dtype is torch.float32 and not w.requires_grad}
-    grads, scale, unscaled, some, is_scaling = engine.unscaling.unfinished(_in_force(engine))
+    grads, scale, unscaled, some, is_scaling, zeros = engine.unscaling.unfinished(_in_force(engine))
     if is_scaling and any(step.stepped.values()):
         errors.warn(
             "The run is saved between scaler.step() and scaler.update(), so the saved loss scale "
@@ -128,6 +128,7 @@ def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
             "scale": scale,
             "unscaled": unscaled,
             "were_unscaled": [name for weight, name in names.items() if weight in some],
+            "zeros": {name: zeros[weight] for weight, name in names.items() if weight in zeros},
             "statistics": engine.buffers.state_dict(),
         },
         "random": generators.saved_state(*random_owner(engine)),
@@ -234,7 +235,9 @@ def _load_tensors(engine: Engine, state: Mapping[str, Any], step: Any) -> None:
         states[by_name[name]].write(value)
     grads = {by_name[name]: grad for name, grad in step["gradients"].items()}
     some = {by_name[name] for name in step.get("were_unscaled", ()) if name in by_name}
-    saved = Unfinished(grads, step["scale"], step["unscaled"], some, state["scaler"]["enabled"])
+    zeros = {by_name[name]: dtype for name, dtype in step.get("zeros", {}).items()}
+    is_scaling = state["scaler"]["enabled"]
+    saved = Unfinished(grads, step["scale"], step["unscaled"], some, is_scaling, zeros)
     engine.unscaling.resume(saved, _in_force(engine))
     engine.current.overflows = {
         by_name[name]: value.to(devices.home_of_fp64(by_name[name].device))
@@ -315,9 +318,8 @@ def _check_fit(engine: Engine, state: Mapping[str, Any]) -> None:
         _check_class("scheduler", type(scheduler).__name__, saved["class"])
     step = state["unfinished_step"]
     missing = {"gradients", "overflows", "scale", "unscaled", "statistics"} - step.keys()
-    unknown = {*state["masters"], *state.get("widened", ()), *step["gradients"]} - set(
-        names.values()
-    )
+    unknown = {*state["masters"], *state.get("widened", ()), *step["gradients"]}
+    unknown = unknown.union(step.get("zeros", {}).keys()).difference(names.values())
     missing |= {"enabled", "state"} - state["scaler"].keys()
     if missing or not generators.is_complete(state["random"]):
         raise KeyError(*missing or ["random"])

@@ -26,6 +26,7 @@ class Unfinished(NamedTuple):
         unscaled: Whether all the gradients are true ones, though the step has a `scale`.
         were_unscaled: If only some optimizers' are, their weights. These are saved with the scale.
         is_scaling: Whether the run scales its losses, whether or not this step has begun to.
+        zeros: The dtypes of further gradients, which an update has used and the loop would zero.
     """
 
     grads: Mapping[Tensor, Tensor]
@@ -33,6 +34,7 @@ class Unfinished(NamedTuple):
     unscaled: bool
     were_unscaled: Collection[Tensor]
     is_scaling: bool
+    zeros: Mapping[Tensor, torch.dtype]
 
 
 class Unscaling:
@@ -140,7 +142,8 @@ class Unscaling:
             unscaled = current.unscaled.issuperset(grads)
             some = () if unscaled else current.unscaled
             grads |= {w: times(grads[w].detach(), current.carried) for w in some if w in grads}
-        return Unfinished(grads, scale, unscaled, some, in_force is not None)
+        zeros = {w: w.grad.dtype for w in current.spent.to_be_zeroed() if w not in grads}  # type: ignore[union-attr]
+        return Unfinished(grads, scale, unscaled, some, in_force is not None, zeros)
 
     def resume(self, step: Unfinished, in_force: Tensor | None) -> None:
         """Take up a step that was saved halfway, perhaps by a run in another precision."""
@@ -169,6 +172,16 @@ class Unscaling:
             )
             if step.were_unscaled:
                 self.unscale(list(step.were_unscaled))
+        self._resume_zeros(step.zeros)
+
+    def _resume_zeros(self, zeros: Mapping[Tensor, torch.dtype]) -> None:
+        """With a zero, a weight that the next step does not use still moves by its momentum."""
+        for weight, dtype in zeros.items():
+            is_wide = dtype is not weight.dtype and self._gradients.widen(weight)
+            weight.grad = torch.zeros_like(weight, dtype=torch.float32 if is_wide else None)
+            self._gradients.watched[weight].home.put_away()
+        self._current.spent.add(zeros)
+        self._current.spent.kept.update(dict.fromkeys(zeros, True))
 
     def clear(self) -> None:
         self._gradients.clear()
