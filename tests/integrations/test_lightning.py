@@ -166,11 +166,13 @@ class SharesALayer(TwoOptimizers):
     def training_step(self, seed):
         first, second = self.optimizers()
         self.manual_backward(loss_of(self.model, int(seed)))
-        if seed % 2:
-            self.clip_gradients(first, 0.1, "norm")
+        for _ in range(2):  # these do not reach the shared layer
+            self.manual_backward(self.model[4](torch.ones(16)).square().mean() / 16)
+        if seed % 3:
+            self.clip_gradients(first if seed % 3 == 1 else second, 0.1, "norm")
         first.step()
         second.step()
-        self.zero_grad()
+        self.zero_grad(set_to_none=bool(seed % 2))
 
     def configure_optimizers(self):
         return sgd(self.model[0].parameters()), sgd(self.model.parameters())

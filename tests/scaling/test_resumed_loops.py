@@ -111,6 +111,46 @@ def saved_before_zeroing(job, in_place=(True, True)):
     return result
 
 
+def reached_by_an_earlier_pass(job):
+    job.backward()
+    job.finish()
+    job.model.zero_grad(set_to_none=False)
+    job.backward()
+    job.model.first.requires_grad_(False)
+    job.backward()
+    job.resume()
+    return job.finish()
+
+
+def waiting_while_the_scale_moves(job):
+    job.backward()
+    job.finish()
+    job.model.zero_grad(set_to_none=False)
+    job.backward()
+    job.model.second.requires_grad_(False)
+    job.backward()
+    job.finish(steps=1)
+    job.optimizers[0].zero_grad()
+    job.resume()
+    job.model.second.requires_grad_(False)
+    job.backward()
+    if not job.precision:  # torch leaves it with the old scale
+        job.model.second.weight.grad *= 2
+    return job.finish()
+
+
+def zeroed_before_the_update(job):
+    job.backward()
+    for optimizer in job.optimizers:
+        job.scaler.step(optimizer)
+    job.model.zero_grad(set_to_none=False)
+    job.scaler.update()
+    job.resume()
+    job.model.first.bias.requires_grad_(False)
+    job.backward()
+    return job.finish()
+
+
 def one_is_set_to_none(job):
     return saved_before_zeroing(job, (False, True))
 
@@ -120,6 +160,7 @@ def one_is_set_to_none(job):
     [
         *(assigned, filled_after_unscaling, one_unscaled, overflow_without_a_step),
         *(zeroed_and_unused, saved_before_zeroing, one_is_set_to_none),
+        *(reached_by_an_earlier_pass, waiting_while_the_scale_moves, zeroed_before_the_update),
     ],
 )
 @pytest.mark.parametrize("precision", ["fp16", "fp16-mixed"])

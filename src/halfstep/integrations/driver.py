@@ -135,6 +135,7 @@ class Driver:
             self.clip_now(optimizer)
         for weight in self.engine.current.spent.weights():  # left only for another optimizer
             weight.grad = None
+        self.engine.current.spent.clear()
         self.engine.scale_again()
         self.engine.backward(loss, *args, **kwargs)
 
@@ -142,6 +143,8 @@ class Driver:
         """The optimizer's next step clips, at no cost, as it updates."""
         self.clip_now(optimizer)  # by any earlier limit
         self._limits[optimizer] = checks.check_clip_norm(limit)
+        if (bound := self.engine.bound(optimizer)) and shared_weights(self.engine, [bound]):
+            self.clip_now(optimizer)  # the other optimizer gets them clipped too
 
     def clip_now(self, optimizer: Optimizer) -> None:
         """Do at once what `clip` has left to the step, for code that goes on to use the result."""
@@ -163,8 +166,6 @@ class Driver:
         def evaluate() -> Any:
             with torch.enable_grad():
                 results.append(None if closure is None else closure())
-            if bound is not None and shared_weights(engine, [bound]):
-                self.clip_now(optimizer)  # the other optimizer gets them clipped too
             asked = filter(None, (self._limits.pop(optimizer, None), self._clip_norm))
             limits.append(min(asked, default=None))
             return results[-1]

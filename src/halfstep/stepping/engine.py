@@ -335,6 +335,7 @@ class Engine:
         if not self.ranks.groups:
             current.refusal = None
         with ExitStack() as stack:
+            stack.callback(current.spent.drop_written)
             if (eager := eager_autograd()) is not None:  # the compiler could not follow our hooks
                 stack.enter_context(eager)
                 errors.warn("run.backward() does not use compiled autograd, which is switched on.")

@@ -129,6 +129,7 @@ class Loop:
         stepped = {weight for bound in engine.optimizers for weight in bound.weights}
         pending = engine.unscaling.pending()
         done = [weight for weight in pending if weight in current.unscaled or weight not in stepped]
+        current.spent.note_kept()  # the loop may have zeroed them already
         current.spent.add(done)
         if len(done) == len(pending) or current.phase is Phase.IDLE:
             current.enter(Phase.IDLE, None)

@@ -72,9 +72,16 @@ class Spent:
     def weights(self) -> list[Tensor]:
         return list(filter(self.covers, self._marks))
 
+    def note_kept(self) -> None:
+        self.kept |= {w: w.grad is not None for w in self._marks if not self.covers(w)}
+
+    def drop_written(self) -> None:
+        """After a backward, or `renew` would take what that has added for zeros."""
+        self._marks = {weight: self._marks[weight] for weight in self.weights()}
+
     def renew(self) -> None:
         """Before a backward: what the loop has zeroed in place holds nothing new either."""
-        self.kept |= {w: w.grad is not None for w in self._marks if not self.covers(w)}
+        self.note_kept()
         marks, self._marks = self._marks, {}
         self.add(weight for weight, (ref, _) in marks.items() if ref() is weight.grad)
 
