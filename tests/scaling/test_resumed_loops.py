@@ -151,6 +151,21 @@ def zeroed_before_the_update(job):
     return job.finish()
 
 
+def all_unscaled_and_then_zeroed(job):
+    job.backward()
+    for optimizer in job.optimizers:
+        job.scaler.unscale_(optimizer)
+    job.resume()
+    job.scaler.step(job.optimizers[0])
+    job.model.zero_grad(set_to_none=False)
+    job.model.second.weight.requires_grad_(False)
+    job.backward()
+    job.scaler.update()
+    job.model.zero_grad(set_to_none=False)
+    job.backward()
+    return job.finish()
+
+
 def one_is_set_to_none(job):
     return saved_before_zeroing(job, (False, True))
 
@@ -161,6 +176,7 @@ def one_is_set_to_none(job):
         *(assigned, filled_after_unscaling, one_unscaled, overflow_without_a_step),
         *(zeroed_and_unused, saved_before_zeroing, one_is_set_to_none),
         *(reached_by_an_earlier_pass, waiting_while_the_scale_moves, zeroed_before_the_update),
+        all_unscaled_and_then_zeroed,
     ],
 )
 @pytest.mark.parametrize("precision", ["fp16", "fp16-mixed"])

@@ -95,10 +95,11 @@ def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
     # As by `weight.data = other`. With no master, the run that loads them would round them.
     replaced = {w for w in narrow if w.dtype is torch.float32 and not w.requires_grad}
     grads, scale, unscaled, some, is_scaling, zeros = engine.unscaling.unfinished(_in_force(engine))
-    if is_scaling and any(step.stepped.values()):
+    if any(step.stepped.values()) and (is_scaling or len(engine.optimizers) > 1):
         errors.warn(
             "The run is saved between scaler.step() and scaler.update(), so the saved loss scale "
-            "has not learned from this step. Save after update()."
+            "has not learned from this step, and the gradients that it has used are left out. "
+            "Save after update()."
         )
     state: dict[str, Any] = {
         "format": FORMAT,

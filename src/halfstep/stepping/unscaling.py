@@ -24,7 +24,8 @@ class Unfinished(NamedTuple):
 
     Attributes:
         unscaled: Whether all the gradients are true ones, though the step has a `scale`.
-        were_unscaled: If only some optimizers' are, their weights. These are saved with the scale.
+        were_unscaled: The weights of the optimizers that a scaler has unscaled. Unless `unscaled`,
+            their gradients are saved with the scale.
         is_scaling: Whether the run scales its losses, whether or not this step has begun to.
         zeros: The dtypes of further gradients, which an update has used and the loop would zero.
     """
@@ -139,9 +140,9 @@ class Unscaling:
         if current.takes_assigned and not gradients.stray:
             scale = in_force if gradients.nonzero(grads) else None
         elif current.carried is not None and not current.unscaled.isdisjoint(grads):
-            unscaled = current.unscaled.issuperset(grads)
-            some = () if unscaled else current.unscaled
-            grads |= {w: times(grads[w].detach(), current.carried) for w in some if w in grads}
+            some, unscaled = current.unscaled, current.unscaled.issuperset(grads)
+            true = () if unscaled else some.intersection(grads)
+            grads |= {weight: times(grads[weight].detach(), current.carried) for weight in true}
         zeros = {w: w.grad.dtype for w in current.spent.to_be_zeroed() if w not in grads}  # type: ignore[union-attr]
         return Unfinished(grads, scale, unscaled, some, in_force is not None, zeros)
 
@@ -167,11 +168,13 @@ class Unscaling:
                 self.carry(in_force)
         elif grads:
             scale = torch.ones(()) if scale is None else scale.clone()
-            self._current.enter(
-                Phase.UNSCALED if unscaled else Phase.ACCUMULATING, scale if scaling else None
-            )
-            if step.were_unscaled:
+            is_whole = unscaled and not (scaling and step.were_unscaled)
+            phase = Phase.UNSCALED if is_whole else Phase.ACCUMULATING
+            self._current.enter(phase, scale if scaling else None)
+            if not unscaled:
                 self.unscale(list(step.were_unscaled))
+            elif not is_whole:
+                self._current.unscaled.update(step.were_unscaled)
         self._resume_zeros(step.zeros)
 
     def _resume_zeros(self, zeros: Mapping[Tensor, torch.dtype]) -> None:
