@@ -38,6 +38,21 @@ def noting_replays(log):
     return body
 
 
+def test_a_replay_leads_to_its_checkpoint_and_that_to_its_function():
+    frames = []
+
+    def body(x):
+        frames.append(internals.replaying_checkpoint())
+        assert internals.is_saving_for_checkpoint()
+        return x.exp()
+
+    checkpoint(body, leaf(), use_reentrant=False).sum().backward()
+    assert frames[0] is None and not internals.is_saving_for_checkpoint()
+    assert internals.checkpointed_by(frames[1]) is body
+    frames[1].recompute_fn = replacement = functools.partial(frames[1].recompute_fn)
+    assert internals.checkpointed_by(frames[1]) is replacement
+
+
 @BOTH_KINDS
 def test_a_checkpoint_shows_in_the_hooks_or_in_the_flag_of_forward_derivatives(reentrant):
     seen = []

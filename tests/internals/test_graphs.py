@@ -124,7 +124,8 @@ def test_a_node_shows_the_arguments_of_its_operation():
 
 def test_a_node_shows_a_negative_argument_and_can_be_called_in_another_dtype():
     node = leaf(dtype=torch.bfloat16).unfold(-1, 1, 1).grad_fn
-    assert type(node) is internals.node_type("Unfold")
+    copy = torch.unfold_copy(leaf(), 0, 1, 1).grad_fn
+    assert [type(node), type(copy)] == internals.node_types("Unfold")
     assert internals.argument_of(node, "dimension") == -1
     assert node(torch.ones(2, 1)).dtype is torch.float32
 

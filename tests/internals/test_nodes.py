@@ -32,8 +32,15 @@ def test_a_nodes_hooks_share_one_table_and_run_without_a_gradient():
             assert nodes.hooks_of(register) == []
             register(hook := lambda *_: calls.append("node"))
             assert nodes.hooks_of(register) == [hook]
-            assert nodes.has_hooks_beyond(("torch.",), register)
-            assert not nodes.has_hooks_beyond((__name__,), register)
     weight.register_hook(calls.append)
     loss.backward()
     assert calls == ["node", "node", None, "node", "node"] and weight.grad is None
+
+
+def test_a_hook_can_go_before_the_others():
+    loss, calls = torch.ones((), requires_grad=True).exp(), []
+    earlier = [loss.grad_fn.register_hook(lambda *_, i=i: calls.append(i)) for i in range(3)]
+    nodes.register_first(loss.grad_fn, lambda *_: calls.append("first"))
+    earlier[1].remove()
+    loss.backward()
+    assert calls == ["first", 0, 2]

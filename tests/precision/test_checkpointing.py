@@ -14,6 +14,7 @@ from support import (
     gradients,
     prepare,
     probe,
+    relative_error,
     true_gradients,
     with_sgd,
 )
@@ -93,6 +94,46 @@ def test_checkpointing_changes_no_gradient(place, reentrant, backward, precision
     expected = gradients_with(lambda function, x: function(x), place, precision, backward)
     assert_same(gradients_with(wrap, place, precision, backward), expected)
     assert_no_policy_is_active()
+
+
+LOSSES = {
+    "a square head": lambda x, w: F.linear(x.to(w.dtype), w),
+    "a head of another shape": lambda x, w: F.linear(x.to(w.dtype)[None], w[:5]),
+    "padding": lambda x, w: F.pad(x.to(w.dtype) @ w, (2, 0), mode="replicate"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Inside torch.utils.checkpoint")
+@pytest.mark.parametrize("autocast", [{"enabled": False}, {}, {"cache_enabled": False}])
+@pytest.mark.parametrize("head", LOSSES.values(), ids=LOSSES)
+def test_a_checkpoint_outside_the_model_replays_without_the_policy(head, autocast, arithmetic):
+    def found(wrap):
+        torch.manual_seed(0)
+        model = Calls(lambda m, x: m.body(x), body=nn.Linear(8, 8), w=torch.randn(8, 8))
+        run = with_sgd(model, "bf16")
+        with torch.autocast("cpu", **autocast):
+            loss = probe(wrap(head, model(torch.randn(4, 8)), model.w))
+        return true_gradients(run, model, loss)
+
+    expected = found(lambda function, *args: function(*args))
+    inner = functools.partial(checkpoint, use_reentrant=False)
+    assert relative_error(found(inner), expected) < 2**-8
+    nested = found(lambda head, *args: checkpoint(inner, head, *args, use_reentrant=True))
+    assert relative_error(nested, expected) < 2**-7
+
+
+@pytest.mark.parametrize("memory", [None, "min"])
+def test_a_checkpoint_that_hooks_put_around_a_module(memory, arithmetic):
+    from torch.distributed._composable import checkpoint as by_hooks
+
+    def found(wrap):
+        torch.manual_seed(0)
+        blocks = [Calls(function, w=torch.randn(8, 8) / 3) for _ in range(2)]
+        model = nn.Sequential(*map(wrap, blocks))
+        run = with_sgd(model, "bf16", memory=memory)
+        return true_gradients(run, model, probe(model(torch.randn(8, 8, requires_grad=True))))
+
+    assert_same(found(by_hooks), found(lambda block: block))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

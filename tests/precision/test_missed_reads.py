@@ -6,7 +6,8 @@ All terms are whole numbers, so the right sum is the fp64 one, rounded once.
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Calls, with_sgd
+from support import Calls, gradients, relative_error, true_gradients, with_sgd
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 INDEX = torch.randint(3, (3000,), generator=torch.Generator().manual_seed(0))
@@ -32,6 +33,15 @@ READS = {
     ),
     "unfold": lambda w: w.flatten().unfold(0, 700, 1),
     "as_strided": lambda w: w.as_strided((700, 700), (1, 1)),
+    "a corner as_strided": lambda w: F.pad(w, (0, 0, 0, 90_000)).as_strided((600, 600), (1, 1)),
+    "unfold_copy": lambda w: torch.unfold_copy(w.flatten(), 0, 700, 1),
+    "as_strided_copy": lambda w: torch.as_strided_copy(w, (700, 700), (1, 1)),
+    "F.unfold": lambda w: F.unfold(w.view(1, 1, 50, 30), 25, padding=24),
+    "replicate padding": lambda w: F.pad(w[:4], (3000, 0), mode="replicate"),
+    "grid_sample": lambda w: F.grid_sample(
+        w[None, None, :3], w.new_zeros(1, 50, 60, 2), align_corners=True
+    ),
+    "a norm's bias": lambda w: F.layer_norm(w.detach()[INDEX], [5], w.detach()[0], w[1]),
 }
 
 
@@ -129,27 +139,57 @@ def test_many_reads_of_one_tensor(wrap):
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")
-def test_second_derivatives():
+@pytest.mark.parametrize(
+    "read",
+    [
+        *map(READS.get, ("subscript", "embedding", "unfold", "replicate padding")),
+        lambda w: F.layer_norm(w[:9] / 64, [5], w[0] / 64, w[1] / 64),
+    ],
+)
+def test_second_derivatives(read):
     def penalty(weight):
-        return weight[INDEX].double().square().sum() / 2**16
+        return read(weight).double().square().sum() / 2**12
 
     model, wide = Calls(None, w=table()), table(torch.float64).requires_grad_()
-    with_sgd(model, "bf16").backward(penalty(model.w), create_graph=True)
-    penalty(wide).backward(create_graph=True)
-    torch.testing.assert_close(model.w.grad.double(), wide.grad, rtol=2**-7, atol=0)
-    assert model.w.grad.requires_grad
+    run = with_sgd(model, "bf16")
+    run.backward(penalty(model.w), create_graph=True)
+    (slope,) = torch.autograd.grad(penalty(wide), wide, create_graph=True)
+    assert relative_error(model.w.grad, slope) < 2**-6
+    second, model.w.grad = model.w.grad.double().square().sum(), None
+    slope.square().sum().backward()
+    assert relative_error(gradient(run, model.w, second), wide.grad) < 2**-5
 
 
-def test_a_hook_on_the_node_keeps_its_effect():
+def test_a_hook_on_the_node_gets_the_right_sum_and_keeps_its_effect():
     model = Calls(None, w=table())
     run, values = with_sgd(model, "bf16"), model.w[INDEX]
-    values.grad_fn.register_hook(lambda grads, _: (torch.ones_like(grads[0]),))
-    assert gradient(run, model.w, loss_of(values)).eq(1).all()
+    values.grad_fn.register_hook(lambda grads, _: (-grads[0],))
+    expected = -exact(lambda w: w[INDEX]).bfloat16().double()
+    assert torch.equal(gradient(run, model.w, loss_of(values)), expected)
+
+
+def test_a_sparse_gather_in_the_model():
+    model = Calls(lambda m: m.w.gather(0, INDEX[:, None], sparse_grad=True), w=table())
+    found = gradient(with_sgd(model, "bf16"), model.w, loss_of(model())).to_dense()
+    assert torch.equal(found, exact(lambda w: w.gather(0, INDEX[:, None])))
+
+
+@pytest.mark.parametrize("memory", [None, "min"])
+def test_an_exported_model(memory):
+    def make():
+        torch.manual_seed(0)
+        layers = nn.Embedding(3, 8), nn.LayerNorm(8), nn.Tanh(), nn.LayerNorm(8)
+        return torch.export.export(nn.Sequential(*layers), (INDEX,)).module()
+
+    model, stock = make(), make()
+    loss_of(stock(INDEX)).backward()
+    found = true_gradients(with_sgd(model, "bf16", memory=memory), model, loss_of(model(INDEX)))
+    assert all(relative_error(found[k], g) < 0.05 for k, g in gradients(stock).items())
 
 
 def test_in_a_checkpoint_that_gives_its_index_only_once_there_is_a_warning():
     model = Calls(lambda m, read: checkpoint(read, m.w, use_reentrant=False), w=table())
     run = with_sgd(model, "bf16")
     run.backward(loss_of(model(lambda w: w[w > 50])))
-    with pytest.warns(UserWarning, match="repeated entry is summed in 16 bits"):
+    with pytest.warns(UserWarning, match="IndexBackward0.*summed in 16 bits"):
         run.backward(loss_of(model(by_operator)))

@@ -9,11 +9,14 @@ from halfstep.internals.checkpoints import (
     ReentrantCheckpoint,
     check_checkpoints_show,
     checkpoint_replays,
+    checkpointed_by,
     checkpoints_of,
     hooking_saved_tensors,
     is_left_to_checkpoint,
+    is_saving_for_checkpoint,
     may_be_in_checkpoint,
     recomputed_by,
+    replaying_checkpoint,
 )
 from halfstep.internals.fakes import disable_dispatch_modes, faking_mode
 from halfstep.internals.graphs import (
@@ -28,7 +31,7 @@ from halfstep.internals.graphs import (
     graph_is_retained,
     in_backward,
     next_creation_order,
-    node_type,
+    node_types,
     running_node,
     saved_by,
     saved_tensor_hooks,

@@ -26,6 +26,7 @@ _REENTRANT_CODE = checkpoint.CheckpointFunction.forward.__code__
 _BODY = inspect.unwrap(_GLOBALS.get("_checkpoint_impl", checkpoint.checkpoint))
 _NON_REENTRANT_CODE = _BODY.__code__
 _Hooks = _GLOBALS.get("_checkpoint_internal_hook", torch.autograd.graph.saved_tensors_hooks)
+_HOOKS = tuple(_GLOBALS[name].__name__ for name in ("_checkpoint_hook", "_recomputation_hook"))
 
 
 def may_be_in_checkpoint() -> bool:
@@ -84,6 +85,30 @@ def _check_replays() -> bool:
         options: Any = {"use_reentrant": reentrant, "preserve_rng_state": False}
         checkpoint.checkpoint(body, trial_leaf(), **options).sum().backward()
     return len(replayed) == 2
+
+
+def is_saving_for_checkpoint() -> bool:
+    """Whether a non-reentrant one gets what is saved now, in its first run or in a replay."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith(_HOOKS)
+
+
+def replaying_checkpoint() -> Any:
+    """That checkpoint, if this is its replay."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    if hooks is None or not getattr(hooks[0], "__qualname__", "").startswith(_HOOKS[1]):
+        return None
+    return _free_variable(inspect.unwrap(hooks[0]), "target_frame_ref")()
+
+
+def checkpointed_by(frame: Any) -> Any:
+    """The function of such a checkpoint, or whatever has taken the place of its replay."""
+    replay = inspect.unwrap(frame.recompute_fn)
+    return _free_variable(replay, "fn") if isinstance(replay, types.FunctionType) else replay
+
+
+def _free_variable(function: Any, name: str) -> Any:
+    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
 
 
 def is_left_to_checkpoint(saved: Any) -> bool:

@@ -13,9 +13,10 @@ _C: Any = torch._C
 AccumulateGrad: Any = _C._functions.AccumulateGrad
 
 
-def node_type(operation: str) -> type:
-    """The class of the backward nodes of one of torch's operations, such as "IndexSelect"."""
-    return getattr(_C._functions, f"{operation}Backward0")
+def node_types(operation: str) -> list[type]:
+    """Of the backward nodes of one of torch's operations, such as "Unfold", and of its copy."""
+    first = getattr(_C._functions, f"{operation}Backward0")
+    return [first, *filter(None, [getattr(_C._functions, f"{first.__name__}_copy", None)])]
 
 
 def in_backward() -> bool:

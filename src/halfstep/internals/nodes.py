@@ -1,7 +1,6 @@
 """Ask autograd about the nodes of the backward that is running."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -30,10 +29,14 @@ def hooks_of(register: Callable[..., Any]) -> list[Any]:
     return list(table.values())
 
 
-def has_hooks_beyond(packages: tuple[str, ...], register: Callable[..., Any]) -> bool:
-    """Whether any of `hooks_of(register)` was written outside these packages."""
-    functions = (hook.func if isinstance(hook, partial) else hook for hook in hooks_of(register))
-    return not all(str(getattr(each, "__module__", "")).startswith(packages) for each in functions)
+def register_first(node: Any, hook: Callable[..., Any]) -> Any:
+    """`node.register_hook`, for a hook that must run before those that it has."""
+    _check_one_table()
+    handle = node.register_hook(hook)
+    table = handle.hooks_dict_ref()
+    for key in list(table)[:-1]:  # autograd goes by the order of insertion
+        table[key] = table.pop(key)
+    return handle
 
 
 def _do_nothing(*_: object) -> None:

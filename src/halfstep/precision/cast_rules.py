@@ -177,13 +177,23 @@ def windows(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Nativ
 def _overlaps_much(func: Func, args: Args, kwargs: Kwargs) -> bool:
     if func is F.pad:
         return kwargs.get("mode") == "replicate"
-    if func in (F.max_pool1d, F.max_pool2d) and len(args) == 2:
-        sizes, strides = (
-            each if isinstance(each, (list, tuple)) else [each]
-            for each in (args[1], kwargs.get("stride") or args[1])
-        )
+    name = func.__name__
+    if name.startswith("adaptive"):  # only windows that enlarge their input overlap
+        sizes = _each(args[1] if len(args) > 1 else kwargs["output_size"])
+        lengths = args[0].shape[-int(name.removesuffix("_with_indices")[-2]) :]
+        sizes = sizes * len(lengths) if len(sizes) == 1 else sizes
+        return any(new and new > 2 * old for new, old in zip(sizes, lengths, strict=False))
+    if name.startswith("avg_pool") and not args[0].is_cpu:  # other kernels sum in fp32
+        return False
+    if name in ("avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d"):
+        sizes = _each(args[1] if len(args) > 1 else kwargs["kernel_size"])
+        strides = _each((args[2] if len(args) > 2 else kwargs.get("stride")) or sizes)
         return max(sizes) > 2 * min(strides)
     return func is not Tensor.unfold  # a view, which must stay one
+
+
+def _each(sizes: Any) -> list[Any]:
+    return list(sizes) if isinstance(sizes, (list, tuple)) else [sizes]
 
 
 def lookup(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:

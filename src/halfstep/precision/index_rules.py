@@ -48,7 +48,7 @@ _PARAMETERS = {
 
 def gather(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
     source: Any = args[0] if args else kwargs.get("input")
-    if not learns_in_half(source):
+    if not learns_in_half(source) or kwargs.get("sparse_grad"):  # its repeats stay apart
         return func(*args, **kwargs)
     if not _may_repeat(func, args, kwargs):
         return missed_reads.exempt(func(*args, **kwargs))
@@ -57,7 +57,7 @@ def gather(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     if type(index) is Tensor and index.dtype is torch.long and lookups.adds_rows(index, source):
         return lookups.embedding(torch.where(index < 0, index + len(source), index), source)
     named = None if _reads_little(name, args) else _by_name(name, args, kwargs)
-    if named is not None and not named.get("sparse_grad"):
+    if named is not None:
         if args:  # reading needs no fp32, and has torch check the call
             values = func(source.detach(), *args[1:], **kwargs)
         else:

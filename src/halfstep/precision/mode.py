@@ -136,7 +136,7 @@ class CastMode(TorchFunctionMode):
             shortcut = self._shortcuts.get(func)
             if shortcut is None or not shortcut(args, kwargs or {}):
                 return self._by_rule(func, args, kwargs or {})
-        elif self.saturated and func in GATES and not is_compiling():
+        elif self.saturated and func in GATES and not (is_compiling() or _replays_from_outside()):
             return self._saturation.gate(func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
 
@@ -144,13 +144,15 @@ class CastMode(TorchFunctionMode):
         if is_compiling():
             return self._traced(func, args, kwargs)
         self.latest_rule = object()
+        if internals.may_be_in_checkpoint():
+            if _replays_from_outside():
+                return func(*args, **kwargs)
+            self._join_replays()
         if func in self._indirect:
             return self._look_inside(func, args, kwargs)
         rule, dtype = self._entries[func]
         if torch.is_autocast_cache_enabled() and self.flags.replay_stock_autocast():
             return func(*args, **kwargs)
-        if internals.may_be_in_checkpoint():
-            self._join_replays()
         if dtype is not None:
             dtype = self.flags.target(dtype, self.flags.kind_of(args, kwargs))
         with internals.disable_autocast():
@@ -218,7 +220,8 @@ class CastMode(TorchFunctionMode):
             kwargs["grad_tensors"] = kwargs.pop("gradient", None)
         # Backward formulas must not be cast; a checkpoint's replay sets the flags for itself.
         with self, self.flags.computing_in(torch.float32, outside=True), ExitStack() as hooks:
-            if internals.in_backward():  # a checkpoint's own pass, of a graph that it has just made
+            # A hand-written checkpoint's own pass. One within a replay must do as it first did.
+            if internals.in_backward() and internals.saved_tensor_hooks() is None:
                 missed_reads.mend(fp32_sums.graph_of(args[0]), hooks)
             return self._differentiators[func](*args, **kwargs)
 
@@ -246,6 +249,24 @@ def join_replays(mode: TorchFunctionMode) -> None:
         if getattr(replay, "func", None) is _replay_under and type(replay.args[0]) is type(mode):
             break
         setattr(holder, name, functools.partial(_replay_under, mode, replay))
+
+
+def _replays_from_outside() -> bool:
+    """Whether a stock checkpoint replays code that first ran without the policy.
+
+    It hands what is saved now to the nodes of that first run, so the operations must be the same.
+    """
+    frame = internals.replaying_checkpoint()
+    if torch.is_autocast_cache_enabled():  # in backward, another replay can begin a checkpoint
+        return bool(frame or (internals.in_backward() and internals.is_saving_for_checkpoint()))
+    if frame is None:
+        return False
+    # The caller's own autocast can have its cache off too. But then the mode has not joined the
+    # checkpoint, as it joins all but those that hooks put around a module.
+    function = internals.checkpointed_by(frame)
+    return getattr(function, "func", None) is not _replay_under and not isinstance(
+        function, nn.Module
+    )
 
 
 def _replay_under(mode: TorchFunctionMode, function: Callable[..., Any], *args: Any) -> Any:

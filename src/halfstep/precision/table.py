@@ -85,7 +85,10 @@ GATHER = _names("__getitem__ index_select gather take take_along_dim repeat_inte
 WINDOWS = _names("""
     pad unfold max_pool1d max_pool2d max_pool3d adaptive_max_pool3d
     max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices
-    fractional_max_pool2d fractional_max_pool3d
+    fractional_max_pool2d fractional_max_pool3d avg_pool1d avg_pool2d
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d
+    adaptive_max_pool1d_with_indices adaptive_max_pool2d_with_indices
+    adaptive_max_pool3d_with_indices
 """)
 LOOKUP = _names("embedding embedding_bag")
 # In the input's dtype, with statistics and affine weights in fp32.

@@ -1,8 +1,9 @@
 """Sum in fp32 the gradients of repeated entries that were read where the policy does not apply.
 
-A loss may index a 16-bit weight, and so may TorchScript or a custom operator. Torch adds up such a
+A loss may index a 16-bit weight, and so may TorchScript or an exported graph. Torch adds up such a
 gradient in 16 bits, where a sum of ones stops at 256. The node shows in the backward graph, so it
-gets a hook that reads the same entries under the policy, and returns the gradient of that.
+gets a hook that makes the gradient again. A read by index is repeated under the policy, which needs
+no fp32 copy of a large table. Any other node runs again in fp32.
 """
 
 from collections.abc import Callable, Iterable
@@ -16,15 +17,14 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
 from halfstep import errors, internals
-from halfstep.internals.nodes import has_hooks_beyond
-from halfstep.tensors import HALF
+from halfstep.internals.nodes import register_first
+from halfstep.tensors import HALF, at_least_fp32
 
 _Saved = Callable[[str], Any]  # gives an argument of the node's operation, by its name
 
-_EXEMPT = "halfstep.no_repeats"
+_EXEMPT = "halfstep.sums_in_fp32"
 _HARMLESS_OVERLAP = 2
 _MODES = ("sum", "mean", "max")
-_ONLY_WATCHING = ("halfstep.memory.",)  # what any other hook returns, ours would undo
 
 
 def _subscript(source: Tensor, saved: _Saved, _: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def _bags(source: Tensor, saved: _Saved, d_out: Tensor) -> Tensor:
 
 
 _READS: dict[type, Callable[[Tensor, _Saved, Tensor], Tensor]] = {
-    internals.node_type(name): read
+    internals.node_types(name)[0]: read
     for name, read in {
         "Index": _subscript,
         "UnsafeIndex": _subscript,
@@ -67,9 +67,23 @@ _READS: dict[type, Callable[[Tensor, _Saved, Tensor], Tensor]] = {
         "EmbeddingBag": _bags,
     }.items()
 }
-# No rule can widen these in forward, since they must stay views.
-_VIEWS = frozenset(map(internals.node_type, ("Unfold", "AsStrided")))
-_KINDS = _VIEWS.union(_READS)
+_RUN_AGAIN = (
+    *("Unfold", "AsStrided"),  # no rule can widen these in forward, since they must stay views
+    *("NativeLayerNorm", "Im2Col", "GridSampler2D", "GridSampler3D"),
+    *("ReplicationPad1D", "ReplicationPad2D", "ReplicationPad3D"),
+)
+_KINDS = frozenset(kind for name in _RUN_AGAIN for kind in internals.node_types(name)).union(_READS)
+_ONLY_ON_A_CPU = ("EmbeddingBackward0", "NativeLayerNormBackward0")  # other kernels sum in fp32
+
+
+class _Widening(internals.QuickDispatchMode):
+    """Gives a node's operations fp32 copies of what it has saved."""
+
+    @internals.never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.name().endswith("_backward"):  # and not those of a replay
+            args = [at_least_fp32(each) if isinstance(each, Tensor) else each for each in args]
+        return func(*args, **(kwargs or {}))
 
 
 def exempt(result: Tensor) -> Tensor:
@@ -83,31 +97,60 @@ def mend(nodes: Iterable[Any], hooks: ExitStack) -> None:
     """For a backward that runs under the policy. `hooks` undoes it."""
     for node in [node for node in nodes if type(node) in _KINDS]:
         is_missed = internals.gradient_dtype(node, 0) in HALF and _EXEMPT not in node.metadata
-        if is_missed and not has_hooks_beyond(_ONLY_WATCHING, node.register_hook):
-            hooks.enter_context(node.register_hook(partial(_summed_in_fp32, node)))
+        if is_missed and _may_repeat(node):
+            node.metadata[_EXEMPT] = True  # an inner backward may reach it too
+            hooks.callback(node.metadata.pop, _EXEMPT)
+            hooks.enter_context(register_first(node, partial(_summed_in_fp32, node)))
+
+
+def _may_repeat(node: Any) -> bool:
+    """Views are common, but few read an entry more than twice."""
+    saved, name = partial(internals.argument_of, node), type(node).__name__
+    if name.startswith("Unfold"):
+        return saved("size") > _HARMLESS_OVERLAP * saved("step")
+    if not name.startswith("AsStrided"):
+        return True
+    reads = span = 1
+    for stride, size in sorted(zip(saved("stride"), saved("size"), strict=True)):
+        reads, span = reads * size, span + (size - 1) * stride
+        if reads > _HARMLESS_OVERLAP * span:
+            return True
+    return False
 
 
 def _summed_in_fp32(node: Any, grads: tuple[Any, ...], given: tuple[Any, ...]) -> Any:
-    grad, d_out = grads[0], given[0]
-    if type(d_out) is not Tensor or type(grad) is not Tensor or grad.layout is not torch.strided:
+    d_out, made = given[0], [grad for grad in grads if grad is not None]
+    is_dense = all(type(each) is Tensor and each.layout is torch.strided for each in (d_out, *made))
+    if not (made and is_dense) or (node.name() in _ONLY_ON_A_CPU and not d_out.is_cpu):
         return None
-    if type(node) in _VIEWS:
-        overlaps = d_out.numel() > _HARMLESS_OVERLAP * grad.numel()
-        return (node(d_out.float()).to(grad.dtype),) if overlaps else None
-    if not d_out.is_cpu and type(node) is internals.node_type("Embedding"):
-        return None  # that kernel sums in fp32
-    source = torch.zeros((), dtype=d_out.dtype, device=d_out.device).expand(grad.shape)
-    keeps_graph = torch.is_grad_enabled()
     try:
-        with torch.enable_grad():
-            saved = partial(internals.argument_of, node)
-            values = _READS[type(node)](source.requires_grad_(), saved, d_out)
+        totals = (
+            _read_again(node, grads, d_out) if type(node) in _READS else _run_again(node, d_out)
+        )
     except CheckpointError:  # it gives each saved tensor once, and the node has had it
         errors.warn(
-            "Inside torch.utils.checkpoint, code that halfstep's policy does not reach indexes a "
-            "16-bit tensor, so the gradient of a repeated entry is summed in 16 bits. Call "
-            "`.float()` on that tensor first, or use `memory=` in place of the checkpoint."
+            f"Inside torch.utils.checkpoint, {node.name()} works on a 16-bit tensor where "
+            "halfstep's policy does not apply. If it uses an entry many times, as a repeated index "
+            "or a bias is, that gradient is summed in 16 bits. Call `.float()` on the tensor "
+            "first, or put the code under run.autocast()."
         )
         return None
-    (total,) = torch.autograd.grad(values, source, d_out, create_graph=keeps_graph)
-    return (total.to(grad.dtype), *grads[1:])
+    pairs = zip(grads, totals, strict=True)
+    return tuple(old if old is None else new.to(old.dtype) for old, new in pairs)
+
+
+def _read_again(node: Any, grads: tuple[Any, ...], d_out: Tensor) -> tuple[Any, ...]:
+    if grads[0] is None:  # a bag's factors alone want theirs
+        return grads
+    source = torch.zeros((), dtype=d_out.dtype, device=d_out.device).expand(grads[0].shape)
+    saved, keeps_graph = partial(internals.argument_of, node), torch.is_grad_enabled()
+    with torch.enable_grad():
+        values = _READS[type(node)](source.requires_grad_(), saved, d_out)
+    return *torch.autograd.grad(values, source, d_out, create_graph=keeps_graph), *grads[1:]
+
+
+def _run_again(node: Any, d_out: Tensor) -> tuple[Any, ...]:
+    wide = d_out.float()
+    with _Widening():
+        totals = node(wide)
+    return totals if isinstance(totals, tuple) else (totals,)
