@@ -43,14 +43,28 @@ def test_a_replay_leads_to_its_checkpoint_and_that_to_its_function():
 
     def body(x):
         frames.append(internals.replaying_checkpoint())
-        assert internals.is_saving_for_checkpoint()
         return x.exp()
 
     checkpoint(body, leaf(), use_reentrant=False).sum().backward()
-    assert frames[0] is None and not internals.is_saving_for_checkpoint()
+    assert frames[0] is None
     assert internals.checkpointed_by(frames[1]) is body
     frames[1].recompute_fn = replacement = functools.partial(frames[1].recompute_fn)
     assert internals.checkpointed_by(frames[1]) is replacement
+
+
+@BOTH_KINDS
+def test_a_replay_can_be_given_the_cast_cache(reentrant):
+    seen = []
+
+    def body(x):
+        seen.append(torch.is_autocast_cache_enabled())
+        internals.replay_with_cast_cache()
+        return x.exp()
+
+    with torch.autocast("cpu", cache_enabled=False):
+        loss = checkpoint(body, leaf(), use_reentrant=reentrant).sum()
+    loss.backward()
+    assert seen == [False, True]
 
 
 @BOTH_KINDS

@@ -141,3 +141,12 @@ def test_the_compiler_can_tell_that_it_traces_within_backward():
     loss.register_hook(lambda _: seen.extend([compiled_anew(), internals.traced_in_backward()]))
     loss.backward()
     assert seen == [1, False] and compiled_anew() == 0
+
+
+def test_an_unpack_hook_can_be_replaced_within_its_context():
+    with saved_tensors_hooks(lambda _: 1.0, lambda packed: torch.full((2,), packed)):
+        first = leaf().sin()
+        internals.replace_unpack_hook(lambda packed: torch.full((2,), -packed))
+        second = leaf().sin()
+    assert internals.saved_tensor_hooks() is None
+    assert [each.grad_fn._saved_self[0] for each in (first, second)] == [1, -1]

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -19,6 +20,7 @@ from support import (
     with_sgd,
 )
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import halfstep
@@ -120,6 +122,80 @@ def test_a_checkpoint_outside_the_model_replays_without_the_policy(head, autocas
     assert relative_error(found(inner), expected) < 2**-8
     nested = found(lambda head, *args: checkpoint(inner, head, *args, use_reentrant=True))
     assert relative_error(nested, expected) < 2**-7
+
+
+def on_hooks(function, *inputs):
+    """A checkpoint as libraries write it. It restores nothing, and checks nothing."""
+    made, positions = [], itertools.count()
+
+    def unpack(position):
+        if not made:
+            keep = lambda tensor: made.append(tensor.detach())  # noqa: E731
+            with torch.enable_grad(), saved_tensors_hooks(keep, lambda _: None):
+                function(*(each.detach().requires_grad_(each.requires_grad) for each in inputs))
+        return made[position]
+
+    with saved_tensors_hooks(lambda _: next(positions), unpack):
+        return function(*inputs)
+
+
+def without_the_cache(model, x, wrap):
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+        return wrap(lambda x: model.block(x @ x.T / 4) @ model.block(x).softmax(-1), x)
+
+
+def around_the_model(model, x, wrap):
+    def body(x):
+        return F.linear(model.block(x).to(model.w.dtype), model.w)
+
+    return wrap(body, x)
+
+
+@pytest.mark.parametrize(
+    ("place", "wrap"),
+    [
+        *((place, on_hooks) for place in ("function", "attention", "casts off")),
+        (around_the_model, on_hooks),
+        (without_the_cache, functools.partial(checkpoint, use_reentrant=False)),
+        (without_the_cache, functools.partial(checkpoint, use_reentrant=True)),
+    ],
+)
+@pytest.mark.parametrize("precision", ["bf16", "bf16-mixed"])
+def test_square_operands_are_not_swapped_in_a_replay(place, wrap, precision, arithmetic):
+    def found(wrap):
+        torch.manual_seed(0)
+        parts = {"block": nn.Linear(8, 8), "attention": nn.MultiheadAttention(8, 2)}
+        model = Calls(INSIDE.get(place), w=torch.randn(8, 8) / 3, **parts)
+        run, x = with_sgd(model, precision), torch.randn(8, 8, requires_grad=True)
+        output = model(x, wrap) if place in INSIDE else place(model, x, wrap)
+        return {**true_gradients(run, model, probe(output)), "x": x.grad}
+
+    assert relative_error(found(wrap), found(lambda function, x: function(x))) < 2**-7
+
+
+class Again(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, x, is_seeded):
+        ctx.function, ctx.x, ctx.is_seeded = function, x, is_seeded
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            result = ctx.function(x := ctx.x.detach().requires_grad_())
+            result.backward(grad) if ctx.is_seeded else (result * grad).sum().backward()
+        return None, x.grad, None
+
+
+@pytest.mark.parametrize("also_outside", [False, True])
+def test_a_hand_written_checkpoint_gives_a_parameter_of_no_run_its_true_gradient(also_outside):
+    model, free = Calls(lambda m: m.w * 2, w=torch.ones(1)), nn.Parameter(torch.full((1,), 3.0))
+    run = with_sgd(model, "fp16")
+    loss = Again.apply(free.mul, Again.apply(free.mul, model(), True), True)
+    assert true_gradients(run, model, loss + free if also_outside else loss) == {"w": 18}
+    assert free.grad == 12 + also_outside
+    with pytest.warns(UserWarning, match="may keep the loss scale"):
+        run.backward(Again.apply(free.mul, model(), False))
 
 
 @pytest.mark.parametrize("memory", [None, "min"])

@@ -13,9 +13,9 @@ from halfstep.internals.checkpoints import (
     checkpoints_of,
     hooking_saved_tensors,
     is_left_to_checkpoint,
-    is_saving_for_checkpoint,
     may_be_in_checkpoint,
     recomputed_by,
+    replay_with_cast_cache,
     replaying_checkpoint,
 )
 from halfstep.internals.fakes import disable_dispatch_modes, faking_mode
@@ -32,6 +32,7 @@ from halfstep.internals.graphs import (
     in_backward,
     next_creation_order,
     node_types,
+    replace_unpack_hook,
     running_node,
     saved_by,
     saved_tensor_hooks,

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -26,7 +26,7 @@ _REENTRANT_CODE = checkpoint.CheckpointFunction.forward.__code__
 _BODY = inspect.unwrap(_GLOBALS.get("_checkpoint_impl", checkpoint.checkpoint))
 _NON_REENTRANT_CODE = _BODY.__code__
 _Hooks = _GLOBALS.get("_checkpoint_internal_hook", torch.autograd.graph.saved_tensors_hooks)
-_HOOKS = tuple(_GLOBALS[name].__name__ for name in ("_checkpoint_hook", "_recomputation_hook"))
+_COLLECTOR = _GLOBALS["_recomputation_hook"].__name__
 
 
 def may_be_in_checkpoint() -> bool:
@@ -55,16 +55,27 @@ def checkpoint_replays() -> Iterator[tuple[Any, str]]:
 
     Torch has no way to ask. This can go once a checkpoint restores torch function modes itself.
     """
+    return ((holder, name) for holder, name, _ in _enclosing())
+
+
+def replay_with_cast_cache() -> None:
+    """Have each stock checkpoint around the caller switch torch's cast cache on for its replay."""
+    for _, _, names in _enclosing():
+        names["cpu_autocast_kwargs"]["cache_enabled"] = True
+
+
+def _enclosing() -> Iterator[tuple[Any, str, Mapping[str, Any]]]:
+    """With all that each has noted for its replay, by name."""
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_globals is _GLOBALS:
             _check_replays()
             if frame.f_code is _REENTRANT_CODE:
-                yield frame.f_locals["ctx"], "run_function"
+                yield (ctx := frame.f_locals["ctx"]), "run_function", vars(ctx)
             elif frame.f_code is _NON_REENTRANT_CODE:
                 steps = getattr(frame.f_locals.get("gen"), "gi_frame", None)
                 if steps is not None and "new_frame" in steps.f_locals:
-                    yield steps.f_locals["new_frame"], "recompute_fn"
+                    yield steps.f_locals["new_frame"], "recompute_fn", steps.f_locals
         frame = frame.f_back
 
 
@@ -87,16 +98,10 @@ def _check_replays() -> bool:
     return len(replayed) == 2
 
 
-def is_saving_for_checkpoint() -> bool:
-    """Whether a non-reentrant one gets what is saved now, in its first run or in a replay."""
-    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
-    return hooks is not None and getattr(hooks[0], "__qualname__", "").startswith(_HOOKS)
-
-
 def replaying_checkpoint() -> Any:
-    """That checkpoint, if this is its replay."""
+    """The non-reentrant one whose replay gets what is saved now, if there is one."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(False)
-    if hooks is None or not getattr(hooks[0], "__qualname__", "").startswith(_HOOKS[1]):
+    if hooks is None or not getattr(hooks[0], "__qualname__", "").startswith(_COLLECTOR):
         return None
     return _free_variable(inspect.unwrap(hooks[0]), "target_frame_ref")()
 

@@ -104,6 +104,13 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
     return _C._autograd._top_saved_tensors_default_hooks(False)
 
 
+def replace_unpack_hook(unpack: Callable[[Any], Tensor]) -> None:
+    """In the innermost pair, for what is saved from now on. Its own context still ends it."""
+    pack, _ = _C._autograd._top_saved_tensors_default_hooks(False)
+    _C._autograd._pop_saved_tensors_default_hooks()
+    _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
 def gradient_hook_table(tensor: Tensor) -> dict[int, Any]:
     """The live one, which autograd reads at each call."""
     _check_hooks_are_listed()

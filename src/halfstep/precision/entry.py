@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from halfstep.internals import mode_stack
 from halfstep.internals.tracing import deepen_stack
 from halfstep.precision.flags import traces_replay_from_outside
 from halfstep.precision.mode import CastMode, active_mode
+from halfstep.precision.replays import entering_policy
 from halfstep.tensors import HALF, map_nested
 from halfstep.wrappers import Layer, Order
 
@@ -59,15 +61,15 @@ class PolicyEntry(Layer):
             with self.mode:
                 return self.inner(*args, **kwargs)
         if active is self.mode:
-            result = self._call_in_dtype(args, kwargs)
+            result = self._call_in_dtype(args, kwargs, outermost)
         else:
             if not torch.compiler.is_compiling():
                 self.mode.flags.locate()
             with self.mode:
-                result = self._call_in_dtype(args, kwargs)
+                result = self._call_in_dtype(args, kwargs, outermost)
         return self._widened(result, args, kwargs) if outermost else result
 
-    def _call_in_dtype(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_in_dtype(self, args: tuple[Any, ...], kwargs: dict[str, Any], outermost: bool) -> Any:
         def call() -> Any:
             if self.dtype in HALF:
                 return self.inner(*args, **kwargs)
@@ -77,7 +79,8 @@ class PolicyEntry(Layer):
             deepen_stack()
         if torch.compiler.is_compiling():
             return self.mode.flags.traced_call(self.dtype, call)
-        with self.mode.flags.computing_in(self.dtype):
+        entering = entering_policy() if outermost else nullcontext()
+        with entering, self.mode.flags.computing_in(self.dtype):
             return call()
 
     def _widened(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -2,9 +2,8 @@
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
@@ -16,7 +15,15 @@ from torch.overrides import TorchFunctionMode
 from halfstep import internals
 from halfstep.internals import tracing
 from halfstep.kernels.products import native_dtypes
-from halfstep.precision import cast_rules, index_rules, masks, probabilities, reduction_rules, table
+from halfstep.precision import (
+    cast_rules,
+    index_rules,
+    masks,
+    probabilities,
+    reduction_rules,
+    replays,
+    table,
+)
 from halfstep.precision.activation_rules import ActivationRules
 from halfstep.precision.convolution_rules import CONVOLUTIONS, ConvolutionRules
 from halfstep.precision.fast_paths import FastPaths
@@ -30,7 +37,6 @@ from halfstep.precision.saturation import GATES, Saturation
 from halfstep.precision.shortcuts import Shortcuts
 from halfstep.precision.traced_graphs import UNSEEN, note_casts
 from halfstep.tensors import HALF
-from halfstep.weights import fp32_sums, missed_reads
 
 _Entry = tuple[cast_rules.Rule, torch.dtype | Literal["compute"] | None]
 _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
@@ -57,8 +63,6 @@ _BY_KEYWORD = {
     for name, first in {"embedding": 2, "embedding_bag": 2, "batch_norm": 3}.items()
 }
 _WITH_BODIES = (internals.COMPILED_CHECKPOINT, tracing.NESTED_REGION, *UNSEEN)
-# These make a new pack hook for each call.
-_FRESH_HOOKS = (torch.utils.checkpoint.__name__, "halfstep.memory")
 
 
 class CastMode(TorchFunctionMode):
@@ -124,7 +128,7 @@ class CastMode(TorchFunctionMode):
             for function in table.spellings(name):
                 self._shortcuts.pop(function, None)
         self.latest_rule, self.straight_calls = object(), set[Any]()
-        self._joined: Callable[[], object] = _nothing
+        self._replays = replays.Replays(self.flags)
 
     # Compiled by itself after a graph break, it would answer `x.device` with `x.shape`: the
     # compiler's guards do not tell one property from another. Within a graph it is still traced.
@@ -136,7 +140,7 @@ class CastMode(TorchFunctionMode):
             shortcut = self._shortcuts.get(func)
             if shortcut is None or not shortcut(args, kwargs or {}):
                 return self._by_rule(func, args, kwargs or {})
-        elif self.saturated and func in GATES and not (is_compiling() or _replays_from_outside()):
+        elif self.saturated and func in GATES and not (is_compiling() or replays.is_from_outside()):
             return self._saturation.gate(func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
 
@@ -145,9 +149,9 @@ class CastMode(TorchFunctionMode):
             return self._traced(func, args, kwargs)
         self.latest_rule = object()
         if internals.may_be_in_checkpoint():
-            if _replays_from_outside():
+            if replays.is_from_outside():
                 return func(*args, **kwargs)
-            self._join_replays()
+            self._replays.join(self, args, kwargs)
         if func in self._indirect:
             return self._look_inside(func, args, kwargs)
         rule, dtype = self._entries[func]
@@ -161,17 +165,6 @@ class CastMode(TorchFunctionMode):
                     lambda *used: rule(func, used, kwargs, dtype, self.native), args, dtype
                 )
             return rule(func, args, kwargs, dtype, self.native)
-
-    def _join_replays(self) -> None:
-        """Searching the stack is slow, so it is done once for each checkpoint or region."""
-        # A reentrant checkpoint has no hooks of its own, and switches grad mode off.
-        hooks = internals.saved_tensor_hooks() if torch.is_grad_enabled() else None
-        pack = None if hooks is None else hooks[0]
-        if pack is None or self._joined() is not pack:
-            join_replays(self)
-            home = str(getattr(getattr(pack, "func", pack), "__module__", ""))
-            if pack is not None and home.startswith(_FRESH_HOOKS):
-                self._joined = weakref.ref(pack)
 
     def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The same in terms that torch.compile can follow, which finds functions only by name."""
@@ -220,17 +213,15 @@ class CastMode(TorchFunctionMode):
             kwargs["grad_tensors"] = kwargs.pop("gradient", None)
         # Backward formulas must not be cast; a checkpoint's replay sets the flags for itself.
         with self, self.flags.computing_in(torch.float32, outside=True), ExitStack() as hooks:
-            # A hand-written checkpoint's own pass. One within a replay must do as it first did.
-            if internals.in_backward() and internals.saved_tensor_hooks() is None:
-                missed_reads.mend(fp32_sums.graph_of(args[0]), hooks)
+            hooks.enter_context(replays.past_outer_hooks())
+            graph = getattr(internals.backward_owner(), "graph", None)
+            if graph is not None and internals.in_backward():
+                accumulates = func is torch.autograd.backward
+                graph.cover_inner(args[0], kwargs.get("grad_tensors"), accumulates, hooks)
             return self._differentiators[func](*args, **kwargs)
 
 
 active_mode = functools.partial(internals.top_function_mode, CastMode)
-
-
-def _nothing() -> None:
-    return None
 
 
 def _within(mode: CastMode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -240,35 +231,3 @@ def _within(mode: CastMode, function: Callable[..., Any], /, *args: Any, **kwarg
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
-
-
-def join_replays(mode: TorchFunctionMode) -> None:
-    """Have the stock checkpoints around this call replay under the mode, in any backward."""
-    for holder, name in internals.checkpoint_replays():
-        replay = getattr(holder, name)
-        if getattr(replay, "func", None) is _replay_under and type(replay.args[0]) is type(mode):
-            break
-        setattr(holder, name, functools.partial(_replay_under, mode, replay))
-
-
-def _replays_from_outside() -> bool:
-    """Whether a stock checkpoint replays code that first ran without the policy.
-
-    It hands what is saved now to the nodes of that first run, so the operations must be the same.
-    """
-    frame = internals.replaying_checkpoint()
-    if torch.is_autocast_cache_enabled():  # in backward, another replay can begin a checkpoint
-        return bool(frame or (internals.in_backward() and internals.is_saving_for_checkpoint()))
-    if frame is None:
-        return False
-    # The caller's own autocast can have its cache off too. But then the mode has not joined the
-    # checkpoint, as it joins all but those that hooks put around a module.
-    function = internals.checkpointed_by(frame)
-    return getattr(function, "func", None) is not _replay_under and not isinstance(
-        function, nn.Module
-    )
-
-
-def _replay_under(mode: TorchFunctionMode, function: Callable[..., Any], *args: Any) -> Any:
-    with mode if internals.top_function_mode(type(mode)) is None else nullcontext():
-        return function(*args)

@@ -4,7 +4,7 @@ Gradients live only in `.grad`, so `zero_grad()` on the model or the optimizer r
 """
 
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -16,8 +16,9 @@ from halfstep import devices, internals
 from halfstep.changes import Changes
 from halfstep.kernels.pages import in_huge_pages
 from halfstep.tensors import CASTABLE, HALF, total_bytes
-from halfstep.weights import fp32_sums, masters, missed_reads
-from halfstep.weights.gradient_values import inverse_of, real_values, times
+from halfstep.weights import masters
+from halfstep.weights.gradient_values import real_values, times
+from halfstep.weights.graph_hooks import GraphHooks
 from halfstep.weights.remainders import Remainders
 from halfstep.weights.stale import StaleGradients
 from halfstep.weights.state import ParameterState, in_place_of
@@ -61,6 +62,7 @@ class Gradients:
         remainders: Of the sums that have 24 bits.
         added: Whether the latest backward may have added to a gradient that was there.
         were_scaled: Whether its loss was scaled.
+        graph: During our own backward, the hooks on its graph, if it needs any.
     """
 
     def __init__(self) -> None:
@@ -69,7 +71,8 @@ class Gradients:
         self.expected: set[int] = set()
         self.direct: dict[int, bool] = {}
         self.remainders, self.stale = Remainders(), StaleGradients(self.watched)
-        self.added = self.were_scaled = self._has_policy = False
+        self.added = self.were_scaled = False
+        self.graph: GraphHooks | None = None
         self._streams: dict[torch.device, Any] = {}  # on which our own backward was called
         self._in_24_bits: set[int] = set()  # the ids of those that have had a remainder this step
         self._pinned: Container[Tensor] = ()
@@ -107,7 +110,6 @@ class Gradients:
         """
         with ExitStack() as stack:
             self.expected, self.were_scaled = set(), scale is not None
-            self._has_policy = policy is not None
             narrow, were_wide, self._streams = [], [], {}
             for tensor, state in self.watched.items():
                 if (grad := tensor.grad) is None:
@@ -131,9 +133,9 @@ class Gradients:
                 loss = times(loss, scale if scaled_by is None else scale / scaled_by)
             if relays is not None or scale is not None:
                 outside = scale if scaled_by is None else None
-                nodes = self._hook_graph(loss, outside, stack, set(), relays or frozenset())
-                self._widen_largest(narrow, nodes)
-                del nodes
+                stack.callback(setattr, self, "graph", self.graph)
+                self.graph = GraphHooks(self.watched, self.widen, outside, bool(policy), stack)
+                self._widen_largest(narrow, self.graph.cover(loss, relays or frozenset()))
             stack.enter_context(internals.owning_backward(self))
             if policy is not None:
                 stack.enter_context(policy)
@@ -143,33 +145,6 @@ class Gradients:
         """A loop may have set an fp32 sum aside, and put it back after this pass."""
         for state in [*were_wide, *(each for each in self.watched.values() if each.widened)]:
             state.allow_any_gradient()
-
-    def _hook_graph(
-        self, outputs: Any, scale: Any, hooks: ExitStack, done: set[Any], relays: frozenset[Tensor]
-    ) -> list[Any]:
-        """Returns its nodes. `done`: those that already unscale."""
-        nodes, edges = fp32_sums.reachable(fp32_sums.roots_of(outputs))
-        if self._has_policy:
-            missed_reads.mend(nodes, hooks)
-        fp32_sums.widen_sums(nodes, edges, self.widen, hooks)
-
-        def replay(function: Callable[..., Any], *inputs: Any) -> Any:
-            result = function(*inputs)
-            detached = {value for value in inputs if isinstance(value, Tensor)}
-            self._hook_graph(result, scale, hooks, done, relays | detached)
-            return result
-
-        for node in nodes:
-            if type(node) is internals.ReentrantCheckpoint:  # its graph exists only once it replays
-                hooks.callback(setattr, node, "run_function", node.run_function)
-                node.run_function = partial(replay, node.run_function)
-            elif scale is not None and type(node) is internals.AccumulateGrad:
-                # Nobody else would unscale inputs, and tensors that another optimizer steps.
-                leaf = node.variable
-                if leaf not in self.watched and leaf not in relays and node not in done:
-                    done.add(node)
-                    hooks.enter_context(node.register_prehook(partial(_unscaled, scale)))
-        return nodes
 
     def _widen_largest(self, narrow: list[Tensor], nodes: list[Any]) -> None:
         """Widening needs both forms at once, which is no new peak while most sums are narrow."""
@@ -397,7 +372,3 @@ def _blank_like(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 def _stream_on(device: torch.device) -> Any:
     has_streams = device.type == devices.kinds()[-1]
     return torch.accelerator.current_stream(device) if has_streams else None
-
-
-def _unscaled(scale: Tensor, grads: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(g if g is None else times(g, inverse_of(scale)).to(g.dtype) for g in grads)

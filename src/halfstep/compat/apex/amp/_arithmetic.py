@@ -14,7 +14,7 @@ from halfstep.compat.apex.amp._amp_state import disable_casts
 from halfstep.kernels.products import native_dtypes
 from halfstep.ops.casts import operands
 from halfstep.precision import cast_rules, table
-from halfstep.precision.mode import join_replays
+from halfstep.precision.replays import join_replays
 
 RULES: dict[str, cast_rules.Rule] = {
     **dict.fromkeys((*table.MATRIX, *table.PRODUCTS, "__matmul__"), cast_rules.matrix),
