@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from halfstep import internals
-from halfstep.internals import generated, traced_checkpoints, traced_writes, tracing
+from halfstep.internals import assumptions, generated, traced_checkpoints, traced_writes, tracing
 
 
 def compiled(function, graphs):
@@ -301,8 +301,9 @@ def test_nested_regions_can_be_traced_one_by_one():
 @pytest.mark.slow
 def test_compiled_autograd_can_be_switched_off_for_a_while():
     graphs, x = [], torch.ones(1, requires_grad=True)
-    assert tracing.eager_autograd() is None
+    assert tracing.eager_autograd() is None and not assumptions.compiles_backward()
     with torch._dynamo.compiled_autograd._enable(lambda graph: graphs.append(graph) or graph):
+        assert assumptions.compiles_backward()
         with tracing.eager_autograd():
             x.sin().backward()
         assert not graphs

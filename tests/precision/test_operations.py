@@ -70,6 +70,62 @@ def test_sums_and_exponentials_run_in_fp32(name, stored):
     torch.testing.assert_close(found, IN_FP32[name](x.float()), rtol=0, atol=0)
 
 
+ROW = torch.stack([torch.zeros(1000).long(), torch.arange(1000)])
+LONG_SUMS = {
+    "fold": lambda x: F.fold(x[:1].expand(1, 625, 625), 49, 25),
+    "addbmm": lambda x: torch.addbmm(x[:1], x.view(-1, 1, 1), x.view(-1, 1, 1)),
+    "addbmm_": lambda x: x[:1, None].clone().addbmm_(x.view(-1, 1, 1), x.view(-1, 1, 1)),
+    "bilinear": lambda x: F.bilinear(x[None, :1], x[None, :1], x.view(-1, 1, 1)),
+    "conv_tbc": lambda x: F.conv_tbc(x.view(-1, 1, 1), x.view(-1, 1, 1), x[:1]),
+    "histc": lambda x: x.detach().repeat(70).histc(4, 0, 2) * x[0],
+    "histogram": lambda x: x.detach().repeat(70).histogram(4).hist * x[0],
+    "sparse product": lambda x: torch.sparse_coo_tensor(ROW, x) @ x[:, None],
+    "sparse duplicates": lambda x: torch.sparse_coo_tensor(ROW * 0, x).to_dense(),
+    "sparse sum": lambda x: torch.sparse.sum(x.repeat(70, 1).to_sparse(), 1).to_dense(),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("operation", LONG_SUMS.values(), ids=LONG_SUMS)
+def test_a_long_sum_of_ones_does_not_stall(operation, arithmetic):
+    x, wide = (
+        torch.ones(1000, dtype=d, requires_grad=True) for d in (torch.bfloat16, torch.double)
+    )
+    with prepare(nn.Identity(), None, "bf16").autocast():
+        found = operation(x)
+    (found.float().sum() + (expected := operation(wide)).sum()).backward()
+    assert relative_error(found, expected) < 2**-7 and relative_error(x.grad, wide.grad) < 2**-6
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        torch.rand_like,
+        lambda x: torch.distributions.Gamma(x, 1.0).rsample(),
+        lambda x: torch.distributions.Beta(x, x).rsample(),
+    ],
+)
+def test_draws_are_those_of_fp32(draw, stored):
+    def drawn(dtype):
+        torch.manual_seed(0)
+        return draw(torch.full((500,), 2.0, dtype=dtype))
+
+    with prepare(nn.Identity(), None, stored).autocast():
+        found = drawn(compute_dtype(stored))
+    assert torch.equal(found, drawn(torch.float32))
+
+
+def test_a_few_keys_get_the_gradients_of_many_queries(arithmetic):
+    torch.manual_seed(0)
+    query, key = torch.randn(1, 16, 8192, 8), torch.randn(1, 1, 20, 8)
+
+    def attend(model):
+        return F.scaled_dot_product_attention(query, key, model.value, enable_gqa=True)
+
+    model = Calls(attend, value=torch.randn(1, 1, 20, 8))
+    assert_learns_like_fp32(model, lambda m: m().sum(), "bf16", 0.2)
+
+
 def test_results_beyond_fp16_stay_finite():
     with prepare(nn.Identity(), None, "fp16").autocast():
         assert torch.full((1000,), 100.0).half().sum() == 100000

@@ -67,6 +67,7 @@ def test_casting_a_prepared_model_starts_from_the_masters(stored, cast):
         lambda x: F.avg_pool2d(F.pad(x, (40,) * 4), 41, 1),
         lambda x: F.avg_pool1d(F.pad(x[0], (800, 800)), kernel_size=801, stride=[1]),
         lambda x: F.adaptive_avg_pool2d(x, (None, 24 * 700)),
+        lambda x: F.avg_pool2d(input=F.pad(x, (40,) * 4), kernel_size=41, stride=1),
         lambda x: F.adaptive_max_pool1d(x[0], 24 * 700),
         lambda x: F.adaptive_max_pool2d(x, 24 * 25, return_indices=True)[0],
     ],

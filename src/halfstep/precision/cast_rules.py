@@ -86,6 +86,15 @@ def matrix(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     return wide.call(func, args, kwargs, dtype)
 
 
+def serial(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    """On any device, the terms are added in fp32 and rounded once."""
+    dtype = dtype or widest(args, kwargs)
+    if any(tensor.is_cpu for tensor in operands((*args, *kwargs.values()))):
+        return matrix(func, args, kwargs, dtype, frozenset())
+    result = plain(func, args, kwargs, torch.float32, native)
+    return result if "out" in kwargs else cast(result, dtype)
+
+
 def _is_large_batch(input: Any = None, weight: Any = None) -> bool:
     if weight is None or internals.needs_stock_operations():
         return False
@@ -164,12 +173,29 @@ def write(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native)
     return func(*args, **kwargs)
 
 
+def rounded_write(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    """The same, made in fp32 and rounded once."""
+    if (target := args[0]).dtype not in HALF:
+        return write(func, args, kwargs, dtype, native)
+    args, kwargs = cast_call(args, kwargs, torch.float32)  # edited, so backward must keep the copy
+    return target.copy_(func(*args, **kwargs))
+
+
+def uniform(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    like = args[0] if args else kwargs["input"]
+    is_narrow = like.dtype in HALF and kwargs.get("dtype") is None
+    return func(*args, **{**kwargs, "dtype": dtype} if is_narrow else kwargs)
+
+
 def learns_in_half(source: Any) -> bool:
     return source.dtype in HALF and source.requires_grad and torch.is_grad_enabled()
 
 
 def windows(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
-    if not args or not learns_in_half(args[0]) or not _overlaps_much(func, args, kwargs):
+    if not args:
+        args, kwargs = (kwargs["input"],), {k: v for k, v in kwargs.items() if k != "input"}
+    sums = args[0].dtype in HALF if func is F.fold else learns_in_half(args[0])  # or in backward
+    if not (sums and _overlaps_much(func, args, kwargs)):
         return func(*args, **kwargs)
     return cast(plain(func, args, kwargs, torch.float32, native), args[0].dtype)
 

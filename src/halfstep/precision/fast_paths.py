@@ -24,6 +24,7 @@ ANY_REAL = (*CASTABLE, torch.float64, torch.bool, torch.long, torch.uint8)
 _OPERANDS = ("query", "key", "value")
 # Below these lengths torch's lower cost for each call wins: in native arithmetic, and in wide.
 _SHORTEST, _SHORTEST_IF_WIDE = 128, 16
+_MANY_QUERIES = 2048  # for each head of the keys
 # The compiler sets a length of 1 apart anyway. Any other limit would take a second graph.
 _SHORTEST_IF_COMPILED = 2
 
@@ -160,6 +161,9 @@ class FastPaths:
         shortest = _SHORTEST if dtype in native else _SHORTEST_IF_WIDE
         shortest = _SHORTEST_IF_COMPILED if is_dynamo_compiling() else shortest
         is_short = surely(query.shape[2] < shortest) or surely(key.shape[2] < shortest)
+        # Torch's native kernel adds up a key's gradient in 16 bits, over blocks of queries.
+        if is_short and dtype in native and key.requires_grad | value.requires_grad:
+            is_short = surely(query.shape[1:3].numel() < _MANY_QUERIES * key.shape[1])
         is_torch_better = is_short or not self.suits_cpu or dtype not in HALF
         is_needed = is_torch_better and self._may_cover_a_row(mask)
         if (is_short and not is_needed) or surely(query.numel() == 0) or surely(key.numel() == 0):

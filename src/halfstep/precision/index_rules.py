@@ -24,6 +24,7 @@ from halfstep.precision.cast_rules import (
     Target,
     learns_in_half,
     plain,
+    rounded_write,
     write,
 )
 from halfstep.tensors import CASTABLE, HALF
@@ -99,15 +100,12 @@ def _reads_little(name: str, args: Args) -> bool:
 
 def accumulate(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
     """In place."""
-    target, name = args[0], func.__name__[:-1]
+    name = func.__name__[:-1]
     if name == "index_put" and not (args[3] if len(args) > 3 else kwargs.get("accumulate")):
         return write(func, args, kwargs, dtype, native)
     if (result := _in_pieces(name, args, kwargs, in_place=True)) is not None:
         return result
-    if target.dtype not in HALF:
-        return write(func, args, kwargs, dtype, native)
-    args, kwargs = cast_call(args, kwargs, torch.float32)  # edited, so backward must keep the copy
-    return target.copy_(func(*args, **kwargs))
+    return rounded_write(func, args, kwargs, dtype, native)
 
 
 def may_accumulate(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:

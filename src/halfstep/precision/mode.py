@@ -41,11 +41,13 @@ from halfstep.tensors import HALF
 _Entry = tuple[cast_rules.Rule, torch.dtype | Literal["compute"] | None]
 _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
     (table.MATRIX, (cast_rules.matrix, "compute")),
+    (table.SERIAL, (cast_rules.serial, "compute")),
     (table.PRODUCTS, (cast_rules.product, "compute")),
     (table.FLOAT, (cast_rules.plain, torch.float32)),
     (tuple(reduction_rules.NAMES), (reduction_rules.reduction, torch.float32)),
     (table.PROMOTE, (cast_rules.plain, None)),
     (table.WRITE, (cast_rules.write, None)),
+    (table.SERIAL_WRITE, (cast_rules.rounded_write, None)),
     (table.ACCUMULATE, (index_rules.accumulate, None)),
     (tuple(name[:-1] for name in table.ACCUMULATE), (index_rules.scatter, torch.float32)),
     (table.MAY_ACCUMULATE, (index_rules.may_accumulate, None)),
@@ -54,6 +56,7 @@ _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
     (table.LOOKUP, (cast_rules.lookup, None)),
     (table.STATISTICS, (cast_rules.statistics, None)),
     (table.FILL, (cast_rules.fill, None)),
+    (table.UNIFORM, (cast_rules.uniform, torch.float32)),
 )
 _IGNORE_DTYPE = (index_rules.gather, cast_rules.windows, cast_rules.fill)
 # These pass their later arguments to a mode by keyword, and the rules rely on that. The compiler

@@ -16,10 +16,12 @@ def _names(text: str) -> tuple[str, ...]:
 
 # In 16 bits: the work that matrix units speed up.
 MATRIX = _names("""
-    linear bilinear addmm addmv addr addbmm baddbmm mv tensordot multi_dot chain_matmul inner
-    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution
+    linear addmm addmv addr baddbmm mv tensordot multi_dot chain_matmul inner
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution
     lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
 """)
+# The same, but torch adds up one product after another, in the dtype of the result.
+SERIAL = _names("bilinear addbmm conv_tbc")
 PRODUCTS = _names("matmul mm bmm einsum")  # `torch.spmm` is `torch.mm` by another name
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
 ATTENTION = _names("scaled_dot_product_attention")
@@ -39,9 +41,9 @@ FLOAT = _names("""
     laguerre_polynomial_l legendre_polynomial_p
     softmax softmin log_softmax gumbel_softmax
     sum nansum mean nanmean prod cumsum cumprod var std var_mean std_mean trace dot vdot vecdot
-    quantile nanquantile cov corrcoef
+    quantile nanquantile cov corrcoef histc histogram histogramdd
     index_add index_put index_reduce scatter_add scatter_reduce segment_reduce
-    layer_norm group_norm rms_norm local_response_norm normalize _weight_norm
+    layer_norm native_layer_norm group_norm rms_norm local_response_norm normalize _weight_norm
     norm vector_norm matrix_norm frobenius_norm nuclear_norm renorm
     dist cdist pdist pairwise_distance cosine_similarity
     cross_entropy linear_cross_entropy nll_loss binary_cross_entropy kl_div ctc_loss
@@ -58,7 +60,10 @@ FLOAT = _names("""
     qr geqrf orgqr ormqr householder_product svd svdvals eig eigh eigvals eigvalsh cond
     matrix_rank matrix_exp matrix_power matrix_sqrth tensorinv tensorsolve vander
     lu_factor_ex ldl_factor ldl_factor_ex ldl_solve hfft2 hfftn ihfft2 ihfftn
-    _sparse_mm _sparse_addmm
+    _sparse_mm _sparse_addmm sparse_sampled_addmm hspmm
+    sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_bsr_tensor sparse_bsc_tensor
+    sparse_compressed_tensor to_sparse to_sparse_csr to_sparse_csc
+    _standard_gamma _sample_dirichlet _dirichlet_grad binomial poisson
 """)
 
 # In fp32 too: 16 bits would round the result to its limit, and lose its distance from there.
@@ -73,17 +78,18 @@ PROMOTE = _names("""
 
 # In place: the other operands take the dtype of the tensor that is written.
 WRITE = _names("""
-    __setitem__ index_copy_ masked_scatter_ lerp_ addmm_ addmv_ addr_ baddbmm_ addbmm_
+    __setitem__ index_copy_ masked_scatter_ lerp_ addmm_ addmv_ addr_ baddbmm_
 """)
 # The same, but repeats are summed in fp32 and rounded once.
 ACCUMULATE = _names("index_add_ index_put_ index_reduce_ scatter_add_ scatter_reduce_")
+SERIAL_WRITE = _names("addbmm_")
 # As `PROMOTE` or `WRITE`; with an option that makes them sum, in fp32 and rounded once.
 MAY_ACCUMULATE = _names("put put_ scatter scatter_")
 # In the source's dtype, with the gradients of repeated entries summed in fp32.
 GATHER = _names("__getitem__ index_select gather take take_along_dim repeat_interleave")
 # The same, where windows overlap or an edge is repeated.
 WINDOWS = _names("""
-    pad unfold max_pool1d max_pool2d max_pool3d adaptive_max_pool3d
+    pad fold unfold max_pool1d max_pool2d max_pool3d adaptive_max_pool3d
     max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices
     fractional_max_pool2d fractional_max_pool3d avg_pool1d avg_pool2d
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_max_pool1d adaptive_max_pool2d
@@ -95,6 +101,8 @@ LOOKUP = _names("embedding embedding_bag")
 STATISTICS = _names("batch_norm instance_norm")
 # A fill value beyond the range of a 16-bit tensor becomes its largest number.
 FILL = _names("masked_fill masked_fill_")
+# In fp32, if no dtype is named: a bf16 draw is a multiple of 1/256, and 0 as often as that.
+UNIFORM = _names("rand_like")
 
 # In the input's dtype, as if they were not listed, but by lookup where that is faster.
 ACTIVATIONS = _names("gelu silu mish")
@@ -111,6 +119,7 @@ _ELSEWHERE = {
     "div": (torch.Tensor.__rdiv__,),
     "_sparse_mm": (torch.sparse.mm,),
     "_sparse_addmm": (torch.sparse.addmm,),
+    "sparse_sampled_addmm": (torch.sparse.sampled_addmm,),
 }
 
 

@@ -18,6 +18,7 @@ from halfstep.precision.replays import join_replays
 
 RULES: dict[str, cast_rules.Rule] = {
     **dict.fromkeys((*table.MATRIX, *table.PRODUCTS, "__matmul__"), cast_rules.matrix),
+    **dict.fromkeys(table.SERIAL, cast_rules.serial),
     **dict.fromkeys(table.RECURRENT, cast_rules.recurrent),
     **dict.fromkeys(table.ATTENTION, cast_rules.attention),
 }
