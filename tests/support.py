@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import itertools
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 
 import halfstep
 
@@ -99,6 +101,21 @@ def probe(output):
     generator = torch.Generator().manual_seed(7919)  # no test's seed, or they would be its inputs
     weights = torch.randn(output.shape, generator=generator)
     return (output * weights.to(output.device)).sum() / output.numel() ** 0.5
+
+
+def on_hooks(function, *inputs):
+    """A checkpoint as libraries write it. It restores nothing, and checks nothing."""
+    made, positions = [], itertools.count()
+
+    def unpack(position):
+        if not made:
+            keep = lambda tensor: made.append(tensor.detach())  # noqa: E731
+            with torch.enable_grad(), saved_tensors_hooks(keep, lambda _: None):
+                function(*(each.detach().requires_grad_(each.requires_grad) for each in inputs))
+        return made[position]
+
+    with saved_tensors_hooks(lambda _: next(positions), unpack):
+        return function(*inputs)
 
 
 def gradients(model):

@@ -8,6 +8,7 @@ from collections import OrderedDict, defaultdict, deque, namedtuple
 import numpy as np
 import pytest
 import torch
+from support import Calls, on_hooks, probe, relative_error
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -230,6 +231,43 @@ def test_checkpointed_attention_has_the_gradients_of_fp32(level, reentrant, arit
     found = torch.cat([p.grad.float().flatten() for p in amp.master_params(optimizer)])
     expected = torch.cat([p.grad.flatten() for p in reference.parameters()])
     assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+def stock_checkpoint(function, x):
+    return checkpoint(function, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("wrap", [stock_checkpoint, on_hooks])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_checkpoint_replays_products_in_their_first_arithmetic(wrap, is_inside, arithmetic):
+    def body(model, x):
+        x = nn.functional.linear(model.first(x), model.w)
+        return x.view(2, 4, 8)[..., :4] @ x.view(2, 4, 8)[..., 4:].mT
+
+    def found(wrap):
+        torch.manual_seed(0)
+        call = lambda model, x: wrap(lambda x: body(model, x), x)  # noqa: E731
+        model = Calls(call, first=nn.Linear(8, 8), w=torch.randn(8, 8) / 4)
+        _, optimizer = start("O2", model, optimizers=sgd(model), loss_scale=8)
+        x = torch.randn(8, 8).half()
+        output = model(x) if is_inside else call(model, x)
+        with amp.scale_loss(probe(output.float()), optimizer) as scaled:
+            scaled.backward()
+        return [weight.grad for weight in amp.master_params(optimizer)]
+
+    assert relative_error(found(wrap), found(lambda function, x: function(x))) < 2**-9
+
+
+@pytest.mark.parametrize("arithmetic", ["wide"], indirect=True)
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_gradients_of_rows_and_of_a_norm_add_up_beyond_2048(kind, arithmetic):
+    model = Calls(lambda m, i: m.rows(i) + m.norm(m.rows(i).detach()), rows=kind(3, 4))
+    model.norm = nn.LayerNorm(4)
+    _, optimizer = start("O2", model, optimizers=sgd(model), loss_scale=1)
+    with amp.scale_loss(model(torch.zeros(10_000, 1).long()).sum(), optimizer) as scaled:
+        scaled.backward()
+    rows, _, bias = amp.master_params(optimizer)
+    assert rows.grad[0].eq(10_000).all() and bias.grad.eq(10_000).all()
 
 
 @pytest.mark.parametrize("level", ["O1", "O2", "O3"])

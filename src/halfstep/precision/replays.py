@@ -8,7 +8,7 @@ kinds of code apart: it is off under the policy, and a stock checkpoint restores
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -43,10 +43,9 @@ class Replays:
         if self._joined() is pack:
             return
         join_replays(mode)
-        home = str(getattr(getattr(pack, "func", pack), "__module__", ""))
-        if home.startswith(_FRESH_HOOKS):
+        if _home_of(pack).startswith(_FRESH_HOOKS):
             self._joined = weakref.ref(pack)
-        elif not home.startswith(_KNOWN_HOOKS) and _is_new(pack):
+        elif is_foreign(pack) and _is_new(pack):
             if not isinstance(unpack, _Unpack):
                 internals.replace_unpack_hook(unpack := _Unpack(mode, self._flags, unpack))
             dtype = self._flags.target("compute", self._flags.kind_of(args, kwargs))
@@ -67,19 +66,30 @@ class _Unpack:
     @internals.never_compiled
     def __call__(self, packed: Any) -> Tensor:
         with self._flags.computing_in(self.dtype or torch.float32):
-            return _replay_under(self._mode, self._hook, packed)
+            return replay_under(self._mode, self._hook, packed)
 
 
-def join_replays(mode: TorchFunctionMode) -> None:
+def is_foreign(pack: object) -> bool:
+    """Whether it may be the hook of a checkpoint that `join_replays` does not find."""
+    return not _home_of(pack).startswith(_KNOWN_HOOKS)
+
+
+def _home_of(hook: object) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+
+
+def join_replays(mode: TorchFunctionMode, but: Container[object] = ()) -> None:
     """Have the stock checkpoints around this call replay under the mode, in any backward."""
     for holder, name in internals.checkpoint_replays():
-        replay = getattr(holder, name)
-        if getattr(replay, "func", None) is _replay_under and type(replay.args[0]) is type(mode):
+        if holder in but:
             break
-        setattr(holder, name, functools.partial(_replay_under, mode, replay))
+        replay = getattr(holder, name)
+        if getattr(replay, "func", None) is replay_under and type(replay.args[0]) is type(mode):
+            break
+        setattr(holder, name, functools.partial(replay_under, mode, replay))
 
 
-def _replay_under(mode: TorchFunctionMode, function: Callable[..., Any], *args: Any) -> Any:
+def replay_under(mode: TorchFunctionMode, function: Callable[..., Any], *args: Any) -> Any:
     with mode if internals.top_function_mode(type(mode)) is None else nullcontext():
         return function(*args)
 
@@ -110,7 +120,7 @@ def is_from_outside() -> bool:
     # The caller's own autocast has the cache off, unless the mode has joined this checkpoint.
     # It cannot join one that hooks have put around a module.
     function = internals.checkpointed_by(frame)
-    return not (getattr(function, "func", None) is _replay_under or isinstance(function, nn.Module))
+    return not (getattr(function, "func", None) is replay_under or isinstance(function, nn.Module))
 
 
 def _is_new(pack: object) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from halfstep import internals
 from halfstep.compat.apex.amp._amp_state import disable_casts
 from halfstep.kernels.products import native_dtypes
-from halfstep.ops.casts import operands
-from halfstep.precision import cast_rules, table
-from halfstep.precision.replays import join_replays
+from halfstep.ops import wide
+from halfstep.ops.casts import cast, operands
+from halfstep.precision import cast_rules, replays, table
 
 RULES: dict[str, cast_rules.Rule] = {
     **dict.fromkeys((*table.MATRIX, *table.PRODUCTS, "__matmul__"), cast_rules.matrix),
@@ -39,7 +40,20 @@ def applies(rule: cast_rules.Rule, args: Any, kwargs: dict[str, Any]) -> bool:
 
 @functools.cache
 def _rules_by_function() -> dict[Any, cast_rules.Rule]:
-    return {inspect.unwrap(f): rule for name, rule in RULES.items() for f in table.spellings(name)}
+    # A GPU sums the gradients of these in fp32, and a CPU would stall at 2,048 terms.
+    rules = RULES | dict.fromkeys(table.LOOKUP, _look_up) | {"layer_norm": _widened}
+    return {inspect.unwrap(f): rule for name, rule in rules.items() for f in table.spellings(name)}
+
+
+def _look_up(func: Any, args: Any, kwargs: dict[str, Any], dtype: Any, native: Any) -> Any:
+    if torch.compiler.is_compiling():  # it passes options by position, which the rule does not take
+        return func(*args, **kwargs)
+    result = cast_rules.lookup(func, args, kwargs, dtype, native)
+    return cast(result, dtype) if isinstance(result, torch.Tensor) else result
+
+
+def _widened(func: Any, args: Any, kwargs: dict[str, Any], dtype: Any, native: Any) -> Any:
+    return wide.call(func, args, kwargs, dtype)
 
 
 class WideMode(TorchFunctionMode):
@@ -49,6 +63,12 @@ class WideMode(TorchFunctionMode):
         super().__init__()
         internals.check_checkpoints_show()
         self._rules = _rules_by_function()
+        # A checkpoint around the model runs its other code without the mode, in a replay too.
+        self._outer: Any = ()
+        self._outer_pack = None
+        if internals.may_be_in_checkpoint():
+            self._outer = weakref.WeakSet(holder for holder, _ in internals.checkpoint_replays())
+            self._outer_pack, _ = internals.saved_tensor_hooks() or (None, None)
 
     @internals.never_compiled  # as the core's mode is, and for its reason
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,13 +76,21 @@ class WideMode(TorchFunctionMode):
         rule = self._rules.get(func)
         if rule is not None and applies(rule, args, kwargs):
             if internals.may_be_in_checkpoint():
-                join_replays(self)
+                self._join_replays()
             with disable_casts():  # O1 may still be on, and would narrow what we widen
                 return rule(func, args, kwargs, torch.float16, frozenset())
         if func is F.multi_head_attention_forward:
             with self:
                 return internals.see_through(func)(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _join_replays(self) -> None:
+        """Those of the checkpoints that have begun under the mode."""
+        replays.join_replays(self, but=self._outer)
+        pack, unpack = internals.saved_tensor_hooks() or (None, None)
+        is_joined = getattr(unpack, "func", None) is replays.replay_under
+        if unpack and pack is not self._outer_pack and replays.is_foreign(pack) and not is_joined:
+            internals.replace_unpack_hook(functools.partial(replays.replay_under, self, unpack))
 
 
 def wide_arithmetic(wanted: bool) -> AbstractContextManager[Any]:
