@@ -2,8 +2,8 @@
 
 import functools
 import gc
-import itertools
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from support import (
     assert_no_policy_is_active,
     assert_same,
     gradients,
+    on_hooks,
     prepare,
     probe,
     relative_error,
@@ -20,7 +21,7 @@ from support import (
     with_sgd,
 )
 from torch import nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 import halfstep
@@ -124,21 +125,6 @@ def test_a_checkpoint_outside_the_model_replays_without_the_policy(head, autocas
     assert relative_error(nested, expected) < 2**-7
 
 
-def on_hooks(function, *inputs):
-    """A checkpoint as libraries write it. It restores nothing, and checks nothing."""
-    made, positions = [], itertools.count()
-
-    def unpack(position):
-        if not made:
-            keep = lambda tensor: made.append(tensor.detach())  # noqa: E731
-            with torch.enable_grad(), saved_tensors_hooks(keep, lambda _: None):
-                function(*(each.detach().requires_grad_(each.requires_grad) for each in inputs))
-        return made[position]
-
-    with saved_tensors_hooks(lambda _: next(positions), unpack):
-        return function(*inputs)
-
-
 def without_the_cache(model, x, wrap):
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         return wrap(lambda x: model.block(x @ x.T / 4) @ model.block(x).softmax(-1), x)
@@ -171,6 +157,41 @@ def test_square_operands_are_not_swapped_in_a_replay(place, wrap, precision, ari
         return {**true_gradients(run, model, probe(output)), "x": x.grad}
 
     assert relative_error(found(wrap), found(lambda function, x: function(x))) < 2**-7
+
+
+LAYOUTS = {
+    "attention": lambda h: (h @ h.mT / 64).softmax(-1) @ h,
+    "a norm": lambda h: F.layer_norm(h.mT, [128]),
+    "a gate": lambda h: h.mT.sigmoid() * h.mT,
+    "a gate of a slice": lambda h: h.mT[:, 1:].tanh()[..., 1:] * h[:, 1:, 1:],
+    "an expanded operand": lambda h: h[:1].mT.expand(8, -1, -1) @ h,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*pin")
+@pytest.mark.parametrize("function", LAYOUTS.values(), ids=LAYOUTS)
+def test_hooks_may_give_a_saved_tensor_back_in_another_layout(function, arithmetic):
+    def found(hooks):
+        torch.manual_seed(0)
+        model = Calls(lambda m: function(m.w * 1), w=torch.randn(8, 128, 128))
+        run = with_sgd(model, "bf16")
+        with hooks:
+            output = model()
+        return true_gradients(run, model, probe(output))
+
+    assert relative_error(found(save_on_cpu(pin_memory=True)), found(nullcontext())) < 2**-8
+
+
+def test_a_module_that_another_run_calls_back_replays_in_its_own_dtype(arithmetic):
+    def found(wrap):
+        torch.manual_seed(0)
+        other = Calls(lambda _, call, x: call(x))
+        model = Calls(lambda m, x: wrap(lambda x: other(m.block, x), x), block=nn.Linear(8, 8))
+        run, x = with_sgd(model, "bf16-mixed"), torch.randn(8, 8, requires_grad=True)
+        prepare(other, None, "fp32")
+        return true_gradients(run, model, probe(model(x))), x.grad
+
+    assert_same(found(on_hooks), found(lambda function, x: function(x)))
 
 
 class Again(torch.autograd.Function):

@@ -48,11 +48,22 @@ class _Saved(NamedTuple):
     make: Callable[[Tensor], Tensor] | None = None
     view: tuple[Any, ...] = ()  # where the saved tensor lay in what is made
     made_bytes: int = 0
+    source: tuple[Any, ...] = ()  # its shape, strides and dtype
 
 
 def _unpack(saved: _Saved) -> Tensor:
     tensor = saved.unpack(saved.packed)
-    return tensor if saved.make is None else saved.make(tensor).as_strided(*saved.view)
+    if saved.make is None:
+        return tensor
+    if (tensor.shape, tensor.stride(), tensor.dtype) != saved.source:
+        tensor = _laid_out_again(tensor, *saved.source)
+    return saved.make(tensor).as_strided(*saved.view)
+
+
+def _laid_out_again(tensor: Tensor, shape: Any, strides: Any, dtype: torch.dtype) -> Tensor:
+    """Hooks keep only values, as `save_on_cpu` does, but a view needs them in their first order."""
+    like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return torch.empty_like(like, device=tensor.device).copy_(tensor.detach())
 
 
 def packed_source(packed: Any) -> Any:
@@ -116,8 +127,10 @@ class _Widening:
         pack, unpack = self._outer
         if recipe is None:
             return _Saved(pack(saved), unpack)
-        size = max(saved.untyped_storage().nbytes(), 4 * recipe.source.numel())  # made in fp32
-        return _Saved(pack(recipe.source), unpack, recipe.make, _view_of(saved), size)
+        source, make = recipe
+        size = max(saved.untyped_storage().nbytes(), 4 * source.numel())  # made in fp32
+        form = source.shape, source.stride(), source.dtype
+        return _Saved(pack(source), unpack, make, _view_of(saved), size, form)
 
 
 def _view_of(tensor: Tensor) -> tuple[Any, ...]:

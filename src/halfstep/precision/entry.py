@@ -49,7 +49,7 @@ class PolicyEntry(Layer):
         active = active_mode()
         if internals.in_backward():  # a replay, with the flags of the place where it was recorded
             outermost = torch.is_autocast_cache_enabled()
-            follows = not (outermost or self.root)
+            follows = not (outermost or self.root) and (active is self.mode or _is_lowest(active))
         elif traces_replay_from_outside():
             outermost, follows = True, False
         else:
@@ -90,6 +90,12 @@ class PolicyEntry(Layer):
         return widened(
             result, given, is_call=self.wrapper.name in ("forward", internals.CALL_METHOD)
         )
+
+
+def _is_lowest(mode: CastMode | None) -> bool:
+    """Whether it has come with the backward pass, and not from another run's call in a replay."""
+    modes = map(mode_stack.mode_at, range(mode_stack.depth()))
+    return next((each for each in modes if isinstance(each, CastMode)), None) is mode
 
 
 def widened(result: Any, given: Sequence[object], *, is_call: bool = True) -> Any:
