@@ -242,7 +242,8 @@ def stock_checkpoint(function, x):
 def test_a_checkpoint_replays_products_in_their_first_arithmetic(wrap, is_inside, arithmetic):
     def body(model, x):
         x = nn.functional.linear(model.first(x), model.w)
-        return x.view(2, 4, 8)[..., :4] @ x.view(2, 4, 8)[..., 4:].mT
+        x = x.view(1, 1, 8, 8)
+        return nn.functional.scaled_dot_product_attention(x, x.mT @ x / 8, x)
 
     def found(wrap):
         torch.manual_seed(0)

@@ -111,24 +111,23 @@ def saved_before_zeroing(job, in_place=(True, True)):
     return result
 
 
-def reached_by_an_earlier_pass(job):
+def second_pass_misses(job, layer):
     job.backward()
     job.finish()
     job.model.zero_grad(set_to_none=False)
     job.backward()
-    job.model.first.requires_grad_(False)
+    layer.requires_grad_(False)
     job.backward()
+
+
+def reached_by_an_earlier_pass(job):
+    second_pass_misses(job, job.model.first)
     job.resume()
     return job.finish()
 
 
 def waiting_while_the_scale_moves(job):
-    job.backward()
-    job.finish()
-    job.model.zero_grad(set_to_none=False)
-    job.backward()
-    job.model.second.requires_grad_(False)
-    job.backward()
+    second_pass_misses(job, job.model.second)
     job.finish(steps=1)
     job.optimizers[0].zero_grad()
     job.resume()

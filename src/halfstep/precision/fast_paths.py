@@ -162,7 +162,7 @@ class FastPaths:
         shortest = _SHORTEST_IF_COMPILED if is_dynamo_compiling() else shortest
         is_short = surely(query.shape[2] < shortest) or surely(key.shape[2] < shortest)
         # Torch's native kernel adds up a key's gradient in 16 bits, over blocks of queries.
-        if is_short and dtype in native and key.requires_grad | value.requires_grad:
+        if is_short and dtype in native:
             is_short = surely(query.shape[1:3].numel() < _MANY_QUERIES * key.shape[1])
         is_torch_better = is_short or not self.suits_cpu or dtype not in HALF
         is_needed = is_torch_better and self._may_cover_a_row(mask)

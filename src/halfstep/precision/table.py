@@ -82,7 +82,7 @@ WRITE = _names("""
 """)
 # The same, but repeats are summed in fp32 and rounded once.
 ACCUMULATE = _names("index_add_ index_put_ index_reduce_ scatter_add_ scatter_reduce_")
-SERIAL_WRITE = _names("addbmm_")
+SERIAL_WRITE = _names("addbmm_")  # likewise, for its products
 # As `PROMOTE` or `WRITE`; with an option that makes them sum, in fp32 and rounded once.
 MAY_ACCUMULATE = _names("put put_ scatter scatter_")
 # In the source's dtype, with the gradients of repeated entries summed in fp32.
