@@ -40,7 +40,31 @@ def nested(model, x, wrap):
     return wrap(lambda x: function(model, wrap(model.block, x)), x)
 
 
+@torch.autocast("cpu", enabled=False)  # as a decorator, it switches torch's cast cache on
+def guarded(model, x):
+    return model.block(F.linear(x.to(model.w.dtype), model.w).float() @ model.w)
+
+
+@torch.autocast("cpu", torch.bfloat16)
+def narrowed(model, x):
+    return model.block(function(model, x))
+
+
+@torch.autocast("cpu", enabled=False)
+def within_a_guard(model, x, wrap):
+    return wrap(lambda x: guarded.__wrapped__(model, x), x)
+
+
+def partial_gate(gate):
+    gate = gate.detach()
+    return lambda x: (x * gate).sin()
+
+
 INSIDE = {
+    "a decorator that guards": lambda m, x, wrap: wrap(lambda x: guarded(m, x), x),
+    "a decorator that casts": lambda m, x, wrap: wrap(lambda x: narrowed(m, x), x),
+    "a gate alone": lambda m, x, wrap: wrap(partial_gate(m.block(x).sigmoid()), F.linear(x, m.w)),
+    "within a decorator": within_a_guard,
     "module": lambda m, x, wrap: wrap(m.block, x).exp(),
     "function": lambda m, x, wrap: wrap(lambda x: function(m, x), x),
     "function calling a module": lambda m, x, wrap: wrap(lambda x: m.block(x).exp(), x),
@@ -61,6 +85,7 @@ def under_stock_autocast(model, x, wrap):
 OUTSIDE = {
     "under stock autocast": under_stock_autocast,
     "whole model": lambda m, x, wrap: wrap(lambda x: m(x, lambda f, x: f(x)), x),
+    "a guard in the model": lambda m, x, wrap: wrap(lambda x: m(x, lambda _, x: guarded(m, x)), x),
     "submodule": lambda m, x, wrap: wrap(m.block, x),
     "function of submodules": lambda m, x, wrap: wrap(lambda x: m.block(m.block(x) @ x.T @ x), x),
 }
@@ -141,6 +166,7 @@ def around_the_model(model, x, wrap):
     ("place", "wrap"),
     [
         *((place, on_hooks) for place in ("function", "attention", "casts off")),
+        ("a decorator that guards", on_hooks),
         (around_the_model, on_hooks),
         (without_the_cache, functools.partial(checkpoint, use_reentrant=False)),
         (without_the_cache, functools.partial(checkpoint, use_reentrant=True)),
@@ -180,6 +206,13 @@ def test_hooks_may_give_a_saved_tensor_back_in_another_layout(function, arithmet
         return true_gradients(run, model, probe(output))
 
     assert relative_error(found(save_on_cpu(pin_memory=True)), found(nullcontext())) < 2**-8
+
+
+def test_a_saved_tensor_can_be_read_outside_a_backward_pass():
+    model, x = nn.Linear(8, 8), torch.randn(8, 8, requires_grad=True)
+    prepare(model, None, "bf16")
+    result = checkpoint(lambda x: model(x) @ x, x, use_reentrant=False)
+    assert torch.equal(result.grad_fn._saved_self, model(x))
 
 
 def test_a_module_that_another_run_calls_back_replays_in_its_own_dtype(arithmetic):

@@ -154,3 +154,15 @@ def test_a_frozen_table_that_forward_renorms_is_not_rounded(kind):
     for table in (ours, stock):
         table(torch.tensor([[0, 3]]))
     assert torch.equal(ours.weight, stock.weight) and stock.weight[0].norm() < 1.01
+
+
+@pytest.mark.parametrize("keep", [setattr, nn.Module.register_buffer])
+def test_a_view_of_a_weight_goes_on_following_it(keep):
+    normed = nn.utils.spectral_norm(nn.Linear(4, 4))
+    model = Calls(lambda m, x: m.layer(x) + x @ m.view, layer=nn.Linear(4, 4), normed=normed)
+    keep(model, "view", model.layer.weight.detach().T)
+    run, before = with_sgd(model, "bf16"), model.view.clone()
+    run.backward(probe(model(torch.randn(3, 4))))
+    run.step()
+    assert wide(model) == {"layer.weight"} and not torch.equal(model.view, before)
+    assert torch.equal(model.view.T, run.export()["layer.weight"])

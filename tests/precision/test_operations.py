@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from support import (
     with_sgd,
 )
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfstep.precision import table
 
@@ -71,6 +73,12 @@ def test_sums_and_exponentials_run_in_fp32(name, stored):
 
 
 ROW = torch.stack([torch.zeros(1000).long(), torch.arange(1000)])
+
+
+def constant(x):
+    return torch.sparse_coo_tensor(ROW, x.detach())
+
+
 LONG_SUMS = {
     "fold": lambda x: F.fold(x[:1].expand(1, 625, 625), 49, 25),
     "addbmm": lambda x: torch.addbmm(x[:1], x.view(-1, 1, 1), x.view(-1, 1, 1)),
@@ -81,6 +89,7 @@ LONG_SUMS = {
     "histogram": lambda x: x.detach().repeat(70).histogram(4).hist * x[0],
     "sparse product": lambda x: torch.sparse_coo_tensor(ROW, x) @ x[:, None],
     "sparse duplicates": lambda x: torch.sparse_coo_tensor(ROW * 0, x).to_dense(),
+    "sparse softmax": lambda x: x * torch.sparse.softmax(constant(x), 1).to_dense(),
     "sparse sum": lambda x: torch.sparse.sum(x.repeat(70, 1).to_sparse(), 1).to_dense(),
 }
 
@@ -100,7 +109,6 @@ def test_a_long_sum_of_ones_does_not_stall(operation, arithmetic):
 @pytest.mark.parametrize(
     "draw",
     [
-        torch.rand_like,
         lambda x: torch.distributions.Gamma(x, 1.0).rsample(),
         lambda x: torch.distributions.Beta(x, x).rsample(),
     ],
@@ -113,6 +121,40 @@ def test_draws_are_those_of_fp32(draw, stored):
     with prepare(nn.Identity(), None, stored).autocast():
         found = drawn(compute_dtype(stored))
     assert torch.equal(found, drawn(torch.float32))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_sparse_tensor_shares_values_that_do_not_learn():
+    values = torch.zeros(1000).bfloat16()
+    with prepare(nn.Identity(), None, "bf16").autocast():
+        matrix = constant(values)
+    values.fill_(1)
+    assert matrix.to_dense().eq(1).all()
+
+
+FEW_WINDOWS = {
+    "fold": lambda x: F.fold(x.view(1, 4, 16), 8, 2, stride=2),
+    "one window": lambda x: F.avg_pool2d(x, 8, stride=1),
+    "side by side": lambda x: F.max_pool2d(x, (2, 2)),
+    "shrinking": lambda x: F.adaptive_avg_pool2d(x, np.array([4, 4])),
+    "a norm without weights": torch.autocast("cpu", enabled=False)(lambda x: F.layer_norm(x, [8])),
+}
+
+
+@pytest.mark.parametrize("operation", FEW_WINDOWS.values(), ids=FEW_WINDOWS)
+def test_what_sums_few_terms_gets_no_fp32_copy(operation):
+    class Dtypes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.update(each.dtype for each in args if getattr(each, "ndim", 0) > 2)
+            return func(*args, **kwargs or {})
+
+    seen, model = set(), Calls(None, w=torch.randn(1, 1, 8, 8))
+    run = with_sgd(model, "bf16")
+    with Dtypes():
+        with run.autocast():
+            output = operation(model.w)
+        run.backward(output.flatten()[0])
+    assert seen - {torch.long} == {torch.bfloat16}
 
 
 def test_a_few_keys_get_the_gradients_of_many_queries(arithmetic):

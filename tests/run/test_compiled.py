@@ -5,10 +5,12 @@ from collections import OrderedDict
 
 import pytest
 import torch
+import torch.nn.functional as F
 from problem import Net, joined_loss
 from support import (
     COMPILES,
     Calls,
+    assert_learns_like_fp32,
     assert_same,
     gradients,
     loss_of,
@@ -214,3 +216,21 @@ def test_a_compiled_part_of_a_region_is_not_uncompiled_in_silence(backend):
         run.backward(joined_loss(model, 0))
     joined_loss(torch.compile(model, backend=backend), 0)
     assert backend.frame_count == 1
+
+
+def test_pools_and_patches_break_no_graph_and_sum_in_fp32(backend):
+    def forward(model):
+        x = model.w
+        return (
+            F.avg_pool2d(x, 21, 1, 10).sum()
+            + F.max_pool2d(x, 2).sum()
+            + F.adaptive_avg_pool2d(x, 1).sum()
+            + F.adaptive_max_pool1d(x[0], 4).sum()
+            + F.fold(F.unfold(x, 3), 24, 3).mean()
+            + x.unfold(2, 4, 4).mean()
+        )
+
+    torch.manual_seed(0)
+    model = Calls(forward, w=torch.randperm(144).view(1, 1, 12, 12).repeat(1, 1, 2, 2).float())
+    compiled = lambda model: torch.compile(model, backend=backend, fullgraph=True)()  # noqa: E731
+    assert_learns_like_fp32(model, compiled, "bf16", 0.2)

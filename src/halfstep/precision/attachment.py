@@ -1,7 +1,7 @@
 """Work out what a policy means for each module of some models, and put it on and off."""
 
 import inspect
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
@@ -18,10 +18,10 @@ from halfstep.precision.head_rules import Lend
 from halfstep.precision.mode import CastMode, active_mode
 from halfstep.precision.pins import pinned
 from halfstep.precision.policy import Policy, compute_dtypes, selects
-from halfstep.precision.replays import entering_policy
+from halfstep.precision.replays import entering_policy, is_beyond_policy
 from halfstep.precision.saturation import HiddenActivation, hidden_activations
 from halfstep.precision.straight import StraightEntry
-from halfstep.tensors import CASTABLE, HALF
+from halfstep.tensors import CASTABLE, HALF, overlapping
 from halfstep.weights.attachment import parameter_names
 from halfstep.wrappers import has_forward
 
@@ -92,6 +92,7 @@ class PolicyAttachment:
             self.pinned |= modules - self._overridden
         if self.policy.weights in HALF:
             self._kept.update(filter(_has_more_bits, amplified(self._computes_in)))
+            self._kept.update(_viewed(self._computes_in))
             self._kept.update(filter(_has_more_bits, _renormed(self._computes_in)))
         for module in self._overridden:
             self._kept.difference_update(internals.own_parameters(module).values())
@@ -165,7 +166,7 @@ class PolicyAttachment:
         with ExitStack() as stack:
             if self.casts or active_mode() is not None:
                 self._mode.flags.locate()
-                if active_mode() is None or torch.is_autocast_cache_enabled():
+                if active_mode() is None or is_beyond_policy():
                     stack.enter_context(entering_policy())
                 stack.enter_context(self._mode)
                 stack.enter_context(self._mode.flags.computing_in(self.policy.compute))
@@ -188,6 +189,21 @@ def _renormed(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
     for module in modules:
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             yield from (w for w in internals.own_parameters(module).values() if not w.requires_grad)
+
+
+def _viewed(modules: Collection[nn.Module]) -> Iterator[Tensor]:
+    """Trained weights of which a module keeps a view. A new dtype would leave that behind."""
+    weights = {w for module in modules for w in internals.own_parameters(module).values()}
+    held = [buffer for module in modules for buffer in module.buffers(recurse=False)]
+    for module in modules:
+        if not internals.has_forward_hooks(module):  # spectral_norm's makes its view anew
+            held += (value for value in vars(module).values() if type(value) is Tensor)
+    views = [each for each in held if internals.has_own_memory(each) and not each.is_meta]
+    stores = set(map(internals.storage_id, views))
+    for weight in filter(internals.has_own_memory, weights):
+        near = weight.requires_grad and internals.storage_id(weight) in stores
+        if near and weight.dtype is torch.float32 and weight in overlapping([weight, *views]):
+            yield weight
 
 
 def _entry_points(module: nn.Module) -> list[str]:

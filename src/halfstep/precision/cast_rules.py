@@ -181,45 +181,15 @@ def rounded_write(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native:
     return target.copy_(func(*args, **kwargs))
 
 
-def uniform(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
-    like = args[0] if args else kwargs["input"]
-    is_narrow = like.dtype in HALF and kwargs.get("dtype") is None
-    return func(*args, **{**kwargs, "dtype": dtype} if is_narrow else kwargs)
+def sparse(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    """Makes a sparse tensor. Values that do not learn keep their memory, which it shares."""
+    if any(map(learns_in_half, operands((*args, *kwargs.values())))):
+        return plain(func, args, kwargs, dtype, native)
+    return func(*args, **kwargs)
 
 
 def learns_in_half(source: Any) -> bool:
     return source.dtype in HALF and source.requires_grad and torch.is_grad_enabled()
-
-
-def windows(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
-    if not args:
-        args, kwargs = (kwargs["input"],), {k: v for k, v in kwargs.items() if k != "input"}
-    sums = args[0].dtype in HALF if func is F.fold else learns_in_half(args[0])  # or in backward
-    if not (sums and _overlaps_much(func, args, kwargs)):
-        return func(*args, **kwargs)
-    return cast(plain(func, args, kwargs, torch.float32, native), args[0].dtype)
-
-
-def _overlaps_much(func: Func, args: Args, kwargs: Kwargs) -> bool:
-    if func is F.pad:
-        return kwargs.get("mode") == "replicate"
-    name = func.__name__
-    if name.startswith("adaptive"):  # only windows that enlarge their input overlap
-        sizes = _each(args[1] if len(args) > 1 else kwargs["output_size"])
-        lengths = args[0].shape[-int(name.removesuffix("_with_indices")[-2]) :]
-        sizes = sizes * len(lengths) if len(sizes) == 1 else sizes
-        return any(new and new > 2 * old for new, old in zip(sizes, lengths, strict=False))
-    if name.startswith("avg_pool") and not args[0].is_cpu:  # other kernels sum in fp32
-        return False
-    if name in ("avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d"):
-        sizes = _each(args[1] if len(args) > 1 else kwargs["kernel_size"])
-        strides = _each((args[2] if len(args) > 2 else kwargs.get("stride")) or sizes)
-        return max(sizes) > 2 * min(strides)
-    return func is not Tensor.unfold  # a view, which must stay one
-
-
-def _each(sizes: Any) -> list[Any]:
-    return list(sizes) if isinstance(sizes, (list, tuple)) else [sizes]
 
 
 def lookup(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:

@@ -16,7 +16,7 @@ from halfstep.internals import mode_stack
 from halfstep.internals.tracing import deepen_stack
 from halfstep.precision.flags import traces_replay_from_outside
 from halfstep.precision.mode import CastMode, active_mode
-from halfstep.precision.replays import entering_policy
+from halfstep.precision.replays import entering_policy, is_beyond_policy
 from halfstep.tensors import HALF, map_nested
 from halfstep.wrappers import Layer, Order
 
@@ -48,7 +48,7 @@ class PolicyEntry(Layer):
                 return self.inner(*args, **kwargs)
         active = active_mode()
         if internals.in_backward():  # a replay, with the flags of the place where it was recorded
-            outermost = torch.is_autocast_cache_enabled()
+            outermost = is_beyond_policy()
             follows = not (outermost or self.root) and (active is self.mode or _is_lowest(active))
         elif traces_replay_from_outside():
             outermost, follows = True, False

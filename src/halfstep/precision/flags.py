@@ -75,10 +75,6 @@ class Flags:
             return None
         return dtype if isinstance(dtype, torch.dtype) else torch.get_autocast_dtype(kind)
 
-    def replay_stock_autocast(self) -> bool:
-        """Given that the cache is on: whether a checkpoint replays code from outside the policy."""
-        return internals.in_backward() and any(map(torch.is_autocast_enabled, self.kinds))
-
     def _casts(self, dtype: torch.dtype, kind: str) -> bool:
         return dtype in HALF and (kind != "cpu" or self._casts_on_host)
 

@@ -23,6 +23,7 @@ from halfstep.precision import (
     reduction_rules,
     replays,
     table,
+    window_rules,
 )
 from halfstep.precision.activation_rules import ActivationRules
 from halfstep.precision.convolution_rules import CONVOLUTIONS, ConvolutionRules
@@ -52,13 +53,13 @@ _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
     (tuple(name[:-1] for name in table.ACCUMULATE), (index_rules.scatter, torch.float32)),
     (table.MAY_ACCUMULATE, (index_rules.may_accumulate, None)),
     (table.GATHER, (index_rules.gather, None)),
-    (table.WINDOWS, (cast_rules.windows, None)),
+    (table.WINDOWS, (window_rules.windows, None)),
     (table.LOOKUP, (cast_rules.lookup, None)),
     (table.STATISTICS, (cast_rules.statistics, None)),
     (table.FILL, (cast_rules.fill, None)),
-    (table.UNIFORM, (cast_rules.uniform, torch.float32)),
+    (table.SPARSE, (cast_rules.sparse, torch.float32)),
 )
-_IGNORE_DTYPE = (index_rules.gather, cast_rules.windows, cast_rules.fill)
+_IGNORE_DTYPE = (index_rules.gather, window_rules.windows, cast_rules.fill)
 # These pass their later arguments to a mode by keyword, and the rules rely on that. The compiler
 # passes them as they were written.
 _BY_KEYWORD = {
@@ -143,22 +144,21 @@ class CastMode(TorchFunctionMode):
             shortcut = self._shortcuts.get(func)
             if shortcut is None or not shortcut(args, kwargs or {}):
                 return self._by_rule(func, args, kwargs or {})
-        elif self.saturated and func in GATES and not (is_compiling() or replays.is_from_outside()):
-            return self._saturation.gate(func, args, kwargs or {})
+        elif self.saturated and func in GATES and not is_compiling():
+            if self._replays.admit(self, args, kwargs or {}):
+                return self._saturation.gate(func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def _by_rule(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_compiling():
             return self._traced(func, args, kwargs)
         self.latest_rule = object()
-        if internals.may_be_in_checkpoint():
-            if replays.is_from_outside():
-                return func(*args, **kwargs)
-            self._replays.join(self, args, kwargs)
+        if not self._replays.admit(self, args, kwargs):
+            return func(*args, **kwargs)
         if func in self._indirect:
             return self._look_inside(func, args, kwargs)
         rule, dtype = self._entries[func]
-        if torch.is_autocast_cache_enabled() and self.flags.replay_stock_autocast():
+        if torch.is_autocast_cache_enabled() and self._replays_stock_autocast():
             return func(*args, **kwargs)
         if dtype is not None:
             dtype = self.flags.target(dtype, self.flags.kind_of(args, kwargs))
@@ -168,6 +168,9 @@ class CastMode(TorchFunctionMode):
                     lambda *used: rule(func, used, kwargs, dtype, self.native), args, dtype
                 )
             return rule(func, args, kwargs, dtype, self.native)
+
+    def _replays_stock_autocast(self) -> bool:
+        return replays.is_beyond_policy() and any(map(torch.is_autocast_enabled, self.flags.kinds))
 
     def _traced(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The same in terms that torch.compile can follow, which finds functions only by name."""
@@ -216,7 +219,7 @@ class CastMode(TorchFunctionMode):
             kwargs["grad_tensors"] = kwargs.pop("gradient", None)
         # Backward formulas must not be cast; a checkpoint's replay sets the flags for itself.
         with self, self.flags.computing_in(torch.float32, outside=True), ExitStack() as hooks:
-            hooks.enter_context(replays.past_outer_hooks())
+            hooks.enter_context(replays.beginning(inside=False))
             graph = getattr(internals.backward_owner(), "graph", None)
             if graph is not None and internals.in_backward():
                 accumulates = func is torch.autograd.backward

@@ -61,8 +61,7 @@ FLOAT = _names("""
     matrix_rank matrix_exp matrix_power matrix_sqrth tensorinv tensorsolve vander
     lu_factor_ex ldl_factor ldl_factor_ex ldl_solve hfft2 hfftn ihfft2 ihfftn
     _sparse_mm _sparse_addmm sparse_sampled_addmm hspmm
-    sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_bsr_tensor sparse_bsc_tensor
-    sparse_compressed_tensor to_sparse to_sparse_csr to_sparse_csc
+    _sparse_softmax _sparse_log_softmax _sparse_sum to_sparse to_sparse_csr to_sparse_csc
     _standard_gamma _sample_dirichlet _dirichlet_grad binomial poisson
 """)
 
@@ -101,8 +100,11 @@ LOOKUP = _names("embedding embedding_bag")
 STATISTICS = _names("batch_norm instance_norm")
 # A fill value beyond the range of a 16-bit tensor becomes its largest number.
 FILL = _names("masked_fill masked_fill_")
-# In fp32, if no dtype is named: a bf16 draw is a multiple of 1/256, and 0 as often as that.
-UNIFORM = _names("rand_like")
+# In fp32, if the values learn: a later cast of the result could not take a dense gradient.
+SPARSE = _names("""
+    sparse_coo_tensor sparse_csr_tensor sparse_csc_tensor sparse_bsr_tensor sparse_bsc_tensor
+    sparse_compressed_tensor
+""")
 
 # In the input's dtype, as if they were not listed, but by lookup where that is faster.
 ACTIVATIONS = _names("gelu silu mish")
@@ -120,6 +122,8 @@ _ELSEWHERE = {
     "_sparse_mm": (torch.sparse.mm,),
     "_sparse_addmm": (torch.sparse.addmm,),
     "sparse_sampled_addmm": (torch.sparse.sampled_addmm,),
+    "_sparse_softmax": (torch.sparse.softmax,),
+    "_sparse_log_softmax": (torch.sparse.log_softmax,),
 }
 
 

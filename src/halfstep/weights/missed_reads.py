@@ -104,8 +104,10 @@ def mend(nodes: Iterable[Any], hooks: ExitStack) -> None:
 
 
 def _may_repeat(node: Any) -> bool:
-    """Views are common, but few read an entry more than twice."""
+    """Views are common, but few read an entry more than twice. Of a norm only the weights do."""
     saved, name = partial(internals.argument_of, node), type(node).__name__
+    if name.startswith("NativeLayerNorm"):
+        return any(weight is not None for weight, _ in node.next_functions[1:])
     if name.startswith("Unfold"):
         return saved("size") > _HARMLESS_OVERLAP * saved("step")
     if not name.startswith("AsStrided"):

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import weakref
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -63,11 +62,9 @@ class WideMode(TorchFunctionMode):
         super().__init__()
         internals.check_checkpoints_show()
         self._rules = _rules_by_function()
-        # A checkpoint around the model runs its other code without the mode, in a replay too.
-        self._outer: Any = ()
         self._outer_pack = None
         if internals.may_be_in_checkpoint():
-            self._outer = weakref.WeakSet(holder for holder, _ in internals.checkpoint_replays())
+            replays.leave_out_checkpoints()
             self._outer_pack, _ = internals.saved_tensor_hooks() or (None, None)
 
     @internals.never_compiled  # as the core's mode is, and for its reason
@@ -86,7 +83,7 @@ class WideMode(TorchFunctionMode):
 
     def _join_replays(self) -> None:
         """Those of the checkpoints that have begun under the mode."""
-        replays.join_replays(self, but=self._outer)
+        replays.join_replays(self)
         pack, unpack = internals.saved_tensor_hooks() or (None, None)
         is_joined = getattr(unpack, "func", None) is replays.replay_under
         if unpack and pack is not self._outer_pack and replays.is_foreign(pack) and not is_joined:
