@@ -145,8 +145,9 @@ class CastMode(TorchFunctionMode):
             if shortcut is None or not shortcut(args, kwargs or {}):
                 return self._by_rule(func, args, kwargs or {})
         elif self.saturated and func in GATES and not is_compiling():
-            if self._replays.admit(self, args, kwargs or {}):
-                return self._saturation.gate(func, args, kwargs or {})
+            kwargs = kwargs or {}
+            if self._replays.admit(self, args, kwargs):
+                return self._saturation.gate(func, args, kwargs)
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def _by_rule(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
