@@ -53,21 +53,6 @@ def test_a_replay_leads_to_its_checkpoint_and_that_to_its_function():
 
 
 @BOTH_KINDS
-def test_a_replay_can_be_given_the_cast_cache(reentrant):
-    seen = []
-
-    def body(x):
-        seen.append(torch.is_autocast_cache_enabled())
-        internals.replay_with_cast_cache()
-        return x.exp()
-
-    with torch.autocast("cpu", cache_enabled=False):
-        loss = checkpoint(body, leaf(), use_reentrant=reentrant).sum()
-    loss.backward()
-    assert seen == [False, True]
-
-
-@BOTH_KINDS
 def test_a_checkpoint_shows_in_the_hooks_or_in_the_flag_of_forward_derivatives(reentrant):
     seen = []
     look = lambda x: seen.append(internals.may_be_in_checkpoint()) or x.exp()  # noqa: E731

@@ -60,7 +60,18 @@ def partial_gate(gate):
     return lambda x: (x * gate).sin()
 
 
+def off_then_on(model, x, wrap):
+    def body(x):
+        x = x @ x.T @ x
+        with torch.autocast("cpu", torch.bfloat16):
+            return function(model, x)
+
+    with torch.autocast("cpu", enabled=False):
+        return wrap(body, x / 4)
+
+
 INSIDE = {
+    "casts off, and on again": off_then_on,
     "a decorator that guards": lambda m, x, wrap: wrap(lambda x: guarded(m, x), x),
     "a decorator that casts": lambda m, x, wrap: wrap(lambda x: narrowed(m, x), x),
     "a gate alone": lambda m, x, wrap: wrap(partial_gate(m.block(x).sigmoid()), F.linear(x, m.w)),
@@ -166,7 +177,7 @@ def around_the_model(model, x, wrap):
     ("place", "wrap"),
     [
         *((place, on_hooks) for place in ("function", "attention", "casts off")),
-        ("a decorator that guards", on_hooks),
+        *((place, on_hooks) for place in ("a decorator that guards", "casts off, and on again")),
         (around_the_model, on_hooks),
         (without_the_cache, functools.partial(checkpoint, use_reentrant=False)),
         (without_the_cache, functools.partial(checkpoint, use_reentrant=True)),
@@ -213,6 +224,26 @@ def test_a_saved_tensor_can_be_read_outside_a_backward_pass():
     prepare(model, None, "bf16")
     result = checkpoint(lambda x: model(x) @ x, x, use_reentrant=False)
     assert torch.equal(result.grad_fn._saved_self, model(x))
+
+
+@pytest.mark.parametrize("wrap", [on_hooks, functools.partial(checkpoint, use_reentrant=False)])
+@pytest.mark.parametrize("other_precision", ["bf16", "fp16-mixed"])
+def test_a_replay_calls_another_runs_layer_and_its_own_root_as_it_first_did(wrap, other_precision):
+    def found(wrap):
+        def body(x):
+            with torch.autocast("cpu", enabled=False):
+                x = model(x.float())
+            return (h := teacher[0](x)) @ h.T
+
+        torch.manual_seed(0)
+        model, teacher = nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8)).requires_grad_(False)
+        run, x = with_sgd(model, "bf16-mixed"), torch.randn(8, 8, requires_grad=True)
+        prepare(teacher, None, other_precision)
+        with run.autocast():
+            loss = probe(wrap(lambda x: body(x * 2 @ x).tanh(), x))
+        return true_gradients(run, model, loss), x.grad
+
+    assert_same(found(wrap), found(lambda function, x: function(x)))
 
 
 def test_a_module_that_another_run_calls_back_replays_in_its_own_dtype(arithmetic):

@@ -15,7 +15,6 @@ from halfstep.internals.checkpoints import (
     is_left_to_checkpoint,
     may_be_in_checkpoint,
     recomputed_by,
-    replay_with_cast_cache,
     replaying_checkpoint,
 )
 from halfstep.internals.fakes import disable_dispatch_modes, faking_mode

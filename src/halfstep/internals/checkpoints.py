@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -55,27 +55,16 @@ def checkpoint_replays() -> Iterator[tuple[Any, str]]:
 
     Torch has no way to ask. This can go once a checkpoint restores torch function modes itself.
     """
-    return ((holder, name) for holder, name, _ in _enclosing())
-
-
-def replay_with_cast_cache() -> None:
-    """Have each stock checkpoint around the caller switch torch's cast cache on for its replay."""
-    for _, _, names in _enclosing():
-        names["cpu_autocast_kwargs"]["cache_enabled"] = True
-
-
-def _enclosing() -> Iterator[tuple[Any, str, Mapping[str, Any]]]:
-    """With all that each has noted for its replay, by name."""
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_globals is _GLOBALS:
             _check_replays()
             if frame.f_code is _REENTRANT_CODE:
-                yield (ctx := frame.f_locals["ctx"]), "run_function", vars(ctx)
+                yield frame.f_locals["ctx"], "run_function"
             elif frame.f_code is _NON_REENTRANT_CODE:
                 steps = getattr(frame.f_locals.get("gen"), "gi_frame", None)
                 if steps is not None and "new_frame" in steps.f_locals:
-                    yield steps.f_locals["new_frame"], "recompute_fn", steps.f_locals
+                    yield steps.f_locals["new_frame"], "recompute_fn"
         frame = frame.f_back
 
 

@@ -18,7 +18,7 @@ from halfstep.precision.head_rules import Lend
 from halfstep.precision.mode import CastMode, active_mode
 from halfstep.precision.pins import pinned
 from halfstep.precision.policy import Policy, compute_dtypes, selects
-from halfstep.precision.replays import entering_policy, is_beyond_policy
+from halfstep.precision.replays import is_beyond_policy
 from halfstep.precision.saturation import HiddenActivation, hidden_activations
 from halfstep.precision.straight import StraightEntry
 from halfstep.tensors import CASTABLE, HALF, overlapping
@@ -166,8 +166,8 @@ class PolicyAttachment:
         with ExitStack() as stack:
             if self.casts or active_mode() is not None:
                 self._mode.flags.locate()
-                if active_mode() is None or is_beyond_policy():
-                    stack.enter_context(entering_policy())
+                caller = None if is_beyond_policy() else active_mode()
+                stack.enter_context(self._mode.entering(caller))
                 stack.enter_context(self._mode)
                 stack.enter_context(self._mode.flags.computing_in(self.policy.compute))
             yield

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from halfstep.internals import mode_stack
 from halfstep.internals.tracing import deepen_stack
 from halfstep.precision.flags import traces_replay_from_outside
 from halfstep.precision.mode import CastMode, active_mode
-from halfstep.precision.replays import entering_policy, is_beyond_policy
+from halfstep.precision.replays import has_backwards_mode, is_beyond_policy
 from halfstep.tensors import HALF, map_nested
 from halfstep.wrappers import Layer, Order
 
@@ -47,9 +46,9 @@ class PolicyEntry(Layer):
             if depth and mode_stack.mode_at(depth - 1) is self.mode:
                 return self.inner(*args, **kwargs)
         active = active_mode()
-        if internals.in_backward():  # a replay, with the flags of the place where it was recorded
+        if has_backwards_mode():  # a replay, with the flags of the place where it was recorded
             outermost = is_beyond_policy()
-            follows = not (outermost or self.root) and (active is self.mode or _is_lowest(active))
+            follows = not (outermost or self.root)
         elif traces_replay_from_outside():
             outermost, follows = True, False
         else:
@@ -60,16 +59,19 @@ class PolicyEntry(Layer):
                 return self.inner(*args, **kwargs)
             with self.mode:
                 return self.inner(*args, **kwargs)
+        caller = None if outermost else active
         if active is self.mode:
-            result = self._call_in_dtype(args, kwargs, outermost)
+            result = self._call_in_dtype(args, kwargs, caller)
         else:
             if not torch.compiler.is_compiling():
                 self.mode.flags.locate()
             with self.mode:
-                result = self._call_in_dtype(args, kwargs, outermost)
+                result = self._call_in_dtype(args, kwargs, caller)
         return self._widened(result, args, kwargs) if outermost else result
 
-    def _call_in_dtype(self, args: tuple[Any, ...], kwargs: dict[str, Any], outermost: bool) -> Any:
+    def _call_in_dtype(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], caller: CastMode | None
+    ) -> Any:
         def call() -> Any:
             if self.dtype in HALF:
                 return self.inner(*args, **kwargs)
@@ -79,8 +81,7 @@ class PolicyEntry(Layer):
             deepen_stack()
         if torch.compiler.is_compiling():
             return self.mode.flags.traced_call(self.dtype, call)
-        entering = entering_policy() if outermost else nullcontext()
-        with entering, self.mode.flags.computing_in(self.dtype):
+        with self.mode.entering(caller), self.mode.flags.computing_in(self.dtype):
             return call()
 
     def _widened(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -90,12 +91,6 @@ class PolicyEntry(Layer):
         return widened(
             result, given, is_call=self.wrapper.name in ("forward", internals.CALL_METHOD)
         )
-
-
-def _is_lowest(mode: CastMode | None) -> bool:
-    """Whether it has come with the backward pass, and not from another run's call in a replay."""
-    modes = map(mode_stack.mode_at, range(mode_stack.depth()))
-    return next((each for each in modes if isinstance(each, CastMode)), None) is mode
 
 
 def widened(result: Any, given: Sequence[object], *, is_call: bool = True) -> Any:
@@ -122,7 +117,7 @@ class Fp32Entry(PolicyEntry):
     """For a run that casts nothing: it has only to keep another run's policy out."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        casting = active_mode() is not None or internals.in_backward()
+        casting = active_mode() is not None or has_backwards_mode()
         if casting and not torch.is_autocast_cache_enabled():
             return super().__call__(*args, **kwargs)
         return self.inner(*args, **kwargs)

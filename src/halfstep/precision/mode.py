@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, Literal
 
 import torch
@@ -170,6 +170,13 @@ class CastMode(TorchFunctionMode):
                 )
             return rule(func, args, kwargs, dtype, self.native)
 
+    @internals.never_compiled
+    def entering(self, caller: "CastMode | None") -> AbstractContextManager[object]:
+        """Around a call that sets the flags anew: from under that mode, or from under none."""
+        return (
+            replays.entering_policy(self) if caller is None else caller._replays.hand_over(caller)
+        )
+
     def _replays_stock_autocast(self) -> bool:
         return replays.is_beyond_policy() and any(map(torch.is_autocast_enabled, self.flags.kinds))
 
@@ -220,7 +227,7 @@ class CastMode(TorchFunctionMode):
             kwargs["grad_tensors"] = kwargs.pop("gradient", None)
         # Backward formulas must not be cast; a checkpoint's replay sets the flags for itself.
         with self, self.flags.computing_in(torch.float32, outside=True), ExitStack() as hooks:
-            hooks.enter_context(replays.beginning(inside=False))
+            hooks.enter_context(replays.beginning(is_faithful=False))
             graph = getattr(internals.backward_owner(), "graph", None)
             if graph is not None and internals.in_backward():
                 accumulates = func is torch.autograd.backward

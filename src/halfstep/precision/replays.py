@@ -4,12 +4,14 @@ A checkpoint on saved-tensor hooks hands what the replay saves to the nodes of t
 position. The policy's operations save other tensors than torch's, so a replay that differs gives a
 wrong gradient, and if the shapes happen to agree nothing says so.
 
-A checkpoint that begins under the policy is joined: its replay enters the policy again. For other
-code in a backward pass, torch's cast cache tells. It is off under the policy, and a stock
-checkpoint restores it. That alone would not do: `torch.autocast` as a decorator switches it on.
+A checkpoint that a mode has met is joined: its replay is faithful, which means that it starts with
+the mode that it first had, or with none. All other code of a backward pass is under that pass's
+mode, and only torch's cast cache tells where it came from. The cache is off under the policy, and a
+stock checkpoint restores it.
 """
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -20,6 +22,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from halfstep import internals
+from halfstep.internals import mode_stack
 from halfstep.precision.cast_rules import Args, Kwargs
 from halfstep.precision.flags import Flags
 from halfstep.wrappers import Layer, Order, layers_of
@@ -28,8 +31,7 @@ from halfstep.wrappers import Layer, Order, layers_of
 _FRESH_HOOKS = (torch.utils.checkpoint.__name__, "halfstep.memory")
 _KNOWN_HOOKS = ("torch.", "halfstep.")
 _OUTER_HOOK = "halfstep.outer_pack_hook"  # the one that was on as the policy or the backward began
-_INSIDE = "halfstep.replays_under_policy"
-_LEFT_OUT = "halfstep_began_outside"  # on a stock checkpoint
+_FAITHFUL = "halfstep.replay_is_faithful"
 
 
 class Replays:
@@ -39,49 +41,55 @@ class Replays:
         self._flags = flags
         self._joined: Callable[[], object] = _nothing
 
-    def admit(self, mode: TorchFunctionMode, args: Args, kwargs: Kwargs) -> bool:
+    def admit(self, mode: TorchFunctionMode, args: Args, kwargs: Kwargs | None) -> bool:
         """Whether a call may take its rule. If so, it will in a replay too."""
         if internals.may_be_in_checkpoint():
             if _is_from_outside():
                 return False
-            if not is_beyond_policy():
-                self._join(mode, args, kwargs)
+            if not is_beyond_policy() and (unpack := self._join(mode)) is not None:
+                unpack.note(self._flags.kind_of(args, kwargs or {}))
         return True
 
-    def _join(self, mode: TorchFunctionMode, args: Args, kwargs: Kwargs) -> None:
+    def hand_over(self, mode: TorchFunctionMode) -> AbstractContextManager[object]:
+        """Around a module, or another run, that changes the mode or its flags."""
+        if not internals.may_be_in_checkpoint() or (unpack := self._join(mode)) is None:
+            return nullcontext()
+        unpack.note(self._flags.kinds[self._flags.accelerated])
+        return beginning(is_faithful=bool(internals.scoped_value(_FAITHFUL)))
+
+    def _join(self, mode: TorchFunctionMode) -> "_Unpack | None":
         """Searching the stack is slow, so it is done once for each checkpoint or region."""
         # A reentrant checkpoint has no hooks of its own, and switches grad mode off.
         hooks = internals.saved_tensor_hooks() if torch.is_grad_enabled() else None
-        if hooks is None:
-            return join_replays(mode)
-        pack, unpack = hooks
-        if self._joined() is pack:
-            return
-        join_replays(mode)
-        if _home_of(pack).startswith(_FRESH_HOOKS):
-            self._joined = weakref.ref(pack)
-        elif is_foreign(pack) and _is_new(pack):
-            if not isinstance(unpack, _Unpack):
-                internals.replace_unpack_hook(unpack := _Unpack(mode, self._flags, unpack))
-            dtype = self._flags.target("compute", self._flags.kind_of(args, kwargs))
-            unpack.dtype = unpack.dtype or dtype
+        if hooks is None or self._joined() is not hooks[0]:
+            join_replays(mode)
+            if hooks is not None and _home_of(hooks[0]).startswith(_FRESH_HOOKS):
+                self._joined = weakref.ref(hooks[0])
+            elif hooks is not None and is_foreign(hooks[0]) and _is_new(hooks[0]):
+                if not isinstance(unpack := hooks[1], _Unpack):
+                    internals.replace_unpack_hook(unpack := _Unpack(mode, self._flags, unpack))
+                return unpack
+        return None
 
 
 class _Unpack:
-    """Somebody else's unpack hook, which may run a function again and restore nothing.
-
-    Attributes:
-        dtype: What that function first computed in. None: it never had casts on.
-    """
+    """Somebody else's unpack hook, which may run a function again and restore nothing."""
 
     def __init__(self, mode: TorchFunctionMode, flags: Flags, hook: Callable[[Any], Tensor]):
         self._mode, self._flags, self._hook = mode, flags, hook
-        self.dtype: torch.dtype | None = None
+        self._dtype: torch.dtype | None = None  # in which that function began; None: casts off
+        self._depth = math.inf
+
+    def note(self, kind: str) -> None:
+        """At a call. The one within the fewest autocast blocks has the flags of the beginning."""
+        torch.autocast_increment_nesting()
+        if (depth := torch.autocast_decrement_nesting()) < self._depth:
+            self._depth, self._dtype = depth, self._flags.target("compute", kind)
 
     @internals.never_compiled
     def __call__(self, packed: Any) -> Tensor:
-        with self._flags.computing_in(self.dtype or torch.float32):
-            return replay_under(self._mode, self._hook, packed)
+        with self._flags.computing_in(self._dtype or torch.float32):
+            return replay_under(type(self._mode), self._mode, self._hook, packed)
 
 
 def is_foreign(pack: object) -> bool:
@@ -93,60 +101,80 @@ def _home_of(hook: object) -> str:
     return str(getattr(getattr(hook, "func", hook), "__module__", ""))
 
 
-def join_replays(mode: TorchFunctionMode) -> None:
-    """Have the stock checkpoints that began under the mode replay under it, in any backward."""
+def join_replays(mode: TorchFunctionMode, *, is_on: bool = True) -> None:
+    """Have the stock checkpoints around this call replay with the mode, or with none of its class.
+
+    One that has been joined stays as it is, since it began before this call.
+    """
     for holder, name in internals.checkpoint_replays():
         replay = getattr(holder, name)
-        is_joined = getattr(replay, "func", None) is replay_under
-        if hasattr(holder, _LEFT_OUT) or (is_joined and type(replay.args[0]) is type(mode)):
+        if getattr(replay, "func", None) is replay_under and replay.args[0] is type(mode):
             break
-        setattr(holder, name, functools.partial(replay_under, mode, replay))
+        joined = functools.partial(replay_under, type(mode), mode if is_on else None, replay)
+        setattr(holder, name, joined)
 
 
-def leave_out_checkpoints() -> None:
-    """As a mode is entered: those around it run their other code without it, in a replay too."""
-    for holder, _ in internals.checkpoint_replays():
-        setattr(holder, _LEFT_OUT, True)
-
-
-def replay_under(mode: TorchFunctionMode, function: Callable[..., Any], *args: Any) -> Any:
-    is_on = internals.top_function_mode(type(mode)) is not None
-    with nullcontext() if is_on else mode, internals.scoping(_INSIDE, True):
+def replay_under(kind: type, mode: Any, function: Callable[..., Any], *args: Any) -> Any:
+    with ExitStack() as stack:
+        stack.enter_context(internals.scoping(_FAITHFUL, True))
+        if internals.top_function_mode(kind) is not mode:
+            stack.enter_context(mode or _without(kind))
         return function(*args)
 
 
-@internals.never_compiled
-def entering_policy() -> AbstractContextManager[object]:
-    """Around an outermost call, before it sets the flags."""
+@contextmanager
+def _without(kind: type) -> Iterator[None]:
+    def replace_all(modes: list[Any]) -> None:
+        for _ in range(mode_stack.depth()):
+            mode_stack.pop()
+        for mode in modes:
+            mode_stack.push(mode)
+
+    before = list(map(mode_stack.mode_at, range(mode_stack.depth())))
+    try:
+        replace_all([mode for mode in before if not isinstance(mode, kind)])
+        yield
+    finally:
+        replace_all(before)
+
+
+def entering_policy(mode: TorchFunctionMode) -> AbstractContextManager[object]:
+    """Around an outermost call."""
     if internals.may_be_in_checkpoint():
-        leave_out_checkpoints()
-        internals.replay_with_cast_cache()  # the caller's own autocast may have it off
+        join_replays(mode, is_on=False)
     elif not internals.in_backward():
         return nullcontext()
-    return beginning(inside=True)
+    return beginning(is_faithful=True)
 
 
 @contextmanager
-def beginning(*, inside: bool) -> Iterator[None]:
+def beginning(*, is_faithful: bool) -> Iterator[None]:
     """Around the policy, or a backward. The hooks that are on now belong to no replay within."""
     with ExitStack() as stack:
         if (hooks := internals.saved_tensor_hooks()) is not None:
             stack.enter_context(internals.scoping(_OUTER_HOOK, hooks[0]))
-        if inside or internals.scoped_value(_INSIDE):
-            stack.enter_context(internals.scoping(_INSIDE, inside))
+        if is_faithful or internals.scoped_value(_FAITHFUL):
+            stack.enter_context(internals.scoping(_FAITHFUL, is_faithful))
         yield
+
+
+def has_backwards_mode() -> bool:
+    """Whether any mode that is on has come with a backward pass, and so says nothing."""
+    return internals.in_backward() and not internals.scoped_value(_FAITHFUL)
 
 
 def is_beyond_policy() -> bool:
     """Whether this is code of a backward pass, or what that replays from outside the policy."""
-    is_cached = torch.is_autocast_cache_enabled()
-    return is_cached and internals.in_backward() and not internals.scoped_value(_INSIDE)
+    if not has_backwards_mode():
+        return False
+    pack, _ = internals.saved_tensor_hooks() or (None, None)
+    return torch.is_autocast_cache_enabled() or bool(pack and is_foreign(pack) and _is_new(pack))
 
 
 def _is_from_outside() -> bool:
     """Whether a checkpoint on hooks is at work on code that did not begin under the policy."""
     hooks = internals.saved_tensor_hooks()
-    if hooks is None or internals.scoped_value(_INSIDE) or not _is_new(hooks[0]):
+    if hooks is None or not has_backwards_mode() or not _is_new(hooks[0]):
         return False
     if (frame := internals.replaying_checkpoint()) is None:
         return is_beyond_policy()

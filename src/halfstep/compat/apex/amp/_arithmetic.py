@@ -64,7 +64,7 @@ class WideMode(TorchFunctionMode):
         self._rules = _rules_by_function()
         self._outer_pack = None
         if internals.may_be_in_checkpoint():
-            replays.leave_out_checkpoints()
+            replays.join_replays(self, is_on=False)  # the code around the model has no mode
             self._outer_pack, _ = internals.saved_tensor_hooks() or (None, None)
 
     @internals.never_compiled  # as the core's mode is, and for its reason
@@ -87,7 +87,8 @@ class WideMode(TorchFunctionMode):
         pack, unpack = internals.saved_tensor_hooks() or (None, None)
         is_joined = getattr(unpack, "func", None) is replays.replay_under
         if unpack and pack is not self._outer_pack and replays.is_foreign(pack) and not is_joined:
-            internals.replace_unpack_hook(functools.partial(replays.replay_under, self, unpack))
+            joined = functools.partial(replays.replay_under, WideMode, self, unpack)
+            internals.replace_unpack_hook(joined)
 
 
 def wide_arithmetic(wanted: bool) -> AbstractContextManager[Any]:
