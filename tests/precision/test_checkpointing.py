@@ -142,7 +142,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Inside torch.utils.checkpoint")
+@pytest.mark.filterwarnings("ignore:In a checkpoint or under")
 @pytest.mark.parametrize("autocast", [{"enabled": False}, {}, {"cache_enabled": False}])
 @pytest.mark.parametrize("head", LOSSES.values(), ids=LOSSES)
 def test_a_checkpoint_outside_the_model_replays_without_the_policy(head, autocast, arithmetic):
@@ -217,6 +217,20 @@ def test_hooks_may_give_a_saved_tensor_back_in_another_layout(function, arithmet
         return true_gradients(run, model, probe(output))
 
     assert relative_error(found(save_on_cpu(pin_memory=True)), found(nullcontext())) < 2**-8
+
+
+def test_an_unpack_hooks_own_arithmetic_is_not_cast(arithmetic):
+    def forward(model, hooks):
+        with hooks:
+            return model.w.cumsum(0).softmax(-1)
+
+    def found(hooks):
+        model = Calls(forward, w=torch.linspace(0, 1, 64).view(8, 8))
+        run = with_sgd(model, "bf16-mixed")
+        return true_gradients(run, model, probe(model(hooks)))
+
+    lossless = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), torch.eye(8).matmul)
+    assert_same(found(lossless), found(nullcontext()))
 
 
 def test_a_saved_tensor_can_be_read_outside_a_backward_pass():

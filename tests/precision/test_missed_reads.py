@@ -193,3 +193,13 @@ def test_in_a_checkpoint_that_gives_its_index_only_once_there_is_a_warning():
     run.backward(loss_of(model(lambda w: w[w > 50])))
     with pytest.warns(UserWarning, match="IndexBackward0.*summed in 16 bits"):
         run.backward(loss_of(model(by_operator)))
+
+
+def test_a_hook_that_gives_each_tensor_once_is_asked_once():
+    model, stack = Calls(None, w=table()), []
+    run = with_sgd(model, "bf16")
+    with torch.autograd.graph.saved_tensors_hooks(stack.append, lambda _: stack.pop()):
+        values = model.w[torch.arange(3)]
+    with pytest.warns(UserWarning, match="under saved-tensor hooks"):
+        found = gradient(run, model.w, loss_of(values))
+    assert torch.equal(found, exact(lambda w: w[:3]))

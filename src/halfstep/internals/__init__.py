@@ -35,6 +35,7 @@ from halfstep.internals.graphs import (
     running_node,
     saved_by,
     saved_tensor_hooks,
+    slots_of,
     traced_in_backward,
     untransformed_apply,
 )

@@ -154,6 +154,9 @@ class CastMode(TorchFunctionMode):
         if is_compiling():
             return self._traced(func, args, kwargs)
         self.latest_rule = object()
+        if replays.only_unpacks():
+            with internals.disable_autocast():
+                return func(*args, **kwargs)
         if not self._replays.admit(self, args, kwargs):
             return func(*args, **kwargs)
         if func in self._indirect:

@@ -31,6 +31,7 @@ from halfstep.wrappers import Layer, Order, layers_of
 _FRESH_HOOKS = (torch.utils.checkpoint.__name__, "halfstep.memory")
 _KNOWN_HOOKS = ("torch.", "halfstep.")
 _OUTER_HOOK = "halfstep.outer_pack_hook"  # the one that was on as the policy or the backward began
+_UNPACKING = "halfstep.hooks_at_unpacking"
 _FAITHFUL = "halfstep.replay_is_faithful"
 
 
@@ -88,8 +89,15 @@ class _Unpack:
 
     @internals.never_compiled
     def __call__(self, packed: Any) -> Tensor:
-        with self._flags.computing_in(self._dtype or torch.float32):
+        flags = self._flags.computing_in(self._dtype or torch.float32)
+        with flags, internals.scoping(_UNPACKING, [internals.saved_tensor_hooks()]):
             return replay_under(type(self._mode), self._mode, self._hook, packed)
+
+
+def only_unpacks() -> bool:
+    """Whether this is an unpack hook's own arithmetic. A replay would have put on new hooks."""
+    before = internals.scoped_value(_UNPACKING)
+    return before is not None and before == [internals.saved_tensor_hooks()]
 
 
 def is_foreign(pack: object) -> bool:

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import CheckpointError
 
 from halfstep import errors, internals
 from halfstep.internals.nodes import register_first
@@ -24,6 +23,7 @@ _Saved = Callable[[str], Any]  # gives an argument of the node's operation, by i
 
 _EXEMPT = "halfstep.sums_in_fp32"
 _HARMLESS_OVERLAP = 2
+_REPEATABLE_HOOKS = ("halfstep.memory.", "torch.autograd.graph")
 _MODES = ("sum", "mean", "max")
 
 
@@ -125,20 +125,23 @@ def _summed_in_fp32(node: Any, grads: tuple[Any, ...], given: tuple[Any, ...]) -
     is_dense = all(type(each) is Tensor and each.layout is torch.strided for each in (d_out, *made))
     if not (made and is_dense) or (node.name() in _ONLY_ON_A_CPU and not d_out.is_cpu):
         return None
-    try:
-        totals = (
-            _read_again(node, grads, d_out) if type(node) in _READS else _run_again(node, d_out)
-        )
-    except CheckpointError:  # it gives each saved tensor once, and the node has had it
+    if not all(map(_may_unpack_again, internals.slots_of(node))):
         errors.warn(
-            f"Inside torch.utils.checkpoint, {node.name()} works on a 16-bit tensor where "
-            "halfstep's policy does not apply. If it uses an entry many times, as a repeated index "
-            "or a bias is, that gradient is summed in 16 bits. Call `.float()` on the tensor "
+            f"In a checkpoint or under saved-tensor hooks, {node.name()} works on a 16-bit tensor "
+            "where halfstep's policy does not apply. If it uses an entry many times, as a repeated "
+            "index or a bias is, that gradient is summed in 16 bits. Call `.float()` on the tensor "
             "first, or put the code under run.autocast()."
         )
         return None
+    totals = _read_again(node, grads, d_out) if type(node) in _READS else _run_again(node, d_out)
     pairs = zip(grads, totals, strict=True)
     return tuple(old if old is None else new.to(old.dtype) for old, new in pairs)
+
+
+def _may_unpack_again(slot: Any) -> bool:
+    """The node has had its saved tensors, and most hooks give each only once."""
+    hook = getattr(slot, "unpack_hook", None)
+    return hook is None or str(getattr(hook, "__module__", "")).startswith(_REPEATABLE_HOOKS)
 
 
 def _read_again(node: Any, grads: tuple[Any, ...], d_out: Tensor) -> tuple[Any, ...]:
