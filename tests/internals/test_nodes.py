@@ -1,5 +1,7 @@
 """What adding straight into `.grad` assumes of autograd."""
 
+from functools import partial
+
 import torch
 
 from halfstep.internals import nodes
@@ -44,3 +46,8 @@ def test_a_hook_can_go_before_the_others():
     earlier[1].remove()
     loss.backward()
     assert calls == ["first", 0, 2]
+
+
+def test_a_hook_shows_where_it_was_written_through_a_partial():
+    hook = partial(_Silent.forward, None)
+    assert nodes.home_of(hook) == nodes.home_of(hook.func) == __name__

@@ -1,6 +1,7 @@
 """Ask autograd about the nodes of the backward that is running."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,12 @@ def hooks_of(register: Callable[..., Any]) -> list[Any]:
     table = handle.hooks_dict_ref()
     handle.remove()
     return list(table.values())
+
+
+def home_of(hook: object) -> str:
+    """The name of the module in which a hook was written."""
+    function = hook.func if isinstance(hook, partial) else hook
+    return str(getattr(function, "__module__", ""))
 
 
 def register_first(node: Any, hook: Callable[..., Any]) -> Any:

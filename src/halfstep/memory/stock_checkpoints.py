@@ -34,10 +34,10 @@ def follow_reentrant(
         with around():
             result = function(*inputs)
         with storages.unobserved():
-            roots = {each.grad_fn: None for each in tensors_in(result) if each.grad_fn is not None}
+            graph = fp32_sums.graph_of(tuple(tensors_in(result)))
             # The inputs' gradients go on into the outer graph, so they must not count as weights'.
             given = set(map(id, inputs))
-            nodes = [each for each in fp32_sums.reachable(roots)[0] if not _fills(each, given)]
+            nodes = [each for each in graph if not _fills(each, given)]
             saved = (item for each in nodes for item in internals.saved_by(each))
             for replayer in {item.replayer for item in saved if isinstance(item, Saved)}:
                 if replayer is not None:

@@ -6,7 +6,6 @@ from the operation to the parameter, and the run whose backward it is checks the
 operation then returns None, so the parameter's node still runs, and DDP's reducer with it.
 """
 
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -146,12 +145,8 @@ def _is_unwatched_transpose(view: Tensor, leaf: Tensor, way: list[Any]) -> bool:
 
 def _has_hooks(ctx: Any, way: list[Any]) -> bool:
     registers = (each for node in way for each in (node.register_prehook, node.register_hook))
-    for register in (ctx.register_hook, *registers):
-        for hook in nodes.hooks_of(register):
-            function = hook.func if isinstance(hook, partial) else hook
-            if not str(getattr(function, "__module__", "")).startswith(_HARMLESS):
-                return True
-    return False
+    hooks = (hook for each in (ctx.register_hook, *registers) for hook in nodes.hooks_of(each))
+    return not all(nodes.home_of(hook).startswith(_HARMLESS) for hook in hooks)
 
 
 class Adder(NamedTuple):

@@ -113,11 +113,12 @@ def may_accumulate(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native
     name = func.__name__
     positional = name.startswith("put") and len(args) > 3 and args[3]
     sums = positional or kwargs.get("accumulate") or kwargs.get("reduce")
+    if name.endswith("_"):
+        return (rounded_write if sums else write)(func, args, kwargs, dtype, native)
     if not (sums and args and args[0].dtype in HALF) or "out" in kwargs:
-        return (write if name.endswith("_") else plain)(func, args, kwargs, dtype, native)
+        return plain(func, args, kwargs, dtype, native)
     widened, kwargs = cast_call(args, kwargs, torch.float32)
-    result = func(*widened, **kwargs)
-    return args[0].copy_(result) if name.endswith("_") else result.to(args[0].dtype)
+    return func(*widened, **kwargs).to(args[0].dtype)
 
 
 def scatter(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:

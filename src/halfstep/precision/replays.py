@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from halfstep import internals
 from halfstep.internals import mode_stack
+from halfstep.internals.nodes import home_of
 from halfstep.precision.cast_rules import Args, Kwargs
 from halfstep.precision.flags import Flags
 from halfstep.wrappers import Layer, Order, layers_of
@@ -42,13 +43,13 @@ class Replays:
         self._flags = flags
         self._joined: Callable[[], object] = _nothing
 
-    def admit(self, mode: TorchFunctionMode, args: Args, kwargs: Kwargs | None) -> bool:
+    def admit(self, mode: TorchFunctionMode, args: Args, kwargs: Kwargs) -> bool:
         """Whether a call may take its rule. If so, it will in a replay too."""
         if internals.may_be_in_checkpoint():
             if _is_from_outside():
                 return False
             if not is_beyond_policy() and (unpack := self._join(mode)) is not None:
-                unpack.note(self._flags.kind_of(args, kwargs or {}))
+                unpack.note(self._flags.kind_of(args, kwargs))
         return True
 
     def hand_over(self, mode: TorchFunctionMode) -> AbstractContextManager[object]:
@@ -64,7 +65,7 @@ class Replays:
         hooks = internals.saved_tensor_hooks() if torch.is_grad_enabled() else None
         if hooks is None or self._joined() is not hooks[0]:
             join_replays(mode)
-            if hooks is not None and _home_of(hooks[0]).startswith(_FRESH_HOOKS):
+            if hooks is not None and home_of(hooks[0]).startswith(_FRESH_HOOKS):
                 self._joined = weakref.ref(hooks[0])
             elif hooks is not None and is_foreign(hooks[0]) and _is_new(hooks[0]):
                 if not isinstance(unpack := hooks[1], _Unpack):
@@ -102,11 +103,7 @@ def only_unpacks() -> bool:
 
 def is_foreign(pack: object) -> bool:
     """Whether it may be the hook of a checkpoint that `join_replays` does not find."""
-    return not _home_of(pack).startswith(_KNOWN_HOOKS)
-
-
-def _home_of(hook: object) -> str:
-    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+    return not home_of(pack).startswith(_KNOWN_HOOKS)
 
 
 def join_replays(mode: TorchFunctionMode, *, is_on: bool = True) -> None:

@@ -41,7 +41,7 @@ def _overlaps_much(func: Func, args: Args, kwargs: Kwargs) -> bool:
         spread = max(sizes(3, "dilation") or [1])
         return spread > 1 or max(sizes(2, "kernel_size")) > _FEW * min(sizes(5, "stride") or [1])
     if name.startswith("adaptive"):  # only windows that enlarge their input overlap
-        lengths = args[0].shape[-int(name.split("pool")[1][0]) :]
+        lengths = _lengths(name, args[0])
         wanted = sizes(1, "output_size") * len(lengths)
         return any(new and new > _FEW * old for new, old in zip(wanted, lengths, strict=False))
     if name in _SLIDING:
@@ -53,5 +53,10 @@ def _overlaps_much(func: Func, args: Args, kwargs: Kwargs) -> bool:
             return False
         if torch.compiler.is_compiling():  # a test of lengths could take another graph
             return True
-        return max(args[0].shape[-int(name[-2]) :]) + 2 * padding - min(kernel) >= _FEW * step
+        return max(_lengths(name, args[0])) + 2 * padding - min(kernel) >= _FEW * step
     return func is not Tensor.unfold  # a view, which must stay one
+
+
+def _lengths(pool: str, input: Tensor) -> torch.Size:
+    """Of the dimensions over which it pools. Its name says how many, as in "max_pool2d"."""
+    return input.shape[-int(pool.split("pool")[1][0]) :]

@@ -134,8 +134,15 @@ class Gradients:
             if relays is not None or scale is not None:
                 outside = scale if scaled_by is None else None
                 stack.callback(setattr, self, "graph", self.graph)
-                self.graph = GraphHooks(self.watched, self.widen, outside, bool(policy), stack)
-                self._widen_largest(narrow, self.graph.cover(loss, relays or frozenset()))
+                self.graph = GraphHooks(
+                    self.watched,
+                    self.widen,
+                    outside,
+                    relays or frozenset(),
+                    policy is not None,
+                    stack,
+                )
+                self._widen_largest(narrow, self.graph.cover(loss))
             stack.enter_context(internals.owning_backward(self))
             if policy is not None:
                 stack.enter_context(policy)

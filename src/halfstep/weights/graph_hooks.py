@@ -20,33 +20,34 @@ class GraphHooks:
         watched: Container[Tensor],
         widen: Callable[[Tensor], bool],
         scale: Tensor | None,
+        relays: Container[Tensor],
         has_policy: bool,
         hooks: ExitStack,
     ) -> None:
-        """`scale` is taken off the gradients of leaves that are not `watched`."""
+        """`scale` is taken off the gradients of leaves that are neither `watched` nor `relays`."""
         self._watched, self._widen, self._scale = watched, widen, scale
-        self._has_policy, self._hooks = has_policy, hooks
+        self._relays, self._has_policy, self._hooks = relays, has_policy, hooks
         self._unscaling: set[Any] = set()
-        self._relays: set[Tensor] = set()  # the parameters among those of `cover`
 
-    def cover(self, outputs: Any, relays: frozenset[Tensor]) -> list[Any]:
-        """Returns the graph's nodes. `relays`: leaves that only pass gradients on."""
+    def cover(self, outputs: Any, inputs: frozenset[Tensor] = frozenset()) -> list[Any]:
+        """Returns the graph's nodes. `inputs`: those of the checkpoints that have made it."""
         nodes, edges = fp32_sums.reachable(fp32_sums.roots_of(outputs))
-        self._relays.update(leaf for leaf in relays if isinstance(leaf, nn.Parameter))
         if self._has_policy:
             missed_reads.mend(nodes, self._hooks)
         fp32_sums.widen_sums(nodes, edges, self._widen, self._hooks)
 
-        def replay(function: Callable[..., Any], *inputs: Any) -> Any:
-            result = function(*inputs)
-            self.cover(result, relays | {value for value in inputs if isinstance(value, Tensor)})
+        def replay(function: Callable[..., Any], *given: Any) -> Any:
+            result = function(*given)
+            self.cover(result, inputs | {value for value in given if isinstance(value, Tensor)})
             return result
 
         for node in nodes:
             if type(node) is internals.ReentrantCheckpoint:  # its graph exists only once it replays
                 self._hooks.callback(setattr, node, "run_function", node.run_function)
                 node.run_function = partial(replay, node.run_function)
-            elif self._scale is not None and self._keeps_scale(node, relays):
+            elif (
+                self._scale is not None and self._keeps_scale(node) and node.variable not in inputs
+            ):
                 self._unscale(node)
         return nodes
 
@@ -59,7 +60,7 @@ class GraphHooks:
         if internals.saved_tensor_hooks() is None:  # within a replay it must do as it first did
             missed_reads.mend(nodes, hooks)
         for node in nodes if accumulates and self._scale is not None else ():
-            if self._keeps_scale(node, self._relays) and isinstance(node.variable, nn.Parameter):
+            if self._keeps_scale(node) and isinstance(node.variable, nn.Parameter):
                 if seeds is not None:
                     self._unscale(node)
                 else:  # a loss of its own need not be made from scaled gradients
@@ -69,11 +70,11 @@ class GraphHooks:
                         "halfstep.prepare too, or use bf16."
                     )
 
-    def _keeps_scale(self, node: Any, relays: Container[Tensor]) -> bool:
+    def _keeps_scale(self, node: Any) -> bool:
         """Nobody else would unscale inputs, and tensors that another optimizer steps."""
         if type(node) is not internals.AccumulateGrad or node in self._unscaling:
             return False
-        return (leaf := node.variable) not in self._watched and leaf not in relays
+        return (leaf := node.variable) not in self._watched and leaf not in self._relays
 
     def _unscale(self, node: Any) -> None:
         self._unscaling.add(node)

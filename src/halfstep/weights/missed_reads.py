@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep import errors, internals
-from halfstep.internals.nodes import register_first
+from halfstep.internals.nodes import home_of, register_first
 from halfstep.tensors import HALF, at_least_fp32
 
 _Saved = Callable[[str], Any]  # gives an argument of the node's operation, by its name
@@ -141,7 +141,7 @@ def _summed_in_fp32(node: Any, grads: tuple[Any, ...], given: tuple[Any, ...]) -
 def _may_unpack_again(slot: Any) -> bool:
     """The node has had its saved tensors, and most hooks give each only once."""
     hook = getattr(slot, "unpack_hook", None)
-    return hook is None or str(getattr(hook, "__module__", "")).startswith(_REPEATABLE_HOOKS)
+    return hook is None or home_of(hook).startswith(_REPEATABLE_HOOKS)
 
 
 def _read_again(node: Any, grads: tuple[Any, ...], d_out: Tensor) -> tuple[Any, ...]:

@@ -47,8 +47,7 @@ def _rules_by_function() -> dict[Any, cast_rules.Rule]:
 def _look_up(func: Any, args: Any, kwargs: dict[str, Any], dtype: Any, native: Any) -> Any:
     if torch.compiler.is_compiling():  # it passes options by position, which the rule does not take
         return func(*args, **kwargs)
-    result = cast_rules.lookup(func, args, kwargs, dtype, native)
-    return cast(result, dtype) if isinstance(result, torch.Tensor) else result
+    return cast(cast_rules.lookup(func, args, kwargs, dtype, native), dtype)
 
 
 def _widened(func: Any, args: Any, kwargs: dict[str, Any], dtype: Any, native: Any) -> Any:
