@@ -136,6 +136,22 @@ def test_a_layer_that_can_branch_stays_under_the_mode(kind):
     assert torch.equal(model(x), x.float().mean(-1, keepdim=True))
 
 
+def test_an_unpack_hooks_own_product_is_not_cast():
+    def gradient(unpack):
+        def function(x):
+            with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
+                return x.cumsum(0).softmax(-1)
+
+        x = torch.linspace(0, 1, 64).view(8, 8).cuda().requires_grad_()
+        run = halfstep.prepare(model := Calls(function), precision="bf16-mixed")
+        model(x)
+        run.backward(model.result.square().sum())
+        return x.grad
+
+    identity = torch.eye(8).cuda()
+    assert torch.equal(gradient(lambda x: F.linear(x, identity)), gradient(torch.clone))
+
+
 def test_a_function_that_is_patched_later_gets_the_table(monkeypatch):
     model, x = nn.Sequential(nn.GELU(), Calls(lambda x: x)).cuda(), torch.full((4,), 7.0).cuda()
     halfstep.prepare(model, precision="bf16")

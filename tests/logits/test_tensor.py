@@ -226,6 +226,22 @@ def test_random_operations_give_the_same_values_gradients_and_errors(pair, befor
             torch.testing.assert_close(our_grads[name], grad, rtol=0, atol=limit, equal_nan=True)
 
 
+COMPLEX = {
+    "a part": lambda x: (x * (2 + 1j)).imag,
+    "a conjugate": lambda x: ((x * 1j).mH * 1j).real,
+    "a negated teacher": lambda x: F.mse_loss(x, (ramp(*x.shape) * 1j).conj().imag),
+}
+
+
+@pytest.mark.parametrize("function", COMPLEX.values(), ids=COMPLEX)
+def test_complex_numbers_keep_their_signs(small, function):
+    found = []
+    for model, _ in with_and_without(Language()):
+        result = function(logits := model(IDS))
+        found.append((result, torch.autograd.grad(probe(result), logits)[0].clone()))
+    torch.testing.assert_close(*found)
+
+
 def test_their_gradient_can_be_kept_hooked_and_asked_for(small):
     found = []
     for model, run in with_and_without(Language()):

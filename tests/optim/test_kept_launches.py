@@ -60,6 +60,14 @@ def test_it_stores_what_a_step_that_checks_everything_does(state, name, monkeypa
     assert_same(found, trained(state, CHANGES[name])[0].state_dict())
 
 
+def test_a_moment_that_is_a_negated_view_keeps_its_values():
+    def negate(weight, entry, group):
+        entry["exp_avg"] = torch._neg_view(entry["exp_avg"].neg_())  # at the same address
+
+    found, expected = (trained("exact", change)[0] for change in (negate, CHANGES["nothing"]))
+    assert_same(found.export(), expected.export())
+
+
 def test_it_holds_no_state_and_still_refuses_a_freed_storage():
     run, optimizer = trained("exact", CHANGES["nothing"])
     weight = optimizer.param_groups[0]["params"][0]

@@ -142,7 +142,8 @@ class CastMode(TorchFunctionMode):
             return self._traced(func, args, kwargs or {})
         if func in self._known:
             shortcut = self._shortcuts.get(func)
-            if shortcut is None or not shortcut(args, kwargs or {}):
+            is_short = shortcut is not None and shortcut(args, kwargs or {})
+            if not is_short or (self._replays.unpacking and replays.only_unpacks()):
                 return self._by_rule(func, args, kwargs or {})
         elif self.saturated and func in GATES and not is_compiling():
             kwargs = kwargs or {}

@@ -37,10 +37,14 @@ _FAITHFUL = "halfstep.replay_is_faithful"
 
 
 class Replays:
-    """Joins a mode to the checkpoints that begin under it."""
+    """Joins a mode to the checkpoints that begin under it.
+
+    Attributes:
+        unpacking: The joined unpack hooks that are running, on any thread.
+    """
 
     def __init__(self, flags: Flags) -> None:
-        self._flags = flags
+        self.flags, self.unpacking = flags, list[object]()
         self._joined: Callable[[], object] = _nothing
 
     def admit(self, mode: TorchFunctionMode, args: Args, kwargs: Kwargs) -> bool:
@@ -49,14 +53,14 @@ class Replays:
             if _is_from_outside():
                 return False
             if not is_beyond_policy() and (unpack := self._join(mode)) is not None:
-                unpack.note(self._flags.kind_of(args, kwargs))
+                unpack.note(self.flags.kind_of(args, kwargs))
         return True
 
     def hand_over(self, mode: TorchFunctionMode) -> AbstractContextManager[object]:
         """Around a module, or another run, that changes the mode or its flags."""
         if not internals.may_be_in_checkpoint() or (unpack := self._join(mode)) is None:
             return nullcontext()
-        unpack.note(self._flags.kinds[self._flags.accelerated])
+        unpack.note(self.flags.kinds[self.flags.accelerated])
         return beginning(is_faithful=bool(internals.scoped_value(_FAITHFUL)))
 
     def _join(self, mode: TorchFunctionMode) -> "_Unpack | None":
@@ -69,7 +73,7 @@ class Replays:
                 self._joined = weakref.ref(hooks[0])
             elif hooks is not None and is_foreign(hooks[0]) and _is_new(hooks[0]):
                 if not isinstance(unpack := hooks[1], _Unpack):
-                    internals.replace_unpack_hook(unpack := _Unpack(mode, self._flags, unpack))
+                    internals.replace_unpack_hook(unpack := _Unpack(mode, self, unpack))
                 return unpack
         return None
 
@@ -77,8 +81,9 @@ class Replays:
 class _Unpack:
     """Somebody else's unpack hook, which may run a function again and restore nothing."""
 
-    def __init__(self, mode: TorchFunctionMode, flags: Flags, hook: Callable[[Any], Tensor]):
-        self._mode, self._flags, self._hook = mode, flags, hook
+    def __init__(self, mode: TorchFunctionMode, replays: Replays, hook: Callable[[Any], Tensor]):
+        self._mode, self._hook = mode, hook
+        self._flags, self._running = replays.flags, replays.unpacking
         self._dtype: torch.dtype | None = None  # in which that function began; None: casts off
         self._depth = math.inf
 
@@ -91,8 +96,12 @@ class _Unpack:
     @internals.never_compiled
     def __call__(self, packed: Any) -> Tensor:
         flags = self._flags.computing_in(self._dtype or torch.float32)
-        with flags, internals.scoping(_UNPACKING, [internals.saved_tensor_hooks()]):
-            return replay_under(type(self._mode), self._mode, self._hook, packed)
+        self._running.append(self)
+        try:
+            with flags, internals.scoping(_UNPACKING, [internals.saved_tensor_hooks()]):
+                return replay_under(type(self._mode), self._mode, self._hook, packed)
+        finally:
+            self._running.remove(self)
 
 
 def only_unpacks() -> bool:

@@ -80,6 +80,7 @@ def exact(entry: Entry, rule: Rule, weight: Tensor, home: Home = IN_MEMORY) -> l
         elif not (
             moment.dtype is torch.float32
             and moment.shape == shape
+            and not moment.is_neg()
             and (
                 (usual and moment.is_cpu and moment.is_contiguous()) or _fits(moment, weight, home)
             )

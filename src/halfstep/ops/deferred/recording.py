@@ -124,7 +124,7 @@ def _pointwise(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
     sources = [each or Given(given[i].expand(shape)) for i, each in zip(order, inputs, strict=True)]
     sample = _try(function, sources)
-    if not isinstance(sample, Tensor):
+    if not isinstance(sample, Tensor) or sample.is_complex():  # whose views can change values
         return NotImplemented
     mapped = Mapped(function, sources, shape[-1], sample.dtype)
     if not all(inputs):  # to wait would take a copy of that operand, which is as large
