@@ -183,7 +183,9 @@ def test_an_exported_model(memory):
 
     model, stock = make(), make()
     loss_of(stock(INDEX)).backward()
-    found = true_gradients(with_sgd(model, "bf16", memory=memory), model, loss_of(model(INDEX)))
+    with pytest.warns(UserWarning, match="graph from torch.export"):
+        run = with_sgd(model, "bf16", memory=memory)
+    found = true_gradients(run, model, loss_of(model(INDEX)))
     assert all(relative_error(found[k], g) < 0.05 for k, g in gradients(stock).items())
 
 

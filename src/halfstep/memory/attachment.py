@@ -4,14 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from halfstep import errors, internals
 from halfstep.changes import Changes
+from halfstep.internals.tracing import break_graph_if_harmless
 from halfstep.memory import refusals
-from halfstep.memory.budget import Budget, Entry
+from halfstep.memory.budget import Budget
 from halfstep.memory.checks import Checks, WarnsBeforeSaving
 from halfstep.memory.footprint import Footprint
 from halfstep.memory.meter import Survey
@@ -22,7 +25,21 @@ from halfstep.ops.uncompiled import compiler_is_paused, keep_layers_uncompiled
 from halfstep.weights.attachment import states_of
 from halfstep.weights.homes import IN_MEMORY
 from halfstep.weights.state import States
-from halfstep.wrappers import has_forward, layers_of
+from halfstep.wrappers import Layer, Order, has_forward, layers_of
+
+
+class Entry(Layer):
+    """Makes a call of a model or a region a part of the budget's current pass."""
+
+    order = Order.BUDGET
+
+    def __init__(self, budget: Budget, *, is_model: bool) -> None:
+        self.budget, self._is_model = budget, is_model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_model and is_dynamo_compiling():  # only from outside can forward be measured
+            break_graph_if_harmless()
+        return self.budget.call(self.inner, args, kwargs)
 
 
 class MemoryAttachment:

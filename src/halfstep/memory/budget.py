@@ -3,7 +3,6 @@
 A pass that is measured keeps nothing, so the budget holds from the first step on.
 """
 
-import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -11,16 +10,13 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from halfstep import errors, internals
-from halfstep.internals.tracing import break_graph_if_harmless
 from halfstep.memory import planner, refusals, storages
 from halfstep.memory.evaluation import Evaluations
 from halfstep.memory.footprint import Footprint
-from halfstep.memory.guard import Guard, far_over
+from halfstep.memory.guard import Guard, guard_of_pass
 from halfstep.memory.heap import Heap
 from halfstep.memory.leftovers import Leftovers
 from halfstep.memory.meter import Meter
@@ -40,7 +36,6 @@ from halfstep.memory.replay import Replayer
 from halfstep.memory.untaped import Stretch
 from halfstep.memory.verification import Count
 from halfstep.tensors import tensors_in
-from halfstep.wrappers import Layer, Order
 
 _CLOSE_ENOUGH = 0.75  # a batch at least this share of a measured one's size uses its plan
 _BETWEEN_COUNTS = 16  # passes that may share a footprint
@@ -186,20 +181,9 @@ class Budget:
                     current.leave_tape(in_part, self.limit, self._device)
                 return current
         footprint = self._footprint(None) if footprint is earlier else footprint
-        return Pass(footprint, profiler=self._guard(footprint), inherited=inherited)
-
-    def _guard(self, footprint: Footprint) -> Guard:
-        # A rank that left its pass would leave the others waiting in a collective, and FSDP
-        # with a unit that is still gathered.
-        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        may_stop = self.stops_early and not has_peers and not footprint.gathered
-        ceiling = far_over(self.limit) if may_stop else math.inf
-        least = footprint.smallest or footprint
-        guard = Guard(
-            self._device, least, least.fixed, self._heap, ceiling, _leave_pass, self._may_compile
-        )
-        guard.peak = max(guard.peak, least.at_update)
-        return guard
+        limit = self.limit if self.stops_early else None
+        guard = guard_of_pass(self._device, footprint, self._heap, limit, self._may_compile)
+        return Pass(footprint, profiler=guard, inherited=inherited)
 
     def _stop(self, current: Pass) -> Exception:
         assert current.profiler is not None
@@ -415,21 +399,3 @@ class Budget:
         if self._followed is not None:
             footprint = self._followed[2]  # the update fills the room for blocks too
             self._heap.check(footprint.update + footprint.to_come + footprint.absent)
-
-
-def _leave_pass() -> None:
-    raise torch.OutOfMemoryError("This pass is far over its memory budget.")
-
-
-class Entry(Layer):
-    """Makes a call of a model or a region a part of the budget's current pass."""
-
-    order = Order.BUDGET
-
-    def __init__(self, budget: Budget, *, is_model: bool) -> None:
-        self.budget, self._is_model = budget, is_model
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_model and is_dynamo_compiling():  # only from outside can forward be measured
-            break_graph_if_harmless()
-        return self.budget.call(self.inner, args, kwargs)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep import internals
@@ -27,6 +28,28 @@ _SHARE, _BYTES = 0.15, 32 << 20
 def far_over(limit: int) -> int:
     """The count of bytes at which a pass is not left to finish."""
     return int((1 + _SHARE) * limit) + _BYTES
+
+
+def guard_of_pass(
+    device: torch.device,
+    footprint: Footprint,
+    heap: Heap,
+    limit: int | None,
+    may_compile: Callable[[], bool],
+) -> "Guard":
+    """One that leaves a pass of training when that is far over `limit`, if there is one."""
+    # A rank that left its pass would leave the others waiting in a collective, and FSDP
+    # with a unit that is still gathered.
+    has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    ceiling = math.inf if limit is None or has_peers or footprint.gathered else far_over(limit)
+    least = footprint.smallest or footprint
+    guard = Guard(device, least, least.fixed, heap, ceiling, _leave_pass, may_compile)
+    guard.peak = max(guard.peak, least.at_update)
+    return guard
+
+
+def _leave_pass() -> None:
+    raise torch.OutOfMemoryError("This pass is far over its memory budget.")
 
 
 class Guard(Profiler):

@@ -28,7 +28,6 @@ _SMALL = 1 << 16  # elements; a larger parameter needs better evidence
 _DEEPEST = 3
 _LOGARITHM = re.compile(r"(^|_)(log|logit|log(var|std|sigma|scale))(_|$)", re.IGNORECASE)
 _SET_UP = re.compile(r"(^|_)(init|initialize|reset)(_|$)")
-_PRODUCTS = {*table.MATRIX, *table.SERIAL, *table.PRODUCTS, *table.ATTENTION}
 _NORMS = {"layer_norm", "group_norm", "rms_norm", *table.STATISTICS}
 _METADATA = {"shape", "size", "dtype", "device", "ndim", "numel", "dim"}
 _LIKE_ANOTHER = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
@@ -238,7 +237,7 @@ class _Reader:
     def _apply(self, name: str, values: list[_Sources]) -> _Sources:
         """For a function of torch's."""
         sources = frozenset().union(*values)
-        if name in _PRODUCTS:
+        if name in table.MULTIPLYING:
             return _multiplied(sources)
         if name in _NORMS or name.endswith("_like") or name.startswith("new_"):
             return _UNKNOWN

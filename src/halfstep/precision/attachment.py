@@ -134,6 +134,13 @@ class PolicyAttachment:
         return wanted
 
     def attach(self, changes: Changes) -> None:
+        if any(self.dtype_of(m) in HALF and _is_exported(m) for m in self._computes_in):
+            errors.warn(
+                "The model holds a graph from torch.export, whose operations get the casts of "
+                "torch's autocast, and not those of halfstep's policy. Sums, softmax and sigmoid "
+                "can lose accuracy there. Prepare the eager model, or keep the graph in fp32 with "
+                "precision='fp32' or Policy(modules=...)."
+            )
         for module in self._computes_in if self.casts else self._models:
             if isinstance(module, torch.jit.ScriptModule):
                 continue
@@ -177,6 +184,13 @@ class PolicyAttachment:
         if not self.casts:
             return None
         return nullcontext() if active_mode() is self._mode else self._mode
+
+
+def _is_exported(module: nn.Module) -> bool:
+    """Whether it is a graph that calls ATen's operators, and not the functions of the table."""
+    graph = module.graph if isinstance(module, torch.fx.GraphModule) else vars(module).get("graph")
+    nodes = graph.nodes if isinstance(graph, torch.fx.Graph) else ()
+    return any(getattr(node.target, "namespace", None) == "aten" for node in nodes)
 
 
 def _has_more_bits(weight: Tensor) -> bool:

@@ -138,14 +138,7 @@ def _operation(key: object) -> str:
             f"{name!r} works in place, so it cannot change dtype. Override the module instead."
         )
     if not table.spellings(name):
-        known = (
-            *table.MATRIX,
-            *table.SERIAL,
-            *table.PRODUCTS,
-            *table.ATTENTION,
-            *table.FLOAT,
-            *table.SATURATING,
-        )
+        known = (*table.MULTIPLYING, *table.FLOAT, *table.SATURATING)
         raise ValueError(
             f"Unknown operation {key!r}. Name a function of torch or torch.nn.functional, such as "
             f"'softmax'.{errors.suggestion(name, known)}"

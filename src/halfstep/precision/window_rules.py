@@ -1,7 +1,6 @@
 """The cast rule of pools, patches and padding, where one entry can lie in many windows.
 
-Torch adds up those windows' terms in the input's dtype, so such a call runs in fp32. Two windows
-along each dimension are few enough to leave to it.
+Torch adds up those windows' terms in the input's dtype, so such a call runs in fp32.
 """
 
 from typing import Any
@@ -13,8 +12,8 @@ from torch import Tensor
 from halfstep.ops.casts import cast
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target, learns_in_half, plain
 from halfstep.tensors import HALF
+from halfstep.weights.missed_reads import FEW_OVERLAPS
 
-_FEW = 2
 _SLIDING = ("avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d")
 
 
@@ -39,21 +38,25 @@ def _overlaps_much(func: Func, args: Args, kwargs: Kwargs) -> bool:
         return kwargs.get("mode") == "replicate"
     if func is F.fold:
         spread = max(sizes(3, "dilation") or [1])
-        return spread > 1 or max(sizes(2, "kernel_size")) > _FEW * min(sizes(5, "stride") or [1])
+        return spread > 1 or max(sizes(2, "kernel_size")) > FEW_OVERLAPS * min(
+            sizes(5, "stride") or [1]
+        )
     if name.startswith("adaptive"):  # only windows that enlarge their input overlap
         lengths = _lengths(name, args[0])
         wanted = sizes(1, "output_size") * len(lengths)
-        return any(new and new > _FEW * old for new, old in zip(wanted, lengths, strict=False))
+        return any(
+            new and new > FEW_OVERLAPS * old for new, old in zip(wanted, lengths, strict=False)
+        )
     if name in _SLIDING:
         if name.startswith("avg") and not args[0].is_cpu:  # other kernels sum in fp32
             return False
         kernel = sizes(1, "kernel_size")
         step, padding = min(sizes(2, "stride") or kernel), max(sizes(3, "padding") or [0])
-        if max(kernel) <= _FEW * step:
+        if max(kernel) <= FEW_OVERLAPS * step:
             return False
         if torch.compiler.is_compiling():  # a test of lengths could take another graph
             return True
-        return max(_lengths(name, args[0])) + 2 * padding - min(kernel) >= _FEW * step
+        return max(_lengths(name, args[0])) + 2 * padding - min(kernel) >= FEW_OVERLAPS * step
     return func is not Tensor.unfold  # a view, which must stay one
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from halfstep.kernels import Kernels
-from halfstep.memory.budget import Footprint
+from halfstep.memory.footprint import Footprint
 from halfstep.memory.meter import Pass
 from halfstep.memory.storages import OFFLOADED, RECOMPUTED
 from halfstep.optim.binding import BoundOptimizer

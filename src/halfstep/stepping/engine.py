@@ -15,7 +15,7 @@ from halfstep.internals import fsdp
 from halfstep.internals.tracing import eager_autograd
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
-from halfstep.memory.budget import Footprint
+from halfstep.memory.footprint import Footprint
 from halfstep.offload.attachment import Offload
 from halfstep.optim.binding import (
     BoundOptimizer,

@@ -7,7 +7,7 @@ from torch import nn
 
 from halfstep.devices import stand_ins
 from halfstep.kernels import Kernels
-from halfstep.memory.budget import Footprint
+from halfstep.memory.footprint import Footprint
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.stepping.edits import SAMPLE_BYTES
 from halfstep.tensors import HALF, size_of, tensors_in, total_bytes

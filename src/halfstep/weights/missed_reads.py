@@ -21,8 +21,8 @@ from halfstep.tensors import HALF, at_least_fp32
 
 _Saved = Callable[[str], Any]  # gives an argument of the node's operation, by its name
 
+FEW_OVERLAPS = 2  # windows along each dimension, whose terms torch may add up in 16 bits
 _EXEMPT = "halfstep.sums_in_fp32"
-_HARMLESS_OVERLAP = 2
 _REPEATABLE_HOOKS = ("halfstep.memory.", "torch.autograd.graph")
 _MODES = ("sum", "mean", "max")
 
@@ -109,13 +109,13 @@ def _may_repeat(node: Any) -> bool:
     if name.startswith("NativeLayerNorm"):
         return any(weight is not None for weight, _ in node.next_functions[1:])
     if name.startswith("Unfold"):
-        return saved("size") > _HARMLESS_OVERLAP * saved("step")
+        return saved("size") > FEW_OVERLAPS * saved("step")
     if not name.startswith("AsStrided"):
         return True
     reads = span = 1
     for stride, size in sorted(zip(saved("stride"), saved("size"), strict=True)):
         reads, span = reads * size, span + (size - 1) * stride
-        if reads > _HARMLESS_OVERLAP * span:
+        if reads > FEW_OVERLAPS * span:
             return True
     return False
 
