@@ -51,3 +51,22 @@ def test_a_hook_can_go_before_the_others():
 def test_a_hook_shows_where_it_was_written_through_a_partial():
     hook = partial(_Silent.forward, None)
     assert nodes.home_of(hook) == nodes.home_of(hook.func) == __name__
+
+
+def test_a_running_backward_shows_its_roots_and_inputs():
+    weight, found = torch.ones((), requires_grad=True), []
+    loss = weight * 2
+    loss.register_hook(lambda _: found.extend(nodes.running_backwards()))
+    torch.autograd.grad(loss, weight, retain_graph=True)
+    loss.backward()
+    assert found == [([loss.grad_fn], (weight,)), ([loss.grad_fn], ())]
+    assert nodes.running_backwards() == []
+
+
+def test_new_hooks_are_listed_and_run():
+    weight = torch.ones((), requires_grad=True)
+    homes = nodes.homes_of_new_hooks(loss := weight * 2)
+    loss.register_hook(torch.neg).remove()
+    loss.register_hook(lambda grad: grad * 3)
+    loss.backward()
+    assert list(homes.values()) == [__name__] and weight.grad == 6

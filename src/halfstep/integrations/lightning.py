@@ -22,7 +22,7 @@ from halfstep.integrations.checkpoint_io import StreamingCheckpointIO
 from halfstep.integrations.driver import Driver
 from halfstep.optim.fused import weights_of
 from halfstep.precision import Policy
-from halfstep.precision.entry import widened
+from halfstep.precision.outputs import widened
 from halfstep.run import Run
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Options

@@ -1,10 +1,14 @@
 """Ask autograd about the nodes of the backward that is running."""
 
+import sys
+import traceback
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import graph
 
 from halfstep.internals.assumptions import assumption, trial_leaf
 
@@ -46,6 +50,42 @@ def register_first(node: Any, hook: Callable[..., Any]) -> Any:
     return handle
 
 
+def running_backwards() -> list[tuple[list[Any], tuple[Any, ...]]]:
+    """The root nodes and the `inputs` of each. A device's nodes run on another thread than it."""
+    _check_backwards_show()
+    calls = [  # in a loop, a variable would hold this very frame, and so all its callers
+        frame.f_locals
+        for top in sys._current_frames().values()
+        for frame, _ in traceback.walk_stack(top)
+        if frame.f_code is graph._engine_run_backward.__code__
+    ]
+    return [
+        (list(map(graph._get_grad_fn_or_grad_acc, c["t_outputs"])), c["args"][3]) for c in calls
+    ]
+
+
+class _NotingTable(OrderedDict[int, Any]):
+    """A tensor's table of hooks, which lists in `homes` where each was written."""
+
+    def __init__(self) -> None:
+        self.homes: dict[int, str] = {}
+
+    def __setitem__(self, key: int, hook: Any) -> None:
+        super().__setitem__(key, hook)
+        self.homes[key] = home_of(hook)
+
+    def __delitem__(self, key: int) -> None:
+        super().__delitem__(key)
+        del self.homes[key]
+
+
+def homes_of_new_hooks(result: Any) -> dict[int, str]:
+    """A live table, for an operation's result that has no hooks yet. It keeps nothing alive."""
+    table = result._backward_hooks = _NotingTable()
+    result.grad_fn._register_hook_dict(result)
+    return table.homes
+
+
 def _do_nothing(*_: object) -> None:
     pass
 
@@ -59,6 +99,14 @@ def _check_answers() -> bool:
         torch.autograd.grad(loss, wanted, retain_graph=True)
         loss.backward(inputs=wanted, retain_graph=True)
     return answers == [False, True, False, False]
+
+
+@assumption("a backward's roots and inputs are arguments of `_engine_run_backward`")
+def _check_backwards_show() -> bool:
+    leaf, found = trial_leaf(), list[Any]()
+    (loss := leaf.sum()).register_hook(lambda _: found.extend(running_backwards()))
+    torch.autograd.grad(loss, leaf)
+    return any(roots == [loss.grad_fn] and inputs[0] is leaf for roots, inputs in found)
 
 
 @assumption("a node's Python hooks share one table")

@@ -1,13 +1,11 @@
 """Enter the policy whenever a module is called, from wherever."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.distributions import Distribution
 from torch.nn.utils.parametrize import ParametrizationList
 
 from halfstep import internals
@@ -15,11 +13,11 @@ from halfstep.internals import mode_stack
 from halfstep.internals.tracing import deepen_stack
 from halfstep.precision.flags import traces_replay_from_outside
 from halfstep.precision.mode import CastMode, active_mode
+from halfstep.precision.outputs import widened
 from halfstep.precision.replays import has_backwards_mode, is_beyond_policy
-from halfstep.tensors import HALF, map_nested
+from halfstep.tensors import HALF
 from halfstep.wrappers import Layer, Order
 
-_OUTPUTS = (Tensor, Distribution)
 _EDITED = (
     "A module that the policy keeps in fp32 has edited its 16-bit input in place, which cannot be "
     "carried back under torch.compile. Have it edit a clone, or set inplace=False."
@@ -91,26 +89,6 @@ class PolicyEntry(Layer):
         return widened(
             result, given, is_call=self.wrapper.name in ("forward", internals.CALL_METHOD)
         )
-
-
-def widened(result: Any, given: Sequence[object], *, is_call: bool = True) -> Any:
-    """A model's output in fp32, apart from caches and the containers that it was `given`."""
-
-    def widen(tensor: Tensor | Distribution) -> Tensor | Distribution:
-        if isinstance(tensor, Distribution):  # or its log-probabilities would have 16 bits
-            wide = copy.copy(tensor)
-            vars(wide).update(map_nested(widen, vars(tensor), _OUTPUTS))
-            return wide
-        handed_out = isinstance(tensor, nn.Parameter) and not is_call
-        return tensor.float() if tensor.dtype in HALF and not handed_out else tensor
-
-    def is_cache(key: object, item: object) -> bool:
-        named = isinstance(key, str) and ("cache" in key or key.startswith("past_key"))
-        if named or isinstance(item, Tensor):
-            return named
-        return type(item).__name__.endswith("Cache") or any(item is each for each in given)
-
-    return result if is_cache(None, result) else map_nested(widen, result, _OUTPUTS, is_cache)
 
 
 class Fp32Entry(PolicyEntry):

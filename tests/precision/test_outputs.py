@@ -1,0 +1,131 @@
+"""The gradient of an output from which the model has computed another."""
+
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from logits.heads import Language, shrink, tokens
+from support import NARROW, Calls, probe, relative_error, tolerance, with_sgd
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+X = torch.linspace(-2, 2, 64).view(8, 8)
+PARTLY = "only a part of the gradient"
+
+
+def pair(precision="bf16", **options):
+    """A prepared model that returns logits and their features, its run, and a stock copy."""
+    torch.manual_seed(0)
+    parts = {"body": nn.Linear(8, 16), "head": nn.Linear(16, 4)}
+    model = Calls(lambda m, x: (m.head(features := m.body(x)), features), **parts)
+    stock = copy.deepcopy(model)
+    return model, with_sgd(model, precision, **options), stock
+
+
+LOSSES = {
+    "both": lambda logits, features: probe(logits) + features.square().mean(),
+    "logits": lambda logits, features: probe(logits),
+    "features": lambda logits, features: probe(features),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize(("precision", "memory"), [*((p, None) for p in NARROW), ("bf16", "min")])
+def test_a_retained_gradient_is_whole_and_adds_up(loss, precision, memory):
+    model, _, stock = pair(precision, memory=memory)
+    found = []
+    for each in (model, stock):
+        logits, features = each(X)
+        features.retain_grad()
+        for _ in range(2):
+            loss(logits, features).backward(retain_graph=True)
+        found.append(features.grad)
+    assert found[0].dtype is torch.float32
+    assert relative_error(*found) < tolerance(precision)
+
+
+def test_the_retained_gradient_of_deferred_logits(monkeypatch):
+    shrink(monkeypatch)
+    language, found = Language(), []
+    loss = lambda x: nn.functional.cross_entropy(x.flatten(0, 1), tokens(1).flatten())  # noqa: E731
+    model = Calls(lambda m: m.inner(tokens(), lambda x: (x, loss(x))), inner=language)
+    stock, run = copy.deepcopy(model), with_sgd(model, "bf16")
+    for each, backward in ((model, run.backward), (stock, torch.Tensor.backward)):
+        logits, value = each()
+        logits.retain_grad()
+        backward(value)
+        found.append(logits.grad.clone())
+        assert (type(logits) is torch.Tensor) == (each is stock)
+    assert relative_error(*found) < tolerance("bf16")
+
+
+def by_hook(model, loss):
+    logits, features = model(X)
+    features.register_hook(torch.neg)
+    value = loss(logits, features)
+    del features
+    value.backward()
+    return model.body.weight.grad.float()
+
+
+def by_grad(model, loss, others=()):
+    logits, features = model(X)
+    return torch.autograd.grad(loss(logits, features), [features, *others])[0].float()
+
+
+def beside_a_weight(model, loss):
+    return by_grad(model, loss, [model.body.weight])
+
+
+@pytest.mark.parametrize("ask", [by_hook, by_grad, beside_a_weight])
+def test_other_ways_of_asking_warn_and_the_cure_works(ask):
+    model, run, stock = pair()
+    with pytest.warns(UserWarning, match=PARTLY):
+        ask(model, LOSSES["both"])
+    model.zero_grad()
+    found = ask(Calls(lambda m, x: run_under(run, model, x), body=model.body), LOSSES["both"])
+    assert relative_error(found, ask(stock, LOSSES["both"])) < tolerance("bf16")
+
+
+def run_under(run, model, x):
+    with run.autocast():
+        return model(x)
+
+
+def test_a_hook_that_is_never_reached_warns():
+    with pytest.warns(UserWarning, match=PARTLY):
+        by_hook(pair()[0], LOSSES["logits"])
+
+
+@pytest.mark.parametrize("ask", [by_hook, by_grad, beside_a_weight])
+def test_there_is_no_warning_if_the_loss_uses_only_that_output(ask):
+    model, _, stock = pair()
+    found, expected = (ask(each, LOSSES["features"]) for each in (model, stock))
+    assert relative_error(found, expected) < tolerance("bf16")
+
+
+def test_torchs_own_hooks_and_saving_give_no_warning():
+    model, run, _ = pair()
+    with FlopCounterMode(display=False) as counter:
+        outputs = model(X)
+        run.backward(LOSSES["both"](*outputs))
+    assert counter.get_total_flops() > 0
+    torch.save(outputs := model(X), file := io.BytesIO())
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()))[1], outputs[1])
+
+
+def test_the_watch_keeps_nothing_alive():
+    model = pair()[0]
+    gc.disable()
+    try:
+        logits, features = model(X)
+        features.retain_grad()
+        LOSSES["both"](logits, features).backward()
+        held = weakref.ref(features), weakref.ref(features.grad)
+        del features
+        assert [each() for each in held] == [None, None]
+    finally:
+        gc.enable()
