@@ -28,6 +28,7 @@ from support import (
     with_sgd,
 )
 from torch import nn
+from torch.nn.utils import prune
 
 import halfstep
 from halfstep.wrappers import Layer, layers_of
@@ -198,12 +199,40 @@ def test_a_frozen_base_is_shared_until_it_is_trained(precision):
     assert run.report().bytes.averages == 4 * (16 * 4 + 4)
     whole, x = copy.deepcopy(average), torch.randn(6, 8)
     assert is_plain(whole) and {weight.dtype for weight in whole.parameters()} == {torch.float32}
-    assert is_plain(average) == (precision == "bf16-mixed")
+    assert ("forward" not in vars(average)) == (precision == "bf16-mixed")
     assert average(x).dtype is torch.float32 and relative_error(average(x), whole(x)) < 0.02
     model.requires_grad_()
     assert not average(x).requires_grad
     follow(run, model, exact, range(3))
-    assert exact.error(average) < 1e-5 and is_plain(average)
+    assert exact.error(average) < 1e-5 and "forward" not in vars(average)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_loading_it_never_changes_the_models_frozen_weights(precision):
+    run, model = with_frozen_base(precision)
+    average, before, other = run.average(0.8), run.export(), mlp(seed=1).state_dict()
+    average.load_state_dict(before)
+    assert average[0].weight.data_ptr() == model[0].weight.data_ptr()
+    average.load_state_dict(other)
+    assert_same(run.export(), before)
+    assert_same(average.state_dict(), other)
+
+
+RENAMES = {
+    "a mask": lambda layer: prune.identity(layer, "weight"),
+    "a parametrization": nn.utils.parametrizations.spectral_norm,
+}
+
+
+@pytest.mark.parametrize("rename", RENAMES.values(), ids=RENAMES)
+def test_a_weight_that_gets_another_meaning_in_the_model_alone_gives_one_warning(rename):
+    run = with_adam(model := mlp(), "fp32")
+    average = run.average(0.0)
+    for layer in (model[0], average[0], model[4]):
+        rename(layer)
+    with pytest.warns(UserWarning, match=r"parametrization of '4\.weight' since") as told:
+        train(run, model, range(2))
+    assert len(told) == 1
 
 
 def test_an_adapter_is_merged_only_into_a_base_of_its_own():
@@ -233,7 +262,10 @@ def test_merging_the_models_adapter_leaves_it_alone(precision):
     train(run, model, range(2))
     expected = copy.deepcopy(average)
     model.merge_adapter()
-    run.state_dict()
+    with pytest.warns(UserWarning, match="saved while an adapter is merged"):
+        saved = run.state_dict()
+    with pytest.warns(UserWarning, match="loaded while an adapter is merged"):
+        run.load_state_dict(saved)
     assert_same(snapshot(copy.deepcopy(average)), snapshot(expected))
     assert relative_error(average(x), expected(x)) < 0.02
     model.unmerge_adapter()

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -182,6 +183,47 @@ def test_pruning_snapshots_and_swaps_for_evaluation_are_silent():
                 weight.data.copy_(value)
 
 
+def copy_into(model, values):
+    for name, weight in model.named_parameters():
+        weight.data.copy_(values[name])
+
+
+def swapped(put_in, put_back, backup):
+    """The masters after a training in which other weights are swapped in at every other step."""
+    model, other = mlp(), mlp(1).state_dict()
+    run = prepare(model, torch.optim.Adam(model.parameters(), 1e-5))
+    for seed in range(0, 10, 2):
+        train(run, model, [seed, seed + 1])
+        shown = copy.deepcopy(model.state_dict())
+        kept = backup(shown, run)
+        put_in(model, other)
+        put_back(model, kept)
+    return run.export()
+
+
+LOAD = nn.Module.load_state_dict
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        (copy_into, LOAD, lambda shown, run: shown),
+        (LOAD, copy_into, lambda shown, run: shown),
+        (LOAD, LOAD, lambda shown, run: {k: v.float() * 0.9999 for k, v in shown.items()}),
+    ],
+)
+def test_loads_that_keep_rounding_the_masters_get_one_warning(how):
+    with pytest.warns(UserWarning, match=r"keep getting new values.*run\.export") as told:
+        swapped(*how)
+    assert len(told) == 1
+
+
+@pytest.mark.parametrize("backup", [lambda shown, run: shown, lambda shown, run: run.export()])
+def test_loads_that_restore_the_masters_get_none(backup):
+    untouched = swapped(lambda *_: None, lambda *_: None, backup)
+    assert_same(swapped(LOAD, LOAD, backup), untouched)
+
+
 @pytest.mark.parametrize("change", ["parametrize", "replace"])
 def test_what_joins_in_16_bits_keeps_its_masters_through_loads_copies_and_detach(change):
     def build():
@@ -219,6 +261,21 @@ def test_an_average_of_16_bit_clones_is_found(in_place, every):
                 blend(ours, theirs.detach(), 1e-3)
                 for ours, theirs in zip(average, model.parameters(), strict=True)
             ]
+
+
+@pytest.mark.parametrize("decay", [0.95, 0.0])
+def test_a_quick_average_whose_large_values_are_stuck_is_found_but_no_copy(decay):
+    torch.manual_seed(int(100 * decay))
+    model, x = nn.Linear(64, 64), torch.randn(32, 64)
+    run = prepare(model, torch.optim.Adam(model.parameters(), 1e-4))
+    average = model.weight.detach().clone()
+    with pytest.warns(UserWarning, match="clone of 'weight'") if decay else nullcontext():
+        for count in range(170):
+            run.backward((model(x) - x).square().mean())
+            run.step()
+            if decay or count % 7 == 0:
+                average.lerp_(model.weight.detach(), 1 - decay)
+    assert relative_error(average, model.weight) < 0.05
 
 
 @pytest.mark.parametrize("safe", [False, True])

@@ -1,15 +1,18 @@
 """Leave a frozen base out of a saved run, and make sure that it is loaded onto the same one."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from halfstep import errors
 from halfstep.tensors import CASTABLE, dtype_name
 from halfstep.weights import masters, quantised, slices
+from halfstep.weights.attachment import module_names
 from halfstep.weights.state import States
+from halfstep.wrappers import merging_methods
 
 
 def leave_out(model: nn.Module, states: States, saved: dict[str, Any]) -> dict[str, Any]:
@@ -65,6 +68,12 @@ def _difference(value: Tensor, states: States, record: Mapping[str, Any]) -> str
     if dtype is weight.dtype:
         return "it has other values"
     return f"it was {dtype_name(dtype)}, and is {dtype_name(weight.dtype)} with other values"
+
+
+def warn_if_merged(models: Sequence[nn.Module], verb: str, harm: str) -> None:
+    """Only a plain attribute says that the base holds an adapter, and no `state_dict` has that."""
+    if any(merging_methods(module) and module.merged for module in module_names(models)):
+        errors.warn(f"The run is {verb} while an adapter is merged. {harm}. Unmerge it first.")
 
 
 def drop_masters(model: nn.Module, states: States, records: Mapping[str, Any]) -> None:

@@ -95,6 +95,7 @@ def _states(engine: Engine, dtype: torch.dtype) -> list[dict[str, Any]]:
         engine.offload.check()
     heap.trim()  # the check reads whole weights
     engine.edits.check(everything=True)
+    engine.edits.note_export()
     codes = {weight for group in engine.groups for weight in group.quantised}
     wide = {w for model in engine.models for w in pretrained.kept_in_fp32(model, dtype)}
 

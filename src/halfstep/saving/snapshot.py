@@ -87,6 +87,7 @@ def collect(engine: Engine, *, frozen: bool = True) -> dict[str, Any]:
     """The result shares memory with the run."""
     engine.current.settle()
     engine.check_whole()
+    bases.warn_if_merged(engine.models, "saved", "Another model would add it a second time")
     heap.trim()  # the check reads whole weights
     engine.edits.check(everything=True)
     states, step = engine.states, engine.current
@@ -153,6 +154,7 @@ def restore(engine: Engine, state: Any) -> None:
     """Nothing of the run refers to `state` afterwards, so its tensors may lie in a mapped file."""
     _check_version(state)
     engine.current.settle(quietly=True)
+    bases.warn_if_merged(engine.models, "loaded", "Unmerging would subtract it from other weights")
     heap.trim()  # what the last step has freed may fill the budget
     holders = [*(bound.optimizer for bound in engine.optimizers), *engine.schedulers]
     with _refusing_gaps():

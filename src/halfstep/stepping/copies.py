@@ -46,10 +46,12 @@ class ModelCopy:
         self._codes = {w for group in groups for w in group.quantised if not w.requires_grad}
         self._names = parameter_names(self._sources)
         self._twins = {weight: self._twin(weight) for weight in self._names}
+        self._originals = {twin: weight for weight, twin in self._twins.items()}
         self.own: dict[Tensor, Tensor] = {}
         self._wrappers, self._casts, self._is_mixed = Changes(), Changes(), False
         self._check_trained()
         self.models, self._modules = _copied(self._sources, self._twins)
+        self._places = {(m, name) for m in self._modules for name in internals.own_parameters(m)}
 
     def _twin(self, weight: Tensor) -> Tensor:
         if weight in self._codes or not internals.has_own_memory(weight.data):
@@ -66,6 +68,8 @@ class ModelCopy:
             self._offload.serve(self._modules, self._wrappers)
         shared = {twin for weight, twin in self._twins.items() if weight not in self.own}
         for source, module in self._modules.items():
+            if not shared.isdisjoint(internals.own_parameters(module).values()):
+                self._wrappers.wrap(module, _SeparateOnLoad(self), internals.LOAD_METHOD)
             if shared and merging_methods(module):
                 self._wrappers.wrap(module, _NoMerge(), "merge")
                 for name in merging_methods(source):
@@ -113,11 +117,16 @@ class ModelCopy:
                 self.restart(weight)
         self._choose_arithmetic()
 
-    def stop_sharing(self, module: nn.Module) -> None:
-        """Before a write to the frozen weights of one of the model's modules."""
+    def stop_sharing(self, weights: Iterable[Tensor]) -> None:
+        """Before a write to frozen weights of the model, or to their twins."""
         with torch.inference_mode(False), plain_arithmetic():
             self.catch_up()
-            self.separate(w for w in module.parameters() if self._twins.get(w, w) is not w)
+            self.separate(w for w in weights if self._twins.get(w, w) is not w)
+
+    def shared_with(self, twin: Tensor) -> Tensor | None:
+        """The model's weight whose memory it has, if any."""
+        weight = self._originals.get(twin)
+        return None if weight is twin or weight in self.own else weight
 
     def _share(self, weight: Tensor) -> None:
         state, twin = self._states[weight], self._twins[weight]
@@ -176,7 +185,22 @@ class ModelCopy:
                 "values. To compute in 16 bits, call it under run.autocast()."
             )
         self._check_trained()
+        self._warn_of_renamed()
         check_storages([*self.own, *self.own.values()], "a weight or its average")
+
+    def _warn_of_renamed(self) -> None:
+        """Pruning and parametrizations keep a parameter, but give it another name and meaning."""
+        own = internals.own_parameters
+        gone = {(module, name) for module, name in self._places if name not in own(module)}
+        self._places -= gone
+        if left := [(module, name) for module, name in gone if name in own(self._modules[module])]:
+            paths = module_names(self._sources)
+            names = sorted(f"{paths.get(module, '')}.{name}".lstrip(".") for module, name in left)
+            errors.warn(
+                "The model has gained or lost a mask or a parametrization of "
+                f"{errors.listing(names, 3)} since run.average(). The average still computes as "
+                "the model did then. Make that change first, or make it in the average too."
+            )
 
     def _check_trained(self) -> None:
         if odd := [self._names[w] for w, twin in self._twins.items() if twin is w and _learns(w)]:
@@ -290,8 +314,27 @@ class _SeparateFirst(Layer):
         self.copy = copy
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.copy.stop_sharing(self.wrapper.module)
+        self.copy.stop_sharing(self.wrapper.module.parameters())
         return self.inner(*args, **kwargs)
+
+
+class _SeparateOnLoad(Layer):
+    """On a module of the copy. Other values for a shared weight must not reach the model."""
+
+    def __init__(self, copy: ModelCopy) -> None:
+        self.copy = copy
+
+    def __call__(self, given: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
+        for name, twin in internals.own_parameters(self.wrapper.module).items():
+            weight, value = self.copy.shared_with(twin), given.get(prefix + name)
+            fits = isinstance(value, Tensor) and value.shape == twin.shape
+            if weight is not None and fits and not _rounds_to(value, weight):
+                self.copy.stop_sharing([weight])
+        return self.inner(given, prefix, *args, **kwargs)
+
+
+def _rounds_to(value: Tensor, weight: Tensor) -> bool:
+    return all(torch.equal(old, new.to(old)) for old, new in slices.walk(weight, value))
 
 
 class _NoMerge(Layer):

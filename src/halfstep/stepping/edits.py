@@ -70,7 +70,8 @@ class EditWatch:
         self._marked: list[Tensor] = []  # copy-on-write, while only the user's code runs
         self._needs_marks = self._were_written = self._evaluated = False
         self._readings: dict[str, Reading] = {}
-        self._steps = self._checks = self._strikes = self._struck_at = 0
+        self._steps = self._checks = self._strikes = self._struck_at = self._loads = 0
+        self._exported_at = -1
         self._suspected_until = 0  # a step; a GPU's late answer has shown a write to trained ones
         self._has_warned_of_resting = self._waits_for_resting = False
 
@@ -93,6 +94,7 @@ class EditWatch:
 
     def before_update(self) -> None:
         self.check()
+        self._check_loads()
         if (late := self._readings.get("trained")) is not None and late.has_arrived():
             del self._readings["trained"]
             if late.result():  # what it was can no longer be told, so watch for the next
@@ -111,6 +113,23 @@ class EditWatch:
                     "optimizer. They are stored in 16 bits, so a small change is rounded or lost. "
                     "Leave weight decay to the optimizer; for anything else use a '-mixed' "
                     "precision, or keep their modules in fp32 with Policy(modules=...)."
+                )
+
+    def note_export(self) -> None:
+        """What is loaded before the next step may well have been made from the masters."""
+        self._exported_at = self._steps
+
+    def _check_loads(self) -> None:
+        """One load of rounded weights is a restart. Many undo the training between them."""
+        names = [s.name for s in self._states.values() if s.was_replaced and s not in self._resting]
+        if names and self._exported_at != self._steps:
+            self._loads += 1
+            if self._loads == _STRIKES:
+                errors.warn(
+                    f"{errors.listing(names, 3)} keep getting new values after a call of "
+                    "model.state_dict(), which has only 16 bits of each. If the values come from "
+                    "there, as a backup or an average, small updates are lost each time. Take "
+                    "them from run.export(), or use a '-mixed' precision."
                 )
 
     def after_update(self, updated: Sequence[Tensor]) -> None:

@@ -26,6 +26,7 @@ from halfstep.weights.gradients import Gradients
 
 _SCANS = (16, 128, 1024)  # the steps at which all of Python's objects are searched for clones
 _INTERVAL = 16  # steps after which any that were found are looked at again
+_LEAST_BEHIND = 16  # values of a sample; fewer could have returned to their old ones by chance
 
 Clones = dict[tuple[int, int], Tensor]  # a sample of each, by its address and version
 
@@ -133,7 +134,7 @@ class Outsiders:
             for each in alive(Tensor)
             if type(each) in (Tensor, nn.Parameter) and each.dtype is weight.dtype
             if internals.has_own_memory(each) and each.shape == weight.shape
-            if each is not weight.grad
+            if each is not weight.grad and each.is_leaf
             if each.nbytes <= each.untyped_storage().nbytes()  # FSDP, for one, frees a storage
         ]
         marks = [(t.data_ptr(), internals.version(t), type(t) is not Tensor) for t in alike]
@@ -154,9 +155,8 @@ class Outsiders:
     ) -> None:
         if now.shape != previous.shape:
             return
-        moved = (now - previous).norm()
         if any(
-            (values - old).norm() < moved / 4
+            _lags(old, values, previous, now)
             for mark, values in found.items()
             if mark not in earlier or not values.equal(earlier[mark])
             for old in earlier.values()
@@ -169,6 +169,16 @@ class Outsiders:
                 "slowly, as a moving average does. Its small updates are rounded or lost. "
                 "Use run.average(decay), which keeps one in fp32 and reads the master weights."
             )
+
+
+def _lags(old: Tensor, new: Tensor, previous: Tensor, now: Tensor) -> bool:
+    """Whether a clone has hardly followed the weight, as that went from `previous` to `now`.
+
+    Values near zero may keep up, so it is enough that most of those that it has left are stuck.
+    """
+    behind = ((previous - old) * (now - previous) > 0) & (old != 0)  # a zero may be masked
+    is_stuck = behind.sum() >= _LEAST_BEHIND and (new == old)[behind].float().mean() > 0.5
+    return bool(is_stuck or (new - old).norm() < (now - previous).norm() / 4)
 
 
 def _read_sample(tensor: Tensor) -> Tensor:

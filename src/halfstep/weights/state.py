@@ -32,6 +32,8 @@ class ParameterState:
         compact: Whether its master and its moments are compact.
         widened: Whether its gradient has left the weight's dtype until the step ends.
         stays_wide: Whether the weight has gone back to fp32 for good, because others write to it.
+        was_replaced: Whether, since the last step, a `state_dict` has shown the weight and a load
+            has then given it another master.
         writer: Who has written it since its edits were last looked for, if that is known.
         loans: Of its weight to deferred logits. Recall them before its memory is written or freed.
         home: Where its tensors are made, and where they wait between uses.
@@ -41,7 +43,7 @@ class ParameterState:
     def __init__(self, parameter: Tensor) -> None:
         self.parameter = self.weight = parameter
         self.name = ""
-        self.compact = self.widened = self.stays_wide = False
+        self.compact = self.widened = self.stays_wide = self.was_replaced = False
         self.writer: Literal["load", "halfstep"] | None = None
         self.loans = Loans()
         self.home: Home = IN_MEMORY
@@ -230,7 +232,7 @@ class ParameterState:
         self._complete(self.weight.detach().to(saved.dtype), saved)
 
     def forget_loads(self) -> None:
-        self._offered, self._displaced, self._shown = None, None, False
+        self._offered, self._displaced, self._shown, self.was_replaced = None, None, False, False
 
     def was_shown(self) -> bool:
         """Whether a `state_dict` has shown it since the last step."""
@@ -248,8 +250,10 @@ class ParameterState:
     def load(self, value: Tensor) -> None:
         """Make `value`, which torch has just copied into the weight, the master."""
         whole = self._complete(value, self._offered) or self._complete(value, self._displaced)
+        self.was_replaced = False
         if not whole and self.extra() is not None and value.data_ptr() != self.weight.data_ptr():
             self.write(value)
+            self.was_replaced = self._shown
         self.writer = "load"
         self.home.put_away()
 
