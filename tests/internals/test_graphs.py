@@ -91,9 +91,9 @@ def test_the_innermost_saved_tensor_hooks_can_be_read():
 
 
 def test_torch_says_when_it_would_refuse_saved_tensor_hooks():
-    assert internals.can_hook_saved_tensors()
+    assert internals.can_hook_saved_tensors() and internals.graph_may_hook()
     with disable_saved_tensors_hooks("refused"):
-        assert not internals.can_hook_saved_tensors()
+        assert not (internals.can_hook_saved_tensors() or internals.graph_may_hook())
 
 
 def test_autograd_reads_a_tensors_tables_of_hooks_at_each_call():

@@ -135,3 +135,10 @@ def test_it_shows_whether_python_holds_a_views_base():
     assert internals.views_a_python_tensor(view) and not internals.views_a_python_tensor(base)
     del base
     assert not internals.views_a_python_tensor(view)
+
+
+def test_a_counter_follows_edits_and_holds_no_memory():
+    counter = internals.edit_counter(tensor := torch.ones(64))
+    tensor[:2] = 0
+    assert internals.version(counter) == internals.version(tensor) == 1
+    assert counter.untyped_storage().nbytes() == 0

@@ -1,4 +1,4 @@
-"""The gradient of an output from which the model has computed another."""
+"""Where an fp32 copy of an output could differ from the original: in its gradient, and in edits."""
 
 import copy
 import gc
@@ -129,3 +129,58 @@ def test_the_watch_keeps_nothing_alive():
         assert [each() for each in held] == [None, None]
     finally:
         gc.enable()
+
+
+class Agent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.state = nn.Linear(8, 8), 0
+
+    def forward(self, x):
+        self.state = self.cell(x + self.state).detach()
+        return self.cell(self.state), self.state
+
+    def rows(self):
+        return self.cell.weight.data[:2]
+
+    def encode(self, x):
+        return x @ self.cell.weight
+
+
+KEPT = {"state": lambda model: model(X)[1], "a weight": lambda model: model.rows()}
+
+
+@pytest.mark.parametrize("get", KEPT.values(), ids=KEPT)
+def test_an_edit_that_misses_the_original_warns_and_the_cure_works(get):
+    run = with_sgd(model := Agent(), "bf16")
+    get(model).zero_()
+    with pytest.warns(UserWarning, match="did not get the edit"):
+        get(model)
+    with run.autocast():
+        get(model).zero_()
+    assert not (model.state if get is KEPT["state"] else model.cell.weight[:2]).any()
+
+
+@pytest.mark.parametrize("memory", [None, "min"])
+@pytest.mark.parametrize("tracks", [True, False])
+def test_an_edit_of_any_other_output_does_not(memory, tracks):
+    with_sgd(model := Agent(), "bf16", memory=memory)
+    with torch.set_grad_enabled(tracks):
+        edited = [each.mul_(0) for _ in range(3) for each in (model(X)[0], model.encode(X))]
+    assert not torch.stack(edited).any()
+
+
+def test_an_output_that_is_returned_twice_stays_one_tensor():
+    model = Calls(lambda m, x: {"a": (y := m.body(x)), "b": [y]}, body=nn.Linear(8, 8))
+    with_sgd(model, "bf16")
+    outputs = model(X)
+    assert outputs["a"] is outputs["b"][0] and outputs["a"].dtype is torch.float32
+
+
+def test_a_diagonal_by_einsum_can_be_written(arithmetic):
+    def forward(model, x):
+        torch.einsum("ii->i", scores := model.body(x)).fill_(-5)
+        return scores
+
+    with_sgd(model := Calls(forward, body=nn.Linear(8, 8)), "bf16")
+    assert model(X).diagonal().tolist() == [-5] * 8

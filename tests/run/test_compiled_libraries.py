@@ -153,6 +153,16 @@ def test_an_fp32_module_is_differentiated_in_fp32_within_a_graph(backend):
     assert relative_error(torch.compile(model, backend=backend)(x), expected) < 1e-5
 
 
+def test_a_compiled_func_grad_may_enclose_regions(backend):
+    def slope(model):
+        return torch.func.grad(lambda x: model(x).square().sum())
+
+    model, x = nn.Sequential(Block(), Block()), torch.randn(64, 8)
+    expected = slope(model)(x)
+    with_sgd(model, "fp32", memory="min")
+    assert relative_error(torch.compile(slope(model), backend=backend)(x), expected) < 1e-5
+
+
 def test_the_branches_of_an_uncompiled_cond_can_be_modules(backend):
     def forward(m, x):
         return torch.cond(x.sum() > 0, lambda x: m.first(x), lambda x: m.second(x), (x,))

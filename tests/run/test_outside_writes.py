@@ -263,11 +263,11 @@ def test_an_average_of_16_bit_clones_is_found(in_place, every):
             ]
 
 
-@pytest.mark.parametrize("decay", [0.95, 0.0])
+@pytest.mark.parametrize("decay", [0.97, 0.0])
 def test_a_quick_average_whose_large_values_are_stuck_is_found_but_no_copy(decay):
     torch.manual_seed(int(100 * decay))
     model, x = nn.Linear(64, 64), torch.randn(32, 64)
-    run = prepare(model, torch.optim.Adam(model.parameters(), 1e-4))
+    run = prepare(model, torch.optim.Adam(model.parameters(), 5e-5))
     average = model.weight.detach().clone()
     with pytest.warns(UserWarning, match="clone of 'weight'") if decay else nullcontext():
         for count in range(170):
@@ -275,7 +275,7 @@ def test_a_quick_average_whose_large_values_are_stuck_is_found_but_no_copy(decay
             run.step()
             if decay or count % 7 == 0:
                 average.lerp_(model.weight.detach(), 1 - decay)
-    assert relative_error(average, model.weight) < 0.05
+    assert (relative_error(average, model.weight) > 0.02) == bool(decay)
 
 
 @pytest.mark.parametrize("safe", [False, True])

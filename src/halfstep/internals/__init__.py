@@ -28,6 +28,7 @@ from halfstep.internals.graphs import (
     gradient_dtype,
     gradient_hook_table,
     graph_is_retained,
+    graph_may_hook,
     in_backward,
     next_creation_order,
     node_types,
@@ -79,6 +80,7 @@ from halfstep.internals.scopes import backward_owner, owning_backward, scoped_va
 from halfstep.internals.storages import (
     are_plain_on_cpu,
     assert_later,
+    edit_counter,
     has_own_memory,
     holders_of,
     inner_tensors,

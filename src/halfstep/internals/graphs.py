@@ -99,6 +99,12 @@ def can_hook_saved_tensors() -> bool:
     return not is_transforming() and _C._autograd._saved_tensors_hooks_is_enabled()
 
 
+@while_tracing
+def graph_may_hook() -> bool:
+    """Whether what is being compiled may hold a checkpoint. `torch.func.grad` forbids that."""
+    return _C._autograd._saved_tensors_hooks_is_enabled()
+
+
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """The pack and unpack hooks in force. Only the innermost pair is ever called."""
     return _C._autograd._top_saved_tensors_default_hooks(False)

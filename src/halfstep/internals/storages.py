@@ -23,6 +23,14 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+def edit_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor that has its `version`, now and later, and holds none of its memory."""
+    with disable_dispatch_modes():
+        counter = tensor.detach()
+        counter.data = counter.new_empty(0)
+    return counter
+
+
 def mark_unwritten(tensor: Tensor) -> bool:
     """Make its storage copy-on-write, which any write ends. Nothing is ever copied."""
     _check_marks()

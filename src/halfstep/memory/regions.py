@@ -140,7 +140,7 @@ class Region(Layer):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # the compiler has its own way to recompute
-            if torch.is_grad_enabled():
+            if torch.is_grad_enabled() and internals.graph_may_hook():
                 return self._checkpoint(args, kwargs)
             return self.inner(*args, **kwargs)
         if self._own_checks.unread:

@@ -114,6 +114,8 @@ def _is_large_matrix(value: object) -> bool:
 def product(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
     """An outer product of fp32 tables, as in rotary angles, gains no speed and needs its bits."""
     if _sums_nothing(func, args) and not any(isinstance(t, nn.Parameter) for t in operands(args)):
+        if func is torch.einsum and "," not in args[0]:  # a view, through which programs write
+            return func(*args, **kwargs)
         dtype = None if widest(args, kwargs) is torch.float32 else dtype
     return matrix(func, args, kwargs, dtype, native)
 

@@ -13,7 +13,7 @@ from halfstep.internals import mode_stack
 from halfstep.internals.tracing import deepen_stack
 from halfstep.precision.flags import traces_replay_from_outside
 from halfstep.precision.mode import CastMode, active_mode
-from halfstep.precision.outputs import widened
+from halfstep.precision.outputs import Outputs
 from halfstep.precision.replays import has_backwards_mode, is_beyond_policy
 from halfstep.tensors import HALF
 from halfstep.wrappers import Layer, Order
@@ -35,7 +35,7 @@ class PolicyEntry(Layer):
 
     def __init__(self, mode: CastMode, dtype: torch.dtype, *, root: bool, boundary: bool) -> None:
         self.mode, self.dtype, self.root, self.boundary = mode, dtype, root, boundary
-        self._only_follows = not (root or boundary)
+        self._only_follows, self._outputs = not (root or boundary), Outputs()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # The commonest call, by a module that is already under the policy, the short way.
@@ -58,6 +58,8 @@ class PolicyEntry(Layer):
             with self.mode:
                 return self.inner(*args, **kwargs)
         caller = None if outermost else active
+        if outermost and not torch.compiler.is_compiling():
+            self._outputs.check_edits()
         if active is self.mode:
             result = self._call_in_dtype(args, kwargs, caller)
         else:
@@ -86,9 +88,8 @@ class PolicyEntry(Layer):
         if isinstance(self.wrapper.module, ParametrizationList):  # it makes a weight, not an output
             return result
         given = [item for item in (*args, *kwargs.values()) if not isinstance(item, Tensor)]
-        return widened(
-            result, given, is_call=self.wrapper.name in ("forward", internals.CALL_METHOD)
-        )
+        is_call = self.wrapper.name in ("forward", internals.CALL_METHOD)
+        return self._outputs.widened(result, given, None if is_call else self.wrapper.module)
 
 
 class Fp32Entry(PolicyEntry):

@@ -1,14 +1,15 @@
-"""Hand a model's outputs to its caller in fp32.
+"""Hand a model's outputs to its caller in fp32, and notice where a copy is not enough.
 
-The copy of a 16-bit output is a side branch of the graph. Where the model has computed another
-output from that one, as logits from features, the other's gradient passes the copy by. The weights
-get all of it, but a caller who asks for the copy's own gradient would not. Torch cannot move an
-edge, so a retained `.grad` is completed afterwards, and other ways of asking give a warning.
+An edit of a copy does not reach an original that the model has kept. A copy is also a side branch
+of the graph. Where the model has computed another output from the original, as logits from
+features, the other's gradient passes the copy by. The weights get all of it, but a caller who asks
+for the copy's own gradient would not. Torch cannot move an edge, so a retained `.grad` is completed
+afterwards, and other ways of asking give a warning.
 """
 
 import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,45 +23,84 @@ from halfstep.tensors import HALF, map_nested
 from halfstep.weights import fp32_sums
 
 _OUTPUTS = (Tensor, Distribution)
+_CURE = "Call the model under `with run.autocast():`, where it returns the original."
 
 
-def widened(result: Any, given: Sequence[object], *, is_call: bool = True) -> Any:
-    """A model's output in fp32, apart from caches and the containers that it was `given`."""
-    is_tracked = torch.is_grad_enabled() and not internals.is_transforming()
-    pairs: list[tuple[Tensor, Tensor]] = []
+class Outputs:
+    """Those of one method."""
 
-    def widen(tensor: Tensor | Distribution) -> Tensor | Distribution:
-        if isinstance(tensor, Distribution):  # or its log-probabilities would have 16 bits
-            wide = copy.copy(tensor)
-            vars(wide).update(map_nested(widen, vars(tensor), _OUTPUTS))
-            return wide
-        handed_out = isinstance(tensor, nn.Parameter) and not is_call
-        made = tensor.float() if tensor.dtype in HALF and not handed_out else tensor
-        if is_tracked:
-            pairs.append((tensor, made))
-        return made
+    def __init__(self) -> None:
+        # For each copy of the last call: whether its original is held, and its count of edits.
+        self._last: list[tuple[Callable[[], object], Tensor]] = []
 
-    def is_cache(key: object, item: object) -> bool:
-        named = isinstance(key, str) and ("cache" in key or key.startswith("past_key"))
-        if named or isinstance(item, Tensor):
-            return named
-        return type(item).__name__.endswith("Cache") or any(item is each for each in given)
+    def widened(self, result: Any, given: Sequence[object], owner: nn.Module | None = None) -> Any:
+        """In fp32, apart from caches and the containers that the method was `given`.
 
-    result = result if is_cache(None, result) else map_nested(widen, result, _OUTPUTS, is_cache)
-    if pairs:
-        _watch(pairs)
-        pairs.clear()  # `widen` refers to itself, so only the garbage collector would free them
-    return result
+        `owner` is its module, unless it is `forward`. Such a method may hand out weights.
+        """
+        is_eager = not internals.is_transforming()
+        pairs: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def widen(tensor: Tensor | Distribution) -> Tensor | Distribution:
+            if isinstance(tensor, Distribution):  # or its log-probabilities would have 16 bits
+                wide = copy.copy(tensor)
+                vars(wide).update(map_nested(widen, vars(tensor), _OUTPUTS))
+                return wide
+            if is_eager and id(tensor) in pairs:
+                return pairs[id(tensor)][1]
+            handed_out = isinstance(tensor, nn.Parameter) and owner is not None
+            made = tensor.float() if tensor.dtype in HALF and not handed_out else tensor
+            if is_eager:
+                pairs[id(tensor)] = tensor, made
+            return made
+
+        def is_cache(key: object, item: object) -> bool:
+            named = isinstance(key, str) and ("cache" in key or key.startswith("past_key"))
+            if named or isinstance(item, Tensor):
+                return named
+            return type(item).__name__.endswith("Cache") or any(item is each for each in given)
+
+        result = result if is_cache(None, result) else map_nested(widen, result, _OUTPUTS, is_cache)
+        if is_eager:
+            copies = [(narrow, wide) for narrow, wide in pairs.values() if wide is not narrow]
+            self._note(copies, owner)
+            if len(pairs) > 1 and torch.is_grad_enabled():
+                _watch_gradients(copies)
+            pairs.clear()  # `widen` refers to itself, so only the garbage collector would free them
+        return result
+
+    def _note(self, copies: list[tuple[Tensor, Tensor]], owner: nn.Module | None) -> None:
+        self._last = []
+        weights = _memory_of_weights(owner) if copies and owner is not None else ()
+        for narrow, wide in copies:
+            if internals.has_own_memory(wide) and not wide.is_inference():
+                is_weight = bool(weights) and internals.storage_id(narrow) in weights
+                original = weakref.ref(owner if is_weight else narrow)
+                self._last.append((original, internals.edit_counter(wide)))
+
+    def check_edits(self) -> None:
+        """Before the next call, which may replace what the model has kept."""
+        last, self._last = self._last, []
+        if any(internals.version(counter) and original() is not None for original, counter in last):
+            errors.warn(
+                "An output of the model has been edited in place. It is an fp32 copy of a 16-bit "
+                f"tensor that is still in use, which did not get the edit. {_CURE}"
+            )
 
 
-def _watch(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    """Each holds an output, and what the caller gets of it."""
-    if len(pairs) > 1:
-        branches = _Branches()
-        with subclasses.disable_subclass_functions():
-            for narrow, wide in pairs:
-                if wide is not narrow and narrow.grad_fn is not None:
-                    _Copy(narrow, wide, branches)
+def _memory_of_weights(module: nn.Module) -> set[int]:
+    """With their gradients. A method is under the policy if it names one of these."""
+    weights = [w for m in (module, *module.children()) for w in m.parameters(recurse=False)]
+    tensors = (*weights, *(w.grad for w in weights if w.is_leaf and w.grad is not None))
+    return set(map(internals.storage_id, filter(internals.has_own_memory, tensors)))
+
+
+def _watch_gradients(copies: list[tuple[Tensor, Tensor]]) -> None:
+    branches = _Branches()
+    with subclasses.disable_subclass_functions():
+        for narrow, wide in copies:
+            if narrow.grad_fn is not None:
+                _Copy(narrow, wide, branches)
 
 
 class _Branches:
@@ -125,6 +165,5 @@ class _Copy:
 def _warn(asker: str) -> None:
     errors.warn(
         f"{asker} gets only a part of the gradient of one of the model's outputs. That output is "
-        "an fp32 copy, and the model has computed others from the 16-bit original. Call the model "
-        "under `with run.autocast():`, where it returns the original."
+        f"an fp32 copy, and the model has computed others from the 16-bit original. {_CURE}"
     )
