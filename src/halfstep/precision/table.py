@@ -25,7 +25,7 @@ SERIAL = _names("bilinear addbmm conv_tbc")
 PRODUCTS = _names("matmul mm bmm einsum")  # `torch.spmm` is `torch.mm` by another name
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu")
 ATTENTION = _names("scaled_dot_product_attention")
-MULTIPLYING = (*MATRIX, *SERIAL, *PRODUCTS, *ATTENTION)
+MULTIPLYING = frozenset((*MATRIX, *SERIAL, *PRODUCTS, *ATTENTION))  # not a row
 
 # In fp32: what overflows or loses its small terms in 16 bits, or has no 16-bit kernel.
 FLOAT = _names("""
