@@ -20,6 +20,7 @@ from support import (
     with_sgd,
 )
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import halfstep
 
@@ -68,6 +69,51 @@ def test_a_result_used_1000_times_sums_in_fp32(narrow):
     run = with_sgd(model, narrow)
     found = true_gradients(run, model, model(torch.ones(1, 1)))["w"]
     assert found.item() == pytest.approx(1000, rel=2**-7)
+
+
+class ByHand(torch.autograd.Function):
+    """A checkpoint as Megatron's and DeepSpeed's are written."""
+
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            torch.autograd.backward(ctx.function(x), grad)
+        return None, x.grad
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [ByHand.apply, lambda *args: checkpoint(*args, use_reentrant=True)],
+    ids=["own", "stock"],
+)
+def test_many_uses_within_a_checkpoint_sum_in_fp32(wrap):
+    def forward(model):
+        def body(x):
+            return sum((x * model.w).float() for _ in range(1000))
+
+        return wrap(body, model.v * model.w) + model.w
+
+    model = Calls(forward, w=torch.ones(()), v=torch.ones(()))
+    found = true_gradients(with_sgd(model, "bf16"), model, model())
+    assert [found[name].item() for name in "wv"] == pytest.approx([2001, 1000], rel=2**-7)
+
+
+@pytest.mark.parametrize("plain", [torch.autograd.grad, lambda loss, _: loss.backward()])
+def test_a_pass_of_no_run_warns_of_many_uses_but_not_of_parts(plain):
+    model = Calls(lambda m, use: sum(use(m.w, i).sum() for i in range(64)), w=torch.ones(64))
+    with_sgd(model, "bf16")
+    plain(model(lambda w, i: w[i]), model.w)
+    with pytest.warns(UserWarning, match="uses 'w' many times") as told:
+        for _ in range(3):
+            plain(model(torch.mul), model.w)
+    assert len(told) == 1
 
 
 def test_backward_takes_the_arguments_of_torchs(precision):

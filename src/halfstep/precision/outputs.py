@@ -113,8 +113,7 @@ class _Branches:
     def passed_by(self) -> set[int]:
         """The copies whose originals have other uses in the backward that is running."""
         if self._backward != subclasses.backward_id():
-            roots = [root for some, _ in nodes.running_backwards() for root in some]
-            order, feeds = internals.creation_order, fp32_sums.feeds(fp32_sums.reachable(roots)[0])
+            order, feeds = internals.creation_order, fp32_sums.feeds(fp32_sums.running_graph())
             users = {
                 (order(node), slot): {order(user) for user, _ in sources}
                 for (node, slot), sources in feeds.items()

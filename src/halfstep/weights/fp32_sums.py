@@ -3,8 +3,9 @@
 Autograd adds what flows into a tensor in that tensor's dtype, and a bf16 sum of ones stops at 256.
 """
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from itertools import filterfalse
@@ -13,8 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import internals
+from halfstep import errors, internals
+from halfstep.internals.nodes import running_backwards
+from halfstep.internals.subclasses import backward_id
 from halfstep.tensors import HALF
+from halfstep.weights.state import ParameterState
 
 Edge = tuple[Any, int]  # a backward node, and one of its inputs or outputs
 
@@ -22,6 +26,8 @@ Edge = tuple[Any, int]  # a backward node, and one of its inputs or outputs
 _MOST_USES_OF_A_WEIGHT = 2
 # Above what a residual stream or a gate has, so that ordinary activations cost nothing.
 _MOST_USES_OF_A_RESULT = 8
+_HARMFUL_USES = {torch.bfloat16: 64, torch.float16: 512}  # from here on, a sum is percents off
+_PARTS = ("SelectBackward", "SliceBackward")  # their terms seldom overlap
 
 
 def reachable(
@@ -48,6 +54,11 @@ def roots_of(outputs: object) -> Iterable[Any]:
 
 def graph_of(outputs: object, stops_at: Callable[[Any], bool] | None = None) -> list[Any]:
     return reachable(roots_of(outputs), stops_at)[0]
+
+
+def running_graph() -> list[Any]:
+    """That of the backward passes that are under way."""
+    return reachable(dict.fromkeys(root for some, _ in running_backwards() for root in some))[0]
 
 
 def leaves_of(loss: Tensor) -> tuple[set[Tensor], bool]:
@@ -84,6 +95,35 @@ def widen_sums(
             hooks.enter_context(node.register_prehook(partial(total.flush, slot)))
             for source, output in sources:
                 hooks.enter_context(source.register_hook(partial(total.divert, output)))
+
+
+class PlainPasses:
+    """Warns of long 16-bit sums in passes that no run has begun, and so nobody could widen."""
+
+    def __init__(self, watched: Mapping[Tensor, ParameterState]) -> None:
+        self._watched, self._latest, self._count, self._has_warned = watched, -1, 0, False
+
+    def note(self) -> None:
+        """From a 16-bit weight's hook. It looks at passes 1, 2, 4 and so on."""
+        if self._has_warned or self._latest == backward_id():
+            return
+        self._latest, self._count = backward_id(), self._count + 1
+        if self._count & (self._count - 1) == 0 and (names := self._crowded()):
+            self._has_warned = True
+            errors.warn(
+                f"This graph uses {errors.listing(names, 3)} many times. Outside run.backward(), "
+                "torch adds up their gradients in 16 bits, which loses the later terms. Use "
+                "run.backward(loss), or a '-mixed' precision."
+            )
+
+    def _crowded(self) -> list[str]:
+        names = []
+        for (node, _), sources in feeds(running_graph()).items():
+            if type(node) is internals.AccumulateGrad and node.variable in self._watched:
+                uses = sum(not source.name().startswith(_PARTS) for source, _ in sources)
+                if uses >= _HARMFUL_USES.get(internals.gradient_dtype(node, 0), math.inf):
+                    names.append(self._watched[node.variable].name)
+        return names
 
 
 class _WideSum:

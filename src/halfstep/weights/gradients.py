@@ -17,6 +17,7 @@ from halfstep.changes import Changes
 from halfstep.kernels.pages import in_huge_pages
 from halfstep.tensors import CASTABLE, HALF, total_bytes
 from halfstep.weights import masters
+from halfstep.weights.fp32_sums import PlainPasses
 from halfstep.weights.gradient_values import real_values, times
 from halfstep.weights.graph_hooks import GraphHooks
 from halfstep.weights.remainders import Remainders
@@ -71,6 +72,7 @@ class Gradients:
         self.expected: set[int] = set()
         self.direct: dict[int, bool] = {}
         self.remainders, self.stale = Remainders(), StaleGradients(self.watched)
+        self.plain = PlainPasses(self.watched)
         self.added = self.were_scaled = False
         self.graph: GraphHooks | None = None
         self._streams: dict[torch.device, Any] = {}  # on which our own backward was called
@@ -361,6 +363,8 @@ class _Watch:
                 if gradients not in node.metadata:  # type: ignore[operator]
                     admit = partial(gradients.admit, tensor)
                     node.metadata[gradients] = node.register_prehook(admit)  # type: ignore[index]
+            if internals.backward_owner() is None and tensor.dtype in HALF:
+                gradients.plain.note()
             if tensor.grad is not None and tensor.grad.dtype in HALF:
                 gradients.widen(tensor)
 

@@ -56,9 +56,11 @@ class GraphHooks:
 
         Its leaves may be inputs, whose gradients go on scaled. Only a parameter is surely none.
         """
-        nodes = fp32_sums.graph_of(outputs)
+        nodes, edges = fp32_sums.reachable(fp32_sums.roots_of(outputs))
         if internals.saved_tensor_hooks() is None:  # within a replay it must do as it first did
             missed_reads.mend(nodes, hooks)
+            # What `autograd.grad` returns must keep its dtype.
+            fp32_sums.widen_sums(nodes, edges, lambda w: accumulates and self._widen(w), hooks)
         for node in nodes if accumulates and self._scale is not None else ():
             if self._keeps_scale(node) and isinstance(node.variable, nn.Parameter):
                 if seeds is not None:
