@@ -166,3 +166,26 @@ def test_naming_an_optimizer_steps_only_it_and_its_scheduler(precision):
     run.step()
     assert (model.a, model.b) == (0, 0.75)
     assert [each.last_epoch for each in schedulers] == [2, 1]
+
+
+class Summing(torch.optim.Optimizer):
+    """Makes its state as a group is added."""
+
+    def add_param_group(self, group):
+        super().add_param_group(group)
+        for weight in group["params"]:
+            self.state[weight]["total"] = torch.zeros_like(weight)
+
+    def step(self):
+        for weight, entry in self.state.items():
+            entry["total"] += weight.grad
+
+
+def test_the_state_of_a_group_that_is_added_later_is_in_fp32():
+    model = Calls(lambda m: m.a + m.b, a=torch.ones(()), b=torch.ones(()))
+    run = prepare(model, optimizer := Summing([model.a], {}), "bf16")
+    optimizer.add_param_group({"params": [model.b]})
+    for _ in range(300):
+        run.backward(model())
+        run.step()
+    assert [entry["total"].item() for entry in optimizer.state.values()] == [300, 300]

@@ -199,3 +199,21 @@ def test_a_masked_or_scaled_probability_keeps_its_loss_and_gradient(factor, narr
     nn.init.constant_(model.layer.bias, 9.0)
     x = torch.rand(8, 4) / 10
     assert_learns_like_fp32(model, lambda m: -(1 - m(x)).log().mean(), narrow)
+
+
+TABLES = {  # each with a size at which it is harmless, and one at which it is not
+    "arange": (lambda n, dtype: torch.arange(n, dtype=dtype), 257, 2100),
+    "linspace": (lambda n, dtype: torch.linspace(-1, 1, n, dtype=dtype), 64, 9000),
+    "exp": (lambda n, dtype: (torch.arange(32).to(dtype) * -n).exp(), 0.25, 9.21 / 31),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_that_has_lost_its_values_is_warned_of_once(name, stored):
+    make, harmless, harmful = TABLES[name]
+    model = Calls(lambda m, size: make(size, m.w.dtype) * m.w, w=torch.ones(()))
+    with_sgd(model, stored)
+    model(harmless)
+    with pytest.warns(UserWarning, match=f"16-bit rounding: {name} ") as told:
+        model(harmful), model(harmful)
+    assert len(told) == 1

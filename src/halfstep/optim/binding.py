@@ -21,7 +21,7 @@ from halfstep.optim.fallback import FiniteWatch, StateWatch, SwappedMasters, mom
 from halfstep.optim.fused import FusedUpdate, check_compact, compact_refusal, rule_of, weights_of
 from halfstep.optim.optimizers import hooks_of, set_hooks
 from halfstep.optim.repeats import Repeats
-from halfstep.optim.state_dict import StateDictHooks, carries_extra
+from halfstep.optim.state_dict import StateDictHooks, carries_extra, widen_entry
 from halfstep.tensors import map_nested, overlapping, tensors_in
 from halfstep.weights.moments import check_packed
 from halfstep.weights.rollback import undone_on_error
@@ -214,6 +214,8 @@ class BoundOptimizer:
         if identities != self._identities:
             weights = weights_of(self.optimizer)
             take_in(weights)
+            for weight in set(weights).difference(self.weights) if self.weights else ():
+                widen_entry(state_holder(self.optimizer), weight)
             self._identities, self.weights = identities, weights
             self._aliased = overlapping(weights)
             self._devices = {w: self._devices.get(w, w.device) for w in weights}

@@ -61,9 +61,7 @@ class StateDictHooks:
         for index, weight in enumerate(weights):
             if (saved := _pop_extra(optimizer.state, weight, index)) is not None:
                 self.states[weight].offer(saved)
-            if weight in optimizer.state and weight.dtype in CASTABLE:
-                entry = moments.unguarded(optimizer.state[weight])
-                optimizer.state[weight] = map_nested(at_least_fp32, entry)
+            widen_entry(optimizer, weight)
         self.conform(optimizer)
 
     def conform(self, optimizer: Optimizer) -> None:
@@ -146,6 +144,13 @@ class StateDictHooks:
         if self.unclaimed is not None:
             self.unclaimed = {weight: saved for weight, _, saved in loading if saved is not None}
         self.conform(optimizer)
+
+
+def widen_entry(optimizer: Optimizer, weight: Tensor) -> None:
+    """State that was made outside a step has taken the dtype of the weight, not of its master."""
+    if weight in optimizer.state and weight.dtype in CASTABLE:
+        entry = moments.unguarded(optimizer.state[weight])
+        optimizer.state[weight] = map_nested(at_least_fp32, entry)
 
 
 def _indexed(optimizer: Optimizer, state_dict: dict[str, Any]) -> Iterator[tuple[Any, Tensor]]:

@@ -106,6 +106,8 @@ class CastMode(TorchFunctionMode):
         self.saturated = self._saturation.results
         for name in table.SATURATING:
             by_name.setdefault(name, (self._saturation.rule, torch.float32))
+        for name in table.RANGES:
+            by_name.setdefault(name, (self.watch.range, None))
         for name in WATCHED:
             rule, target = by_name.get(name, (cast_rules.unchanged, None))
             by_name[name] = (self.watch.around(name, rule), target)

@@ -1,5 +1,6 @@
 """Warn where a call gets 16-bit values whose rounding it magnifies, and no cast can help."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -32,6 +33,15 @@ def _coarse_angles(values: Tensor, eps: float) -> bool:
     return bool((values.abs() * eps >= 1 / 8).float().mean() > 0.01)
 
 
+def _rounded_progression(values: Tensor, eps: float) -> bool:
+    """Evenly spaced but for their rounding, as the logarithms of sinusoids' frequencies are."""
+    low, high = map(float, values.aminmax())
+    if len(values) < 8 or not 2 < high - low < math.inf:
+        return False
+    gap = (values.sort().values - torch.linspace(low, high, len(values))).abs().max()
+    return bool(1 / 64 < gap / (eps * max(-low, high)) < 2)
+
+
 def _saturates(function: Func) -> Check:
     def check(values: Tensor, eps: float) -> bool:
         gap = 1 - function(values).abs()
@@ -50,9 +60,18 @@ _IN_PLACE = (
     "their gradients and any log(1 - p). Call it without the underscore, or keep its module "
     f"{_KEEP}"
 )
+_RANGE = (
+    "{} is asked for {} values so close together that some become equal, as positions beyond 256 "
+    f"do in bf16. Give it dtype=torch.float32, or keep its module {_KEEP}"
+)
 _CHECKS: dict[str, tuple[Check, str]] = {
     **dict.fromkeys(table.PERIODIC, _ANGLES),
     **dict.fromkeys(("sin_", "cos_"), _ANGLES),
+    "exp": (
+        _rounded_progression,
+        "gets evenly spaced exponents that have been rounded to {dtype}. If it makes frequencies, "
+        f"the angles of late positions are wrong. Keep its module {_KEEP}",
+    ),
     "sigmoid_": (_saturates(torch.sigmoid), _IN_PLACE),
     "tanh_": (_saturates(torch.tanh), _IN_PLACE),
     "binary_cross_entropy": (
@@ -88,6 +107,21 @@ class RoundingWatch:
 
         return watched
 
+    def range(self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+        """The rule of `arange` and `linspace`. It makes the values again, on the host."""
+        result = func(*args, **kwargs)
+        if (
+            not internals.is_transforming()
+            and result.dtype in HALF
+            and self._is_due(_RANGE, result)
+        ):
+            with internals.disable_dispatch_modes():
+                options = {"dtype": torch.float64, "device": "cpu", "out": None}
+                exact = func(*args, **{**kwargs, **options})
+                if len(exact.to(result.dtype).unique()) < len(exact.unique()):
+                    self._tell(_RANGE, _RANGE.format(func.__name__, dtype_name(result.dtype)))
+        return result
+
     def _look(self, name: str, input: Tensor) -> None:
         base = internals.view_base(input)
         weight = self.weights.get(id(base)) if isinstance(base, nn.Parameter) else None
@@ -99,6 +133,8 @@ class RoundingWatch:
                 f"{name}, which magnifies its rounding to about 1% or more. Use a '-mixed' "
                 f"precision, or keep its module {_KEEP}"
             )
+        elif name == "exp" and input.ndim != 1:  # an activation, and no table
+            return
         elif name in _CHECKS and _CHECKS[name][1] not in self._told:
             (is_harmed, subject), values = _CHECKS[name], self._sample(name, input)
             message = f"{name} {subject.format(dtype=dtype_name(input.dtype))}"
@@ -108,17 +144,21 @@ class RoundingWatch:
             eps = torch.finfo(input.dtype).eps
             self._unread.add(values, partial(self._judge, is_harmed, eps, subject, message))
 
-    def _sample(self, subject: str, input: Tensor) -> Any:
+    def _is_due(self, subject: str, tensor: Tensor) -> bool:
         if subject in self._told or internals.in_backward():
-            return None
-        if self._unread and not devices.is_capturing(input.device):
+            return False
+        if self._unread and not devices.is_capturing(tensor.device):
             self._unread.poll()
         calls = self._calls[subject] = self._calls[subject] + 1
         if calls > _FIRST_CALLS and calls % _THEN_EVERY:
+            return False
+        is_readable = internals.has_own_memory(tensor) and tensor.numel() > 0
+        return is_readable and not (torch.jit.is_tracing() or devices.is_capturing(tensor.device))
+
+    def _sample(self, subject: str, input: Tensor) -> Any:
+        if not self._is_due(subject, input):
             return None
-        count = input.numel() if internals.has_own_memory(input) else 0
-        if not count or torch.jit.is_tracing() or devices.is_capturing(input.device):
-            return None
+        count = input.numel()
         # A prime step, since a round one could meet one channel only.
         places = torch.arange(min(count, _SAMPLE), device=input.device) * 1_000_000_007 % count
         return input.detach().take(places).float()
@@ -127,5 +167,8 @@ class RoundingWatch:
         self, is_harmed: Check, eps: float, subject: str, message: str, values: Tensor
     ) -> None:
         if subject not in self._told and is_harmed(values, eps):
-            self._told.add(subject)
-            errors.warn(f"{WARNING}: {message}")
+            self._tell(subject, message)
+
+    def _tell(self, subject: str, message: str) -> None:
+        self._told.add(subject)
+        errors.warn(f"{WARNING}: {message}")

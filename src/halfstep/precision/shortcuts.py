@@ -67,6 +67,7 @@ class Shortcuts:
             **dict.fromkeys(_LEFT_IN_FP32, _is_in_fp32),
             **dict.fromkeys(("cat", "stack"), _joins_equals),
             **dict.fromkeys(table.ACTIVATIONS, is_left_to_torch),
+            **dict.fromkeys(table.RANGES, lambda _, kwargs: kwargs.get("dtype") not in HALF),
             "__getitem__": _is_a_slice,
         }
         if devices.has_known_autocast(kind):

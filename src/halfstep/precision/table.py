@@ -110,6 +110,9 @@ SPARSE = _names("""
 # In the input's dtype, as if they were not listed, but by lookup where that is faster.
 ACTIVATIONS = _names("gelu silu mish")
 
+# In the dtype that they are given, with a warning if that cannot tell their values apart.
+RANGES = _names("arange linspace")
+
 # Not rows: these turn the absolute error of their input into a relative one, or into an angle.
 PERIODIC = frozenset(_names("sin cos tan"))
 AMPLIFYING = PERIODIC.union(_names("exp exp2 expm1 sinh cosh softplus sigmoid logsigmoid"))
