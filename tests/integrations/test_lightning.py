@@ -7,7 +7,7 @@ from language import BATCH, RATE, STEPS, bare_peak, final_loss, gpt, loss_on, te
 from launching import Launch, assert_same_on_all_ranks, cases_in
 from memory.watching import allocator_peak
 from problem import Net, movement, own_loss, sgd, stock_training
-from support import assert_same, loss_of, mlp, relative_error, tolerance
+from support import Calls, assert_same, gradients, loss_of, mlp, relative_error, tolerance
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
@@ -215,6 +215,17 @@ def test_other_loops_match_fp32(make, settings):
 def test_an_edit_after_manual_clipping_is_reported():
     with pytest.warns(UserWarning, match=r"'model\.0\.bias' were edited.*on_before_optimizer_step"):
         moved_by(EditsByHand(), "bf16", seeds=[0])
+
+
+def test_fabrics_own_hooks_on_outputs_give_no_warning():
+    def found(precision):
+        fabric = lightning.Fabric(accelerator="cpu", plugins=plugins(FabricPrecision, precision))
+        model = Calls(lambda m, x: ((y := m.body(x)).square().mean(), y), body=mlp())
+        wrapped, _ = fabric.setup(model, sgd(model.parameters()))
+        fabric.backward(wrapped(torch.ones(2, 8))[0])
+        return gradients(model)
+
+    assert relative_error(found("bf16"), found(None)) < tolerance("bf16")
 
 
 def test_fabric_clips_one_optimizers_gradients_by_any_norm():

@@ -3,7 +3,9 @@
 import copy
 import gc
 import io
+import pickle
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ from logits.heads import Language, shrink, tokens
 from support import NARROW, Calls, probe, relative_error, tolerance, with_sgd
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
+
+from halfstep.weights import fp32_sums
 
 X = torch.linspace(-2, 2, 64).view(8, 8)
 PARTLY = "only a part of the gradient"
@@ -117,6 +121,27 @@ def test_torchs_own_hooks_and_saving_give_no_warning():
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()))[1], outputs[1])
 
 
+def test_a_hooks_handle_can_be_copied_and_a_retained_gradient_is_whole_beside_it():
+    model, _, stock = pair()
+    found = []
+    for each in (model, stock):
+        logits, features = each(X)
+        features.retain_grad()
+        pickle.dumps(features.register_hook(torch.clone))
+        with pytest.warns(UserWarning, match=PARTLY) if each is model else nullcontext():
+            probe(logits).backward()
+        found.append(features.grad)
+    assert relative_error(*found) < tolerance("bf16")
+
+
+def test_a_graph_of_many_calls_is_walked_once(monkeypatch):
+    model, walks, feeds = pair()[0], [], fp32_sums.feeds
+    monkeypatch.setattr(fp32_sums, "feeds", lambda nodes: walks.append(0) or feeds(nodes))
+    logits = [model(X)[0] for _ in range(20)]
+    found = torch.autograd.grad(sum(logits).sum(), logits)
+    assert len(walks) == 1 and torch.stack(found).eq(1).all()
+
+
 def test_the_watch_keeps_nothing_alive():
     model = pair()[0]
     gc.disable()
@@ -168,6 +193,14 @@ def test_an_edit_of_any_other_output_does_not(memory, tracks):
     with torch.set_grad_enabled(tracks):
         edited = [each.mul_(0) for _ in range(3) for each in (model(X)[0], model.encode(X))]
     assert not torch.stack(edited).any()
+
+
+def test_nor_does_one_of_features_that_only_a_graph_holds():
+    model = pair()[0]
+    for _ in range(2):
+        logits, features = model(X)
+        features /= features.norm()
+    assert logits.requires_grad and features.norm().item() == pytest.approx(1)
 
 
 def test_an_output_that_is_returned_twice_stays_one_tensor():

@@ -216,6 +216,20 @@ def test_loading_it_never_changes_the_models_frozen_weights(precision):
     average.load_state_dict(other)
     assert_same(run.export(), before)
     assert_same(average.state_dict(), other)
+    train(run, model, [0])
+    assert average[0].weight.data_ptr() != model[0].weight.data_ptr()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_base_that_is_loaded_into_it_before_the_model_is_shared_again(precision):
+    run, model = with_frozen_base(precision)
+    average, saved = run.average(0.8), mlp(seed=1).state_dict()
+    for each in (average, model):
+        each.load_state_dict(saved)
+    exact = oracle(run, model, 0.8)
+    follow(run, model, exact, range(2))
+    assert average[0].weight.data_ptr() == model[0].weight.data_ptr()
+    assert exact.error(average) < 1e-4
 
 
 RENAMES = {

@@ -78,6 +78,11 @@ class _NotingTable(OrderedDict[int, Any]):
         super().__delitem__(key)
         del self.homes[key]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a part of a hook's handle."""
+        kept = [pair for pair in self.items() if not hasattr(pair[1], "__torch_unserializable__")]
+        return OrderedDict, (kept,)
+
 
 def homes_of_new_hooks(result: Any) -> dict[int, str]:
     """A live table, for an operation's result that has no hooks yet. It keeps nothing alive."""

@@ -23,6 +23,9 @@ from halfstep.tensors import HALF, map_nested
 from halfstep.weights import fp32_sums
 
 _OUTPUTS = (Tensor, Distribution)
+# The hooks of these libraries only wait for a backward to begin.
+_ONLY_WAITING = ("torch.", "halfstep.", "lightning.", "lightning_fabric.")
+_USERS = "halfstep.users_of_results"
 _CURE = "Call the model under `with run.autocast():`, where it returns the original."
 
 
@@ -65,7 +68,10 @@ class Outputs:
             copies = [(narrow, wide) for narrow, wide in pairs.values() if wide is not narrow]
             self._note(copies, owner)
             if len(pairs) > 1 and torch.is_grad_enabled():
-                _watch_gradients(copies)
+                with subclasses.disable_subclass_functions():
+                    for narrow, wide in copies:
+                        if narrow.grad_fn is not None:
+                            _Copy(narrow, wide)
             pairs.clear()  # `widen` refers to itself, so only the garbage collector would free them
         return result
 
@@ -81,11 +87,18 @@ class Outputs:
     def check_edits(self) -> None:
         """Before the next call, which may replace what the model has kept."""
         last, self._last = self._last, []
-        if any(internals.version(counter) and original() is not None for original, counter in last):
+        if any(internals.version(counter) and _is_kept(original()) for original, counter in last):
             errors.warn(
                 "An output of the model has been edited in place. It is an fp32 copy of a 16-bit "
                 f"tensor that is still in use, which did not get the edit. {_CURE}"
             )
+
+
+def _is_kept(original: object) -> bool:
+    """A graph may keep a result alive that no code will read again."""
+    if type(original) is Tensor:
+        return not (original.requires_grad and internals.holders_of(original))
+    return original is not None
 
 
 def _memory_of_weights(module: nn.Module) -> set[int]:
@@ -95,70 +108,64 @@ def _memory_of_weights(module: nn.Module) -> set[int]:
     return set(map(internals.storage_id, filter(internals.has_own_memory, tensors)))
 
 
-def _watch_gradients(copies: list[tuple[Tensor, Tensor]]) -> None:
-    branches = _Branches()
-    with subclasses.disable_subclass_functions():
-        for narrow, wide in copies:
-            if narrow.grad_fn is not None:
-                _Copy(narrow, wide, branches)
-
-
-class _Branches:
-    """Where the copies of one call's outputs begin. It knows each node by its creation order."""
-
-    def __init__(self) -> None:
-        self.origins: dict[int, tuple[int, int]] = {}  # a node, and one of its outputs
-        self._backward, self._passed_by = -1, set[int]()
-
-    def passed_by(self) -> set[int]:
-        """The copies whose originals have other uses in the backward that is running."""
-        if self._backward != subclasses.backward_id():
-            order, feeds = internals.creation_order, fp32_sums.feeds(fp32_sums.running_graph())
-            users = {
-                (order(node), slot): {order(user) for user, _ in sources}
-                for (node, slot), sources in feeds.items()
-                if node is not None
-            }
-            self._backward = subclasses.backward_id()
-            self._passed_by = {k for k, at in self.origins.items() if users.get(at, {k}) != {k}}
-        return self._passed_by
-
-
 class _Copy:
-    """Watches the copy of one output. The graph holds this, so this must not hold the graph."""
+    """Watches the gradient of one output. The graph holds this, so this must not hold the graph."""
 
-    def __init__(self, narrow: Any, wide: Tensor, branches: _Branches) -> None:
+    def __init__(self, narrow: Any, wide: Tensor) -> None:
         self._wide, self._version = weakref.ref(wide), internals.version(wide)
         self._slot, self._order = narrow.output_nr, internals.creation_order(wide.grad_fn)
-        self._branches, self._hooks = branches, nodes.homes_of_new_hooks(wide)
+        self._origin = internals.creation_order(narrow.grad_fn), self._slot
+        self._hooks = nodes.homes_of_new_hooks(wide)
         self._earlier: dict[int, Tensor | None] = {}  # its `.grad` before the backward with that id
-        branches.origins[self._order] = internals.creation_order(narrow.grad_fn), self._slot
         wide.register_hook(unserializable_hook(lambda _: self._at_copy()))
         narrow.grad_fn.register_prehook(self._at_original)
 
-    @internals.never_compiled
+    @internals.outside_graphs
     def _at_copy(self) -> None:
         if (wide := self._wide()) is None:
             return
         if wide.retains_grad:  # torch adds to it after this hook
             self._earlier = {subclasses.backward_id(): wide.grad}
         is_wanted = any(each is wide for _, inputs in nodes.running_backwards() for each in inputs)
-        if is_wanted and self._order in self._branches.passed_by():
+        if is_wanted and self._is_passed_by():
             _warn("torch.autograd.grad or backward(inputs=...)")
 
-    @internals.never_compiled
+    @internals.outside_graphs
     def _at_original(self, grads: tuple[Any, ...]) -> None:
         wide, total = self._wide(), grads[self._slot]
         earlier, self._earlier = self._earlier, {}
-        is_hooked = any(not h.startswith(("torch.", "halfstep.")) for h in self._hooks.values())
-        is_asked = is_hooked or (wide is not None and wide.retains_grad)
-        if total is None or not is_asked or self._order not in self._branches.passed_by():
+        if total is None:
             return
-        if is_hooked:
+        is_hooked = any(not home.startswith(_ONLY_WAITING) for home in self._hooks.values())
+        if is_hooked and self._is_passed_by():
             _warn("A hook")
-        elif wide is not None and internals.version(wide) == self._version:
+        if wide is None or not wide.retains_grad or internals.version(wide) != self._version:
+            return
+        if self._is_passed_by():
             before = earlier.get(subclasses.backward_id(), wide.grad)
             wide.grad = total.float() if before is None else before + total
+
+    def _is_passed_by(self) -> bool:
+        return _users().get(self._origin, {self._order}) != {self._order}
+
+
+def _users() -> dict[tuple[int, int], set[int]]:
+    """Of each result in the running backward. Nodes go by their creation orders.
+
+    A root keeps it, since a model that is called in a loop leaves many copies in one graph.
+    """
+    if not (roots := fp32_sums.running_roots()):
+        return {}
+    backward, users = roots[0].metadata.get(_USERS, (None, {}))
+    if backward != subclasses.backward_id():
+        order, feeds = internals.creation_order, fp32_sums.feeds(fp32_sums.reachable(roots)[0])
+        users = {
+            (order(node), slot): {order(user) for user, _ in sources}
+            for (node, slot), sources in feeds.items()
+            if node is not None
+        }
+        roots[0].metadata[_USERS] = subclasses.backward_id(), users
+    return users
 
 
 def _warn(asker: str) -> None:

@@ -48,6 +48,7 @@ class ModelCopy:
         self._twins = {weight: self._twin(weight) for weight in self._names}
         self._originals = {twin: weight for weight, twin in self._twins.items()}
         self.own: dict[Tensor, Tensor] = {}
+        self._loaded: set[Tensor] = set()  # frozen weights whose twins a load has just separated
         self._wrappers, self._casts, self._is_mixed = Changes(), Changes(), False
         self._check_trained()
         self.models, self._modules = _copied(self._sources, self._twins)
@@ -123,10 +124,20 @@ class ModelCopy:
             self.catch_up()
             self.separate(w for w in weights if self._twins.get(w, w) is not w)
 
-    def shared_with(self, twin: Tensor) -> Tensor | None:
-        """The model's weight whose memory it has, if any."""
-        weight = self._originals.get(twin)
-        return None if weight is twin or weight in self.own else weight
+    def before_load(self, twin: Tensor, value: Tensor) -> None:
+        """Other values for a shared weight must not reach the model."""
+        weight = self._originals.get(twin, twin)
+        if weight is not twin and weight not in self.own and not _rounds_to(value, weight):
+            self.stop_sharing([weight])
+            self._loaded.add(weight)
+
+    def share_again(self) -> None:
+        """The model may have been loaded after the copy, with the same frozen weights."""
+        loaded, self._loaded = self._loaded, set()
+        if same := [w for w in loaded if not _learns(w) and _rounds_to(self.own[w], w)]:
+            for weight in same:
+                self._share(weight)
+            self._choose_arithmetic()
 
     def _share(self, weight: Tensor) -> None:
         state, twin = self._states[weight], self._twins[weight]
@@ -258,6 +269,10 @@ def _learns(weight: Tensor) -> bool:
     return weight.requires_grad or weight.grad is not None
 
 
+def _rounds_to(value: Tensor, weight: Tensor) -> bool:
+    return all(torch.equal(old, new.to(old)) for old, new in slices.walk(weight, value))
+
+
 def _is_alias(twin: Tensor, weight: Tensor) -> bool:
     same = internals.storage_id(twin) == internals.storage_id(weight)
     return same and (twin.shape, twin.storage_offset()) == (weight.shape, weight.storage_offset())
@@ -319,22 +334,16 @@ class _SeparateFirst(Layer):
 
 
 class _SeparateOnLoad(Layer):
-    """On a module of the copy. Other values for a shared weight must not reach the model."""
+    """On a module of the copy that shares a weight with the model."""
 
     def __init__(self, copy: ModelCopy) -> None:
         self.copy = copy
 
     def __call__(self, given: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
         for name, twin in internals.own_parameters(self.wrapper.module).items():
-            weight, value = self.copy.shared_with(twin), given.get(prefix + name)
-            fits = isinstance(value, Tensor) and value.shape == twin.shape
-            if weight is not None and fits and not _rounds_to(value, weight):
-                self.copy.stop_sharing([weight])
+            if isinstance(value := given.get(prefix + name), Tensor) and value.shape == twin.shape:
+                self.copy.before_load(twin, value)
         return self.inner(given, prefix, *args, **kwargs)
-
-
-def _rounds_to(value: Tensor, weight: Tensor) -> bool:
-    return all(torch.equal(old, new.to(old)) for old, new in slices.walk(weight, value))
 
 
 class _NoMerge(Layer):

@@ -33,6 +33,7 @@ _STRIKES = 3  # checks in close succession that must find a write, where one alo
 _PROBE_EVERY = 256  # steps; before that, at each power of two and at the steps below
 _ALSO_PROBED = (10, 60)  # to meet edits that come every 3, 5 or 10 steps
 _PATIENCE = 12  # steps for which probing goes on after a strike
+_SOON = 256  # steps; more of them move a weight so far that one rounding does not matter
 # A clamp that finds nothing to do leaves the same traces as an edit that is lost.
 _CLAMPS = frozenset(("clamp_", "clip_", "clamp_min_", "clamp_max_"))
 
@@ -71,7 +72,7 @@ class EditWatch:
         self._needs_marks = self._were_written = self._evaluated = False
         self._readings: dict[str, Reading] = {}
         self._steps = self._checks = self._strikes = self._struck_at = self._loads = 0
-        self._exported_at = -1
+        self._exported_at = self._loaded_at = -1
         self._suspected_until = 0  # a step; a GPU's late answer has shown a write to trained ones
         self._has_warned_of_resting = self._waits_for_resting = False
 
@@ -122,15 +123,17 @@ class EditWatch:
     def _check_loads(self) -> None:
         """One load of rounded weights is a restart. Many undo the training between them."""
         names = [s.name for s in self._states.values() if s.was_replaced and s not in self._resting]
-        if names and self._exported_at != self._steps:
-            self._loads += 1
-            if self._loads == _STRIKES:
-                errors.warn(
-                    f"{errors.listing(names, 3)} keep getting new values after a call of "
-                    "model.state_dict(), which has only 16 bits of each. If the values come from "
-                    "there, as a backup or an average, small updates are lost each time. Take "
-                    "them from run.export(), or use a '-mixed' precision."
-                )
+        if not names or self._exported_at == self._steps or self._loads == _STRIKES:
+            return
+        self._loads = 1 + self._loads * (self._steps - self._loaded_at <= _SOON)
+        self._loaded_at = self._steps
+        if self._loads == _STRIKES:
+            errors.warn(
+                f"{errors.listing(names, 3)} keep getting new values after a call of "
+                "model.state_dict(), which has only 16 bits of each. If the values come from "
+                "there, as a backup or an average, small updates are lost each time. Take them "
+                "from run.export(), or use a '-mixed' precision."
+            )
 
     def after_update(self, updated: Sequence[Tensor]) -> None:
         steps = self._steps = self._steps + 1

@@ -56,9 +56,9 @@ def graph_of(outputs: object, stops_at: Callable[[Any], bool] | None = None) -> 
     return reachable(roots_of(outputs), stops_at)[0]
 
 
-def running_graph() -> list[Any]:
-    """That of the backward passes that are under way."""
-    return reachable(dict.fromkeys(root for some, _ in running_backwards() for root in some))[0]
+def running_roots() -> list[Any]:
+    """Those of the backward passes that are under way."""
+    return list(dict.fromkeys(root for some, _ in running_backwards() for root in some))
 
 
 def leaves_of(loss: Tensor) -> tuple[set[Tensor], bool]:
@@ -118,7 +118,7 @@ class PlainPasses:
 
     def _crowded(self) -> list[str]:
         names = []
-        for (node, _), sources in feeds(running_graph()).items():
+        for (node, _), sources in feeds(reachable(running_roots())[0]).items():
             if type(node) is internals.AccumulateGrad and node.variable in self._watched:
                 uses = sum(not source.name().startswith(_PARTS) for source, _ in sources)
                 if uses >= _HARMFUL_USES.get(internals.gradient_dtype(node, 0), math.inf):
