@@ -217,7 +217,7 @@ def test_an_edit_after_manual_clipping_is_reported():
         moved_by(EditsByHand(), "bf16", seeds=[0])
 
 
-def test_fabrics_own_hooks_on_outputs_give_no_warning():
+def test_fabrics_own_hooks_on_outputs_give_no_warning(recwarn):
     def found(precision):
         fabric = lightning.Fabric(accelerator="cpu", plugins=plugins(FabricPrecision, precision))
         model = Calls(lambda m, x: ((y := m.body(x)).square().mean(), y), body=mlp())
@@ -226,6 +226,7 @@ def test_fabrics_own_hooks_on_outputs_give_no_warning():
         return gradients(model)
 
     assert relative_error(found("bf16"), found(None)) < tolerance("bf16")
+    assert not [each for each in recwarn if "A hook" in str(each.message)]
 
 
 def test_fabric_clips_one_optimizers_gradients_by_any_norm():

@@ -226,9 +226,9 @@ def test_a_base_that_is_loaded_into_it_before_the_model_is_shared_again(precisio
     average, saved = run.average(0.8), mlp(seed=1).state_dict()
     for each in (average, model):
         each.load_state_dict(saved)
+    assert average[0].weight.data_ptr() == model[0].weight.data_ptr()
     exact = oracle(run, model, 0.8)
     follow(run, model, exact, range(2))
-    assert average[0].weight.data_ptr() == model[0].weight.data_ptr()
     assert exact.error(average) < 1e-4
 
 

@@ -105,6 +105,23 @@ def test_many_uses_within_a_checkpoint_sum_in_fp32(wrap):
     assert [found[name].item() for name in "wv"] == pytest.approx([2001, 1000], rel=2**-7)
 
 
+class Silent(torch.autograd.Function):
+    """Gives its input no gradient."""
+
+    forward = staticmethod(lambda ctx, x: x * 0)
+    backward = staticmethod(lambda ctx, grad: None)
+
+
+def test_an_inner_grad_gets_every_term_though_the_last_is_absent():
+    def inner(grad):
+        with torch.enable_grad():
+            x = grad.detach().requires_grad_()
+            return torch.autograd.grad(sum((x * 1 for _ in range(12)), Silent.apply(x)), x)[0]
+
+    model = Calls(lambda m: (y := m.w * 1, y.register_hook(inner))[0], w=torch.ones(()))
+    assert true_gradients(with_sgd(model, "bf16"), model, model())["w"] == 12
+
+
 @pytest.mark.parametrize("plain", [torch.autograd.grad, lambda loss, _: loss.backward()])
 def test_a_pass_of_no_run_warns_of_many_uses_but_not_of_parts(plain):
     model = Calls(lambda m, use: sum(use(m.w, i).sum() for i in range(64)), w=torch.ones(64))

@@ -263,6 +263,17 @@ def test_an_average_of_16_bit_clones_is_found(in_place, every):
             ]
 
 
+def test_the_search_for_clones_passes_over_a_view_that_was_made_without_grad():
+    model = nn.Linear(8, 8)
+    run = prepare(model, torch.optim.RMSprop(model.parameters()))
+    with torch.no_grad():
+        view = model.weight.T
+    for _ in range(17):
+        run.backward(model(torch.eye(8)).square().mean())
+        assert run.step().applied
+    assert view.data_ptr() == model.weight.data_ptr()
+
+
 @pytest.mark.parametrize("decay", [0.97, 0.0])
 def test_a_quick_average_whose_large_values_are_stuck_is_found_but_no_copy(decay):
     torch.manual_seed(int(100 * decay))

@@ -1,10 +1,10 @@
 """Ask autograd about the nodes of the backward that is running."""
 
 import sys
-import traceback
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -53,15 +53,17 @@ def register_first(node: Any, hook: Callable[..., Any]) -> Any:
 def running_backwards() -> list[tuple[list[Any], tuple[Any, ...]]]:
     """The root nodes and the `inputs` of each. A device's nodes run on another thread than it."""
     _check_backwards_show()
-    calls = [  # in a loop, a variable would hold this very frame, and so all its callers
-        frame.f_locals
-        for top in sys._current_frames().values()
-        for frame, _ in traceback.walk_stack(top)
-        if frame.f_code is graph._engine_run_backward.__code__
-    ]
-    return [
-        (list(map(graph._get_grad_fn_or_grad_acc, c["t_outputs"])), c["args"][3]) for c in calls
-    ]
+    # No variable may hold this very frame: it would keep all its callers' tensors alive.
+    return [call for top in sys._current_frames().values() for call in _backwards_from(top)]
+
+
+def _backwards_from(frame: FrameType | None) -> Iterator[tuple[list[Any], tuple[Any, ...]]]:
+    code = graph._engine_run_backward.__code__
+    while frame is not None:  # `traceback.walk_stack` works out line numbers, which is slow
+        if frame.f_code is code:
+            outputs, args = frame.f_locals["t_outputs"], frame.f_locals["args"]
+            yield list(map(graph._get_grad_fn_or_grad_acc, outputs)), args[3]
+        frame = frame.f_back
 
 
 class _NotingTable(OrderedDict[int, Any]):

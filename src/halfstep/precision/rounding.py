@@ -36,10 +36,11 @@ def _coarse_angles(values: Tensor, eps: float) -> bool:
 def _rounded_progression(values: Tensor, eps: float) -> bool:
     """Evenly spaced but for their rounding, as the logarithms of sinusoids' frequencies are."""
     low, high = map(float, values.aminmax())
-    if len(values) < 8 or not 2 < high - low < math.inf:
+    spans_wavelengths = math.log(500) < high - low < math.log(2e6)
+    if len(values) < 8 or not spans_wavelengths or values.equal(values.round()):
         return False
-    gap = (values.sort().values - torch.linspace(low, high, len(values))).abs().max()
-    return bool(1 / 64 < gap / (eps * max(-low, high)) < 2)
+    even = torch.linspace(low, high, len(values), device=values.device)
+    return bool(1 / 64 < (values.sort().values - even).abs().max() / (eps * max(-low, high)) < 2)
 
 
 def _saturates(function: Func) -> Check:

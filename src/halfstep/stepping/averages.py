@@ -215,7 +215,7 @@ class Averages(list[Average]):
             for average, rules in due:
                 self._check_start(average, rules)
             for average in self:
-                average.copy.share_again()
+                average.copy.loaded.clear()
                 average.copy.catch_up()
                 self._meet_ranks(average)
         self._due = due

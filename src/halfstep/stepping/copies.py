@@ -35,6 +35,7 @@ class ModelCopy:
     Attributes:
         models: The copies.
         own: The twins that have memory of their own, by the weight that they follow.
+        loaded: The frozen weights among those whose twins a load has separated since the last step.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class ModelCopy:
         self._twins = {weight: self._twin(weight) for weight in self._names}
         self._originals = {twin: weight for weight, twin in self._twins.items()}
         self.own: dict[Tensor, Tensor] = {}
-        self._loaded: set[Tensor] = set()  # frozen weights whose twins a load has just separated
+        self.loaded: set[Tensor] = set()
         self._wrappers, self._casts, self._is_mixed = Changes(), Changes(), False
         self._check_trained()
         self.models, self._modules = _copied(self._sources, self._twins)
@@ -71,6 +72,7 @@ class ModelCopy:
         for source, module in self._modules.items():
             if not shared.isdisjoint(internals.own_parameters(module).values()):
                 self._wrappers.wrap(module, _SeparateOnLoad(self), internals.LOAD_METHOD)
+                self._wrappers.wrap(source, _ShareAfterLoad(self), internals.LOAD_METHOD)
             if shared and merging_methods(module):
                 self._wrappers.wrap(module, _NoMerge(), "merge")
                 for name in merging_methods(source):
@@ -129,19 +131,21 @@ class ModelCopy:
         weight = self._originals.get(twin, twin)
         if weight is not twin and weight not in self.own and not _rounds_to(value, weight):
             self.stop_sharing([weight])
-            self._loaded.add(weight)
+            self.loaded.add(weight)
 
-    def share_again(self) -> None:
-        """The model may have been loaded after the copy, with the same frozen weights."""
-        loaded, self._loaded = self._loaded, set()
-        if same := [w for w in loaded if not _learns(w) and _rounds_to(self.own[w], w)]:
-            for weight in same:
-                self._share(weight)
-            self._choose_arithmetic()
+    def share_again(self, weights: Iterable[Tensor]) -> None:
+        """The model has loaded these, perhaps with the values that the copy was given."""
+        loaded = (weight for weight in weights if weight in self.loaded and not _learns(weight))
+        if same := [weight for weight in loaded if _rounds_to(self.own[weight], weight)]:
+            with torch.inference_mode(False), plain_arithmetic():
+                for weight in same:
+                    self._share(weight)
+                self._choose_arithmetic()
 
     def _share(self, weight: Tensor) -> None:
         state, twin = self._states[weight], self._twins[weight]
         self.own.pop(weight, None)
+        self.loaded.discard(weight)
         state.averages = tuple(each for each in state.averages if each is not twin)
         twin.data = weight.data
         copy_as(twin, weight)
@@ -344,6 +348,14 @@ class _SeparateOnLoad(Layer):
             if isinstance(value := given.get(prefix + name), Tensor) and value.shape == twin.shape:
                 self.copy.before_load(twin, value)
         return self.inner(given, prefix, *args, **kwargs)
+
+
+class _ShareAfterLoad(_SeparateOnLoad):
+    """On that module in the model, which a program may load second."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.inner(*args, **kwargs)
+        self.copy.share_again(self.wrapper.module.parameters(recurse=False))
 
 
 class _NoMerge(Layer):

@@ -134,7 +134,7 @@ class Outsiders:
             for each in alive(Tensor)
             if type(each) in (Tensor, nn.Parameter) and each.dtype is weight.dtype
             if internals.has_own_memory(each) and each.shape == weight.shape
-            if each is not weight.grad and each.is_leaf
+            if each is not weight.grad
             if each.nbytes <= each.untyped_storage().nbytes()  # FSDP, for one, frees a storage
         ]
         marks = [(t.data_ptr(), internals.version(t), type(t) is not Tensor) for t in alike]

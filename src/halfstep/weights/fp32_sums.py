@@ -5,7 +5,7 @@ Autograd adds what flows into a tensor in that tensor's dtype, and a bf16 sum of
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from itertools import filterfalse
@@ -18,7 +18,6 @@ from halfstep import errors, internals
 from halfstep.internals.nodes import running_backwards
 from halfstep.internals.subclasses import backward_id
 from halfstep.tensors import HALF
-from halfstep.weights.state import ParameterState
 
 Edge = tuple[Any, int]  # a backward node, and one of its inputs or outputs
 
@@ -100,30 +99,34 @@ def widen_sums(
 class PlainPasses:
     """Warns of long 16-bit sums in passes that no run has begun, and so nobody could widen."""
 
-    def __init__(self, watched: Mapping[Tensor, ParameterState]) -> None:
-        self._watched, self._latest, self._count, self._has_warned = watched, -1, 0, False
+    def __init__(self) -> None:
+        self._latest, self._count, self._has_warned = -1, 0, False
+        self._crowded: set[int] = set()  # the ids of such weights in the latest pass
 
-    def note(self) -> None:
+    def note(self, weight: Tensor, name: str) -> None:
         """From a 16-bit weight's hook. It looks at passes 1, 2, 4 and so on."""
-        if self._has_warned or self._latest == backward_id():
+        if self._has_warned:
             return
-        self._latest, self._count = backward_id(), self._count + 1
-        if self._count & (self._count - 1) == 0 and (names := self._crowded()):
+        if self._latest != backward_id():
+            self._latest, self._count = backward_id(), self._count + 1
+            self._crowded = set() if self._count & (self._count - 1) else _crowded_leaves()
+        if id(weight) in self._crowded:
             self._has_warned = True
             errors.warn(
-                f"This graph uses {errors.listing(names, 3)} many times. Outside run.backward(), "
-                "torch adds up their gradients in 16 bits, which loses the later terms. Use "
-                "run.backward(loss), or a '-mixed' precision."
+                f"This graph uses {name!r} many times. Outside run.backward(), torch adds up those "
+                "gradients in 16 bits, which loses the later terms. Use run.backward(loss), or a "
+                "'-mixed' precision."
             )
 
-    def _crowded(self) -> list[str]:
-        names = []
-        for (node, _), sources in feeds(reachable(running_roots())[0]).items():
-            if type(node) is internals.AccumulateGrad and node.variable in self._watched:
-                uses = sum(not source.name().startswith(_PARTS) for source, _ in sources)
-                if uses >= _HARMFUL_USES.get(internals.gradient_dtype(node, 0), math.inf):
-                    names.append(self._watched[node.variable].name)
-        return names
+
+def _crowded_leaves() -> set[int]:
+    found = set()
+    for (node, _), sources in feeds(reachable(running_roots())[0]).items():
+        if type(node) is internals.AccumulateGrad:
+            uses = sum(not source.name().startswith(_PARTS) for source, _ in sources)
+            if uses >= _HARMFUL_USES.get(internals.gradient_dtype(node, 0), math.inf):
+                found.add(id(node.variable))
+    return found
 
 
 class _WideSum:

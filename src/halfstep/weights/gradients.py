@@ -72,7 +72,7 @@ class Gradients:
         self.expected: set[int] = set()
         self.direct: dict[int, bool] = {}
         self.remainders, self.stale = Remainders(), StaleGradients(self.watched)
-        self.plain = PlainPasses(self.watched)
+        self.plain = PlainPasses()
         self.added = self.were_scaled = False
         self.graph: GraphHooks | None = None
         self._streams: dict[torch.device, Any] = {}  # on which our own backward was called
@@ -364,7 +364,7 @@ class _Watch:
                     admit = partial(gradients.admit, tensor)
                     node.metadata[gradients] = node.register_prehook(admit)  # type: ignore[index]
             if internals.backward_owner() is None and tensor.dtype in HALF:
-                gradients.plain.note()
+                gradients.plain.note(tensor, gradients.watched[tensor].name)
             if tensor.grad is not None and tensor.grad.dtype in HALF:
                 gradients.widen(tensor)
 

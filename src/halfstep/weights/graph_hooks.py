@@ -59,8 +59,8 @@ class GraphHooks:
         nodes, edges = fp32_sums.reachable(fp32_sums.roots_of(outputs))
         if internals.saved_tensor_hooks() is None:  # within a replay it must do as it first did
             missed_reads.mend(nodes, hooks)
-            # What `autograd.grad` returns must keep its dtype.
-            fp32_sums.widen_sums(nodes, edges, lambda w: accumulates and self._widen(w), hooks)
+            if accumulates:  # `autograd.grad` takes a sum before the hook that would complete it
+                fp32_sums.widen_sums(nodes, edges, self._widen, hooks)
         for node in nodes if accumulates and self._scale is not None else ():
             if self._keeps_scale(node) and isinstance(node.variable, nn.Parameter):
                 if seeds is not None:
