@@ -137,8 +137,8 @@ def test_a_hooks_handle_can_be_copied_and_a_retained_gradient_is_whole_beside_it
 def test_a_graph_of_many_calls_is_walked_once(monkeypatch):
     model, walks, feeds = pair()[0], [], fp32_sums.feeds
     monkeypatch.setattr(fp32_sums, "feeds", lambda nodes: walks.append(0) or feeds(nodes))
-    logits = [model(X)[0] for _ in range(20)]
-    found = torch.autograd.grad(sum(logits).sum(), logits)
+    features = [model(X)[1] for _ in range(20)]
+    found = torch.autograd.grad(sum(features).sum(), features)
     assert len(walks) == 1 and torch.stack(found).eq(1).all()
 
 

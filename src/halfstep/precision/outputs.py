@@ -68,10 +68,7 @@ class Outputs:
             copies = [(narrow, wide) for narrow, wide in pairs.values() if wide is not narrow]
             self._note(copies, owner)
             if len(pairs) > 1 and torch.is_grad_enabled():
-                with subclasses.disable_subclass_functions():
-                    for narrow, wide in copies:
-                        if narrow.grad_fn is not None:
-                            _Copy(narrow, wide)
+                _watch_gradients(copies, [output for output, _ in pairs.values()])
             pairs.clear()  # `widen` refers to itself, so only the garbage collector would free them
         return result
 
@@ -106,6 +103,16 @@ def _memory_of_weights(module: nn.Module) -> set[int]:
     weights = [w for m in (module, *module.children()) for w in m.parameters(recurse=False)]
     tensors = (*weights, *(w.grad for w in weights if w.is_leaf and w.grad is not None))
     return set(map(internals.storage_id, filter(internals.has_own_memory, tensors)))
+
+
+def _watch_gradients(copies: list[tuple[Tensor, Tensor]], outputs: list[Tensor]) -> None:
+    """No output can have been computed from the one that was made last."""
+    with subclasses.disable_subclass_functions():
+        order = internals.creation_order
+        last = max((order(each.grad_fn) for each in outputs if each.grad_fn), default=0)
+        for narrow, wide in copies:
+            if narrow.grad_fn is not None and order(narrow.grad_fn) < last:
+                _Copy(narrow, wide)
 
 
 class _Copy:
