@@ -118,6 +118,22 @@ def on_hooks(function, *inputs):
         return function(*inputs)
 
 
+class Again(torch.autograd.Function):
+    """A checkpoint that is written by hand, with a backward pass of its own."""
+
+    @staticmethod
+    def forward(ctx, function, x, is_seeded):
+        ctx.function, ctx.x, ctx.is_seeded = function, x, is_seeded
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            result = ctx.function(x := ctx.x.detach().requires_grad_())
+            result.backward(grad) if ctx.is_seeded else (result * grad).sum().backward()
+        return None, x.grad, None
+
+
 def gradients(model):
     return {n: w.grad.to_dense().clone() for n, w in model.named_parameters() if w.grad is not None}
 

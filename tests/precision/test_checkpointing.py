@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import (
+    Again,
     Calls,
     assert_no_policy_is_active,
     assert_same,
@@ -270,20 +271,6 @@ def test_a_module_that_another_run_calls_back_replays_in_its_own_dtype(arithmeti
         return true_gradients(run, model, probe(model(x))), x.grad
 
     assert_same(found(on_hooks), found(lambda function, x: function(x)))
-
-
-class Again(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, function, x, is_seeded):
-        ctx.function, ctx.x, ctx.is_seeded = function, x, is_seeded
-        return function(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        with torch.enable_grad():
-            result = ctx.function(x := ctx.x.detach().requires_grad_())
-            result.backward(grad) if ctx.is_seeded else (result * grad).sum().backward()
-        return None, x.grad, None
 
 
 @pytest.mark.parametrize("also_outside", [False, True])

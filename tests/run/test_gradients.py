@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from support import (
+    Again,
     Calls,
     assert_learns_like_fp32,
     assert_same,
@@ -71,26 +72,9 @@ def test_a_result_used_1000_times_sums_in_fp32(narrow):
     assert found.item() == pytest.approx(1000, rel=2**-7)
 
 
-class ByHand(torch.autograd.Function):
-    """A checkpoint as Megatron's and DeepSpeed's are written."""
-
-    @staticmethod
-    def forward(ctx, function, x):
-        ctx.function = function
-        ctx.save_for_backward(x)
-        return function(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        x = ctx.saved_tensors[0].detach().requires_grad_()
-        with torch.enable_grad():
-            torch.autograd.backward(ctx.function(x), grad)
-        return None, x.grad
-
-
 @pytest.mark.parametrize(
     "wrap",
-    [ByHand.apply, lambda *args: checkpoint(*args, use_reentrant=True)],
+    [lambda *args: Again.apply(*args, True), lambda *args: checkpoint(*args, use_reentrant=True)],
     ids=["own", "stock"],
 )
 def test_many_uses_within_a_checkpoint_sum_in_fp32(wrap):

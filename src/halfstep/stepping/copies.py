@@ -324,24 +324,25 @@ def _copied(
     return copies, {module: memo[id(module)] for module in modules}
 
 
-class _SeparateFirst(Layer):
-    """On an adapter's `merge` and `unmerge` in the model, which write to the shared base."""
-
-    order = Order.PROBE  # before any other layer changes the weights
+class _Sharing(Layer):
+    """On a method that writes to weights which the model and the copy may share."""
 
     def __init__(self, copy: ModelCopy) -> None:
         self.copy = copy
+
+
+class _SeparateFirst(_Sharing):
+    """On an adapter's `merge` and `unmerge` in the model, which write to the shared base."""
+
+    order = Order.PROBE  # before any other layer changes the weights
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.copy.stop_sharing(self.wrapper.module.parameters())
         return self.inner(*args, **kwargs)
 
 
-class _SeparateOnLoad(Layer):
+class _SeparateOnLoad(_Sharing):
     """On a module of the copy that shares a weight with the model."""
-
-    def __init__(self, copy: ModelCopy) -> None:
-        self.copy = copy
 
     def __call__(self, given: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
         for name, twin in internals.own_parameters(self.wrapper.module).items():
@@ -350,7 +351,7 @@ class _SeparateOnLoad(Layer):
         return self.inner(given, prefix, *args, **kwargs)
 
 
-class _ShareAfterLoad(_SeparateOnLoad):
+class _ShareAfterLoad(_Sharing):
     """On that module in the model, which a program may load second."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

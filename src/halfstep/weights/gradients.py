@@ -357,13 +357,13 @@ class _Watch:
             return
         gradients.added = True
         with internals.disable_function_modes():
-            if internals.backward_owner() is not gradients:
+            if (owner := internals.backward_owner()) is not gradients:
                 # `autograd.grad` comes here too, but only accumulation runs the node's own hooks.
                 node = torch.autograd.graph.get_gradient_edge(tensor).node
                 if gradients not in node.metadata:  # type: ignore[operator]
                     admit = partial(gradients.admit, tensor)
                     node.metadata[gradients] = node.register_prehook(admit)  # type: ignore[index]
-            if internals.backward_owner() is None and tensor.dtype in HALF:
+            if owner is None and tensor.dtype in HALF:
                 gradients.plain.note(tensor, gradients.watched[tensor].name)
             if tensor.grad is not None and tensor.grad.dtype in HALF:
                 gradients.widen(tensor)
