@@ -1,6 +1,7 @@
 """Accumulating, unscaling, clipping and clearing."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -94,6 +95,46 @@ class Silent(torch.autograd.Function):
 
     forward = staticmethod(lambda ctx, x: x * 0)
     backward = staticmethod(lambda ctx, grad: None)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, lambda f: partial(checkpoint, f, use_reentrant=True)]
+)
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+def test_a_hook_gets_every_term_though_the_last_is_absent(wrap, create_graph, narrow):
+    seen = []
+
+    def reversing(x):
+        y = x * 1
+        if y.requires_grad:
+            y.register_hook(lambda grad: (seen.append(grad.item()), -grad)[1])
+        return sum((y * 1 for _ in range(1000)), Silent.apply(y))
+
+    model = Calls(lambda m: wrap(reversing)(m.w), w=torch.ones(()))
+    run = with_sgd(model, narrow)
+    run.backward(model() / 1024, create_graph=create_graph)
+    scale = run.scaler.get_scale() / 1024
+    run.unscale()
+    assert seen == [1000 * scale]
+    assert model.w.grad * 1024 == -1000
+
+
+@pytest.mark.parametrize("order", ["sda", "dsa", "ads", "dad", "sad", "das"])
+def test_sparse_dense_and_absent_terms_add_up_in_any_order(order):
+    uses = {
+        "s": lambda y: nn.functional.embedding(torch.tensor([0]), y, sparse=True).sum(),
+        "d": lambda y: sum((y * 1).float().sum() for _ in range(12)),
+        "a": lambda y: Silent.apply(y).sum(),
+    }
+
+    def forward(model):
+        y = model.w * 1
+        return sum(uses[kind](y).float() for kind in order)
+
+    model, dense = Calls(forward, w=torch.ones(2, 1)), 12 * order.count("d")
+    found = true_gradients(with_sgd(model, "bf16"), model, model())["w"]
+    assert found.flatten().tolist() == [dense + order.count("s"), dense]
 
 
 def test_an_inner_grad_gets_every_term_though_the_last_is_absent():

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from halfstep import errors, internals
-from halfstep.internals.nodes import running_backwards
+from halfstep.internals.nodes import hooks_of, running_backwards
 from halfstep.internals.subclasses import backward_id
 from halfstep.tensors import HALF
 
@@ -90,8 +90,10 @@ def widen_sums(
     for (node, slot), sources in feeds(nodes).items() if crowded else ():
         is_crowded = node in crowded and len(sources) > _MOST_USES_OF_A_RESULT
         if is_crowded and internals.gradient_dtype(node, slot) in HALF:
-            total = _WideSum(len(sources))
-            hooks.enter_context(node.register_prehook(partial(total.flush, slot)))
+            others = hooks_of(node.register_prehook)  # a checkpoint's graph is shown twice
+            if any(isinstance(each, _WideSum) and each.slot == slot for each in others):
+                continue
+            hooks.enter_context(node.register_prehook(total := _WideSum(slot, len(sources))))
             for source, output in sources:
                 hooks.enter_context(source.register_hook(partial(total.divert, output)))
 
@@ -130,30 +132,39 @@ def _crowded_leaves() -> set[int]:
 
 
 class _WideSum:
-    """Diverts the gradients on their way to one tensor, and lets the last one carry their sum."""
+    """Diverts the gradients on their way to one tensor, and lets the last one carry their sum.
 
-    def __init__(self, terms: int) -> None:
-        self._to_come = terms
-        self._opened = False
+    The last may be absent, and a hook cannot replace an absent gradient. So the first goes through,
+    and the sum is then added to that, before the tensor's own hooks get it.
+    """
+
+    def __init__(self, slot: int, terms: int) -> None:
+        self.slot, self._to_come = slot, terms
+        self._first: Tensor | None = None
         self._total: Tensor | None = None
 
-    def divert(self, output: int, grads: tuple[Any, ...], _: object) -> tuple[Any, ...] | None:
-        self._to_come -= 1
+    def divert(self, output: int, grads: tuple[Any, ...], _: object) -> tuple[Any, ...]:
         grad = grads[output]
-        if grad is None or grad.layout is not torch.strided:
-            return None
-        if not self._opened:  # goes through, because `flush` cannot add to an absent gradient
-            self._opened = True
-            return None
-        self._total = grad.float() if self._total is None else self._total + grad
-        carried = None
+        if grad is not None and grad.layout is torch.strided:
+            if self._first is None:
+                grad = self._first = grad.clone()  # other edges may share the original
+            else:
+                self._total = grad.float() if self._total is None else self._total + grad
+                grad = None
+        self._to_come -= 1
         if not self._to_come:
-            carried, self._total = self._total.to(grad.dtype), None
-        return (*grads[:output], carried, *grads[output + 1 :])
+            first, self._first = self._first, None
+            if first is not None and self._total is not None:
+                if grad is None and grads[output] is not None:
+                    grad, self._total = self._total.to(first.dtype), None
+                elif internals.holders_of(first):
+                    first.add_(self._total)
+                    self._total = None
+        return (*grads[:output], grad, *grads[output + 1 :])
 
-    def flush(self, slot: int, grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        """For when the last term turned out to be absent."""
+    def __call__(self, grads: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """The last resort, where torch has added the first to a sparse term or to a root's."""
         if self._total is None:
             return None
-        whole, self._total = (self._total + grads[slot]).to(grads[slot].dtype), None
-        return (*grads[:slot], whole, *grads[slot + 1 :])
+        slot, total, self._total = self.slot, self._total, None
+        return (*grads[:slot], (total + grads[slot]).to(grads[slot].dtype), *grads[slot + 1 :])
