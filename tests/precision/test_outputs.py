@@ -210,6 +210,18 @@ def test_an_output_that_is_returned_twice_stays_one_tensor():
     assert outputs["a"] is outputs["b"][0] and outputs["a"].dtype is torch.float32
 
 
+def test_an_output_may_be_a_view_whose_base_has_been_edited():
+    def forward(model, x):
+        wide = (narrow := model.body(x)).float()
+        with torch.no_grad():
+            column = wide[:, 0]
+        return narrow, wide.add_(1), column
+
+    with_sgd(model := Calls(forward, body=nn.Linear(8, 8)), "bf16")
+    narrow, _, column = model(X)
+    assert column.tolist() == (narrow[:, 0] + 1).tolist()
+
+
 def test_a_diagonal_by_einsum_can_be_written(arithmetic):
     def forward(model, x):
         torch.einsum("ii->i", scores := model.body(x)).fill_(-5)

@@ -232,6 +232,26 @@ def test_a_base_that_is_loaded_into_it_before_the_model_is_shared_again(precisio
     assert exact.error(average) < 1e-4
 
 
+def test_a_base_that_is_assigned_to_it_is_its_own():
+    run, model = with_frozen_base("bf16")
+    average, before = run.average(0.8), model[0].weight.clone()
+    base = mlp(seed=1)[:1].state_dict()
+    average.load_state_dict(base, strict=False, assign=True)
+    train(run, model, [0])
+    assert torch.equal(model[0].weight, before)
+    assert_same(average[:1].state_dict(), base)
+
+
+def test_loading_it_into_the_model_rounds_nothing_and_gives_no_warning():
+    run = with_adam(model := mlp(), "bf16")
+    average = run.average(0.8)
+    for seed in range(5):
+        train(run, model, [seed])
+        model.state_dict()
+        model.load_state_dict(average.state_dict())
+        assert_same(run.export(), average.state_dict())
+
+
 RENAMES = {
     "a mask": lambda layer: prune.identity(layer, "weight"),
     "a parametrization": nn.utils.parametrizations.spectral_norm,

@@ -67,7 +67,7 @@ class Outputs:
         if is_eager:
             copies = [(narrow, wide) for narrow, wide in pairs.values() if wide is not narrow]
             self._note(copies, owner)
-            if len(pairs) > 1 and torch.is_grad_enabled():
+            if copies and len(pairs) > 1 and torch.is_grad_enabled():
                 _watch_gradients(copies, [output for output, _ in pairs.values()])
             pairs.clear()  # `widen` refers to itself, so only the garbage collector would free them
         return result
@@ -108,11 +108,19 @@ def _memory_of_weights(module: nn.Module) -> set[int]:
 def _watch_gradients(copies: list[tuple[Tensor, Tensor]], outputs: list[Tensor]) -> None:
     """No output can have been computed from the one that was made last."""
     with subclasses.disable_subclass_functions():
-        order = internals.creation_order
-        last = max((order(each.grad_fn) for each in outputs if each.grad_fn), default=0)
+        last = max(map(_order_of, outputs))
         for narrow, wide in copies:
-            if narrow.grad_fn is not None and order(narrow.grad_fn) < last:
+            if 0 <= _order_of(narrow) < last:
                 _Copy(narrow, wide)
+
+
+def _order_of(output: Tensor) -> int:
+    """Of its node, or -1 if no gradient can come from it."""
+    try:
+        node = output.grad_fn
+    except RuntimeError:  # a view whose base has been edited, and which torch cannot follow
+        return -1
+    return -1 if node is None else internals.creation_order(node)
 
 
 class _Copy:

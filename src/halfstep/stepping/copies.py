@@ -344,11 +344,13 @@ class _SeparateFirst(_Sharing):
 class _SeparateOnLoad(_Sharing):
     """On a module of the copy that shares a weight with the model."""
 
-    def __call__(self, given: Any, prefix: str, *args: Any, **kwargs: Any) -> Any:
-        for name, twin in internals.own_parameters(self.wrapper.module).items():
+    def __call__(self, given: Any, prefix: str, notes: Any, *args: Any, **kwargs: Any) -> Any:
+        replaces = notes.get(internals.ASSIGN_FLAG)
+        written = {} if replaces else internals.own_parameters(self.wrapper.module)
+        for name, twin in written.items():
             if isinstance(value := given.get(prefix + name), Tensor) and value.shape == twin.shape:
                 self.copy.before_load(twin, value)
-        return self.inner(given, prefix, *args, **kwargs)
+        return self.inner(given, prefix, notes, *args, **kwargs)
 
 
 class _ShareAfterLoad(_Sharing):

@@ -121,6 +121,7 @@ class PlainPasses:
             )
 
 
+@internals.outside_graphs
 def _crowded_leaves() -> set[int]:
     found = set()
     for (node, _), sources in feeds(reachable(running_roots())[0]).items():

@@ -33,7 +33,7 @@ class ParameterState:
         widened: Whether its gradient has left the weight's dtype until the step ends.
         stays_wide: Whether the weight has gone back to fp32 for good, because others write to it.
         was_replaced: Whether, since the last step, a `state_dict` has shown the weight and a load
-            has then given it another master.
+            has then given it another master, which is not one of its `averages`.
         writer: Who has written it since its edits were last looked for, if that is known.
         loans: Of its weight to deferred logits. Recall them before its memory is written or freed.
         home: Where its tensors are made, and where they wait between uses.
@@ -253,7 +253,8 @@ class ParameterState:
         self.was_replaced = False
         if not whole and self.extra() is not None and value.data_ptr() != self.weight.data_ptr():
             self.write(value)
-            self.was_replaced = self._shown
+            is_exact = any(value.data_ptr() == each.data_ptr() for each in self.averages)
+            self.was_replaced = self._shown and not is_exact
         self.writer = "load"
         self.home.put_away()
 
