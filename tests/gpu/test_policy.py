@@ -217,6 +217,23 @@ def test_a_recurrent_layer_sums_its_gradient_over_time_in_fp32(kind):
     run.detach()
 
 
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_a_cell_keeps_its_memory_in_fp32(kind):
+    def memory(cell, x, state=None):
+        for _ in range(300):
+            state = cell(x, state)
+        (result := state[1] if kind is nn.LSTMCell else state).sum().backward()
+        return result.detach().cpu().double(), cell.weight_ih.grad.cpu().double()
+
+    cell, x = kind(4, 8), torch.ones(2, 4)
+    cell.bias_ih.data[8:16] = 6
+    expected = memory(copy.deepcopy(cell).double(), x.double())
+    run = halfstep.prepare(cell.cuda(), precision="bf16-mixed")
+    for found, wanted in zip(memory(cell, x.cuda()), expected, strict=True):
+        assert (found - wanted).norm() < 0.02 * wanted.norm()
+    run.detach()
+
+
 @pytest.mark.simulated
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("packed", [False, True])

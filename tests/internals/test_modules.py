@@ -88,6 +88,14 @@ def test_torchs_synchronised_forward_serves_a_class_that_is_not_its_own():
     assert torch.equal(ours.running_var, stock.running_var)
 
 
+@pytest.mark.parametrize(("kind", "state", "parts"), [("lstm", "cx", 2), ("gru", "hx", 1)])
+def test_a_fused_cell_takes_products_a_state_and_biases(kind, state, parts):
+    schema = internals.FUSED_CELLS[kind]._schema
+    expected = ["input_gates", "hidden_gates", state, "input_bias", "hidden_bias"]
+    assert [each.name for each in schema.arguments] == expected
+    assert len(schema.returns) == parts + 1
+
+
 @pytest.mark.parametrize(("name", "kind"), [("lstm", nn.LSTM), ("gru_cell", nn.GRUCell)])
 def test_recurrent_layers_look_their_function_up_at_each_call(name, kind):
     layer = kind(2, 2)

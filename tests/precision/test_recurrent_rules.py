@@ -70,7 +70,7 @@ def assert_rounded_once(model, tensors, precision, oracle=torch.float64, **optio
     with run.autocast():
         found = everything(model, tensors, dtype, **options)
     assert taken(run) == OURS
-    assert found[0].dtype is found[1].dtype is dtype
+    assert found[0].dtype is dtype
     assert found[0].stride() == expected[0].stride()
     for ours, exact in zip(found, expected, strict=True):
         assert relative_error(ours, exact) <= 1.02 * relative_error(exact.to(dtype), exact) + 1e-5

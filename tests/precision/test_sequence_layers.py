@@ -1,13 +1,19 @@
 """Recurrent and attention layers, which take kernel paths of their own."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 from support import (
+    Calls,
     assert_learns_like_fp32,
     compute_dtype,
+    gradients,
     probe,
     relative_error,
     tolerance,
+    true_gradients,
     with_sgd,
 )
 from torch import nn
@@ -46,7 +52,9 @@ def test_recurrent_layers(name, packed, narrow, arithmetic):
     run, _ = assert_learns_like_fp32(model, loss, narrow, slack=2)
     with run.autocast(), torch.no_grad():
         output, state = model(x)
-    assert first(output).dtype is first(state).dtype is compute_dtype(narrow)
+    *hidden, memory = state if isinstance(state, tuple) else (state,)
+    assert {each.dtype for each in (first(output), *hidden)} == {compute_dtype(narrow)}
+    assert memory.dtype is (compute_dtype(narrow) if "rnn" in name else torch.float32)
 
 
 @pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
@@ -61,6 +69,73 @@ def test_cells(kind, narrow, arithmetic):
         return probe(first(state))
 
     assert_learns_like_fp32(kind(5, 6), loss, narrow)
+
+
+def last(state):
+    return state[-1] if isinstance(state, tuple) else state
+
+
+def by_cell(model, xs, state=None):
+    for x in xs:
+        state = model.layer(x, state)
+    return last(state)
+
+
+def in_calls_of(steps):
+    def forward(model, xs, state=None):
+        for some in xs.split(steps):
+            _, state = model.layer(some, state)
+        return last(state)
+
+    return forward
+
+
+SLOW = {
+    "lstm cell": (nn.LSTMCell, by_cell),
+    "gru cell": (nn.GRUCell, by_cell),
+    "lstm by steps": (nn.LSTM, in_calls_of(1)),
+    "gru by steps": (nn.GRU, in_calls_of(1)),
+    "gru by eights": (nn.GRU, in_calls_of(8)),
+    "small lstm": (nn.LSTM, in_calls_of(300)),
+    "projected lstm": (partial(nn.LSTM, proj_size=3), in_calls_of(1)),
+}
+
+
+@pytest.mark.parametrize(("kind", "forward"), SLOW.values(), ids=SLOW)
+def test_a_gate_that_forgets_slowly_keeps_its_memory(kind, forward, arithmetic):
+    model, xs = Calls(forward, layer=kind(8, 16)), torch.rand(300, 2, 8).bfloat16().float()
+    next(each for name, each in model.named_parameters() if "bias" in name).data[16:32] = 6
+    exact = copy.deepcopy(model.bfloat16().float()).double()
+    (expected := exact(xs.double())).sum().backward()
+    run = with_sgd(model, "bf16")
+    assert relative_error(found := model(xs), expected) < 0.005
+    assert relative_error(true_gradients(run, model, found.sum()), gradients(exact)) < 0.02
+
+
+@pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])
+@pytest.mark.parametrize("shape", [(1, 6), (3, 1)])
+def test_a_cell_refuses_a_state_that_would_broadcast(kind, shape):
+    with_sgd(cell := kind(5, 6), "bf16")
+    state = torch.zeros(shape)
+    with pytest.raises(RuntimeError, match=r"batch size|inconsistent"):
+        cell(torch.ones(3, 5), state if kind is nn.GRUCell else (torch.zeros(3, 6), state))
+
+
+@pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])
+def test_a_cell_without_biases_or_a_batch(kind, arithmetic):
+    model, xs = Calls(by_cell, layer=kind(5, 6, bias=False)), torch.randn(4, 5)
+    assert_learns_like_fp32(model, lambda m: probe(m(xs)), "bf16")
+
+
+@pytest.mark.parametrize(("heads", "positions"), [(1, 8), (1, 100), (500, 2)])
+def test_short_attention_far_from_zero(heads, positions, arithmetic, our_products):
+    attend = partial(nn.functional.scaled_dot_product_attention, enable_gqa=True)
+    key, value = torch.randn(2, 1, 1, positions, 64) + 4
+    query = torch.rand(1, heads, positions, 64)
+    model = Calls(lambda m: attend(m.q, m.k, m.v), q=query, k=key, v=value).bfloat16().float()
+    (exact := copy.deepcopy(model).double())()[..., 0].sum().backward()
+    found = true_gradients(with_sgd(model, "bf16"), model, model()[..., 0].sum())
+    assert all(relative_error(found[k], each) < 0.01 for k, each in gradients(exact).items())
 
 
 @pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])

@@ -32,6 +32,11 @@ def is_absent(kind: str) -> bool:
     return kind == "cuda" and not torch.cuda.is_available()
 
 
+def has_fused_cells(kind: str) -> bool:
+    """Whether torch has one kernel for all that follows the products in a recurrent cell."""
+    return kind == "cuda"
+
+
 def has_known_autocast(kind: str) -> bool:
     """Whether `precision/shortcuts.py` knows what that device's autocast casts."""
     return kind == "cuda"

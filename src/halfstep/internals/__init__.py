@@ -58,6 +58,7 @@ from halfstep.internals.modules import (
     ASSIGN_FLAG,
     CALL_METHOD,
     CONVERT_METHOD,
+    FUSED_CELLS,
     LOAD_METHOD,
     RECURRENT_FUNCTIONS,
     REPLICATE_METHOD,

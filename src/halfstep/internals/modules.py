@@ -20,6 +20,11 @@ ASSIGN_FLAG = "assign_to_params_buffers"
 NormBase = nn.modules.batchnorm._NormBase
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of all, synchronised or not
 RECURRENT_FUNCTIONS = torch._VF  # where the RNN modules and cells look theirs up
+# Of both products, the carried state and both biases. The new state leads the results.
+FUSED_CELLS = {
+    "lstm": torch.ops.aten._thnn_fused_lstm_cell.default,
+    "gru": torch.ops.aten._thnn_fused_gru_cell.default,
+}
 
 
 class SyncableBatchNorm(BatchNorm):

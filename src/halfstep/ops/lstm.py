@@ -127,7 +127,7 @@ def _by_autograd(
 
 @internals.never_compiled
 def layers(kernel: Any, call: Call, native: bool) -> tuple[Tensor, ...]:
-    """The results of the call, whose tensors have one 16-bit dtype and fit together.
+    """The results of a call whose tensors fit together. All but its states have one 16-bit dtype.
 
     `kernel` is the module of `Kernels.operation`. `native`: whether its products are in bf16.
     """

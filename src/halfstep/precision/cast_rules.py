@@ -135,20 +135,8 @@ def recurrent(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Nat
     is_cast = not kwargs and args[0].dtype in CASTABLE
     if is_cast and args[0].get_device() >= 0 and not internals.needs_stock_operations():
         return recurrent_layers.call(func, args, dtype or widest(args, kwargs))
-    return matrix(func, args, kwargs, dtype, native_over_time(is_fused_lstm(func, args), native))
-
-
-def native_over_time(is_fused: bool, native: Native) -> Native:
-    """On a CPU, only oneDNN's LSTM in bf16 sums over time in fp32; the other kernels unroll."""
-    return native & {torch.bfloat16} if is_fused else frozenset()
-
-
-def is_fused_lstm(func: Func, args: Args) -> bool:
-    """Whether torch has one CPU kernel for it, as it has without packing and projection."""
-    is_padded = func is torch.lstm and len(args) > 4 and isinstance(args[2], (list, tuple))
-    if not is_padded or isinstance(args[1], Tensor):
-        return False
-    return len({part.shape for part in args[1]}) == 1
+    # Torch's 16-bit kernels on a CPU round the gates and the state at every step.
+    return matrix(func, args, kwargs, dtype, frozenset())
 
 
 def attention_arguments(args: Args, kwargs: Kwargs) -> Kwargs:

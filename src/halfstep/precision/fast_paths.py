@@ -22,9 +22,7 @@ from halfstep.tensors import CASTABLE, HALF
 
 ANY_REAL = (*CASTABLE, torch.float64, torch.bool, torch.long, torch.uint8)
 _OPERANDS = ("query", "key", "value")
-# Below these lengths torch's lower cost for each call wins: in native arithmetic, and in wide.
-_SHORTEST, _SHORTEST_IF_WIDE = 128, 16
-_MANY_QUERIES = 2048  # for each head of the keys
+_SHORTEST = 16  # positions; below that, torch's fp32 kernel can be the quicker
 # The compiler sets a length of 1 apart anyway. Any other limit would take a second graph.
 _SHORTEST_IF_COMPILED = 2
 
@@ -103,11 +101,13 @@ class FastPaths:
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     ) -> Any:
         named = cast_rules.attention_arguments(args, kwargs)
+        # Without AMX torch's fp32 kernel is the faster, and its 16-bit one rounds partial sums.
+        native = frozenset() if self.suits_cpu else native
         if _steps_aside():
             return cast_rules.attention(func, (), named, dtype, native)
         if named.get("is_causal") and self._may_cover_a_row(named.get("attn_mask"), causal=True):
             named = masks.with_causal_merged(named)
-        if not self.takes("attention", self._attention_obstacle(named, dtype, native)):
+        if not self.takes("attention", self._attention_obstacle(named, dtype)):
             return cast_rules.attention(func, (), named, dtype, native)
         dtype = dtype or widest([named[name] for name in _OPERANDS], {})
         query, key, value = (cast(named[name], dtype) for name in _OPERANDS)
@@ -151,19 +151,15 @@ class FastPaths:
             return "another kind of CPU"
         return _shape_obstacle(input, weight, bias)
 
-    def _attention_obstacle(self, named: Kwargs, dtype: Target, native: Native) -> str | None:
+    def _attention_obstacle(self, named: Kwargs, dtype: Target) -> str | None:
         query, key, value = operands = [named[name] for name in _OPERANDS]
         mask = named.get("attn_mask")
         if query.is_nested or key.is_nested:
             return "not dense tensors on the CPU"
         if query.ndim != 4 or key.ndim != 4:
             return "not 4 dimensions"
-        shortest = _SHORTEST if dtype in native else _SHORTEST_IF_WIDE
-        shortest = _SHORTEST_IF_COMPILED if is_dynamo_compiling() else shortest
+        shortest = _SHORTEST_IF_COMPILED if is_dynamo_compiling() else _SHORTEST
         is_short = surely(query.shape[2] < shortest) or surely(key.shape[2] < shortest)
-        # Torch's native kernel adds up a key's gradient in 16 bits, over blocks of queries.
-        if is_short and dtype in native:
-            is_short = surely(query.shape[1:3].numel() < _MANY_QUERIES * key.shape[1])
         is_torch_better = is_short or not self.suits_cpu or dtype not in HALF
         is_needed = is_torch_better and self._may_cover_a_row(mask)
         if (is_short and not is_needed) or surely(query.numel() == 0) or surely(key.numel() == 0):

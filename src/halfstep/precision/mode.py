@@ -17,6 +17,7 @@ from halfstep.internals import tracing
 from halfstep.kernels.products import native_dtypes
 from halfstep.precision import (
     cast_rules,
+    cell_rules,
     index_rules,
     masks,
     probabilities,
@@ -88,6 +89,8 @@ class CastMode(TorchFunctionMode):
         by_name.update(dict.fromkeys(table.ATTENTION, (self.fast_paths.attention, "compute")))
         recurrent = RecurrentRules(self.fast_paths).recurrent
         by_name.update(dict.fromkeys(table.RECURRENT, (recurrent, "compute")))
+        cell = cell_rules.CellRules(self.fast_paths).cell
+        by_name |= dict.fromkeys(cell_rules.NAMES, (cell, "compute"))
         self.heads = HeadRules(self.fast_paths, policy.defer_logits)
         by_name["addmm"] = (self.fast_paths.matrix, "compute")
         by_name["linear"] = (self.heads.linear, "compute")

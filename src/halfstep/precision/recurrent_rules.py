@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halfstep import internals
 from halfstep.kernels.cells import CELLS
-from halfstep.ops import lstm
+from halfstep.ops import lstm, wide
 from halfstep.ops.casts import cast
 from halfstep.precision import cast_rules
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
@@ -27,20 +27,33 @@ class RecurrentRules:
     def recurrent(
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     ) -> Any:
-        is_half_on_cpu = dtype in HALF and args and getattr(args[0], "is_cpu", False)
-        if is_half_on_cpu and not internals.needs_stock_operations():
-            call = _call_of(func, args, kwargs)
-            obstacle, is_fused = self._obstacle(call), cast_rules.is_fused_lstm(func, args)
-            if call is not None and obstacle is None:
-                obstacle = _why_slower(call, is_fused)
-            if self._fast_paths.takes("recurrent", obstacle):
-                assert call is not None and dtype is not None
-                names = "input", "state", "weights"
-                narrow = {name: cast(getattr(call, name), dtype) for name in names}
-                kernel = self._fast_paths.kernels.operation("recurrent")
-                is_native = dtype in cast_rules.native_over_time(is_fused, native)
-                return lstm.layers(kernel, call._replace(**narrow), is_native)
-        return cast_rules.recurrent(func, args, kwargs, dtype, native)
+        if dtype not in HALF or not (args and getattr(args[0], "is_cpu", False)):
+            return cast_rules.recurrent(func, args, kwargs, dtype, native)
+        assert dtype is not None
+        call = _call_of(func, args, kwargs)
+        is_ours = not internals.needs_stock_operations() and self._takes(call)
+        if call is None or call.input.dtype not in CASTABLE:
+            return cast_rules.recurrent(func, args, kwargs, dtype, native)
+        # What a layer remembers stays in fp32, or a loop of calls would round it at every step.
+        state = cast([*cast(call.state[:-1], dtype), call.state[-1]], torch.float32)
+        input, weights = cast(call.input, dtype), cast(call.weights, dtype)
+        if is_ours:
+            kernel = self._fast_paths.kernels.operation("recurrent")
+            is_native = _is_fused(call) and dtype is torch.bfloat16 and dtype in native
+            call = call._replace(input=input, state=state, weights=weights)
+            *results, memory = lstm.layers(kernel, call, is_native)
+        else:
+            at = 1 if call.sizes is None else 2
+            first = state[0] if isinstance(args[at], Tensor) else state
+            given = input, *args[1:at], first, weights, *args[at + 2 :]
+            *results, memory = wide.in_fp32(func, given, {})
+        return *cast(results, dtype), memory
+
+    def _takes(self, call: lstm.Call | None) -> bool:
+        obstacle = self._obstacle(call)
+        if call is not None and obstacle is None:
+            obstacle = _why_slower(call)
+        return self._fast_paths.takes("recurrent", obstacle)
 
     def _obstacle(self, call: lstm.Call | None) -> str | None:
         if call is None:
@@ -62,6 +75,11 @@ def _call_of(func: Func, args: Args, kwargs: Kwargs) -> lstm.Call | None:
     sizes = rest.pop(0) if isinstance(args[3], (list, tuple)) else None
     state = rest.pop(0)
     return lstm.Call(kind, input, sizes, [state] if isinstance(state, Tensor) else state, *rest)
+
+
+def _is_fused(call: lstm.Call) -> bool:
+    """Whether torch has one CPU kernel for a call that ours covers."""
+    return call.kind == "lstm" and call.sizes is None
 
 
 def _fits_together(call: lstm.Call) -> bool:
@@ -87,10 +105,10 @@ def _fits_together(call: lstm.Call) -> bool:
     return shrinks and sum(sizes) == len(input) and sizes[0] == batch
 
 
-def _why_slower(call: lstm.Call, is_fused: bool) -> str | None:
+def _why_slower(call: lstm.Call) -> str | None:
     """Torch costs less for each call. Where it unrolls, each step costs it more."""
     rows, (_, batch, width) = call.input.shape[:-1].numel(), call.state[0].shape
-    if is_fused:
+    if _is_fused(call):
         is_small = width < _WIDE and rows * width < _FEW_UNITS
     else:
         is_small = rows < min(_FEW_STEPS * batch, _FEW_ROWS)
