@@ -51,6 +51,12 @@ def depthwise():
     return strided(groups=32)
 
 
+def broad():
+    """In bf16, oneDNN would unfold each image for this filter."""
+    model = nn.Sequential(nn.Conv2d(2, 32, 1), nn.ReLU(), nn.Conv2d(32, 32, 7, groups=32))
+    return nn.Sequential(model).to(memory_format=torch.channels_last), (4, 2, 64, 64)
+
+
 def nested():
     """No plan chooses for the inner regions."""
 
@@ -85,7 +91,9 @@ def least_budget(model, shape, precision):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16-mixed"])
-@pytest.mark.parametrize("build", [encoder, long_way, recurrent, strided, depthwise, nested, grown])
+@pytest.mark.parametrize(
+    "build", [encoder, long_way, recurrent, strided, depthwise, broad, nested, grown]
+)
 def test_the_least_budget_holds_the_first_step(build, precision):
     model, shape = build()
     least = least_budget(model, shape, precision)

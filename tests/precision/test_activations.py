@@ -23,9 +23,8 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @pytest.fixture(autouse=True)
-def _wide_on_any_cpu(monkeypatch):
+def _on_any_cpu(monkeypatch):
     monkeypatch.setattr(internals, "cpu_suits_our_kernels", lambda: True)
-    monkeypatch.setenv("HALFSTEP_ARITHMETIC", "wide")
 
 
 def every_value(dtype, times=3):
@@ -44,7 +43,7 @@ def taken(run):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("precision", DTYPES)
-def test_every_input_is_rounded_once_from_fp64(name, precision):
+def test_every_input_is_rounded_once_from_fp64(name, precision, arithmetic):
     function, dtype = FUNCTIONS[name], DTYPES[precision]
     x = every_value(dtype)
     d_out = torch.randn(x.shape).to(dtype)

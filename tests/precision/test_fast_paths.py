@@ -62,7 +62,7 @@ def test_attention_learns_like_fp32(options, narrow, kernels):
     ("options", "length", "reason"),
     [
         ({"dropout_p": 1e-9}, 130, "dropout"),
-        ({}, 9, "fewer than {} positions"),
+        ({}, 9, "fewer than 16 positions"),
         (
             {"attn_mask": torch.zeros(130, 130, requires_grad=True)},
             130,
@@ -71,7 +71,6 @@ def test_attention_learns_like_fp32(options, narrow, kernels):
     ],
 )
 def test_other_forms_of_attention_go_to_torch(options, length, reason, arithmetic):
-    reason = reason.format(128 if arithmetic == "native" else 16)
     x = torch.randn(2, length, 8)
     run, _ = assert_learns_like_fp32(attending(**options), lambda m: probe(m(x)), "bf16")
     assert taken(run) == {f"attention: torch's ({reason})"}

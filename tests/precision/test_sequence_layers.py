@@ -8,6 +8,7 @@ import torch
 from support import (
     Calls,
     assert_learns_like_fp32,
+    assert_same,
     compute_dtype,
     gradients,
     probe,
@@ -54,7 +55,8 @@ def test_recurrent_layers(name, packed, narrow, arithmetic):
         output, state = model(x)
     *hidden, memory = state if isinstance(state, tuple) else (state,)
     assert {each.dtype for each in (first(output), *hidden)} == {compute_dtype(narrow)}
-    assert memory.dtype is (compute_dtype(narrow) if "rnn" in name else torch.float32)
+    is_wide = memory.is_cpu and "rnn" not in name
+    assert memory.dtype is (torch.float32 if is_wide else compute_dtype(narrow))
 
 
 @pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
@@ -110,6 +112,18 @@ def test_a_gate_that_forgets_slowly_keeps_its_memory(kind, forward, arithmetic):
     run = with_sgd(model, "bf16")
     assert relative_error(found := model(xs), expected) < 0.005
     assert relative_error(true_gradients(run, model, found.sum()), gradients(exact)) < 0.02
+
+
+@pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell, nn.GRU, nn.LSTM])
+def test_the_buffer_of_a_state_may_be_overwritten_before_backward(kind):
+    def gradients_after(edit):
+        buffer = torch.ones(1, 6)
+        result = layer(torch.ones(1, 5), (buffer, buffer) if "LSTM" in kind.__name__ else buffer)
+        edit(buffer)
+        return true_gradients(run, layer, probe(first(result)))
+
+    run = with_sgd(layer := kind(5, 6), "bf16")
+    assert_same(gradients_after(torch.zero_), gradients_after(torch.clone))
 
 
 @pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])

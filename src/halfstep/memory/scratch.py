@@ -101,10 +101,11 @@ def _convolution(args: Args, results: Sequence[Tensor]) -> int:
 
 def _convolution_backward(args: Args, results: Sequence[Tensor]) -> int:
     d_out, input, weight, _, strides, _, _, transposed, *_, wanted = args
+    of_weight = weight.numel() * max(weight.itemsize, 4 * wanted[1])  # its gradient sums in fp32
     if _is_channels_last(input) or _is_channels_last(weight):
-        return weight.nbytes
+        return of_weight
     is_strided = wanted[0] and max(strides) > 1 and not transposed
-    blocked = max(d_out.nbytes, input.nbytes * is_strided) + input.nbytes + weight.nbytes
+    blocked = max(d_out.nbytes, input.nbytes * is_strided) + input.nbytes + of_weight
     return blocked + _made_contiguous(args, results)
 
 

@@ -41,7 +41,7 @@ class ActivationRules:
             return func(*args, **kwargs)
         name = _FORMS.get((func.__name__, *kwargs.items()))
         input, paths = args[0], self._fast_paths
-        if input.dtype in native or not paths.takes("activation", self._obstacle(input, name)):
+        if not paths.takes("activation", self._obstacle(input, name)):
             return func(*args, **kwargs)
         return activation(input, name, paths.kernels.operation("activations"))
 

@@ -4,6 +4,7 @@ In bf16 a forget gate of 0.999 is 1, and a state that is rounded at every step l
 gate adds to it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class CellRules:
             self._fast_paths.matrix(F.linear, operands, {}, dtype, native).float()
             for operands in ((input, from_input), (state[0], from_state))
         )
-        memory, biases = state[-1].float(), cast(biases, torch.float32)
+        memory, biases = memory_from(state), cast(biases, torch.float32)
         if devices.has_fused_cells(input.device.type) and not internals.needs_stock_operations():
             after = internals.FUSED_CELLS[kind](driven, fed, memory, *biases)[: cell.parts]
         else:
@@ -52,6 +53,11 @@ class CellRules:
             after = cell.advance(kept, [*state[:-1], memory], torch)
         # An LSTM's hidden state is only ever an operand of products.
         return (cast(after[0], dtype), after[1]) if kind == "lstm" else after[0]
+
+
+def memory_from(state: Sequence[Tensor]) -> Tensor:
+    """A copy, since a program may store the next state in the same buffer before backward."""
+    return state[-1].to(torch.float32, copy=True)
 
 
 def _fits_together(cell: Cell, input: Any, state: list[Any], weights: Any, biases: Any) -> bool:

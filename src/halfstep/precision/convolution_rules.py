@@ -53,7 +53,7 @@ class ConvolutionRules:
             named.update(copies)
             args = tuple(named[name] for name in parameters[: len(args)])
             kwargs = {name: named[name] for name in kwargs}
-        if call is not None and needs_wide_arithmetic(call):
+        if call is not None and (needs_wide_arithmetic(call) or _is_slow_in_bf16(call)):
             native = frozenset()
         safe = None if call is None else stand_in(func, call)
         is_wide = dtype in HALF and dtype not in native
@@ -89,6 +89,12 @@ class ConvolutionRules:
             return "groups"
         is_usual = call is not None and _fits_together(call, operands[2], dimensions)
         return None if is_usual else _UNUSUAL
+
+
+def _is_slow_in_bf16(call: Call) -> bool:
+    """oneDNN has no weight gradient for these depthwise filters, and unfolds whole images."""
+    is_depthwise = call.weight[1] == 1 < call.input[1] and not call.form.transposed
+    return is_depthwise and (max(call.form.stride) > 1 or call.weight[-1] > 3)
 
 
 def _fits_together(call: Call, bias: Tensor | None, dimensions: int) -> bool:

@@ -12,6 +12,7 @@ from halfstep.ops import lstm, wide
 from halfstep.ops.casts import cast
 from halfstep.precision import cast_rules
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Target
+from halfstep.precision.cell_rules import memory_from
 from halfstep.precision.fast_paths import FastPaths
 from halfstep.tensors import CASTABLE, HALF
 
@@ -32,10 +33,10 @@ class RecurrentRules:
         assert dtype is not None
         call = _call_of(func, args, kwargs)
         is_ours = not internals.needs_stock_operations() and self._takes(call)
-        if call is None or call.input.dtype not in CASTABLE:
+        if call is None or any(each.dtype not in CASTABLE for each in (call.input, *call.state)):
             return cast_rules.recurrent(func, args, kwargs, dtype, native)
         # What a layer remembers stays in fp32, or a loop of calls would round it at every step.
-        state = cast([*cast(call.state[:-1], dtype), call.state[-1]], torch.float32)
+        state = [*(cast(part, dtype).float() for part in call.state[:-1]), memory_from(call.state)]
         input, weights = cast(call.input, dtype), cast(call.weights, dtype)
         if is_ours:
             kernel = self._fast_paths.kernels.operation("recurrent")
