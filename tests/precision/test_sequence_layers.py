@@ -92,7 +92,16 @@ def in_calls_of(steps):
     return forward
 
 
+def by_hand(model, xs):
+    terms, gates = model.layer(xs).chunk(2, -1)
+    state = terms[0]
+    for gate, term in zip(gates.sigmoid(), terms, strict=True):
+        state = gate * state + term
+    return state
+
+
 SLOW = {
+    "by hand": (lambda inputs, width: nn.Linear(inputs, 2 * width), by_hand),
     "lstm cell": (nn.LSTMCell, by_cell),
     "gru cell": (nn.GRUCell, by_cell),
     "lstm by steps": (nn.LSTM, in_calls_of(1)),
@@ -111,6 +120,8 @@ def test_a_gate_that_forgets_slowly_keeps_its_memory(kind, forward, arithmetic):
     (expected := exact(xs.double())).sum().backward()
     run = with_sgd(model, "bf16")
     assert relative_error(found := model(xs), expected) < 0.005
+    with torch.no_grad():
+        assert relative_error(model(xs), expected) < 0.005
     assert relative_error(true_gradients(run, model, found.sum()), gradients(exact)) < 0.02
 
 

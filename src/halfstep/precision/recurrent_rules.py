@@ -28,9 +28,8 @@ class RecurrentRules:
     def recurrent(
         self, func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
     ) -> Any:
-        if dtype not in HALF or not (args and getattr(args[0], "is_cpu", False)):
+        if dtype is None or dtype not in HALF or not (args and getattr(args[0], "is_cpu", False)):
             return cast_rules.recurrent(func, args, kwargs, dtype, native)
-        assert dtype is not None
         call = _call_of(func, args, kwargs)
         is_ours = not internals.needs_stock_operations() and self._takes(call)
         if call is None or any(each.dtype not in CASTABLE for each in (call.input, *call.state)):

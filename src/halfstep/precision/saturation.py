@@ -31,6 +31,7 @@ _IN_PLACE = {
     )
     for function in table.spellings(name)
 }
+_MANY_STEPS = 16  # more than the gates that one layer splits off
 _ACTIVATIONS = (nn.Sigmoid, nn.Tanh, nn.Softsign)
 _PASSING = (
     *(nn.Identity, nn.Flatten, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
@@ -96,6 +97,7 @@ class Saturation:
             other.dtype not in HALF
             or not other.ndim
             or scales
+            or _is_one_step(result)
             or (func is Tensor.mul_ and found[0])
         ):
             return self.consume(func, args, None)
@@ -130,6 +132,11 @@ class Saturation:
             return None
         plain = internals.has_own_memory(value)
         return self.results.get(internals.storage_id(value)) if plain else None
+
+
+def _is_one_step(gate: Tensor) -> bool:
+    """As `gates[t]` in a recurrence, whose state would add up the rounding of every step."""
+    return _MANY_STEPS * gate.nbytes <= gate.untyped_storage().nbytes()
 
 
 def hidden_activations(
