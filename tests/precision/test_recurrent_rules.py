@@ -70,7 +70,8 @@ def assert_rounded_once(model, tensors, precision, oracle=torch.float64, **optio
     with run.autocast():
         found = everything(model, tensors, dtype, **options)
     assert taken(run) == OURS
-    assert found[0].dtype is dtype
+    dtypes = [dtype] * (1 + isinstance(model, nn.LSTM)) + [torch.float32]  # the memory comes last
+    assert [each.dtype for each in found[: len(dtypes)]] == dtypes
     assert found[0].stride() == expected[0].stride()
     for ours, exact in zip(found, expected, strict=True):
         assert relative_error(ours, exact) <= 1.02 * relative_error(exact.to(dtype), exact) + 1e-5
