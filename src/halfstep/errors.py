@@ -12,6 +12,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+ROUNDING = "16-bit rounding"  # how each warning of that starts
+
 
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Quote a few names. `repr` keeps their control characters out of the terminal."""

@@ -100,8 +100,21 @@ def by_hand(model, xs):
     return state
 
 
+def by_hand_in_steps(model, xs):
+    state = model.layer(xs[0])[:, :16]
+    for x in xs:
+        term, gate = model.layer(x).chunk(2, -1)
+        state = (state - term) * gate.sigmoid() + term
+    return state
+
+
+def doubling(inputs, width):
+    return nn.Linear(inputs, 2 * width)
+
+
 SLOW = {
-    "by hand": (lambda inputs, width: nn.Linear(inputs, 2 * width), by_hand),
+    "by hand": (doubling, by_hand),
+    "by hand in steps": (doubling, by_hand_in_steps),
     "lstm cell": (nn.LSTMCell, by_cell),
     "gru cell": (nn.GRUCell, by_cell),
     "lstm by steps": (nn.LSTM, in_calls_of(1)),

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfstep import devices, internals
+from halfstep import devices, errors, internals
 from halfstep.changes import Changes
 from halfstep.diagnosis.draws import DrawsInFp32
 from halfstep.diagnosis.isolation import isolated
 from halfstep.diagnosis.origins import OriginTracker
 from halfstep.diagnosis.samples import Summary, Tally, summarise
 from halfstep.memory import storages
-from halfstep.precision import PolicyAttachment, rounding
+from halfstep.precision import PolicyAttachment
 from halfstep.tensors import tensors_in
 from halfstep.weights import fp32_sums
 from halfstep.weights.gradients import Gradients
@@ -76,7 +76,7 @@ class Trial:
             self._attach(models, copies)
             tracking = self.tracker if tracked else nullcontext()
             self._hooks.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", rounding.WARNING)  # the findings say more
+            warnings.filterwarnings("ignore", errors.ROUNDING)  # the findings say more
             draws = DrawsInFp32() if random else nullcontext()
             before = tensors_in(devices.random_state())
             with torch.inference_mode(False), torch.enable_grad(), draws, tracking:

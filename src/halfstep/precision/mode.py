@@ -17,7 +17,6 @@ from halfstep.internals import tracing
 from halfstep.kernels.products import native_dtypes
 from halfstep.precision import (
     cast_rules,
-    cell_rules,
     index_rules,
     masks,
     probabilities,
@@ -33,7 +32,7 @@ from halfstep.precision.flags import Flags, traces_replay_from_outside
 from halfstep.precision.head_rules import HeadRules
 from halfstep.precision.loss_rules import LossRules
 from halfstep.precision.policy import Policy
-from halfstep.precision.recurrent_rules import RecurrentRules
+from halfstep.precision.recurrent_rules import CELL_NAMES, RecurrentRules
 from halfstep.precision.rounding import WATCHED, RoundingWatch
 from halfstep.precision.saturation import GATES, Saturation
 from halfstep.precision.shortcuts import Shortcuts
@@ -87,10 +86,9 @@ class CastMode(TorchFunctionMode):
         by_name = {name: entry for names, entry in _ROWS for name in names}
         self.fast_paths = FastPaths()
         by_name.update(dict.fromkeys(table.ATTENTION, (self.fast_paths.attention, "compute")))
-        recurrent = RecurrentRules(self.fast_paths).recurrent
-        by_name.update(dict.fromkeys(table.RECURRENT, (recurrent, "compute")))
-        cell = cell_rules.CellRules(self.fast_paths).cell
-        by_name |= dict.fromkeys(cell_rules.NAMES, (cell, "compute"))
+        recurrent = RecurrentRules(self.fast_paths)
+        by_name |= dict.fromkeys(table.RECURRENT, (recurrent.layers, "compute"))
+        by_name |= dict.fromkeys(CELL_NAMES, (recurrent.cell, "compute"))
         self.heads = HeadRules(self.fast_paths, policy.defer_logits)
         by_name["addmm"] = (self.fast_paths.matrix, "compute")
         by_name["linear"] = (self.heads.linear, "compute")

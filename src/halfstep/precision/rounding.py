@@ -15,7 +15,6 @@ from halfstep.precision import table
 from halfstep.precision.cast_rules import Args, Func, Kwargs, Native, Rule, Target
 from halfstep.tensors import HALF, dtype_name
 
-WARNING = "16-bit rounding"  # how each message starts
 # Reading values takes time, so few calls are read. A prime meets every layer in turn.
 _FIRST_CALLS, _THEN_EVERY = 16, 1009
 _SAMPLE = 4096
@@ -172,4 +171,4 @@ class RoundingWatch:
 
     def _tell(self, subject: str, message: str) -> None:
         self._told.add(subject)
-        errors.warn(f"{WARNING}: {message}")
+        errors.warn(f"{errors.ROUNDING}: {message}")

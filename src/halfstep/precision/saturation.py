@@ -97,7 +97,7 @@ class Saturation:
             other.dtype not in HALF
             or not other.ndim
             or scales
-            or _is_one_step(result)
+            or _may_be_one_step(result, other)
             or (func is Tensor.mul_ and found[0])
         ):
             return self.consume(func, args, None)
@@ -134,9 +134,15 @@ class Saturation:
         return self.results.get(internals.storage_id(value)) if plain else None
 
 
-def _is_one_step(gate: Tensor) -> bool:
-    """As `gates[t]` in a recurrence, whose state would add up the rounding of every step."""
-    return _MANY_STEPS * gate.nbytes <= gate.untyped_storage().nbytes()
+def _may_be_one_step(gate: Tensor, other: Tensor) -> bool:
+    """Of a recurrence, whose state would add up the rounding of every step.
+
+    Its gate is `gates[t]`, or its state a small matrix. Shapes alone decide, since a checkpoint's
+    replay and an evaluation must do the same without a graph. `weights/long_chains.py` warns of
+    the recurrences that this misses.
+    """
+    is_small_matrix = other.ndim <= 2 and not cast_rules.is_large_half(other)
+    return is_small_matrix or _MANY_STEPS * gate.nbytes <= gate.untyped_storage().nbytes()
 
 
 def hidden_activations(

@@ -20,6 +20,7 @@ from halfstep.weights import masters
 from halfstep.weights.fp32_sums import PlainPasses
 from halfstep.weights.gradient_values import real_values, times
 from halfstep.weights.graph_hooks import GraphHooks
+from halfstep.weights.long_chains import LongChains
 from halfstep.weights.remainders import Remainders
 from halfstep.weights.stale import StaleGradients
 from halfstep.weights.state import ParameterState, in_place_of
@@ -72,7 +73,7 @@ class Gradients:
         self.expected: set[int] = set()
         self.direct: dict[int, bool] = {}
         self.remainders, self.stale = Remainders(), StaleGradients(self.watched)
-        self.plain = PlainPasses()
+        self.plain, self._chains = PlainPasses(), LongChains()
         self.added = self.were_scaled = False
         self.graph: GraphHooks | None = None
         self._streams: dict[torch.device, Any] = {}  # on which our own backward was called
@@ -144,7 +145,10 @@ class Gradients:
                     policy is not None,
                     stack,
                 )
-                self._widen_largest(narrow, self.graph.cover(loss))
+                nodes = self.graph.cover(loss)
+                self._widen_largest(narrow, nodes)
+                self._chains.look(nodes)
+                del nodes  # backward frees each as it goes
             stack.enter_context(internals.owning_backward(self))
             if policy is not None:
                 stack.enter_context(policy)
