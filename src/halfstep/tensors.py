@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +14,7 @@ from halfstep import internals
 
 HALF = (torch.bfloat16, torch.float16)
 CASTABLE = (*HALF, torch.float32)  # fp64 and complex tensors are the user's own choice
+DICTS = (dict, UserDict)  # the batches of tokenizers are of the second kind
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -94,10 +95,10 @@ def map_nested(
     if isinstance(value, leaves):
         return convert(value)
     entries: list[tuple[Any, Any]]
-    if isinstance(value, dict):
-        entries = list(value.items())
-    elif isinstance(value, (tuple, list)):
+    if isinstance(value, (tuple, list)):
         entries = list(enumerate(value))
+    elif isinstance(value, DICTS):
+        entries = list(value.items())
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         entries = [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
     else:
@@ -117,7 +118,7 @@ def _with_entries(container: Any, changed: dict[Any, Any]) -> Any:
         return make(items)
     result = _copy_of(container)
     for key, item in changed.items():
-        if isinstance(result, (dict, list)):
+        if isinstance(result, (list, *DICTS)):
             result[key] = item
         else:
             object.__setattr__(result, key, item)  # frozen dataclasses too

@@ -112,6 +112,30 @@ def test_only_the_outermost_call_widens_and_caches_stay(narrow):
         assert model.layer(X).dtype is dtype
 
 
+@pytest.mark.parametrize("kind", [dict, collections.UserDict])
+def test_outputs_that_are_added_to_the_batch_leave_in_fp32(kind, narrow):
+    def forward(model, batch):
+        batch["embedding"] = batch["key_cache"] = model.layer(batch["x"])
+        return batch
+
+    with_sgd(model := Calls(forward, layer=nn.Linear(2, 2)), narrow)
+    batch = kind(x=(x := X.to(compute_dtype(narrow))))
+    for _ in range(2):
+        assert model(batch) is batch and batch["x"] is x
+        assert batch["embedding"].dtype is torch.float32 and batch["key_cache"].dtype is x.dtype
+        assert torch.equal(batch["embedding"], batch["key_cache"].float())
+
+
+def test_a_user_dict_of_outputs_is_copied_and_widened(narrow):
+    def forward(model, x):
+        model.kept = collections.UserDict(y=model.layer(x))
+        return model.kept
+
+    with_sgd(model := Calls(forward, layer=nn.Linear(2, 2)), narrow)
+    assert type(result := model(X)) is collections.UserDict and result["y"].dtype is torch.float32
+    assert model.kept["y"].dtype is compute_dtype(narrow)
+
+
 def test_the_model_may_choose_a_dtype_with_stock_autocast(narrow, arithmetic):
     def forward(model, x):
         with torch.autocast("cpu", torch.float16):

@@ -1,7 +1,7 @@
 """torch.compile, before or after `prepare`: whole graphs, right gradients, compiled once."""
 
 import copy
-from collections import OrderedDict
+from collections import OrderedDict, UserDict
 
 import pytest
 import torch
@@ -234,3 +234,15 @@ def test_pools_and_patches_break_no_graph_and_sum_in_fp32(backend):
     model = Calls(forward, w=torch.randperm(144).view(1, 1, 12, 12).repeat(1, 1, 2, 2).float())
     compiled = lambda model: torch.compile(model, backend=backend, fullgraph=True)()  # noqa: E731
     assert_learns_like_fp32(model, compiled, "bf16", 0.2)
+
+
+@pytest.mark.parametrize("kind", [dict, UserDict])
+def test_outputs_that_are_added_to_the_batch_leave_a_graph_in_fp32(kind):
+    def forward(model, batch):
+        batch["y"] = model.layer(batch["x"])
+        return batch
+
+    with_sgd(model := Calls(forward, layer=nn.Linear(2, 2)), "bf16")
+    batch, compiled = kind(x=torch.ones(2)), torch.compile(model, backend="eager", fullgraph=True)
+    assert compiled(batch) is batch
+    assert_same(batch["y"], model.layer(batch["x"]))

@@ -10,7 +10,7 @@ afterwards, and other ways of asking give a warning.
 import copy
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from torch.utils.hooks import unserializable_hook
 
 from halfstep import errors, internals
 from halfstep.internals import nodes, subclasses
-from halfstep.tensors import HALF, map_nested
+from halfstep.tensors import DICTS, HALF, map_nested
 from halfstep.weights import fp32_sums
 
 _OUTPUTS = (Tensor, Distribution)
@@ -29,6 +29,19 @@ _USERS = "halfstep.users_of_results"
 _CURE = "Call the model under `with run.autocast():`, where it returns the original."
 
 
+class Given(NamedTuple):
+    """Of a method's arguments, before the call: all but tensors, and what the dicts hold."""
+
+    containers: Sequence[object] = ()
+    entries: Sequence[object] = ()
+
+
+def given_in(arguments: Sequence[object]) -> Given:
+    containers = [each for each in arguments if not isinstance(each, Tensor)]
+    dicts = [each for each in containers if isinstance(each, DICTS)]
+    return Given(containers, [entry for each in dicts for entry in each.values()])
+
+
 class Outputs:
     """Those of one method."""
 
@@ -36,7 +49,7 @@ class Outputs:
         # For each copy of the last call: whether its original is held, and its count of edits.
         self._last: list[tuple[Callable[[], object], Tensor]] = []
 
-    def widened(self, result: Any, given: Sequence[object], owner: nn.Module | None = None) -> Any:
+    def widened(self, result: Any, given: Given, owner: nn.Module | None = None) -> Any:
         """In fp32, apart from caches and the containers that the method was `given`.
 
         `owner` is its module, unless it is `forward`. Such a method may hand out weights.
@@ -61,9 +74,14 @@ class Outputs:
             named = isinstance(key, str) and ("cache" in key or key.startswith("past_key"))
             if named or isinstance(item, Tensor):
                 return named
-            return type(item).__name__.endswith("Cache") or any(item is each for each in given)
+            return type(item).__name__.endswith("Cache") or _is_among(item, given.containers)
 
-        result = result if is_cache(None, result) else map_nested(widen, result, _OUTPUTS, is_cache)
+        if isinstance(result, DICTS) and _is_among(result, given.containers):
+            # As in sentence-transformers, the method has added its outputs to its argument.
+            added = {k: v for k, v in result.items() if not _is_among(v, given.entries)}
+            result.update(map_nested(widen, added, _OUTPUTS, is_cache))
+        elif not is_cache(None, result):
+            result = map_nested(widen, result, _OUTPUTS, is_cache)
         if is_eager:
             copies = [(narrow, wide) for narrow, wide in pairs.values() if wide is not narrow]
             self._note(copies, owner)
@@ -89,6 +107,10 @@ class Outputs:
                 "An output of the model has been edited in place. It is an fp32 copy of a 16-bit "
                 f"tensor that is still in use, which did not get the edit. {_CURE}"
             )
+
+
+def _is_among(item: object, others: Sequence[object]) -> bool:
+    return any(item is each for each in others)
 
 
 def _is_kept(original: object) -> bool:
