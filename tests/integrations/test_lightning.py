@@ -1,5 +1,7 @@
 """The plugins in real trainers, against the same trainers in fp32."""
 
+import copy
+
 import lightning
 import pytest
 import torch
@@ -303,6 +305,41 @@ def test_a_model_that_pruning_has_reset_is_plain_afterwards():
     moved_by(module, "bf16", callbacks=pruning(True), accumulate_grad_batches=2)
     loss_of(module.model).backward()
     assert {weight.grad.dtype for weight in module.parameters()} == {torch.float32}
+
+
+class Thaws(lightning.pytorch.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.model[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.model[0], optimizer, lr=1e-5)
+        module.model[0].requires_grad_(epoch > 0)  # which a resume does not restore
+
+
+class Thawed(Small):
+    test_step = Small.training_step
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([w for w in self.parameters() if w.requires_grad], lr=1e-5)
+
+
+def test_a_test_and_a_resume_keep_what_unfrozen_layers_have_learned(tmp_path):
+    def fitted(precision, epochs, path=None):
+        fitter = trainer(precision, max_epochs=epochs, callbacks=[Thaws()])
+        fitter.fit(module := Thawed(), data, ckpt_path=path)
+        return fitter, module
+
+    data, start = DataLoader(list(range(4)), None), mlp()[0].weight
+    fitter, module = fitted("bf16", 2)
+    learned = copy.deepcopy(module.state_dict())
+    fitter.save_checkpoint(tmp_path / "last.ckpt")
+    fitter.test(module, data, verbose=False)
+    assert_same(module.state_dict(), learned)
+    resumed, unbroken = fitted("bf16", 3, tmp_path / "last.ckpt")[1], fitted("bf16", 3)[1]
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+    exact = fitted(None, 3)[1].model[0].weight
+    assert relative_error(unbroken.model[0].weight - start, exact - start) < 0.1
 
 
 def test_a_skipped_step_holds_the_schedule_and_hooks_see_true_gradients():

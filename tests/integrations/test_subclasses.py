@@ -22,7 +22,7 @@ from integrations.small_models import (
 from peft import LoraConfig, get_peft_model
 from sentence_transformers.sentence_transformer import losses, modules
 from support import assert_same, relative_error
-from transformers import BertConfig, BertModel
+from transformers import BertConfig, BertModel, LlamaForCausalLM
 
 import halfstep
 from halfstep.integrations.transformers import prepare_trainer
@@ -179,6 +179,27 @@ def test_a_synchronised_reference_moves_by_less_than_16_bits_can_hold(tmp_path):
         return {key: end - start[key] for key, end in trainer.ref_model.state_dict().items()}
 
     assert relative_error(movement("bf16"), movement(None)) < 0.05
+
+
+def test_bema_averages_the_masters(tmp_path):
+    def movement(precision):
+        trainer = sft(tmp_path, learning_rate=1e-6, max_steps=4)
+        start = copy.deepcopy(trainer.model.state_dict())
+        trainer.add_callback(trl.BEMACallback(update_freq=1))
+        if precision:
+            prepared(trainer, precision)
+        trainer.train()
+        saved = LlamaForCausalLM.from_pretrained(tmp_path / "bema").state_dict()
+        return {key: end - start[key] for key, end in saved.items()}
+
+    assert relative_error(movement("bf16"), movement(None)) < 0.1
+
+
+def test_sentence_embeddings_leave_the_model_in_fp32(tmp_path):
+    model = (trainer := encoder(tmp_path)).model
+    model.append(modules.Dense(model.get_embedding_dimension(), 4, activation_function=None))
+    prepared(trainer, "bf16")
+    assert model(model.preprocess(PROMPTS))["sentence_embedding"].dtype is torch.float32
 
 
 @pytest.mark.parametrize("own", [False, True])

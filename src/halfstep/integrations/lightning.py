@@ -11,7 +11,7 @@ import torch
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import Precision as _FabricBase
 from lightning.pytorch import Callback, LightningModule
-from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import BaseFinetuning, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins import Precision as _TrainerBase
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -22,12 +22,13 @@ from halfstep.integrations.checkpoint_io import StreamingCheckpointIO
 from halfstep.integrations.driver import Driver
 from halfstep.optim.fused import weights_of
 from halfstep.precision import Policy
-from halfstep.precision.outputs import Outputs
+from halfstep.precision.outputs import Given, Outputs
 from halfstep.run import Run
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Options
 from halfstep.stepping.state import stamp
 from halfstep.tensors import HALF
+from halfstep.weights.quantised import quantised_in
 from halfstep.wrappers import Layer, wrap
 
 __all__ = ["FabricPrecision", "StreamingCheckpointIO", "TrainerPrecision"]
@@ -109,7 +110,7 @@ class FabricPrecision(_Plugin, _FabricBase):
 
     def convert_output(self, data: Any) -> Any:
         """The model's call is not the outermost in `forward_context`, so it has widened nothing."""
-        return Outputs().widened(data, ())
+        return Outputs().widened(data, Given())
 
     def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:
         self._driver.backward(tensor, *args, **kwargs)
@@ -168,7 +169,8 @@ class TrainerPrecision(_Plugin, _TrainerBase):
         if not driver.holds(module):
             driver.detach()
             device = strategy.root_device
-            driver.attach(module if driver.aim_at(device) else module.to(device))
+            with _unfrozen_if_gradual(module):
+                driver.attach(module if driver.aim_at(device) else module.to(device))
             self._stays = driver.offloads and device.type == "cpu"
         return module
 
@@ -312,6 +314,24 @@ def _check_no_averaging(callbacks: list[Callback]) -> None:
                 f"{type(callback).__name__} would have its average rounded to the 16 bits of the "
                 "weights. Keep them in fp32, with TrainerPrecision('bf16-mixed') or 'fp16-mixed'."
             )
+
+
+@contextmanager
+def _unfrozen_if_gradual(module: Any) -> Iterator[None]:
+    """Gives masters to the weights that a fine-tuning callback has frozen.
+
+    It freezes them anew in every stage, so a test or a resume would round what they have learned.
+    """
+    is_gradual = any(isinstance(each, BaseFinetuning) for each in module.trainer.callbacks)
+    weights = set(module.parameters()) - quantised_in([module]) if is_gradual else ()
+    frozen = [w for w in weights if w.dtype is torch.float32 and not w.requires_grad]
+    try:
+        for weight in frozen:
+            weight.requires_grad = True
+        yield
+    finally:
+        for weight in frozen:
+            weight.requires_grad = False
 
 
 def _arguments_of_setup() -> dict[str, Any]:

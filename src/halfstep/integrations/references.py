@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from halfstep import devices, errors, internals
+from halfstep.integrations import methods
 from halfstep.internals import fsdp
 from halfstep.precision import resolve_precision
 from halfstep.run import checks
@@ -22,6 +23,7 @@ from halfstep.stepping.models import ModelGroup
 from halfstep.tensors import CASTABLE, HALF
 from halfstep.weights import slices
 from halfstep.weights.attachment import parameter_names, states_of
+from halfstep.weights.state import States
 
 _SAMPLE = 16  # leading values, by which candidates for an equal weight are found
 
@@ -54,6 +56,8 @@ class References:
             stock: Any = getattr(callback, "sync_target_model", None)
             if getattr(stock, "__qualname__", "") == "SyncRefModelCallback.sync_target_model":
                 callback.sync_target_model = partial(_average_masters, stock)
+            if hasattr(callback, "thetat_params") and not trained.shards:
+                methods.replace(callback, "on_train_begin", partial(_begin_bema, callback))
 
     def detach(self) -> None:
         """Leave the reference models plain and fp32."""
@@ -193,3 +197,24 @@ def _average_masters(stock: Callable[..., None], model: Any, target: Any, alpha:
         state = theirs[weight]
         state.ensure_master()
         state.write(state.read().mul_(1 - alpha).add_(ours[source].read(), alpha=alpha))
+
+
+class _Masters(list[Tensor]):
+    """Holds weights, and gives their masters, one at a time."""
+
+    def __init__(self, weights: Iterable[Tensor], states: States) -> None:
+        super().__init__(weights)
+        self._states = states
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self._states[weight].read() for weight in super().__iter__())
+
+
+def _begin_bema(callback: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """TRL's `BEMACallback` would keep its average in 16-bit clones of the weights."""
+    result = stock(*args, **kwargs)
+    if (states := states_of(internals.inside_compiled(kwargs["model"]))) is not None:
+        callback.thetat_params = _Masters(callback.thetat_params[:], states)
+        callback.theta0_params = [each.to(callback.device) for each in callback.thetat_params]
+        callback.ema_params = [each.clone() for each in callback.theta0_params]
+    return result
