@@ -389,3 +389,35 @@ def test_a_gpu_never_waits_and_its_run_resumes_on_a_cpu(stored):
     resumed, _, _ = start(stored, seed=1, device="cpu")
     resumed.load_state_dict(run.state_dict())
     assert_same(resumed.export(), {key: value.cpu() for key, value in run.export().items()})
+
+
+@pytest.mark.parametrize(("kind", "key"), [("adam", "exp_avg"), ("momentum", "momentum_buffer")])
+@pytest.mark.parametrize(
+    "look", [lambda entry, key: key in entry, lambda entry, key: entry.get(key)]
+)
+def test_looking_for_a_packed_moment_warns(kind, key, look, tmp_path):
+    run, model, optimizer = start(kind=kind)
+    train(run, model, range(2))
+    torch.save(optimizer.state_dict(), tmp_path / "state.pt")
+    for restore in (
+        lambda: None,
+        lambda: optimizer.load_state_dict(torch.load(tmp_path / "state.pt")),
+        lambda: run.load_state_dict(copy.deepcopy(run.state_dict())),
+    ):
+        restore()
+        assert key in optimizer.state[model[0].weight]  # too small to be packed
+        with pytest.warns(UserWarning, match=f"looks for '{key}'.*state='exact'"):
+            assert not look(optimizer.state[model[2].weight], key)
+    assert b"halfstep" not in pickle.dumps(optimizer.state[model[2].weight])
+    run.detach()
+    assert type(entry := optimizer.state[model[2].weight]) is dict and key in entry
+
+
+@pytest.mark.parametrize("state", ["exact", "compact"])
+def test_loading_the_optimizers_own_state_is_no_edit(state):
+    (run, model, optimizer), (unbroken, twin, _) = start(state=state), start(state=state)
+    for seed in range(6):
+        train(run, model, [seed])
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))  # a warning is an error
+    train(unbroken, twin, range(6))
+    assert_same(run.export(), unbroken.export())

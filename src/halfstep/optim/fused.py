@@ -20,7 +20,7 @@ from halfstep.kernels.rules.muon import Muon
 from halfstep.kernels.rules.sgd import SGD
 from halfstep.optim.repeats import Launch, Repeats
 from halfstep.tensors import CASTABLE
-from halfstep.weights.moments import has_moments
+from halfstep.weights.moments import has_moments, in_format
 from halfstep.weights.state import States
 
 _TORCH_RULES: dict[type, type[Rule]] = {
@@ -159,7 +159,7 @@ class FusedUpdate:
             first = bool(kept) and not (entry and has_moments(entry, kept[0]))
             if first or (entry is None and (counted or state.compact)):
                 self._earlier.append((weight, entry))
-                entry = entries[weight] = dict(entry or {})
+                entry = entries[weight] = in_format(dict(entry or {}), compact=state.compact)
             elif entry is None:
                 entry = {}
             seed = seeds[id(weight)] if state.compact else None

@@ -71,8 +71,9 @@ class StateDictHooks:
             if self.compact:
                 state.make_compact()
             if isinstance(entry, dict):
-                convert = moments.pack if self.compact and state.compact else moments.unpack
-                convert(entry, weight, self.rule)
+                packs = self.compact and state.compact
+                (moments.pack if packs else moments.unpack)(entry, weight, self.rule)
+                optimizer.state[weight] = moments.in_format(entry, compact=packs)
             state.home.put_away()
 
     def claim_masters(self) -> None:
@@ -93,6 +94,8 @@ class StateDictHooks:
     def _add_masters(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         self.claim_masters()
         state = state_dict["state"]
+        for key, entry in state.items():  # `torch.load` takes no class of ours
+            state[key] = moments.in_format(entry, compact=False)
         for index, weight in _indexed(optimizer, state_dict) if self._with_masters else ():
             if index in state:
                 state[index] = moments.guarded(state[index])

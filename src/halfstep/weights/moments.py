@@ -6,12 +6,14 @@ tensor is taken on trust.
 """
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from halfstep import errors
 from halfstep.kernels import layout
 from halfstep.kernels import moments as codec
 from halfstep.kernels.rules import Moment, Rule
@@ -28,6 +30,39 @@ ORDER_KEY = "dim_order"  # of the weight when its moments were packed; marks the
 PACKED_SHARE = (codec.GROUP + 4) / (4 * codec.GROUP)  # of an fp32 moment's bytes
 _MOMENTUM, _MOMENTUM_CODES = "momentum_buffer", "momentum_codes"
 _CURE = "Load the state of this model, or delete this parameter's entry."
+_TORCH_KEYS = frozenset(each.key for each in (*Adam.moments, *SGD.moments) if each.codec)
+
+
+class CompactEntry(Entry):
+    """Warns code that looks for one of torch's keys, and would take its absence for no state."""
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or self._note_missing(key)
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        if not super().__contains__(key):
+            self._note_missing(key)
+        return super().get(key, default)
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+    def _note_missing(self, key: Any) -> bool:
+        is_packed = key in _TORCH_KEYS and f"{_stem(key)}_codes" in self.keys()
+        caller = sys._getframe(2).f_globals.get("__name__", "") if is_packed else ""
+        if is_packed and not caller.startswith(("halfstep.", "torch.")):
+            errors.warn(
+                f"Something looks for {key!r} in the optimizer's state. With state='compact' it is "
+                "not there, so code that resets or masks it does nothing. Assign None to that key "
+                "to reset the moment, or use state='exact'."
+            )
+        return False
+
+
+def in_format(entry: Entry, *, compact: bool) -> Entry:
+    """The entry itself, or its items in the class that such state has."""
+    is_right = isinstance(entry, CompactEntry) == compact
+    return entry if is_right else (CompactEntry if compact else dict)(entry)
 
 
 def has_moments(entry: Entry, first: Moment) -> bool:
@@ -160,9 +195,13 @@ def check_packed(entry: Any, weight: Tensor, kind: Kind) -> None:
 @functools.lru_cache(maxsize=1024)
 def _forms(moments: tuple[Moment, ...], size: int) -> list[tuple[str, Any]]:
     """The key of each packed tensor, with its shape and dtype."""
-    stems = [(key.removesuffix("_buffer"), how.value) for key, how in moments if how]
+    stems = [(_stem(key), how.value) for key, how in moments if how]
     names = [f"{stem}_{part}" for stem, header in stems for part in ("codes", header)]
     return list(zip(names, codec.layout(size, len(moments)), strict=True))
+
+
+def _stem(key: str) -> str:
+    return key.removesuffix("_buffer")
 
 
 def _moments_in(entry: Entry, kind: Kind) -> tuple[Moment, ...]:

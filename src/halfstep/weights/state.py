@@ -229,7 +229,8 @@ class ParameterState:
     def offer(self, saved: SavedExtra) -> None:
         """Use `saved` if its weight is loaded now, or comes to be before the next step."""
         self._offered = saved
-        self._complete(self.weight.detach().to(saved.dtype), saved)
+        if self._complete(self.weight.detach().to(saved.dtype), saved):
+            self.writer = "halfstep"
 
     def forget_loads(self) -> None:
         self._offered, self._displaced, self._shown, self.was_replaced = None, None, False, False
