@@ -98,7 +98,7 @@ def map_nested(
     if isinstance(value, (tuple, list)):
         entries = list(enumerate(value))
     elif isinstance(value, DICTS):
-        entries = list(value.items())
+        entries = list(_storage_of(value).items())
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         entries = [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
     else:
@@ -111,6 +111,11 @@ def map_nested(
     return _with_entries(value, changed) if changed else value
 
 
+def _storage_of(container: Any) -> Any:
+    """A `UserDict`'s own methods may load entries lazily, or refuse writes."""
+    return container.data if isinstance(container, UserDict) else container
+
+
 def _with_entries(container: Any, changed: dict[Any, Any]) -> Any:
     if isinstance(container, tuple):
         items = [changed.get(index, item) for index, item in enumerate(container)]
@@ -119,7 +124,7 @@ def _with_entries(container: Any, changed: dict[Any, Any]) -> Any:
     result = _copy_of(container)
     for key, item in changed.items():
         if isinstance(result, (list, *DICTS)):
-            result[key] = item
+            _storage_of(result)[key] = item
         else:
             object.__setattr__(result, key, item)  # frozen dataclasses too
     return result

@@ -22,6 +22,7 @@ from support import (
 )
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import halfstep
 
@@ -408,9 +409,12 @@ def test_looking_for_a_packed_moment_warns(kind, key, look, tmp_path):
         assert key in optimizer.state[model[0].weight]  # too small to be packed
         with pytest.warns(UserWarning, match=f"looks for '{key}'.*state='exact'"):
             assert not look(optimizer.state[model[2].weight], key)
-    assert b"halfstep" not in pickle.dumps(optimizer.state[model[2].weight])
+    torch.save(entry := optimizer.state[model[2].weight], tmp_path / "entry.pt")
+    assert_same(dict(torch.load(tmp_path / "entry.pt")), dict(entry))
+    assert len(tree_leaves(entry)) == len(tree_leaves(dict(entry)))
     run.detach()
-    assert type(entry := optimizer.state[model[2].weight]) is dict and key in entry
+    entry = optimizer.state[model[2].weight]
+    assert type(entry) is dict and key in entry
 
 
 @pytest.mark.parametrize("state", ["exact", "compact"])

@@ -9,6 +9,7 @@ from support import full_run, train, unchanged
 from torch.optim import SGD, Adam, AdamW, Muon, Optimizer
 from torch.optim import optimizer as optimizer_module
 from torch.optim.lr_scheduler import StepLR
+from torch.utils._pytree import tree_map
 
 from halfstep.internals import optim
 
@@ -115,3 +116,11 @@ def test_loading_leaves_torch_no_state_to_cast(kind):
     train(run, model, [0])
     with unchanged(run):
         run.load_state_dict(run.state_dict())
+
+
+def test_a_subclass_of_dict_is_walked_only_once_it_is_registered():
+    class Entry(dict):
+        pass
+
+    assert tree_map(type, Entry(a=1)) is Entry
+    assert tree_map(type, optim.walked_as_dict(Entry)(a=1)) == {"a": int}

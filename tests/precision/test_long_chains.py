@@ -12,6 +12,12 @@ UPDATES = {
     "sum in place": (600, lambda state, term, gate: state.add_(term.abs())),
     "leak": (600, lambda state, term, gate: 0.999 * state + 0.001 * term),
     "gate": (80, lambda state, term, gate: (state - term) * (gate + 6).sigmoid() + term),
+    "viewed gate": (
+        80,
+        lambda state, term, gate: (
+            ((state - term) * (gate + 6).sigmoid() + term).clamp(-9, 9).view(state.shape).clone()
+        ),
+    ),
     "lerp": (200, lambda state, term, gate: state.lerp(term, (gate - 7).exp().to(state.dtype))),
 }
 
@@ -49,6 +55,15 @@ def test_the_cure_makes_it_right_and_quiet(steps, update):
 
 def test_fp16_allows_a_longer_loop():
     assert error_of(looping(UPDATES["sum"][1]), 300, "fp16") < 0.01
+
+
+@pytest.mark.parametrize(
+    ("steps", "choose"),
+    [(200, lambda mask, new, old: mask * new + ~mask * old), (600, torch.where)],
+)
+def test_a_padding_mask_rounds_nothing(steps, choose):
+    mask = torch.tensor([[True], [False]])
+    assert error_of(looping(lambda state, term, gate: choose(mask, term, state)), steps) < 0.01
 
 
 def test_a_loop_that_grows_later_warns_once():

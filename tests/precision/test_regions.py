@@ -113,17 +113,17 @@ def test_only_the_outermost_call_widens_and_caches_stay(narrow):
 
 
 @pytest.mark.parametrize("kind", [dict, collections.UserDict])
-def test_outputs_that_are_added_to_the_batch_leave_in_fp32(kind, narrow):
+@pytest.mark.parametrize("name", ["sentence_embedding", "scores", "token_embeddings"])
+def test_of_a_given_batch_only_the_output_of_sentence_transformers_is_widened(kind, name, narrow):
     def forward(model, batch):
-        batch["embedding"] = batch["key_cache"] = model.layer(batch["x"])
+        batch["state"] = batch["token_embeddings"] = batch[name] = model.layer(batch["x"])
         return batch
 
     with_sgd(model := Calls(forward, layer=nn.Linear(2, 2)), narrow)
-    batch = kind(x=(x := X.to(compute_dtype(narrow))))
-    for _ in range(2):
-        assert model(batch) is batch and batch["x"] is x
-        assert batch["embedding"].dtype is torch.float32 and batch["key_cache"].dtype is x.dtype
-        assert torch.equal(batch["embedding"], batch["key_cache"].float())
+    batch = kind(x=X, modality="text")
+    assert model(batch) is batch
+    wide = [key for key, item in batch.items() if getattr(item, "dtype", None) is torch.float32]
+    assert wide == ["x", name] and torch.equal(batch[name], batch["state"].float())
 
 
 def test_a_user_dict_of_outputs_is_copied_and_widened(narrow):

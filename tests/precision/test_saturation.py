@@ -217,3 +217,23 @@ def test_a_table_that_has_lost_its_values_is_warned_of_once(name, stored):
     with pytest.warns(UserWarning, match=f"16-bit rounding: {name} ") as told:
         model(harmful), model(harmful)
     assert len(told) == 1
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda gated, x: torch.meshgrid(x[0], gated[0], indexing="ij")[1],
+        lambda gated, x: torch.cartesian_prod(x[0], gated[0]),
+        lambda gated, x: F.grouped_mm(gated, x.view(2, 8, 8), offs=torch.tensor([8, 16]).int()),
+    ],
+    ids=["meshgrid", "cartesian_prod", "grouped_mm"],
+)
+def test_a_small_gated_matrix_meets_16_bit_operands(use):
+    def loss(model):
+        return probe(model(x))
+
+    def forward(model, x):
+        return use((hidden := model.layer(x)) * hidden.sigmoid(), hidden)
+
+    x = torch.randn(16, 8)
+    assert_learns_like_fp32(Calls(forward, layer=nn.Linear(8, 8)), loss, "bf16")

@@ -239,10 +239,16 @@ def test_pools_and_patches_break_no_graph_and_sum_in_fp32(backend):
 @pytest.mark.parametrize("kind", [dict, UserDict])
 def test_outputs_that_are_added_to_the_batch_leave_a_graph_in_fp32(kind):
     def forward(model, batch):
-        batch["y"] = model.layer(batch["x"])
+        batch["sentence_embedding"] = model.layer(batch["x"])
         return batch
 
     with_sgd(model := Calls(forward, layer=nn.Linear(2, 2)), "bf16")
     batch, compiled = kind(x=torch.ones(2)), torch.compile(model, backend="eager", fullgraph=True)
     assert compiled(batch) is batch
-    assert_same(batch["y"], model.layer(batch["x"]))
+    assert_same(batch["sentence_embedding"], model.layer(batch["x"]))
+
+
+def test_a_new_dict_of_outputs_breaks_no_graph():
+    with_sgd(model := Calls(lambda m, x: {"y": [m.layer(x)]}, layer=nn.Linear(2, 2)), "bf16")
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_same(compiled(torch.ones(2)), model(torch.ones(2)))

@@ -102,6 +102,7 @@ class Silent(torch.autograd.Function):
     "wrap", [lambda f: f, lambda f: partial(checkpoint, f, use_reentrant=True)]
 )
 @pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.filterwarnings("ignore:16-bit rounding")  # of the forward sum, which is not read
 def test_a_hook_gets_every_term_though_the_last_is_absent(wrap, create_graph, narrow):
     seen = []
 

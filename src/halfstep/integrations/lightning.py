@@ -22,7 +22,7 @@ from halfstep.integrations.checkpoint_io import StreamingCheckpointIO
 from halfstep.integrations.driver import Driver
 from halfstep.optim.fused import weights_of
 from halfstep.precision import Policy
-from halfstep.precision.outputs import Given, Outputs
+from halfstep.precision.outputs import Outputs
 from halfstep.run import Run
 from halfstep.scaling import LossScaler
 from halfstep.stepping import Options
@@ -110,7 +110,7 @@ class FabricPrecision(_Plugin, _FabricBase):
 
     def convert_output(self, data: Any) -> Any:
         """The model's call is not the outermost in `forward_context`, so it has widened nothing."""
-        return Outputs().widened(data, Given())
+        return Outputs().widened(data, ())
 
     def backward(self, tensor: Tensor, model: Any, *args: Any, **kwargs: Any) -> None:
         self._driver.backward(tensor, *args, **kwargs)

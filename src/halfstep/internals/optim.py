@@ -9,6 +9,7 @@ from torch import Size, Tensor
 from torch.amp import GradScaler
 from torch.optim import SGD, Adam, AdamW, Muon, Optimizer, _muon
 from torch.optim import optimizer as optimizer_module
+from torch.utils import _pytree
 
 from halfstep.internals.assumptions import broken
 
@@ -94,3 +95,10 @@ def grad_scalers_scales() -> list[Tensor]:
 def wrapped_by(optimizer: Any) -> list[Optimizer]:
     """The optimizers that a wrapper such as Lookahead holds."""
     return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+
+
+def walked_as_dict(kind: type[T]) -> type[T]:
+    """For the class of an optimizer's entry, which `tree_map` would take for a leaf."""
+    flatten, unflatten, with_keys = _pytree.SUPPORTED_NODES[dict][1:]
+    _pytree.register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=with_keys)
+    return kind

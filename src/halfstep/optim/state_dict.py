@@ -94,7 +94,7 @@ class StateDictHooks:
     def _add_masters(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         self.claim_masters()
         state = state_dict["state"]
-        for key, entry in state.items():  # `torch.load` takes no class of ours
+        for key, entry in state.items():  # saved entries are plain dicts
             state[key] = moments.in_format(entry, compact=False)
         for index, weight in _indexed(optimizer, state_dict) if self._with_masters else ():
             if index in state:

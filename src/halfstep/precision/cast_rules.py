@@ -157,6 +157,12 @@ def attention(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Nat
     return matrix(lambda **rest: func(attn_mask=mask, **rest), (), named, dtype, native)
 
 
+def grouped(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
+    if len(args) > 1 and (dtype or args[1].dtype) in CASTABLE:
+        args = (*cast(args[:2], dtype or args[1].dtype), *args[2:])
+    return func(*args, **kwargs)
+
+
 def write(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:
     if args[0].dtype in CASTABLE:
         args, kwargs = cast_call(args, kwargs, args[0].dtype)

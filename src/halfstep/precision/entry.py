@@ -13,7 +13,7 @@ from halfstep.internals import mode_stack
 from halfstep.internals.tracing import deepen_stack
 from halfstep.precision.flags import traces_replay_from_outside
 from halfstep.precision.mode import CastMode, active_mode
-from halfstep.precision.outputs import Given, Outputs, given_in
+from halfstep.precision.outputs import Outputs
 from halfstep.precision.replays import has_backwards_mode, is_beyond_policy
 from halfstep.tensors import HALF
 from halfstep.wrappers import Layer, Order
@@ -58,7 +58,6 @@ class PolicyEntry(Layer):
             with self.mode:
                 return self.inner(*args, **kwargs)
         caller = None if outermost else active
-        given = given_in((*args, *kwargs.values()) if outermost else ())
         if outermost and not torch.compiler.is_compiling():
             self._outputs.check_edits()
         if active is self.mode:
@@ -68,7 +67,7 @@ class PolicyEntry(Layer):
                 self.mode.flags.locate()
             with self.mode:
                 result = self._call_in_dtype(args, kwargs, caller)
-        return self._widened(result, given) if outermost else result
+        return self._widened(result, args, kwargs) if outermost else result
 
     def _call_in_dtype(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], caller: CastMode | None
@@ -85,9 +84,10 @@ class PolicyEntry(Layer):
         with self.mode.entering(caller), self.mode.flags.computing_in(self.dtype):
             return call()
 
-    def _widened(self, result: Any, given: Given) -> Any:
+    def _widened(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(self.wrapper.module, ParametrizationList):  # it makes a weight, not an output
             return result
+        given = [item for item in (*args, *kwargs.values()) if not isinstance(item, Tensor)]
         is_call = self.wrapper.name in ("forward", internals.CALL_METHOD)
         return self._outputs.widened(result, given, None if is_call else self.wrapper.module)
 

@@ -47,6 +47,7 @@ _ROWS: tuple[tuple[tuple[str, ...], _Entry], ...] = (
     (table.FLOAT, (cast_rules.plain, torch.float32)),
     (tuple(reduction_rules.NAMES), (reduction_rules.reduction, torch.float32)),
     (table.PROMOTE, (cast_rules.plain, None)),
+    (table.GROUPED, (cast_rules.grouped, None)),
     (table.WRITE, (cast_rules.write, None)),
     (table.SERIAL_WRITE, (cast_rules.rounded_write, None)),
     (table.ACCUMULATE, (index_rules.accumulate, None)),

@@ -10,7 +10,7 @@ afterwards, and other ways of asking give a warning.
 import copy
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,19 +29,6 @@ _USERS = "halfstep.users_of_results"
 _CURE = "Call the model under `with run.autocast():`, where it returns the original."
 
 
-class Given(NamedTuple):
-    """Of a method's arguments, before the call: all but tensors, and what the dicts hold."""
-
-    containers: Sequence[object] = ()
-    entries: Sequence[object] = ()
-
-
-def given_in(arguments: Sequence[object]) -> Given:
-    containers = [each for each in arguments if not isinstance(each, Tensor)]
-    dicts = [each for each in containers if isinstance(each, DICTS)]
-    return Given(containers, [entry for each in dicts for entry in each.values()])
-
-
 class Outputs:
     """Those of one method."""
 
@@ -49,7 +36,7 @@ class Outputs:
         # For each copy of the last call: whether its original is held, and its count of edits.
         self._last: list[tuple[Callable[[], object], Tensor]] = []
 
-    def widened(self, result: Any, given: Given, owner: nn.Module | None = None) -> Any:
+    def widened(self, result: Any, given: Sequence[object], owner: nn.Module | None = None) -> Any:
         """In fp32, apart from caches and the containers that the method was `given`.
 
         `owner` is its module, unless it is `forward`. Such a method may hand out weights.
@@ -74,14 +61,14 @@ class Outputs:
             named = isinstance(key, str) and ("cache" in key or key.startswith("past_key"))
             if named or isinstance(item, Tensor):
                 return named
-            return type(item).__name__.endswith("Cache") or _is_among(item, given.containers)
+            is_builtin = type(item) in (dict, list, tuple)  # the compiler cannot read their names
+            named = not is_builtin and type(item).__name__.endswith("Cache")
+            return named or any(item is each for each in given)
 
-        if isinstance(result, DICTS) and _is_among(result, given.containers):
-            # As in sentence-transformers, the method has added its outputs to its argument.
-            added = {k: v for k, v in result.items() if not _is_among(v, given.entries)}
-            result.update(map_nested(widen, added, _OUTPUTS, is_cache))
-        elif not is_cache(None, result):
+        if not is_cache(None, result):
             result = map_nested(widen, result, _OUTPUTS, is_cache)
+        elif (name := _output_in_batch(result)) is not None:
+            result[name] = map_nested(widen, result[name], _OUTPUTS)
         if is_eager:
             copies = [(narrow, wide) for narrow, wide in pairs.values() if wide is not narrow]
             self._note(copies, owner)
@@ -109,8 +96,15 @@ class Outputs:
             )
 
 
-def _is_among(item: object, others: Sequence[object]) -> bool:
-    return any(item is each for each in others)
+def _output_in_batch(batch: object) -> str | None:
+    """A model of sentence-transformers adds its output to the batch that it is given.
+
+    What others add to such a dict may be their state, which a copy would cut off from its views.
+    """
+    if not isinstance(batch, DICTS):
+        return None
+    names = ("sentence_embedding", *(("scores", "token_embeddings") if "modality" in batch else ()))
+    return next(iter([name for name in names if name in batch]), None)
 
 
 def _is_kept(original: object) -> bool:

@@ -73,8 +73,11 @@ SATURATING = _names("sigmoid expit tanh erf erfc ndtr softsign atan arctan cos")
 PROMOTE = _names("""
     cat concat concatenate stack lerp cross addcmul addcdiv atan2 arctan2 prelu index_copy
     masked_scatter allclose isclose heaviside
-    max_unpool2d max_unpool3d
+    max_unpool2d max_unpool3d meshgrid cartesian_prod
 """)
+
+# In the dtype of the weights, whose layout may not suit another.
+GROUPED = _names("grouped_mm _grouped_mm")
 
 # In place: the other operands take the dtype of the tensor that is written.
 WRITE = _names("""

@@ -12,8 +12,12 @@ from halfstep import errors, internals
 from halfstep.tensors import HALF, dtype_name
 
 # By the start of a backward node's name. Through other nodes a value does not go on adding up.
-_SUMS = ("AddBackward", "SubBackward", "AddcmulBackward", "WhereBackward", "ToCopyBackward")
+_SUMS = ("AddBackward", "SubBackward", "AddcmulBackward", "ToCopyBackward")
 _PRODUCTS = ("MulBackward", "DivBackward", "LerpBackward")
+_EXACT = tuple(
+    f"{name}Backward"
+    for name in ("Where", "Clamp", "Clone", "View", "UnsafeView", "Squeeze", "Unsqueeze", "Neg")
+)
 # A gate near 1 is rounded the same way in every step. With this weight, a recurrence is reported
 # from about 35 steps in bf16, and a sum from 256 terms, where each can be 5 to 10% off.
 _GATE = 6
@@ -47,8 +51,7 @@ def _dtype_of_a_long_chain(nodes: list[Any]) -> torch.dtype | None:
         if node in sources:
             rounded[node] = max(rounded.get(each, 0.0) for each in sources[node])
             if (dtype := internals.gradient_dtype(node, 0)) in HALF:
-                weight = _GATE if _is_gate(node, sources[node]) else 1
-                rounded[node] += weight * torch.finfo(dtype).eps / 2
+                rounded[node] += _roundings(node, sources[node]) * torch.finfo(dtype).eps / 2
                 if rounded[node] >= 1:
                     return dtype
     return None
@@ -58,10 +61,12 @@ def _is_link(node: Any) -> bool:
     """A product in fp32 is none, or every hand-written norm would be."""
     if (name := node.name()).startswith(_PRODUCTS):
         return internals.gradient_dtype(node, 0) in HALF
-    return name.startswith(_SUMS)  # type: ignore[no-any-return]
+    return name.startswith(_SUMS + _EXACT)  # type: ignore[no-any-return]
 
 
-def _is_gate(node: Any, sources: list[Any]) -> bool:
-    """A product of activations, and none with a constant or a parameter."""
+def _roundings(node: Any, sources: list[Any]) -> int:
+    """A gate is a product of activations. One with a constant may be with a mask, and exact."""
     computed = [each is not None and type(each) is not internals.AccumulateGrad for each in sources]
-    return node.name().startswith(_PRODUCTS) and sum(computed) > 1
+    if (name := node.name()).startswith(_PRODUCTS) and sum(computed) > 1:
+        return _GATE
+    return int(name.startswith((*_SUMS, "LerpBackward")))

@@ -7,6 +7,7 @@ tensor is taken on trust.
 
 import functools
 import sys
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from halfstep import errors
+from halfstep.internals.optim import walked_as_dict
 from halfstep.kernels import layout
 from halfstep.kernels import moments as codec
 from halfstep.kernels.rules import Moment, Rule
@@ -33,6 +35,7 @@ _CURE = "Load the state of this model, or delete this parameter's entry."
 _TORCH_KEYS = frozenset(each.key for each in (*Adam.moments, *SGD.moments) if each.codec)
 
 
+@walked_as_dict
 class CompactEntry(Entry):
     """Warns code that looks for one of torch's keys, and would take its absence for no state."""
 
@@ -45,7 +48,7 @@ class CompactEntry(Entry):
         return super().get(key, default)
 
     def __reduce__(self) -> Any:
-        return dict, (dict(self),)
+        return OrderedDict, (), None, None, iter(self.items())  # which `torch.load` allows
 
     def _note_missing(self, key: Any) -> bool:
         is_packed = key in _TORCH_KEYS and f"{_stem(key)}_codes" in self.keys()
