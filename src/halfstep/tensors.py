@@ -92,8 +92,16 @@ def map_nested(
     A container is copied, as its own class, only if something in it changed. Other objects, and
     entries for which `skip(key, item)` holds, pass as they are.
     """
+    return _mapped(convert, value, leaves, skip)[0]
+
+
+def _mapped(
+    convert: Callable[[Any], Any], value: Any, leaves: Any, skip: Callable[[object, object], bool]
+) -> tuple[Any, bool]:
+    """With whether it has changed, since torch 2.11 cannot compile `is` on containers."""
     if isinstance(value, leaves):
-        return convert(value)
+        new = convert(value)
+        return new, new is not value
     entries: list[tuple[Any, Any]]
     if isinstance(value, (tuple, list)):
         entries = list(enumerate(value))
@@ -102,13 +110,13 @@ def map_nested(
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         entries = [(f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value)]
     else:
-        return value
+        return value, False
     changed = {}
     for key, item in entries:  # torch.compile cannot follow this as a comprehension
-        new = item if skip(key, item) else map_nested(convert, item, leaves, skip)
-        if new is not item:
+        new, differs = (item, False) if skip(key, item) else _mapped(convert, item, leaves, skip)
+        if differs:
             changed[key] = new
-    return _with_entries(value, changed) if changed else value
+    return (_with_entries(value, changed), True) if changed else (value, False)
 
 
 def _storage_of(container: Any) -> Any:
