@@ -342,6 +342,23 @@ def test_a_test_and_a_resume_keep_what_unfrozen_layers_have_learned(tmp_path):
     assert relative_error(unbroken.model[0].weight - start, exact - start) < 0.1
 
 
+@pytest.mark.parametrize(
+    ("precision", "options"), [("bf16", {}), ("fp16", {}), ("bf16", {"state": "compact"})]
+)
+def test_a_checkpoint_has_the_masters_of_layers_that_are_still_frozen(precision, options, tmp_path):
+    def fitter(epochs, *callbacks):
+        settings = {"callbacks": [Thaws(), *callbacks], "enable_checkpointing": bool(callbacks)}
+        return trainer(precision, options, max_epochs=epochs, **settings)
+
+    data, path = DataLoader(list(range(4)), None), tmp_path / "epoch=0.ckpt"
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    fitter(2, saver).fit(unbroken := Thawed(), data)
+    fitter(2).fit(resumed := Thawed(), data, ckpt_path=path)
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+    fitter(2).test(tested := Thawed(), data, ckpt_path=path, verbose=False)
+    assert_same(tested.model[0].state_dict(), mlp()[0].state_dict())
+
+
 def test_a_skipped_step_holds_the_schedule_and_hooks_see_true_gradients():
     norms = []
 

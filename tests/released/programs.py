@@ -254,7 +254,15 @@ class Task(lightning.LightningModule):
         return adamw(self.model)
 
 
-def fit(plugin, steps, save_to=None, resume_from=None):
+class WithSpare(Task):
+    """It has a layer that is in no optimizer."""
+
+    def __init__(self, phase):
+        super().__init__()
+        self.spare = nn.ParameterList([wave(4, 8, phase=phase)])
+
+
+def fit(plugin, steps, save_to=None, resume_from=None, task=None):
     """Each epoch is one step."""
 
     class Saves(lightning.Callback):
@@ -272,7 +280,7 @@ def fit(plugin, steps, save_to=None, resume_from=None):
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    task = Task()
+    task = task or Task()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")  # its advice depends on the machine
         trainer.fit(task, torch.utils.data.DataLoader([0]), ckpt_path=resume_from)

@@ -433,6 +433,13 @@ def test_a_trainer_checkpoint_resumes():
     assert_close(p.flat(task.parameters()), in_stock_fp32(p.adamw, ALL, clip_norm=0.5))
 
 
+def test_a_trainer_checkpoint_has_the_masters_that_no_optimizer_holds():
+    path = p.DATA / "trainer_checkpoint_with_extras.pt"
+    task = p.fit(TrainerPrecision("bf16"), 2, resume_from=path, task=p.WithSpare(3))
+    saved = p.wave(4, 8, phase=9)
+    assert torch.equal(task.spare[0], saved) and not torch.equal(saved, saved.bfloat16())
+
+
 def test_a_fabric_plugin_keeps_its_options():
     plugin, model = load("fabric_precision"), p.linear()
     fabric = lightning.Fabric(accelerator="cpu", plugins=[plugin])

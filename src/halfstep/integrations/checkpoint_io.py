@@ -12,6 +12,9 @@ from halfstep.saving import archives, files
 from halfstep.tensors import map_nested, tensors_in
 from halfstep.weights import slices
 
+# For each weight that is in no optimizer, by name: the fields of its `SavedExtra`.
+EXTRAS = "halfstep_extras"
+
 
 class StreamingCheckpointIO(TorchCheckpointIO):
     """`Trainer(plugins=[TrainerPrecision(...), StreamingCheckpointIO()])`.
@@ -54,7 +57,7 @@ def install(strategy: Any) -> bool:
 
 def _with_own_memory(checkpoint: Any) -> Any:
     """But for the states of modules and optimizers, which are copied as they are loaded."""
-    large: list[Tensor] = []
+    large = tensors_in(checkpoint.get(EXTRAS)) if isinstance(checkpoint, dict) else []
 
     def find(entries: dict[Any, Any]) -> Any:
         if hasattr(entries, "_metadata") or entries.keys() == {"state", "param_groups"}:

@@ -48,6 +48,10 @@ class Driver:
         return self._options.offload is not None
 
     @property
+    def is_attached(self) -> bool:
+        return self._engine is not None and not self._engine.detached
+
+    @property
     def is_sharded(self) -> bool:
         return self._engine is not None and self._engine.shards is not None
 
@@ -65,9 +69,7 @@ class Driver:
         return True
 
     def holds(self, model: nn.Module) -> bool:
-        return (
-            self._engine is not None and not self._engine.detached and model in self.engine.models
-        )
+        return self.is_attached and model in self.engine.models
 
     @property
     def engine(self) -> Engine:

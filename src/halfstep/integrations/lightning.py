@@ -28,6 +28,7 @@ from halfstep.scaling import LossScaler
 from halfstep.stepping import Options
 from halfstep.stepping.state import stamp
 from halfstep.tensors import HALF
+from halfstep.weights.masters import SavedExtra
 from halfstep.weights.quantised import quantised_in
 from halfstep.wrappers import Layer, wrap
 
@@ -196,6 +197,28 @@ class TrainerPrecision(_Plugin, _TrainerBase):
             self._schedule = wrap(module, _Schedule(self._driver, per_step), "lr_scheduler_step")
         self._wrapper = model if isinstance(model, nn.parallel.DistributedDataParallel) else None
         return model, optimizers, lr_schedulers
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """An optimizer saves the rest of its own masters, but a frozen layer may be in none."""
+        if weights := self._unsharded_weights():
+            engine = self._driver.engine
+            stepped = {w for bound in engine.optimizers for w in weights_of(bound.optimizer)}
+            others = {
+                n: engine.states[w].saved_extra() for n, w in weights.items() if w not in stepped
+            }
+            if extras := {name: tuple(saved) for name, saved in others.items() if saved}:
+                checkpoint[checkpoint_io.EXTRAS] = extras
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        weights = self._unsharded_weights()
+        for name, saved in checkpoint.get(checkpoint_io.EXTRAS, {}).items():
+            if name in weights:
+                self._driver.engine.states[weights[name]].offer(SavedExtra(*saved))
+
+    def _unsharded_weights(self) -> dict[str, nn.Parameter]:
+        driver = self._driver
+        is_whole = driver.is_attached and not driver.is_sharded
+        return dict(driver.engine.models[0].named_parameters()) if is_whole else {}
 
     @contextmanager
     def train_step_context(self) -> Iterator[None]:
