@@ -185,9 +185,9 @@ def test_bema_averages_the_masters(tmp_path):
     def movement(precision):
         trainer = sft(tmp_path, learning_rate=1e-6, max_steps=4)
         start = copy.deepcopy(trainer.model.state_dict())
-        trainer.add_callback(trl.BEMACallback(update_freq=1))
         if precision:
             prepared(trainer, precision)
+        trainer.add_callback(trl.BEMACallback(update_freq=1))
         trainer.train()
         saved = LlamaForCausalLM.from_pretrained(tmp_path / "bema").state_dict()
         return {key: end - start[key] for key, end in saved.items()}

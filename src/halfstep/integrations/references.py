@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from halfstep import devices, errors, internals
-from halfstep.integrations import methods
 from halfstep.internals import fsdp
 from halfstep.precision import resolve_precision
 from halfstep.run import checks
@@ -56,8 +55,18 @@ class References:
             stock: Any = getattr(callback, "sync_target_model", None)
             if getattr(stock, "__qualname__", "") == "SyncRefModelCallback.sync_target_model":
                 callback.sync_target_model = partial(_average_masters, stock)
+
+    def on_train_begin(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Of the callbacks. TRL's `BEMACallback` would keep its average in 16-bit clones."""
+        result, trained = stock(*args, **kwargs), self._engines[-1]
+        for callback in self._trainer.callback_handler.callbacks:
             if hasattr(callback, "thetat_params") and not trained.shards:
-                methods.replace(callback, "on_train_begin", partial(_begin_bema, callback))
+                masters = callback.thetat_params = _Masters(
+                    callback.thetat_params[:], trained.states
+                )
+                callback.theta0_params = [each.to(callback.device) for each in masters]
+                callback.ema_params = [each.clone() for each in callback.theta0_params]
+        return result
 
     def detach(self) -> None:
         """Leave the reference models plain and fp32."""
@@ -208,13 +217,3 @@ class _Masters(list[Tensor]):
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self._states[weight].read() for weight in super().__iter__())
-
-
-def _begin_bema(callback: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """TRL's `BEMACallback` would keep its average in 16-bit clones of the weights."""
-    result = stock(*args, **kwargs)
-    if (states := states_of(internals.inside_compiled(kwargs["model"]))) is not None:
-        callback.thetat_params = _Masters(callback.thetat_params[:], states)
-        callback.theta0_params = [each.to(callback.device) for each in callback.thetat_params]
-        callback.ema_params = [each.clone() for each in callback.theta0_params]
-    return result

@@ -132,6 +132,7 @@ class _Bridge:
         self._replace(accelerator, "clip_grad_norm_", self._clip)
         self._replace(accelerator, "prepare_optimizer", self._prepare_optimizer)
         self._replace(accelerator, "unscale_gradients", lambda *_, **__: driver.unscale_in_fp32())
+        self._replace(trainer.callback_handler, "on_train_begin", references.on_train_begin)
         self._replace(trainer, "save_model", self._save)
         self._replace(trainer, "_save", self._save_weights)
         self._replace(trainer, "_save_checkpoint", self._save_checkpoint)
