@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections import OrderedDict, UserDict
+from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -135,25 +135,45 @@ def _with_entries(container: Any, changed: dict[Any, Any]) -> Any:
             _storage_of(result)[key] = item
         else:
             object.__setattr__(result, key, item)  # frozen dataclasses too
+    if isinstance(container, dict):  # many offer their entries as attributes too
+        if (attributes := _attributes_of(container)) is container:
+            result.__dict__ = result
+        for key, item in changed.items():
+            if key in attributes and attributes[key] is container[key]:
+                object.__setattr__(result, key, item)
     return result
+
+
+def _attributes_of(container: Any) -> Any:
+    if type(container) in (dict, OrderedDict, defaultdict) or not internals.shows_attributes():
+        return {}
+    return container.__dict__ if type(container).__dictoffset__ else {}
 
 
 def _copy_of(container: Any) -> Any:
     """`copy.copy`, in terms that torch.compile follows."""
-    kind = type(container)
+    kind: Any = type(container)
     if kind in (list, dict):
         return kind(container)
-    if not (isinstance(container, dict) and torch.compiler.is_compiling()):
+    if isinstance(container, UserDict) or not torch.compiler.is_compiling():
         return copy.copy(container)
+    is_record, is_dict = dataclasses.is_dataclass(container), isinstance(container, dict)
     result: Any
     if kind is OrderedDict:
         result = OrderedDict()
-    elif dataclasses.is_dataclass(container):  # as the outputs of transformers are
-        fields = dataclasses.fields(container)
-        result = kind(**{field.name: getattr(container, field.name) for field in fields})
+    elif kind is defaultdict:
+        result = defaultdict(container.default_factory)
+    elif internals.shows_attributes() or (is_record and is_dict):  # transformers' outputs are both
+        result = kind.__new__(kind)
+        fields = dataclasses.fields(container) if is_record else ()
+        known = {field.name: getattr(container, field.name) for field in fields}
+        for name, value in (*known.items(), *_attributes_of(container).items()):
+            object.__setattr__(result, name, value)
+        if isinstance(container, list):
+            result.extend(container)
     else:
         result = copy.copy(container)
-    for key, item in container.items():  # the `copy` that torch 2.13 traces leaves them out
+    for key, item in container.items() if is_dict else ():  # a traced `copy` may leave them out
         result[key] = item
     return result
 

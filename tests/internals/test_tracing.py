@@ -325,3 +325,15 @@ def test_a_graph_can_trace_its_backward_without_autocast():
     assert x.grad == 2 * x
     assert torch._functorch.config.backward_pass_autocast == "same_as_forward"
     assert torch.ops.higher_order.invoke_subgraph.__name__ == tracing.NESTED_REGION
+
+
+def test_attributes_are_shown_wherever_they_can_be_walked():
+    class Entries(dict):
+        def __init__(self, x):
+            self.x = x
+
+    def function(x):
+        return [*Entries(x + 1).__dict__.values()] if tracing.shows_attributes() else [x + 1]
+
+    assert tracing.shows_attributes()
+    assert torch.compile(function, backend="eager", fullgraph=True)(torch.ones(())) == [2]

@@ -107,5 +107,6 @@ from halfstep.internals.tracing import (
     outside_graphs,
     outside_vmap,
     script_builtins,
+    shows_attributes,
     uncompiled,
 )

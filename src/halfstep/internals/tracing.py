@@ -20,6 +20,7 @@ _C: Any = torch._C
 _MORE_FRAMES = 1000
 _WRAPPED = "halfstep_backward_is_uncast"
 _LEGACY_VMAP = _C.DispatchKeySet(_C._dispatch_key_parse("VmapMode"))
+_TRACES_ATTRIBUTES = torch.__version__ >= "2.13"
 
 
 # Gives torch.compile the frames that this thread starts, or with None takes them away. It returns
@@ -42,6 +43,11 @@ def outside_graphs(method: Function) -> Function:
     """As `never_compiled`, for one that users may call from compiled code. The graph breaks."""
     vars(method)["_torchdynamo_disable"] = True
     return never_compiled(method)
+
+
+def shows_attributes() -> bool:
+    """Whether an object's `__dict__` can be walked here. Older compilers break the graph at it."""
+    return _TRACES_ATTRIBUTES or not torch.compiler.is_compiling()
 
 
 def starts_no_graph(method: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from collections import UserDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from halfstep import internals
 from halfstep.compat.apex.amp import _arithmetic
+from halfstep.tensors import DICTS
 from halfstep.weights.state import ParameterState
 from halfstep.wrappers import Copier, Layer, Wrapper, layers_of, wrap
 
@@ -105,7 +105,7 @@ class Casts(Layer):
 
 
 def _rebuilt(container: Any, before: list[Any], after: list[Any]) -> Any:
-    if isinstance(container, dict | UserDict):
+    if isinstance(container, DICTS):
         result = copy.copy(container)  # keeps what the constructor took, such as a default factory
         if any(new[0] is not old[0] for new, old in zip(after, before, strict=True)):
             result.clear()
