@@ -32,9 +32,9 @@ def looping(update, first=torch.positive):
     return Calls(forward, layer=nn.Linear(8, 32))
 
 
-def error_of(model, steps, precision="bf16"):
-    """The state has three dimensions, so no rule takes it for one."""
-    xs = torch.rand(steps, 2, 2, 8).bfloat16().float()
+def error_of(model, steps, precision="bf16", batch=(2, 2)):
+    """By default the state has three dimensions, so no rule takes it for one."""
+    xs = torch.rand(steps, *batch, 8).bfloat16().float()
     exact = copy.deepcopy(model.bfloat16().float()).double()
     exact(xs.double()).square().mean().backward()
     run = with_sgd(model, precision)
@@ -51,6 +51,11 @@ def test_a_long_loop_is_wrong_and_says_so(steps, update):
 def test_the_cure_makes_it_right_and_quiet(steps, update):
     model = looping(update, lambda first: first.to(torch.promote_types(first.dtype, torch.float32)))
     assert error_of(model, steps) < 0.01
+
+
+@pytest.mark.parametrize("batch", [(4,), (1, 4), (4, 1), (1, 4, 1)])
+def test_a_small_gated_state_needs_no_cure(batch):
+    assert error_of(looping(UPDATES["gate"][1]), 80, batch=batch) < 0.01
 
 
 def test_fp16_allows_a_longer_loop():

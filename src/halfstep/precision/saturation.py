@@ -141,7 +141,8 @@ def _may_be_one_step(gate: Tensor, other: Tensor) -> bool:
     replay and an evaluation must do the same without a graph. `weights/long_chains.py` warns of
     the recurrences that this misses.
     """
-    is_small_matrix = other.ndim <= 2 and not cast_rules.is_large_half(other)
+    single = 0 if other.is_nested else other.shape.count(1)  # as in a state of (1, batch, width)
+    is_small_matrix = other.ndim - single <= 2 and not cast_rules.is_large_half(other)
     return is_small_matrix or _MANY_STEPS * gate.nbytes <= gate.untyped_storage().nbytes()
 
 
