@@ -135,8 +135,8 @@ def _with_entries(container: Any, changed: dict[Any, Any]) -> Any:
             _storage_of(result)[key] = item
         else:
             object.__setattr__(result, key, item)  # frozen dataclasses too
-    if isinstance(container, dict):  # many offer their entries as attributes too
-        if (attributes := _attributes_of(container)) is container:
+    if isinstance(container, dict) and (attributes := _attributes_of(container)):
+        if attributes is container:  # many dicts offer their entries as attributes too
             result.__dict__ = result
         for key, item in changed.items():
             if key in attributes and attributes[key] is container[key]:
@@ -157,24 +157,32 @@ def _copy_of(container: Any) -> Any:
         return kind(container)
     if isinstance(container, UserDict) or not torch.compiler.is_compiling():
         return copy.copy(container)
-    is_record, is_dict = dataclasses.is_dataclass(container), isinstance(container, dict)
     result: Any
     if kind is OrderedDict:
         result = OrderedDict()
     elif kind is defaultdict:
         result = defaultdict(container.default_factory)
-    elif internals.shows_attributes() or (is_record and is_dict):  # transformers' outputs are both
-        result = kind.__new__(kind)
-        fields = dataclasses.fields(container) if is_record else ()
-        known = {field.name: getattr(container, field.name) for field in fields}
-        for name, value in (*known.items(), *_attributes_of(container).items()):
-            object.__setattr__(result, name, value)
-        if isinstance(container, list):
-            result.extend(container)
     else:
-        result = copy.copy(container)
-    for key, item in container.items() if is_dict else ():  # a traced `copy` may leave them out
-        result[key] = item
+        result = _with_same_attributes(container)
+    if isinstance(container, dict):
+        for key, item in container.items():
+            result[key] = item
+    return result
+
+
+def _with_same_attributes(container: Any) -> Any:
+    """A copy that the compiler can make. That of a dict may lack its entries."""
+    kind: Any = type(container)
+    fields = dataclasses.fields(container) if dataclasses.is_dataclass(container) else ()
+    is_both = fields and isinstance(container, dict)  # as the outputs of transformers are
+    if not (internals.shows_attributes() or is_both):
+        return copy.copy(container)
+    result = kind.__new__(kind)
+    known = {field.name: getattr(container, field.name) for field in fields}
+    for name, value in (*known.items(), *_attributes_of(container).items()):
+        object.__setattr__(result, name, value)
+    if isinstance(container, list):
+        result.extend(container)
     return result
 
 
