@@ -359,6 +359,31 @@ def test_a_checkpoint_has_the_masters_of_layers_that_are_still_frozen(precision,
     assert_same(tested.model[0].state_dict(), mlp()[0].state_dict())
 
 
+def test_a_momentum_teacher_resumes_in_fp32(tmp_path):
+    class Taught(Thawed):
+        def __init__(self):
+            super().__init__()
+            self.teacher = mlp(1).requires_grad_(False)
+
+        def on_train_batch_end(self, *_):
+            for ours, theirs in zip(
+                self.teacher.parameters(), self.model.parameters(), strict=True
+            ):
+                ours.data.mul_(0.999).add_(theirs.data, alpha=0.001)
+
+    data, saver = DataLoader(list(range(4)), None), lightning.pytorch.callbacks.ModelCheckpoint
+    settings = {
+        "callbacks": saver(tmp_path, "{epoch}", save_top_k=-1),
+        "enable_checkpointing": True,
+    }
+    with pytest.warns(UserWarning, match="fp32"):
+        trainer("bf16", max_epochs=2, **settings).fit(unbroken := Taught(), data)
+    trainer("bf16", max_epochs=2).fit(
+        resumed := Taught(), data, ckpt_path=tmp_path / "epoch=0.ckpt"
+    )
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+
+
 def test_a_skipped_step_holds_the_schedule_and_hooks_see_true_gradients():
     norms = []
 

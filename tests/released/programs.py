@@ -255,11 +255,19 @@ class Task(lightning.LightningModule):
 
 
 class WithSpare(Task):
-    """It has a layer that is in no optimizer."""
+    """Two weights are in no optimizer. It writes to the frozen one, which so moves to fp32."""
 
     def __init__(self, phase):
         super().__init__()
-        self.spare = nn.ParameterList([wave(4, 8, phase=phase)])
+        self.spare, self.phase = (
+            nn.ParameterList([wave(4, 8, phase=phase) for _ in range(2)]),
+            phase,
+        )
+        self.spare[1].requires_grad_(False)
+
+    def on_train_batch_end(self, *_):
+        if self.phase:
+            self.spare[1].data.copy_(wave(4, 8, phase=self.phase) * (65 + self.current_epoch) / 64)
 
 
 def fit(plugin, steps, save_to=None, resume_from=None, task=None):

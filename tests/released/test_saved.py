@@ -435,9 +435,10 @@ def test_a_trainer_checkpoint_resumes():
 
 def test_a_trainer_checkpoint_has_the_masters_that_no_optimizer_holds():
     path = p.DATA / "trainer_checkpoint_with_extras.pt"
-    task = p.fit(TrainerPrecision("bf16"), 2, resume_from=path, task=p.WithSpare(3))
+    task = p.fit(TrainerPrecision("bf16"), 5, resume_from=path, task=p.WithSpare(0))
     saved = p.wave(4, 8, phase=9)
     assert torch.equal(task.spare[0], saved) and not torch.equal(saved, saved.bfloat16())
+    assert torch.equal(task.spare[1], saved * 68 / 64)
 
 
 def test_a_fabric_plugin_keeps_its_options():

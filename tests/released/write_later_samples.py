@@ -51,7 +51,7 @@ if __name__ == "__main__":
             run.step()
         run.save(path, frozen=False)
     if not (path := p.DATA / "trainer_checkpoint_with_extras.pt").exists():
-        p.fit(TrainerPrecision("bf16"), 1, save_to=path, task=p.WithSpare(9))
+        p.fit(TrainerPrecision("bf16"), 4, save_to=path, task=p.WithSpare(9))
     if not sharded.ONE_FILE.exists():
         with tempfile.TemporaryDirectory() as folder:
             Launch(sharded.__file__, 2, folder, "write_").check("write_samples")

@@ -30,12 +30,14 @@ from halfstep.stepping.state import stamp
 from halfstep.tensors import HALF
 from halfstep.weights.masters import SavedExtra
 from halfstep.weights.quantised import quantised_in
+from halfstep.weights.state import ParameterState
 from halfstep.wrappers import Layer, wrap
 
 __all__ = ["FabricPrecision", "StreamingCheckpointIO", "TrainerPrecision"]
 
 _NAMES = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
 _CLIP_HOOK = "configure_gradient_clipping"
+_WIDENED = "halfstep_widened"  # in a checkpoint: the weights that have gone back to fp32
 _ENGINES = ("DeepSpeed", "FSDP", "XLA", "DataParallel")
 
 
@@ -199,26 +201,32 @@ class TrainerPrecision(_Plugin, _TrainerBase):
         return model, optimizers, lr_schedulers
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """An optimizer saves the rest of its own masters, but a frozen layer may be in none."""
-        if weights := self._unsharded_weights():
-            engine = self._driver.engine
-            stepped = {w for bound in engine.optimizers for w in weights_of(bound.optimizer)}
-            others = {
-                n: engine.states[w].saved_extra() for n, w in weights.items() if w not in stepped
-            }
-            if extras := {name: tuple(saved) for name, saved in others.items() if saved}:
-                checkpoint[checkpoint_io.EXTRAS] = extras
+        """Adds what no optimizer saves: of layers that are still frozen, or of a teacher."""
+        states = self._unsharded_states()
+        optimizers = self._driver.engine.optimizers if states else ()
+        stepped = {weight for bound in optimizers for weight in weights_of(bound.optimizer)}
+        others = {name: s.saved_extra() for name, s in states.items() if s.parameter not in stepped}
+        if extras := {name: tuple(saved) for name, saved in others.items() if saved}:
+            checkpoint[checkpoint_io.EXTRAS] = extras
+        if widened := [name for name, state in states.items() if state.stays_wide]:
+            checkpoint[_WIDENED] = widened
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        weights = self._unsharded_weights()
-        for name, saved in checkpoint.get(checkpoint_io.EXTRAS, {}).items():
-            if name in weights:
-                self._driver.engine.states[weights[name]].offer(SavedExtra(*saved))
+        """Lightning has loaded the weights before we were set up, so they have been rounded."""
+        extras, weights = checkpoint.get(checkpoint_io.EXTRAS, {}), checkpoint.get("state_dict", {})
+        widened = weights.keys() & checkpoint.get(_WIDENED, ())
+        for name, state in self._unsharded_states().items():
+            if name in extras:
+                state.offer(SavedExtra(*extras[name]))
+            elif name in widened and weights[name].shape == state.weight.shape:
+                state.widen()
+                state.write(weights[name].as_subclass(Tensor))
 
-    def _unsharded_weights(self) -> dict[str, nn.Parameter]:
-        driver = self._driver
-        is_whole = driver.is_attached and not driver.is_sharded
-        return dict(driver.engine.models[0].named_parameters()) if is_whole else {}
+    def _unsharded_states(self) -> dict[str, ParameterState]:
+        if not self._driver.is_attached or self._driver.is_sharded:
+            return {}
+        engine = self._driver.engine
+        return {name: engine.states[weight] for name, weight in engine.models[0].named_parameters()}
 
     @contextmanager
     def train_step_context(self) -> Iterator[None]:
