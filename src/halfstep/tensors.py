@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import inspect
 import math
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from halfstep import internals
+from halfstep.internals.tracing import while_tracing
 
 HALF = (torch.bfloat16, torch.float16)
 CASTABLE = (*HALF, torch.float32)  # fp64 and complex tensors are the user's own choice
@@ -147,7 +149,21 @@ def _with_entries(container: Any, changed: dict[Any, Any]) -> Any:
 def _attributes_of(container: Any) -> Any:
     if type(container) in (dict, OrderedDict, defaultdict) or not internals.shows_attributes():
         return {}
-    return container.__dict__ if type(container).__dictoffset__ else {}
+    return container.__dict__ if _has_plain_dict(type(container)) else {}
+
+
+@while_tracing
+def _has_plain_dict(kind: type) -> bool:
+    """Its instances have a `__dict__`, and no property stands in for that."""
+    return bool(kind.__dictoffset__) and not isinstance(
+        inspect.getattr_static(kind, "__dict__", None), property
+    )
+
+
+@while_tracing
+def _slots_of(kind: type) -> tuple[str, ...]:
+    members = (each for base in kind.__mro__ for each in vars(base).items())
+    return tuple(name for name, member in members if inspect.ismemberdescriptor(member))
 
 
 def _copy_of(container: Any) -> Any:
@@ -158,10 +174,10 @@ def _copy_of(container: Any) -> Any:
     if isinstance(container, UserDict) or not torch.compiler.is_compiling():
         return copy.copy(container)
     result: Any
-    if kind is OrderedDict:
-        result = OrderedDict()
-    elif kind is defaultdict:
+    if kind is defaultdict:
         result = defaultdict(container.default_factory)
+    elif kind is OrderedDict:
+        result = OrderedDict()
     else:
         result = _with_same_attributes(container)
     if isinstance(container, dict):
@@ -175,11 +191,13 @@ def _with_same_attributes(container: Any) -> Any:
     kind: Any = type(container)
     fields = dataclasses.fields(container) if dataclasses.is_dataclass(container) else ()
     is_both = fields and isinstance(container, dict)  # as the outputs of transformers are
-    if not (internals.shows_attributes() or is_both):
+    if isinstance(container, defaultdict) or not (internals.shows_attributes() or is_both):
         return copy.copy(container)
     result = kind.__new__(kind)
-    known = {field.name: getattr(container, field.name) for field in fields}
-    for name, value in (*known.items(), *_attributes_of(container).items()):
+    for name in [field.name for field in fields] if is_both else _slots_of(kind):
+        if hasattr(container, name):
+            object.__setattr__(result, name, getattr(container, name))
+    for name, value in _attributes_of(container).items():
         object.__setattr__(result, name, value)
     if isinstance(container, list):
         result.extend(container)

@@ -38,10 +38,23 @@ class Slots:
     tag: str
 
 
-def model_output(y):
-    result = BaseModelOutput(last_hidden_state=y)
-    result.tag = "kept"
-    return result
+class SlottedDict(dict):
+    __slots__ = ("tag", "unset")
+
+
+@dataclasses.dataclass
+class Unfinished:
+    y: torch.Tensor
+    unset: int = dataclasses.field(init=False)
+
+
+def tagging(kind, name="y"):
+    def make(y):
+        result = kind(**{name: y})
+        result.tag = "kept"
+        return result
+
+    return make
 
 
 def with_default(y):
@@ -57,7 +70,12 @@ KINDS = {
     "tagged": (lambda y: Tagged(y, "kept"), lambda o: (o.y, o["y"], o.tag)),
     "list": (lambda y: Named(y, "kept"), lambda o: (o[0], o.tag)),
     "slots": (lambda y: Slots(y, "kept"), lambda o: (o.y, o.tag)),
-    "model output": (model_output, lambda o: (o[0], o.last_hidden_state, o.tag)),
+    "slotted dict": (tagging(SlottedDict), lambda o: (o["y"], o.tag)),
+    "unfinished": (tagging(Unfinished), lambda o: (o.y, o.tag)),
+    "model output": (
+        tagging(BaseModelOutput, "last_hidden_state"),
+        lambda o: (o[0], o.last_hidden_state, o.tag),
+    ),
     "default": (with_default, lambda o: (o["y"], o["tag"] + o["absent"])),
 }
 
@@ -88,3 +106,13 @@ def test_a_dict_that_is_its_own_attributes_stays_so():
     result = model(torch.ones(2))
     result.y = result.y + 10
     assert result["y"] is result.y
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # as the graph breaks
+def test_a_subclass_of_defaultdict_keeps_its_default():
+    class Lists(collections.defaultdict):
+        pass
+
+    with_sgd(model := returning(lambda y: Lists(list, y=y)), "bf16")
+    result = torch.compile(model, backend="eager")(torch.ones(2))
+    assert result["y"].dtype is torch.float32 and result["absent"] == []
