@@ -69,6 +69,19 @@ def test_look_ups_do_not_wait(small, look_up):
     assert relative_error(gradients(model), gradients(plain)) < tolerance("bf16")
 
 
+@pytest.mark.parametrize("rows", [2, 40_000])
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_row_that_is_looked_up_a_few_thousand_times_is_rounded_once(rows, inside):
+    """As the token type of a small batch is."""
+    model = Calls(lambda m, i: F.embedding(i, m.w), w=torch.ones(rows, 64)).cuda()
+    run, index = with_sgd(model, "bf16"), torch.ones(3072, dtype=torch.long, device="cuda")
+    terms = torch.linspace(1, 2, 64, device="cuda").bfloat16().float()
+    with simulated.never_waiting():
+        out = model(index) if inside else F.embedding(index, model.w)
+    run.backward((out * terms).sum())
+    torch.testing.assert_close(model.w.grad[1].float(), 3072 * terms, rtol=2**-8, atol=0)
+
+
 def test_a_product_on_another_stream_is_left_to_autograd(small):
     model, side = Tied().cuda(), torch.cuda.Stream()
     run = with_sgd(model, "bf16")

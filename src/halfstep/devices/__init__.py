@@ -42,6 +42,14 @@ def has_known_autocast(kind: str) -> bool:
     return kind == "cuda"
 
 
+def rounds_embedding_sums(device: torch.device, count: int) -> bool:
+    """Whether the backward of so many look-ups adds a repeated row's terms in the table's dtype.
+
+    CUDA's kernel for up to 3,072 rounds after every 32. For more it sorts, and sums in fp32.
+    """
+    return device.type == "cpu" or (not torch.compiler.is_compiling() and count <= 3072)
+
+
 def has_triton(device: torch.device) -> bool:
     return device.type == "cuda"
 

@@ -1,7 +1,7 @@
 """Table look-ups whose gradients add up in fp32.
 
-Torch's CPU kernels sum the gradient of a repeated row in the table's dtype, and a bf16 sum of ones
-stops at 256. Here the repeats of each row are summed in fp32, and only then added to the gradient.
+Torch's CPU kernels, and one of CUDA's, sum the gradient of a repeated row in the table's dtype, and
+a bf16 sum of ones stops at 256. Here each row's repeats are summed in fp32 before they are added.
 The arguments are those of `torch.nn.functional`.
 """
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from halfstep import internals
+from halfstep import devices, internals
 from halfstep.ops import lookups, wide
 from halfstep.ops import recurrent as recurrent_layers
 from halfstep.ops.casts import cast, cast_call, operands, widest
@@ -193,14 +193,18 @@ def lookup(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native
         if args[1].dtype in HALF:
             return lookups.embedding_bag(*args, **kwargs)
         return plain(func, args, kwargs, torch.float32, native)
-    # Other devices' kernels already sum in fp32, unless the gradient is sparse.
     if func is F.embedding and (
-        (learns_in_half(args[1]) and (args[1].is_cpu or kwargs.get("sparse")))
-        or lookups.adds_rows(*args, **kwargs)
+        _sums_in_half(args[0], args[1], kwargs) or lookups.adds_rows(*args, **kwargs)
     ):
         return cast(lookups.embedding(*args, **kwargs), dtype or args[1].dtype)
     result = func(*args, **kwargs)
     return cast(result, dtype) if dtype else result
+
+
+def _sums_in_half(index: Tensor, weight: Tensor, options: Kwargs) -> bool:
+    return learns_in_half(weight) and (
+        options.get("sparse") or devices.rounds_embedding_sums(weight.device, index.numel())
+    )
 
 
 def statistics(func: Func, args: Args, kwargs: Kwargs, dtype: Target, native: Native) -> Any:

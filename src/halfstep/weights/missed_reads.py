@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep import errors, internals
+from halfstep import devices, errors, internals
 from halfstep.internals.nodes import home_of, register_first
 from halfstep.tensors import HALF, at_least_fp32
 
@@ -73,7 +73,6 @@ _RUN_AGAIN = (
     *("ReplicationPad1D", "ReplicationPad2D", "ReplicationPad3D"),
 )
 _KINDS = frozenset(kind for name in _RUN_AGAIN for kind in internals.node_types(name)).union(_READS)
-_ONLY_ON_A_CPU = ("EmbeddingBackward0", "NativeLayerNormBackward0")  # other kernels sum in fp32
 
 
 class _Widening(internals.QuickDispatchMode):
@@ -123,7 +122,7 @@ def _may_repeat(node: Any) -> bool:
 def _summed_in_fp32(node: Any, grads: tuple[Any, ...], given: tuple[Any, ...]) -> Any:
     d_out, made = given[0], [grad for grad in grads if grad is not None]
     is_dense = all(type(each) is Tensor and each.layout is torch.strided for each in (d_out, *made))
-    if not (made and is_dense) or (node.name() in _ONLY_ON_A_CPU and not d_out.is_cpu):
+    if not (made and is_dense) or _is_summed_in_fp32(node, d_out):
         return None
     if not all(map(_may_unpack_again, internals.slots_of(node))):
         errors.warn(
@@ -136,6 +135,13 @@ def _summed_in_fp32(node: Any, grads: tuple[Any, ...], given: tuple[Any, ...]) -
     totals = _read_again(node, grads, d_out) if type(node) in _READS else _run_again(node, d_out)
     pairs = zip(grads, totals, strict=True)
     return tuple(old if old is None else new.to(old.dtype) for old, new in pairs)
+
+
+def _is_summed_in_fp32(node: Any, d_out: Tensor) -> bool:
+    """By the device's own kernel."""
+    if node.name() == "EmbeddingBackward0":
+        return not devices.rounds_embedding_sums(d_out.device, d_out.shape[:-1].numel())
+    return node.name() == "NativeLayerNormBackward0" and not d_out.is_cpu
 
 
 def _may_unpack_again(slot: Any) -> bool:

@@ -39,7 +39,7 @@ def applies(rule: cast_rules.Rule, args: Any, kwargs: dict[str, Any]) -> bool:
 
 @functools.cache
 def _rules_by_function() -> dict[Any, cast_rules.Rule]:
-    # A GPU sums the gradients of these in fp32, and a CPU would stall at 2,048 terms.
+    # A GPU sums the gradients of these mostly in fp32, and a CPU would stall at 2,048 terms.
     rules = RULES | dict.fromkeys(table.LOOKUP, _look_up) | {"layer_norm": _widened}
     return {inspect.unwrap(f): rule for name, rule in rules.items() for f in table.spellings(name)}
 
