@@ -55,10 +55,11 @@ class _Comparison:
     """Of some pairs on one device. It takes the same few launches however many they are."""
 
     def __init__(self, pairs: Sequence[Pair]) -> None:
-        self._pairs = pairs
+        self._lengths = [(pair.region, len(pair.original)) for pair in pairs]
         _, *sides = zip(*pairs, strict=True)
         first, second = (side[0] if len(side) == 1 else torch.cat(side) for side in sides)
-        self.matched = torch.eq(first, second).all()
+        self._equal = torch.eq(first, second)  # smaller than the pairs, and it outlasts its pass
+        self.matched = self._equal.all()
         self.reading: Reading | None = None
         if devices.is_capturing(first.device):  # a captured graph runs without the host
             internals.assert_later(self.matched, "A replay gave other values than its forward pass")
@@ -68,7 +69,9 @@ class _Comparison:
     def error(self) -> RuntimeError:
         """Names the first region that differed, which is worth a wait."""
         with storages.unobserved():
-            wrong = (p.region for p in self._pairs if not torch.equal(p.original, p.replayed))
+            regions, lengths = zip(*self._lengths, strict=True)
+            parts = zip(regions, self._equal.cpu().split(lengths), strict=True)
+            wrong = (region for region, equal in parts if not equal.all())
             return mismatch(next(wrong), _AFTERMATH)
 
 
