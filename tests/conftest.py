@@ -141,7 +141,8 @@ def our_products(monkeypatch):
 
 @pytest.fixture(params=["numba", "reference"])
 def kernels(request, monkeypatch):
-    if not (simulated.is_running() and request.param == "numba"):  # there it stands in for Triton
+    is_moved = request.config.getoption("simulate") or request.config.getoption("on_gpu")
+    if not (is_moved and request.param == "numba"):  # a GPU's own back end takes its place
         monkeypatch.setenv("HALFSTEP_KERNELS", request.param)
     return request.param
 

@@ -8,9 +8,9 @@ from halfstep.compat.apex import amp
 
 
 @pytest.fixture(autouse=True)
-def _fresh_amp(monkeypatch):
+def _fresh_amp(monkeypatch, pytestconfig):
     """Each test starts as a process without amp does, and trains where its model is."""
-    if not simulated.is_running():
+    if not (simulated.is_running() or pytestconfig.getoption("on_gpu")):
         monkeypatch.setattr(
             torch.accelerator, "current_accelerator", lambda check_available=False: None
         )

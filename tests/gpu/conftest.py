@@ -6,6 +6,8 @@ import pytest
 import simulated
 import torch
 
+import halfstep
+
 
 def pytest_runtest_setup(item):
     if not torch.cuda.is_available():
@@ -14,6 +16,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs two GPUs")
     if item.get_closest_marker("simulated") and not simulated.is_running():
         pytest.skip("only for the simulated device")
+    if item.get_closest_marker("real_gpu") and simulated.is_running():
+        pytest.skip("needs a real GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _workspaces():
+    """cuBLAS takes some at its first use in a thread, which no test should count."""
+    layer = halfstep.recompute(torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()).cuda())
+    layer(torch.ones(4096, 8, device="cuda")).sum().backward()  # the replay runs in another
 
 
 @pytest.fixture(autouse=True)

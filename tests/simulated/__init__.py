@@ -71,8 +71,33 @@ class Counts:
     synchronized: list[int] = dataclasses.field(default_factory=list)  # by torch.cuda.synchronize
 
 
+class _RealCounts:
+    """A real GPU counts only its bytes. There a race shows as a wrong value, if at all."""
+
+    races = peak = 0
+
+    def __getattr__(self, name):
+        _panel()
+
+
 @contextlib.contextmanager
+def _counting_on_a_gpu():
+    import torch
+
+    counts, before = _RealCounts(), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        yield counts
+    finally:
+        counts.peak = torch.cuda.max_memory_allocated() - before
+
+
 def counting():
+    return _counting() if is_running() else _counting_on_a_gpu()
+
+
+@contextlib.contextmanager
+def _counting():
     panel, counts = _panel(), Counts()
     from simulated.bindings import synchronized
 
@@ -117,7 +142,8 @@ def limited_to(size):
 
 def triton():
     """halfstep's Triton back end, in Triton's interpreter. Otherwise the CPU's stands in for it."""
-    _panel()
+    if not is_running():
+        return contextlib.nullcontext()
     from simulated import kernels
 
     return kernels.interpreted_triton()

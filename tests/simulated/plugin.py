@@ -1,4 +1,4 @@
-"""Gives pytest `--simulate`. pyproject.toml loads this early, since it must come before torch."""
+"""Gives pytest `--simulate` and `--on-gpu`. It is loaded early, since it must come before torch."""
 
 import pytest
 
@@ -12,6 +12,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="Run on the simulated CUDA device: the given tests, or all the suites that can.",
     )
+    parser.addoption("--on-gpu", action="store_true", help="The same on a real GPU.")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -21,17 +22,22 @@ def pytest_load_initial_conftests(early_config):
             simulated.start()
         except simulated.Unavailable as reason:
             raise pytest.UsageError(f"--simulate: {reason}") from None
+        early_config.pluginmanager.register(OnSimulatedDevice())
+    elif early_config.known_args_namespace.on_gpu:
+        import torch
+
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("--on-gpu: torch finds no GPU. Try --simulate.")
         early_config.pluginmanager.register(OnDevice())
 
 
 class OnDevice:
-    """Moves the tests that were written for the CPU, and counts those that used the device."""
+    """Moves the tests that were written for the CPU."""
 
     def __init__(self):
         from simulated import placement
 
         self.moving, self.restore_import = placement.moving, placement.install()
-        self.launched = []
 
     def pytest_configure(self, config):
         if config.args_source is not pytest.Config.ArgsSource.ARGS:
@@ -52,9 +58,19 @@ class OnDevice:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):
-        self.launches = library.panel().launches
         with self.moving(item.path):
             return (yield)
+
+
+class OnSimulatedDevice(OnDevice):
+    """Also counts the tests that used the device."""
+
+    def __init__(self):
+        super().__init__()
+        self.launched = []
+
+    def pytest_runtest_logstart(self):
+        self.launches = library.panel().launches
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self):

@@ -30,8 +30,8 @@ LEFT_OUT = {
         "run/test_gradient_sums.py::test_no_second_gradient_is_made_at_real_sizes",
     ],
     "it leaves a sum to CUDA's kernel, and the CPU's, which stands in for it, adds in 16 bits": [
-        "precision/test_operations.py::test_a_row_seen_3000_times*-embedding-3]",
-        "precision/test_operations.py::test_a_row_seen_3000_times*-embedding by keyword-3]",
+        "precision/test_operations.py::test_a_few_keys_get_the_gradients_of_many_queries",
+        "precision/test_missed_reads.py::test_a_loss_that_reads_a_weight*a norm's bias",
     ],
     "it measures the host's allocator, which also serves the simulated kernels' temporaries": [
         "precision/test_fast_paths.py::test_a_large_loss_adds_little",
