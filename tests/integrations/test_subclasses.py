@@ -181,13 +181,18 @@ def test_a_synchronised_reference_moves_by_less_than_16_bits_can_hold(tmp_path):
     assert relative_error(movement("bf16"), movement(None)) < 0.05
 
 
-def test_bema_averages_the_masters(tmp_path):
+@pytest.mark.parametrize("is_added_first", [True, False])
+def test_bema_averages_the_masters(is_added_first, tmp_path):
     def movement(precision):
         trainer = sft(tmp_path, learning_rate=1e-6, max_steps=4)
         start = copy.deepcopy(trainer.model.state_dict())
+        callback = trl.BEMACallback(update_freq=1)
+        if is_added_first:
+            trainer.add_callback(callback)
         if precision:
             prepared(trainer, precision)
-        trainer.add_callback(trl.BEMACallback(update_freq=1))
+        if not is_added_first:
+            trainer.add_callback(callback)
         trainer.train()
         saved = LlamaForCausalLM.from_pretrained(tmp_path / "bema").state_dict()
         return {key: end - start[key] for key, end in saved.items()}
