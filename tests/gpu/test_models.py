@@ -144,12 +144,12 @@ def test_gradients_are_about_as_close_to_fp32_as_those_of_autocast(name, precisi
     assert_as_close_as_autocast(name, precision)
 
 
-def trained(name, dropout, memory, precision="bf16"):
+def trained(name, dropout, memory):
     """The gradients of four passes, and their peak."""
     gc.collect()
     with simulated.counting() as counted:
         model, loss = build(name, dropout)
-        run, found = start(model, precision, memory=memory), []
+        run, found = start(model, memory=memory), []
         for _ in range(4):
             run.backward(loss(model))
             found += [each.grad.cpu() for each in model.parameters() if each.grad is not None]
@@ -213,8 +213,8 @@ def sharded(model):
     return model
 
 
-def changes(run, before):
-    return {name: weight - before[name] for name, weight in run.export().items()}
+def changes(after, before):
+    return {name: value - before[name] for name, value in after.items()}
 
 
 def on_host(model):
@@ -236,7 +236,7 @@ def test_a_rank_learns_what_a_plain_run_does(nccl, kind, precision, tmp_path):
             assert run.step().applied
             run.save(tmp_path / kind)
             run.load(tmp_path / kind)
-        return changes(run, before)
+        return changes(run.export(), before)
 
     assert relative_error(learned(kind), learned("plain")) < 0.05
 
@@ -285,11 +285,9 @@ def test_a_trainer_learns_what_it_does_in_fp32(library, precision, tmp_path):
 
     def learned(precision):
         model, _ = build("llama")
-        before, fit = (
-            on_host(model),
-            with_lightning if library == "lightning" else with_transformers,
-        )
+        before = on_host(model)
+        fit = with_lightning if library == "lightning" else with_transformers
         fit(model, torch.optim.SGD(model.parameters(), 0.1), precision)
-        return {name: value - before[name] for name, value in on_host(model).items()}
+        return changes(on_host(model), before)
 
     assert relative_error(learned(precision), learned(None)) < 0.05
