@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from halfstep import internals
+from halfstep.containers import map_nested
 from halfstep.ops.casts import cast_call, operands
-from halfstep.tensors import HALF, map_nested
+from halfstep.tensors import HALF
 
 _DRAWS = {
     *("bernoulli", "bernoulli_", "native_dropout", "normal", "normal_", "uniform_", "exponential_"),

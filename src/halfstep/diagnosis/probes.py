@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from halfstep import devices, errors, internals
 from halfstep.changes import Changes
+from halfstep.containers import tensors_in
 from halfstep.diagnosis.draws import DrawsInFp32
 from halfstep.diagnosis.isolation import isolated
 from halfstep.diagnosis.origins import OriginTracker
 from halfstep.diagnosis.samples import Summary, Tally, summarise
 from halfstep.memory import storages
 from halfstep.precision import PolicyAttachment
-from halfstep.tensors import tensors_in
 from halfstep.weights import fp32_sums
 from halfstep.weights.gradients import Gradients
 from halfstep.weights.state import ParameterState

@@ -8,8 +8,8 @@ from typing import Any
 from lightning.fabric.plugins import TorchCheckpointIO
 from torch import Tensor
 
+from halfstep.containers import map_nested, tensors_in
 from halfstep.saving import archives, files
-from halfstep.tensors import map_nested, tensors_in
 from halfstep.weights import slices
 
 # For each weight that is in no optimizer, by name: the fields of its `SavedExtra`.

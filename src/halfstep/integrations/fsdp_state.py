@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep import internals
+from halfstep.containers import map_nested
 from halfstep.internals import fsdp
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels.rules import trace
@@ -24,7 +25,6 @@ from halfstep.ranks.fsdp import ShardState
 from halfstep.saving import files
 from halfstep.saving.optimizers import Incoming
 from halfstep.stepping import Engine
-from halfstep.tensors import map_nested
 from halfstep.weights import moments
 from halfstep.weights.state import ParameterState
 

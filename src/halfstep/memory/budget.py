@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from halfstep import errors, internals
+from halfstep.containers import tensors_in
 from halfstep.memory import planner, refusals, storages
 from halfstep.memory.evaluation import Evaluations
 from halfstep.memory.footprint import Footprint
@@ -35,7 +36,6 @@ from halfstep.memory.regions import can_record
 from halfstep.memory.replay import Replayer
 from halfstep.memory.untaped import Stretch
 from halfstep.memory.verification import Count
-from halfstep.tensors import tensors_in
 
 _CLOSE_ENOUGH = 0.75  # a batch at least this share of a measured one's size uses its plan
 _BETWEEN_COUNTS = 16  # passes that may share a footprint

@@ -14,13 +14,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep import internals
+from halfstep.containers import map_nested
 from halfstep.internals.generated import LineWatch, is_compiled_node
 from halfstep.memory import storages
 from halfstep.memory.footprint import Footprint
 from halfstep.memory.heap import Heap
 from halfstep.memory.profiler import Profiler
 from halfstep.memory.program import flatten, traits_of
-from halfstep.tensors import map_nested, total_bytes
+from halfstep.tensors import total_bytes
 
 _SHARE, _BYTES = 0.15, 32 << 20
 

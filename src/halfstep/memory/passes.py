@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from halfstep import internals
+from halfstep.containers import tensors_in
 from halfstep.internals.allocators import allocated
 from halfstep.internals.generated import is_compiled_node, outputs_of
 from halfstep.memory import planner, storages
@@ -20,7 +21,6 @@ from halfstep.memory.guard import Guard
 from halfstep.memory.profiles import Inputs, Profile, Reach, Shapes
 from halfstep.memory.replay import Replayer
 from halfstep.memory.untaped import Stretch
-from halfstep.tensors import tensors_in
 from halfstep.weights import fp32_sums
 
 _AMPLE = 16  # times what a pass needs if it keeps everything

@@ -7,6 +7,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import has_torch_function, has_torch_function_unary
 
 from halfstep import internals
+from halfstep.containers import tensors_in
 from halfstep.internals.likeness import original_of
 from halfstep.internals.replays import check_detaching, detach_unseen
 from halfstep.memory import storages
@@ -16,7 +17,6 @@ from halfstep.memory.storages import Holder, Offload, Resident
 from halfstep.memory.tape import Tape
 from halfstep.memory.untaped import Keeper, size_of_saved
 from halfstep.memory.verifier import Verifier, Watcher, worth_freeing
-from halfstep.tensors import tensors_in
 
 _NO_KEYWORDS: dict[str, Any] = {}  # shared, and never written
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.hooks import RemovableHandle
 
 from halfstep import errors, internals, wrappers
+from halfstep.containers import tensors_in
 from halfstep.internals import fsdp
 from halfstep.internals.tracing import (
     finish_graph_with,
@@ -25,7 +26,7 @@ from halfstep.memory.recorder import Chooser, Recorder
 from halfstep.memory.untaped import Untaped, run_untaped
 from halfstep.memory.verifier import Verifier
 from halfstep.ops.uncompiled import holds_head
-from halfstep.tensors import size_of, tensors_in
+from halfstep.tensors import size_of
 from halfstep.wrappers import Layer, Order, has_forward, layers_of, wrap
 
 Module = TypeVar("Module", bound=nn.Module)

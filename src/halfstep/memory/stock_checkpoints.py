@@ -9,9 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from halfstep import internals
+from halfstep.containers import tensors_in
 from halfstep.memory import storages
 from halfstep.memory.replay import Observer, Saved
-from halfstep.tensors import tensors_in
 from halfstep.weights import fp32_sums
 
 

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from halfstep import errors, internals
+from halfstep.containers import tensors_in
 from halfstep.devices.streams import Link, link_to
-from halfstep.tensors import tensors_in
 
 Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]  # offset, sizes, strides
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import internals
+from halfstep.containers import tensors_in
 from halfstep.kernels import Kernels
 from halfstep.memory import storages
 from halfstep.offload.placement import Kind, Placement
@@ -15,7 +16,6 @@ from halfstep.offload.staging import StagedKernels
 from halfstep.offload.store import Store
 from halfstep.offload.streaming import StreamedKernels
 from halfstep.offload.visits import Visits
-from halfstep.tensors import tensors_in
 from halfstep.weights import slices
 from halfstep.weights.gradients import Gradients
 from halfstep.weights.homes import IN_MEMORY, Home

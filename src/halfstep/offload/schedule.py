@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import internals
+from halfstep.containers import tensors_in
 from halfstep.memory import storages
 from halfstep.offload.inventory import Block
 from halfstep.offload.placement import Kind, Placement
 from halfstep.offload.store import Store
 from halfstep.offload.visits import Visits
-from halfstep.tensors import HALF, tensors_in, total_bytes
+from halfstep.tensors import HALF, total_bytes
 from halfstep.wrappers import Layer, Order
 
 Use = tuple[int, bool]  # a block, and whether it is its backward

@@ -15,8 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep import errors, internals
+from halfstep.containers import map_nested
 from halfstep.ops.casts import cast_call
-from halfstep.tensors import HALF, map_nested, unexpanded
+from halfstep.tensors import HALF, unexpanded
 
 TILE = 1 << 22  # elements of a weight that are widened at once
 PIECE = 1 << 19  # elements of a batch that are convolved at once, so that they stay in cache

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep.changes import Changes
+from halfstep.containers import map_nested, tensors_in
 from halfstep.devices.late import Readings
 from halfstep.internals import optim as optim_internals
 from halfstep.interrupts import uninterrupted
@@ -22,7 +23,7 @@ from halfstep.optim.fused import FusedUpdate, check_compact, compact_refusal, ru
 from halfstep.optim.optimizers import hooks_of, set_hooks
 from halfstep.optim.repeats import Repeats
 from halfstep.optim.state_dict import StateDictHooks, carries_extra, widen_entry
-from halfstep.tensors import map_nested, overlapping, tensors_in
+from halfstep.tensors import overlapping
 from halfstep.weights.moments import check_packed
 from halfstep.weights.rollback import undone_on_error
 from halfstep.weights.state import ParameterState, States, holding_masters

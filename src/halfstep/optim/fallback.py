@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import errors, internals
+from halfstep.containers import tensors_in
 from halfstep.devices.late import Readings
 from halfstep.kernels import Kernels
 from halfstep.kernels.pieces import pieces
 from halfstep.optim.fused import weights_of
-from halfstep.tensors import CASTABLE, HALF, tensors_in, total_bytes
+from halfstep.tensors import CASTABLE, HALF, total_bytes
 from halfstep.weights.gradient_values import inverse_of, real_values, times, true_gradient
 from halfstep.weights.state import States, read_masters, write_masters
 

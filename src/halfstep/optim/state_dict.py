@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import errors
+from halfstep.containers import map_nested
 from halfstep.kernels.formats import COMPACT_EXTRA
 from halfstep.optim.fused import check_compact, weights_of
-from halfstep.tensors import CASTABLE, HALF, at_least_fp32, map_nested
+from halfstep.tensors import CASTABLE, HALF, at_least_fp32
 from halfstep.weights import moments
 from halfstep.weights.masters import FORMATS, SavedExtra
 from halfstep.weights.state import States

@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from halfstep import errors, internals
+from halfstep.containers import map_nested
 from halfstep.diagnosis.isolation import borrowed
 from halfstep.memory.regions import Region
 from halfstep.optim.binding import state_holder
 from halfstep.optim.fused import weights_of
 from halfstep.optim.optimizers import Fused
 from halfstep.planning.fakes import Ledger, is_ordinary
-from halfstep.tensors import HALF, map_nested
+from halfstep.tensors import HALF
 from halfstep.weights.attachment import module_names, states_of
 from halfstep.wrappers import Layer, Order, has_forward, layers_of, wrap
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from halfstep.containers import map_nested
 from halfstep.memory.program import flatten
 from halfstep.memory.scratch import lstm_of
 from halfstep.memory.storages import Layout, layout_of
-from halfstep.tensors import map_nested
 
 
 class Shaped(NamedTuple):

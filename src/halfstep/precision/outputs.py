@@ -18,8 +18,9 @@ from torch.distributions import Distribution
 from torch.utils.hooks import unserializable_hook
 
 from halfstep import errors, internals
+from halfstep.containers import DICTS, map_nested
 from halfstep.internals import nodes, subclasses
-from halfstep.tensors import DICTS, HALF, map_nested
+from halfstep.tensors import HALF
 from halfstep.weights import fp32_sums
 
 _OUTPUTS = (Tensor, Distribution)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from halfstep.tensors import map_nested
+from halfstep.containers import map_nested
 
 _KEY = "halfstep.ndarray"
 

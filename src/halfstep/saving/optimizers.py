@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import internals
+from halfstep.containers import map_nested, tensors_in
 from halfstep.internals.archives import has_others_load_hooks
 from halfstep.memory import heap
 from halfstep.optim.binding import BoundOptimizer, state_holder
-from halfstep.tensors import HALF, map_nested, tensors_in
+from halfstep.tensors import HALF
 from halfstep.weights import moments, slices
 from halfstep.weights.masters import FORMATS
 from halfstep.weights.state import ParameterState, States

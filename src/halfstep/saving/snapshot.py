@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from halfstep import devices, errors
 from halfstep.changes import Changes
+from halfstep.containers import map_nested
 from halfstep.devices import generators
 from halfstep.internals import fsdp
 from halfstep.interrupts import uninterrupted
@@ -23,7 +24,7 @@ from halfstep.scaling.scaler import scale_of
 from halfstep.stepping import Engine
 from halfstep.stepping.state import Phase
 from halfstep.stepping.unscaling import Unfinished
-from halfstep.tensors import HALF, map_nested
+from halfstep.tensors import HALF
 from halfstep.weights import masters, quantised, slices
 from halfstep.weights.attachment import parameter_names
 from halfstep.weights.slices import Streamed

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import internals
+from halfstep.containers import map_nested, tensors_in
 from halfstep.internals import subclasses
-from halfstep.tensors import map_nested, tensors_in
 
 # The operations that keep the scale, by name, if it is carried by:
 # every operand that has a gradient;

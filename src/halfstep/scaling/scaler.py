@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from halfstep import errors, internals
+from halfstep.containers import map_nested
 from halfstep.internals.tracing import can_resume, while_tracing
 from halfstep.interrupts import uninterrupted
 from halfstep.kernels import Kernels
 from halfstep.scaling.runs import Driven, Runs, combined
 from halfstep.scaling.scaled import Origin, carries_scale, marked, plain
 from halfstep.scaling.schedule import Scale
-from halfstep.tensors import map_nested
 from halfstep.weights.gradient_values import inverse_of, real_values, times, true_gradient
 from halfstep.weights.gradients import is_watched
 from halfstep.weights.rollback import Overflow, undone_on_error

@@ -15,12 +15,12 @@ from torch.autograd.function import BackwardCFunction
 from torch.optim import Optimizer
 
 from halfstep import errors, internals
+from halfstep.containers import tensors_in
 from halfstep.devices.late import Readings, moved_to
 from halfstep.internals.optim import grad_scalers_scales
 from halfstep.internals.scalers import idle_grad_scales
 from halfstep.scaling.scaler import SCALED
 from halfstep.stepping.state import Verdict
-from halfstep.tensors import tensors_in
 from halfstep.weights.fp32_sums import graph_of
 from halfstep.weights.gradient_values import real_values
 from halfstep.weights.gradients import Gradients

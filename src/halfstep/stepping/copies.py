@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from halfstep import errors, internals
 from halfstep.changes import Changes
+from halfstep.containers import tensors_in
 from halfstep.kernels.bounds import check_storages
 from halfstep.kernels.layout import is_dense
 from halfstep.offload.attachment import Offload
@@ -22,7 +23,7 @@ from halfstep.precision import PolicyAttachment
 from halfstep.stepping.buffers import may_be_statistic
 from halfstep.stepping.models import ModelGroup
 from halfstep.stepping.state import plain_arithmetic
-from halfstep.tensors import CASTABLE, HALF, at_least_fp32, tensors_in
+from halfstep.tensors import CASTABLE, HALF, at_least_fp32
 from halfstep.weights import masters, slices
 from halfstep.weights.attachment import copy_as, module_names, parameter_names
 from halfstep.weights.state import States

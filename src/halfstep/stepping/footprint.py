@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import nn
 
+from halfstep.containers import tensors_in
 from halfstep.devices import stand_ins
 from halfstep.kernels import Kernels
 from halfstep.memory.footprint import Footprint
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.stepping.edits import SAMPLE_BYTES
-from halfstep.tensors import HALF, size_of, tensors_in, total_bytes
+from halfstep.tensors import HALF, size_of, total_bytes
 from halfstep.weights.gradients import bytes_to_widen
 from halfstep.weights.state import ParameterState
 

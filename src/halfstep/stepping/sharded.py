@@ -6,11 +6,11 @@ from typing import Any
 from torch.optim import Optimizer
 
 from halfstep.changes import Changes
+from halfstep.containers import map_nested
 from halfstep.internals import fsdp
 from halfstep.optim.binding import BoundOptimizer
 from halfstep.optim.fused import FusedUpdate, rule_of
 from halfstep.optim.optimizers import Fused
-from halfstep.tensors import map_nested
 from halfstep.weights.state import sum_in
 
 SAVE_BY_RUN = "A sharded run is saved by `run.save(folder)` and `run.load(folder)`, on every rank."

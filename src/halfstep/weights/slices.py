@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from halfstep import devices, internals
+from halfstep.containers import tensors_in
 from halfstep.kernels import checksums
-from halfstep.tensors import tensors_in
 from halfstep.weights import paging
 
 SLICE = 1 << 19  # elements

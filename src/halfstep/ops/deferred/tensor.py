@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import internals
+from halfstep.containers import map_nested
 from halfstep.internals import subclasses
 from halfstep.ops.deferred.expressions import Expression, Given, evaluate, selected
-from halfstep.tensors import map_nested
 
 aten = torch.ops.aten
 

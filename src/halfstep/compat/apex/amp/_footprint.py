@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from halfstep.compat.apex.amp._amp_state import _amp_state
 from halfstep.compat.apex.amp._optimizers import innermost, stash_of
 from halfstep.compat.apex.amp._stash import Stash
+from halfstep.containers import tensors_in
 from halfstep.internals.optim import wrapped_by
 from halfstep.memory.footprint import Footprint
 from halfstep.optim.fallback import moment_bytes
 from halfstep.optim.optimizers import hooks_of
-from halfstep.tensors import HALF, tensors_in, total_bytes
+from halfstep.tensors import HALF, total_bytes
 
 _IN_FP32 = 4  # bytes an element
 _TORCHS_TEMPORARIES = 3  # tensors of a weight's size, where it steps one weight at a time

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from halfstep import internals
 from halfstep.compat.apex.amp import _arithmetic
-from halfstep.tensors import DICTS
+from halfstep.containers import DICTS
 from halfstep.weights.state import ParameterState
 from halfstep.wrappers import Copier, Layer, Wrapper, layers_of, wrap
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from halfstep.compat.apex.amp._amp_state import disable_casts, maybe_print
 from halfstep.compat.apex.amp._stash import Stash
 from halfstep.compat.apex.parallel.LARC import LARC
+from halfstep.containers import map_nested
 from halfstep.internals import optim as optim_internals
 from halfstep.internals import outside_graphs
 from halfstep.optim.optimizers import Fused
 from halfstep.optim.state_dict import StateDictHooks
-from halfstep.tensors import map_nested
 from halfstep.weights.state import States
 
 

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from halfstep import internals
+from halfstep.containers import map_nested
 from halfstep.internals.optim import wrapped_by
 from halfstep.kernels.formats import read_master, round_to
 from halfstep.optim.fused import weights_of
-from halfstep.tensors import at_least_fp32, map_nested
+from halfstep.tensors import at_least_fp32
 
 _SAMPLE = 4096  # elements that a spot check reads
 _with_masters: "weakref.WeakSet[Stash]" = weakref.WeakSet()

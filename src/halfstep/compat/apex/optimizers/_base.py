@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from halfstep.compat.apex.amp._amp_state import disable_casts
+from halfstep.containers import tensors_in
 from halfstep.devices.late import moved_to
 from halfstep.internals import outside_graphs
 from halfstep.internals.fsdp import is_dtensor, local
@@ -16,7 +17,7 @@ from halfstep.kernels.rules import Rule
 from halfstep.kernels.rules.adam import Adam
 from halfstep.optim.fused import weights_of
 from halfstep.optim.optimizers import Fused
-from halfstep.tensors import CASTABLE, laid_out_like, tensors_in
+from halfstep.tensors import CASTABLE, laid_out_like
 from halfstep.weights import moments
 from halfstep.weights.gradient_values import inverse_of
 
