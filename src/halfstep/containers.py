@@ -70,13 +70,19 @@ def _with_entries(container: Any, changed: dict[Any, Any]) -> Any:
             _storage_of(result)[key] = item
         else:
             object.__setattr__(result, key, item)  # frozen dataclasses too
-    if isinstance(container, dict) and (attributes := _attributes_of(container)):
-        if attributes is container:  # many dicts offer their entries as attributes too
-            result.__dict__ = result
-        for key, item in changed.items():
-            if key in attributes and attributes[key] is container[key]:
-                object.__setattr__(result, key, item)
+    follow_entries(result, container, changed)
     return result
+
+
+def follow_entries(result: Any, original: Any, changed: dict[Any, Any]) -> None:
+    """Many dicts offer their entries as attributes too. In a copy, those change together."""
+    if isinstance(original, dict) and (attributes := _attributes_of(original)):
+        if attributes is original:
+            result.__dict__ = result
+            return
+        for key, item in changed.items():
+            if key in attributes and attributes[key] is original[key]:
+                object.__setattr__(result, key, item)
 
 
 def _attributes_of(container: Any) -> Any:

@@ -8,6 +8,7 @@ from collections import OrderedDict, defaultdict, deque, namedtuple
 import numpy as np
 import pytest
 import torch
+from precision.containers import KINDS
 from support import Calls, on_hooks, probe, relative_error
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -171,6 +172,19 @@ def test_the_cast_walk():
     model({x: 1})
     assert [key.dtype for key in model.seen] == [HALF]
     assert list(inspect.signature(model.forward).parameters) == ["value", "other"]
+
+
+@pytest.mark.parametrize("kind", ["own attributes", "tagged", "slotted dict", "model output"])
+def test_an_entry_and_its_attribute_are_cast_together(kind):
+    (make, read), model = KINDS[kind], start("O2", Echo())
+    result = model(make(torch.ones(1)))
+    for found, dtype in ((model.seen, HALF), (result, FLOAT)):
+        *tensors, tag = read(found)
+        assert (tag, tensors[0].dtype) == ("kept", dtype)
+        assert all(each is tensors[0] for each in tensors)
+    if kind == "own attributes":
+        result.y = result.y + 10
+        assert result["y"] is result.y
 
 
 def test_only_the_top_forward_casts():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from halfstep import internals
 from halfstep.compat.apex.amp import _arithmetic
-from halfstep.containers import DICTS
+from halfstep.containers import DICTS, follow_entries
 from halfstep.weights.state import ParameterState
 from halfstep.wrappers import Copier, Layer, Wrapper, layers_of, wrap
 
@@ -111,6 +111,7 @@ def _rebuilt(container: Any, before: list[Any], after: list[Any]) -> Any:
             result.clear()
         for key, item in after:
             result[key] = item
+        follow_entries(result, container, dict(after))
         return result
     make: Any = getattr(container, "_make", type(container))
     return make(dict(after) if isinstance(container, Mapping) else after)
