@@ -23,6 +23,7 @@ from peft import LoraConfig, get_peft_model
 from sentence_transformers.sentence_transformer import losses, modules
 from support import assert_same, relative_error
 from transformers import BertConfig, BertModel, LlamaForCausalLM
+from transformers.trainer_callback import CallbackHandler
 
 import halfstep
 from halfstep.integrations.transformers import prepare_trainer
@@ -163,7 +164,23 @@ def test_a_reference_that_shares_weights_is_refused(tmp_path):
     assert model.dtype is torch.float32
 
 
-def test_a_synchronised_reference_moves_by_less_than_16_bits_can_hold(tmp_path):
+def prepared_with(callback, added, trainer, precision):
+    if added == "first":
+        trainer.add_callback(callback)
+    run = precision and prepared(trainer, precision)
+    if added == "in a new handler":
+        others = trainer.callback_handler.callbacks
+        trainer.callback_handler = CallbackHandler(others, trainer.model, None, None, None)
+    if added != "first":
+        trainer.add_callback(callback)
+    return run
+
+
+ARRIVALS = ["first", "later", "in a new handler"]
+
+
+@pytest.mark.parametrize("added", ARRIVALS)
+def test_a_synchronised_reference_moves_by_less_than_16_bits_can_hold(added, tmp_path):
     def movement(precision):
         settings = {
             "sync_ref_model": True,
@@ -172,7 +189,8 @@ def test_a_synchronised_reference_moves_by_less_than_16_bits_can_hold(tmp_path):
         }
         trainer = dpo(tmp_path, llama().bfloat16().float(), llama().bfloat16().float(), **settings)
         start = copy.deepcopy(trainer.ref_model.state_dict())
-        run = precision and prepared(trainer, precision)
+        callback = trainer.pop_callback(trl.SyncRefModelCallback)
+        run = prepared_with(callback, added, trainer, precision)
         trainer.train()
         if run:
             run.detach()
@@ -181,18 +199,12 @@ def test_a_synchronised_reference_moves_by_less_than_16_bits_can_hold(tmp_path):
     assert relative_error(movement("bf16"), movement(None)) < 0.05
 
 
-@pytest.mark.parametrize("is_added_first", [True, False])
-def test_bema_averages_the_masters(is_added_first, tmp_path):
+@pytest.mark.parametrize("added", ARRIVALS)
+def test_bema_averages_the_masters(added, tmp_path):
     def movement(precision):
         trainer = sft(tmp_path, learning_rate=1e-6, max_steps=4)
         start = copy.deepcopy(trainer.model.state_dict())
-        callback = trl.BEMACallback(update_freq=1)
-        if is_added_first:
-            trainer.add_callback(callback)
-        if precision:
-            prepared(trainer, precision)
-        if not is_added_first:
-            trainer.add_callback(callback)
+        prepared_with(trl.BEMACallback(update_freq=1), added, trainer, precision)
         trainer.train()
         saved = LlamaForCausalLM.from_pretrained(tmp_path / "bema").state_dict()
         return {key: end - start[key] for key, end in saved.items()}

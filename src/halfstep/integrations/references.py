@@ -4,9 +4,8 @@ Losses such as DPO's are of the difference between the two, where rounding in on
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +21,6 @@ from halfstep.stepping.models import ModelGroup
 from halfstep.tensors import CASTABLE, HALF
 from halfstep.weights import slices
 from halfstep.weights.attachment import parameter_names, states_of
-from halfstep.weights.state import States
 
 _SAMPLE = 16  # leading values, by which candidates for an equal weight are found
 
@@ -51,22 +49,6 @@ class References:
                     stack.callback(weight.requires_grad_, weight.requires_grad)
                     weight.requires_grad_(False)
                 self._engine.add_models(self._models, [], training=False)
-        for callback in self._trainer.callback_handler.callbacks:
-            stock: Any = getattr(callback, "sync_target_model", None)
-            if getattr(stock, "__qualname__", "") == "SyncRefModelCallback.sync_target_model":
-                callback.sync_target_model = partial(_average_masters, stock)
-
-    def on_train_begin(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Of the callbacks. TRL's `BEMACallback` would keep its average in 16-bit clones."""
-        result, trained = stock(*args, **kwargs), self._engines[-1]
-        for callback in self._trainer.callback_handler.callbacks:
-            if hasattr(callback, "thetat_params") and not trained.shards:
-                masters = callback.thetat_params = _Masters(
-                    callback.thetat_params[:], trained.states
-                )
-                callback.theta0_params = [each.to(callback.device) for each in masters]
-                callback.ema_params = [each.clone() for each in callback.theta0_params]
-        return result
 
     def detach(self) -> None:
         """Leave the reference models plain and fp32."""
@@ -193,27 +175,3 @@ def _must_precompute_again(trainer: Any, options: Options) -> bool:
         "computed again. Call prepare_trainer right after building the trainer, before its model "
         "changes, or set precompute_ref_log_probs=False."
     )
-
-
-def _average_masters(stock: Callable[..., None], model: Any, target: Any, alpha: float) -> None:
-    """TRL's `sync_ref_model`, whose small steps 16-bit weights would round away."""
-    ours, theirs = states_of(model), states_of(target)
-    if ours is None or theirs is None:
-        return stock(model, target, alpha)
-    fsdp.reshard(model)
-    fsdp.reshard(target)
-    for weight, source in zip(target.parameters(), model.parameters(), strict=True):
-        state = theirs[weight]
-        state.ensure_master()
-        state.write(state.read().mul_(1 - alpha).add_(ours[source].read(), alpha=alpha))
-
-
-class _Masters(list[Tensor]):
-    """Holds weights, and gives their masters, one at a time."""
-
-    def __init__(self, weights: Iterable[Tensor], states: States) -> None:
-        super().__init__(weights)
-        self._states = states
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return (self._states[weight].read() for weight in super().__iter__())

@@ -16,7 +16,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from halfstep import internals
 from halfstep.changes import Changes
-from halfstep.integrations import adoption, methods, trainer_fsdp
+from halfstep.integrations import adoption, callbacks, methods, trainer_fsdp
 from halfstep.integrations.checkpoints import saving_masters, streamed_state, write_weights
 from halfstep.integrations.driver import Driver
 from halfstep.integrations.references import References, references_of
@@ -124,6 +124,7 @@ class _Bridge:
         self.engine, self.changes = driver.engine, changes
         self.optimizer: _Optimizer | None = None
         self.norm: Tensor | None = None
+        self.handlers: list[object] = []
         accelerator = trainer.accelerator
         changes.add(self._hand_back)
         changes.add(partial(setattr, accelerator, "scaler", accelerator.scaler))
@@ -132,7 +133,7 @@ class _Bridge:
         self._replace(accelerator, "clip_grad_norm_", self._clip)
         self._replace(accelerator, "prepare_optimizer", self._prepare_optimizer)
         self._replace(accelerator, "unscale_gradients", lambda *_, **__: driver.unscale_in_fp32())
-        self._replace(trainer.callback_handler, "on_train_begin", references.on_train_begin)
+        self._watch_callbacks()
         self._replace(trainer, "save_model", self._save)
         self._replace(trainer, "_save", self._save_weights)
         self._replace(trainer, "_save_checkpoint", self._save_checkpoint)
@@ -148,6 +149,19 @@ class _Bridge:
 
     def _replace(self, owner: Any, name: str, method: Callable[..., Any]) -> None:
         self.changes.add(methods.replace(owner, name, method))
+
+    def _watch_callbacks(self) -> None:
+        """A script may replace the handler, as TRL's trainer for `BEMACallback` does."""
+        handler = self.trainer.callback_handler
+
+        def begin(original: Any, *args: Any, **kwargs: Any) -> Any:
+            control = original(*args, **kwargs)
+            callbacks.give_masters(handler.callbacks, self.engine)
+            return control
+
+        if handler not in self.handlers:
+            self.handlers.append(handler)
+            self._replace(handler, "on_train_begin", begin)
 
     def _hand_back(self) -> None:
         """Have the trainer prepare its model and its optimizer afresh, in its own way."""
@@ -189,6 +203,7 @@ class _Bridge:
         )
 
     def _prepare_optimizer(self, original: Any, optimizer: Any, **options: Any) -> Any:
+        self._watch_callbacks()  # every `train` comes here before they begin
         if optimizer is not self.optimizer:
             if self.optimizer is not None:
                 self.engine.remove_optimizer(self.optimizer.optimizer)
