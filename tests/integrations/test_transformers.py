@@ -1,13 +1,15 @@
 """`transformers.Trainer`, peft and Accelerate, against the same in fp32."""
 
+import copy
 import math
 
 import pytest
 import torch
+from integrations.small_models import llama
 from language import BATCH, RATE, STEPS, bare_peak, final_loss, gpt, loss_on, texts
 from memory.watching import allocator_peak
-from peft import LoraConfig, get_peft_model
-from support import assert_same, relative_error
+from peft import LoraConfig, VBLoRAConfig, get_peft_model
+from support import assert_same, relative_error, with_sgd
 from transformers import GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import halfstep
@@ -178,3 +180,19 @@ def test_the_accelerate_recipe_is_the_bare_loop():
         return run.export()
 
     assert_same(weights_after(Accelerator(cpu=True)), weights_after(None))
+
+
+def test_vb_lora_chooses_the_vectors_that_fp32_does_and_merges():
+    config = VBLoRAConfig(vector_length=8, target_modules=["q_proj", "v_proj", "up_proj"])
+    stock = get_peft_model(llama(), config)
+    model, tokens = copy.deepcopy(stock), torch.randint(96, (4, 32))
+    run = with_sgd(model, "bf16")
+    stock(tokens, labels=tokens).loss.backward()
+    run.backward(model(tokens, labels=tokens).loss)
+    ours, theirs = (
+        {name: w.grad for name, w in each.named_parameters() if w.requires_grad}
+        for each in (model, stock)
+    )
+    assert all(torch.equal(ours[name] != 0, theirs[name] != 0) for name in ours if "logits" in name)
+    assert relative_error(ours, theirs) < 0.03
+    assert relative_error(model.merge_and_unload()(tokens).logits, stock(tokens).logits) < 0.03

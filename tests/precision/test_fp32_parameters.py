@@ -49,6 +49,23 @@ def test_parameters_that_feed_an_amplifying_function_stay_in_fp32(stored):
     assert relative_error(model(x), expected) < 0.01
 
 
+class Chooser(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.scores = nn.Parameter(1 + torch.arange(8) * 1e-4)  # all equal in 16 bits
+
+    def forward(self, x):
+        pruned = self.weight.abs().argmin()
+        routed = (x + self.bias).argmax()
+        return self.scores.argsort(descending=True, stable=True), pruned, routed
+
+
+def test_scores_that_the_model_ranks_stay_in_fp32(stored):
+    with_sgd(model := Chooser(), stored)
+    assert wide(model) == {"scores"}
+    assert model(torch.ones(8))[0].tolist() == list(reversed(range(8)))
+
+
 def test_a_class_without_source_is_judged_by_its_names():
     scope = {"nn": nn}
     exec("class Scale(nn.Linear):\n def forward(self, x): return x * self.bias.exp()", scope)

@@ -31,6 +31,7 @@ _SET_UP = re.compile(r"(^|_)(init|initialize|reset)(_|$)")
 _NORMS = {"layer_norm", "group_norm", "rms_norm", *table.STATISTICS}
 _METADATA = {"shape", "size", "dtype", "device", "ndim", "numel", "dim"}
 _LIKE_ANOTHER = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
+_RANKING = {"topk", "kthvalue", "sort", "argsort", "argmax", "argmin"}  # close scores would tie
 _AMPLIFYING = {*table.AMPLIFYING, "polar", "pow"}
 
 
@@ -74,7 +75,7 @@ def _uses(kind: type, parameters: frozenset[str]) -> set[tuple[str, bool]]:
             is_call = name == "forward"  # it may hand `self` to a function
             if is_call or listed or not parameters.isdisjoint(_names(method.__code__)):
                 reachable = reader.reachable_names(method)
-                if reachable & _AMPLIFYING and (listed or reachable & parameters):
+                if reachable & (_AMPLIFYING | _RANKING) and (listed or reachable & parameters):
                     reader.call(method, [frozenset(["self"])], {}, 0)
     return reader.found
 
@@ -242,6 +243,8 @@ class _Reader:
         if name in _NORMS or name.endswith("_like") or name.startswith("new_"):
             return _UNKNOWN
         alone = _ACTIVATION not in sources
+        if name in _RANKING and alone:  # a layer's own weight is ranked only to prune it
+            self.found.update((each, True) for each in sources if not each.endswith(".weight"))
         # A gate's sigmoid and a square magnify nothing.
         harmless = (name == "sigmoid" and not alone) or (name == "pow" and not any(values[1:]))
         if name in _AMPLIFYING and not harmless:
