@@ -212,6 +212,33 @@ def test_bema_averages_the_masters(added, tmp_path):
     assert relative_error(movement("bf16"), movement(None)) < 0.1
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_bema_average_that_the_script_restores_is_kept(in_place, tmp_path):
+    class Resuming(trl.BEMACallback):
+        def on_save(self, args, state, control, **kwargs):
+            torch.save([self.theta0_params, self.ema_params], tmp_path / f"{state.global_step}.pt")
+
+        def on_train_begin(self, args, state, control, **kwargs):
+            super().on_train_begin(args, state, control, **kwargs)
+            if not state.global_step:
+                return
+            first, average = torch.load(tmp_path / f"{state.global_step}.pt")
+            if in_place:
+                torch._foreach_copy_(self.theta0_params + self.ema_params, first + average)
+            else:
+                self.theta0_params, self.ema_params = first, average
+
+    def average(checkpoint):
+        trainer = sft(
+            tmp_path, learning_rate=1e-6, max_steps=4, save_strategy="steps", save_steps=2
+        )
+        prepared_with(callback := Resuming(update_freq=1), "first", trainer, "bf16")
+        trainer.train(checkpoint)
+        return callback.running_model.state_dict()
+
+    assert_same(average(None), average(str(tmp_path / "checkpoint-2")))
+
+
 def test_sentence_embeddings_leave_the_model_in_fp32(tmp_path):
     model = (trainer := encoder(tmp_path)).model
     model.append(modules.Dense(model.get_embedding_dimension(), 4, activation_function=None))

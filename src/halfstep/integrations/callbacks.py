@@ -1,27 +1,44 @@
 """TRL's callbacks that average weights, made to average the masters."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from halfstep.internals import fsdp
 from halfstep.stepping import Engine
+from halfstep.tensors import HALF, at_least_fp32
 from halfstep.weights.attachment import states_of
 from halfstep.weights.state import States
 
 
-def give_masters(callbacks: Iterable[Any], engine: Engine) -> None:
-    """Call it after their `on_train_begin`, where `BEMACallback` makes 16-bit clones."""
+@contextmanager
+def given_masters(callbacks: Sequence[Any], engine: Engine) -> Iterator[None]:
+    """Around their `on_train_begin`, where `BEMACallback` clones the 16-bit weights.
+
+    Each clone is replaced as it is made, since a saved average may be restored into it next.
+    """
     for callback in callbacks:
         stock: Any = getattr(callback, "sync_target_model", None)
         if getattr(stock, "__qualname__", "") == "SyncRefModelCallback.sync_target_model":
             callback.sync_target_model = partial(_average_masters, stock)
-        if hasattr(callback, "thetat_params") and not engine.shards:
-            masters = callback.thetat_params = _Masters(callback.thetat_params[:], engine.states)
-            callback.theta0_params = [each.to(callback.device) for each in masters]
-            callback.ema_params = [each.clone() for each in callback.theta0_params]
+    averaging = [each for each in callbacks if hasattr(each, "thetat_params") and not engine.shards]
+    for callback in averaging:
+        _widen_lists(callback, engine.states, lambda clones: clones)
+    try:
+        yield
+    finally:
+        for callback in averaging:  # a subclass may have made new lists, and may save them
+            _widen_lists(callback, engine.states, list)
+
+
+def _widen_lists(callback: Any, states: States, finish: Callable[[list[Tensor]], Any]) -> None:
+    callback.thetat_params = _Masters(callback.thetat_params[:], states)
+    for name in ("theta0_params", "ema_params"):
+        setattr(callback, name, finish(_Clones(getattr(callback, name), callback.thetat_params)))
 
 
 def _average_masters(stock: Callable[..., None], model: Any, target: Any, alpha: float) -> None:
@@ -42,7 +59,23 @@ class _Masters(list[Tensor]):
 
     def __init__(self, weights: Iterable[Tensor], states: States) -> None:
         super().__init__(weights)
-        self._states = states
+        self.states = states
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (self._states[weight].read() for weight in super().__iter__())
+        return (self.states[weight].read() for weight in super().__iter__())
+
+
+class _Clones(list[Tensor]):
+    """Takes a tensor for each weight, and holds it in fp32: for a plain clone, the master."""
+
+    def __init__(self, clones: Iterable[Tensor], weights: _Masters) -> None:
+        self._weights = weights
+        for clone in clones:
+            self.append(clone)
+
+    def append(self, clone: Tensor) -> None:
+        if clone.dtype in HALF and len(self) < len(self._weights):
+            weight = self._weights[len(self)]
+            if torch.equal(clone, weight.to(clone.device)):
+                clone = self._weights.states[weight].read().to(clone.device)
+        super().append(at_least_fp32(clone))

@@ -155,9 +155,8 @@ class _Bridge:
         handler = self.trainer.callback_handler
 
         def begin(original: Any, *args: Any, **kwargs: Any) -> Any:
-            control = original(*args, **kwargs)
-            callbacks.give_masters(handler.callbacks, self.engine)
-            return control
+            with callbacks.given_masters(handler.callbacks, self.engine):
+                return original(*args, **kwargs)
 
         if handler not in self.handlers:
             self.handlers.append(handler)
