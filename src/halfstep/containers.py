@@ -51,7 +51,7 @@ def _mapped(
         new, differs = (item, False) if skip(key, item) else _mapped(convert, item, leaves, skip)
         if differs:
             changed[key] = new
-    return (_with_entries(value, changed), True) if changed else (value, False)
+    return (with_entries(value, changed), True) if changed else (value, False)
 
 
 def _storage_of(container: Any) -> Any:
@@ -59,36 +59,117 @@ def _storage_of(container: Any) -> Any:
     return container.data if isinstance(container, UserDict) else container
 
 
-def _with_entries(container: Any, changed: dict[Any, Any]) -> Any:
-    if isinstance(container, tuple):
+def with_entries(container: Any, changed: dict[Any, Any]) -> Any:
+    """A copy with other values for these keys, indices or fields."""
+    kind: Any = type(container)
+    if kind is dict:
+        return {**container, **changed}
+    if isinstance(container, tuple) or kind is list:
         items = [changed.get(index, item) for index, item in enumerate(container)]
-        make = getattr(container, "_make", type(container))
-        return make(items)
-    result = _copy_of(container)
-    for key, item in changed.items():
-        if isinstance(result, (list, *DICTS)):
+        if kind in (tuple, list):
+            return kind(items)
+        result = _with_attributes(getattr(container, "_make", kind)(items), container)
+    elif internals.shows_attributes() and _is_plain(kind):
+        result = _built_directly(container, changed)
+    else:
+        result = _copy_of(container)
+        for key, item in changed.items() if isinstance(container, (list, *DICTS)) else ():
             _storage_of(result)[key] = item
-        else:
-            object.__setattr__(result, key, item)  # frozen dataclasses too
-    follow_entries(result, container, changed)
+    if isinstance(container, (tuple, list, dict)):
+        _follow_entries(result, container, changed)
+    elif not isinstance(container, UserDict):
+        for name, item in changed.items():
+            object.__setattr__(result, name, item)  # frozen dataclasses too
     return result
 
 
-def follow_entries(result: Any, original: Any, changed: dict[Any, Any]) -> None:
-    """Many dicts offer their entries as attributes too. In a copy, those change together."""
-    if isinstance(original, dict) and (attributes := _attributes_of(original)):
-        if attributes is original:
-            result.__dict__ = result
-            return
+def _built_directly(container: Any, changed: dict[Any, Any]) -> Any:
+    """`copy.copy` would fill it through its own methods, which may add up, rename or reorder."""
+    kind: Any = type(container)
+    if isinstance(container, list):
+        result: Any = _with_attributes(list.__new__(kind), container)
+        result.extend([changed.get(index, item) for index, item in enumerate(container)])
+        return result
+    if not isinstance(container, dict):
+        return _with_attributes(object.__new__(kind), container)
+    if kind is defaultdict:
+        result = defaultdict(container.default_factory)  # type: ignore[attr-defined]
+    else:
+        blank = OrderedDict() if kind is OrderedDict else dict.__new__(kind)
+        result = _with_attributes(blank, container)
+    base = OrderedDict if isinstance(container, OrderedDict) else dict
+    for key, item in container.items():
+        base.__setitem__(result, key, changed.get(key, item))
+    return result
+
+
+def _copy_of(container: Any) -> Any:
+    """`copy.copy`, in terms that the compiler follows. Before torch 2.13 it sees no attributes."""
+    kind: Any = type(container)
+    if not (torch.compiler.is_compiling() and isinstance(container, dict)):
+        return copy.copy(container)
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    result: Any
+    if kind is defaultdict:
+        result = defaultdict(container.default_factory)  # type: ignore[attr-defined]
+    elif kind is OrderedDict:
+        result = OrderedDict()
+    elif internals.shows_attributes() and not isinstance(container, defaultdict):
+        result = _with_attributes(kind.__new__(kind), container)
+    elif fields:  # an output of transformers
+        result = kind.__new__(kind)
+        for name in [field.name for field in fields if hasattr(container, field.name)]:
+            object.__setattr__(result, name, getattr(container, name))
+    else:
+        return copy.copy(container)
+    for key, item in container.items():
+        result[key] = item
+    return result
+
+
+def _follow_entries(result: Any, original: Any, changed: dict[Any, Any]) -> None:
+    """Many containers offer their entries as attributes too."""
+    attributes = _attributes_of(original)
+    if not attributes:
+        return
+    if attributes is original:
+        result.__dict__ = result
+        return
+    for name, value in attributes.items():
+        is_key = isinstance(original, dict) and name in original
         for key, item in changed.items():
-            if key in attributes and attributes[key] is original[key]:
-                object.__setattr__(result, key, item)
+            if (key == name if is_key else isinstance(value, Tensor)) and value is original[key]:
+                object.__setattr__(result, name, item)
+
+
+def _with_attributes(result: Any, original: Any) -> Any:
+    for name in () if isinstance(original, tuple) else _slots_of(type(original)):
+        if hasattr(original, name):
+            object.__setattr__(result, name, getattr(original, name))
+    for name, value in _attributes_of(original).items():
+        object.__setattr__(result, name, value)
+    return result
 
 
 def _attributes_of(container: Any) -> Any:
-    if type(container) in (dict, OrderedDict, defaultdict) or not internals.shows_attributes():
+    is_hidden = type(container) is OrderedDict and torch.compiler.is_compiling()
+    if is_hidden or not internals.shows_attributes() or not _has_plain_dict(type(container)):
         return {}
-    return container.__dict__ if _has_plain_dict(type(container)) else {}
+    return container.__dict__
+
+
+@while_tracing
+def _is_plain(kind: type) -> bool:
+    """Its entries and attributes are all there is to it, and it has no way of copying itself."""
+    for base in kind.__mro__:
+        own = vars(base)
+        if base in (object, list, dict, OrderedDict, defaultdict):
+            continue
+        if "__copy__" in own or "items" in own or isinstance(own.get("__dict__"), property):
+            return False
+        if inspect.isbuiltin(own.get("__new__")):  # written in C
+            return False
+    return True
 
 
 @while_tracing
@@ -103,44 +184,6 @@ def _has_plain_dict(kind: type) -> bool:
 def _slots_of(kind: type) -> tuple[str, ...]:
     members = (each for base in kind.__mro__ for each in vars(base).items())
     return tuple(name for name, member in members if inspect.ismemberdescriptor(member))
-
-
-def _copy_of(container: Any) -> Any:
-    """`copy.copy`, in terms that torch.compile follows."""
-    kind: Any = type(container)
-    if kind in (list, dict):
-        return kind(container)
-    if isinstance(container, UserDict) or not torch.compiler.is_compiling():
-        return copy.copy(container)
-    result: Any
-    if kind is defaultdict:
-        result = defaultdict(container.default_factory)
-    elif kind is OrderedDict:
-        result = OrderedDict()
-    else:
-        result = _with_same_attributes(container)
-    if isinstance(container, dict):
-        for key, item in container.items():
-            result[key] = item
-    return result
-
-
-def _with_same_attributes(container: Any) -> Any:
-    """A copy that the compiler can make. That of a dict may lack its entries."""
-    kind: Any = type(container)
-    fields = dataclasses.fields(container) if dataclasses.is_dataclass(container) else ()
-    is_both = fields and isinstance(container, dict)  # as the outputs of transformers are
-    if isinstance(container, defaultdict) or not (internals.shows_attributes() or is_both):
-        return copy.copy(container)
-    result = kind.__new__(kind)
-    for name in [field.name for field in fields] if is_both else _slots_of(kind):
-        if hasattr(container, name):
-            object.__setattr__(result, name, getattr(container, name))
-    for name, value in _attributes_of(container).items():
-        object.__setattr__(result, name, value)
-    if isinstance(container, list):
-        result.extend(container)
-    return result
 
 
 def tensors_in(value: Any) -> list[Tensor]:

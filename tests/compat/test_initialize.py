@@ -174,7 +174,9 @@ def test_the_cast_walk():
     assert list(inspect.signature(model.forward).parameters) == ["value", "other"]
 
 
-@pytest.mark.parametrize("kind", ["own attributes", "tagged", "slotted dict", "model output"])
+@pytest.mark.parametrize(
+    "kind", sorted(KINDS.keys() - {"forwarding", "list", "slots", "unfinished"})
+)
 def test_an_entry_and_its_attribute_are_cast_together(kind):
     (make, read), model = KINDS[kind], start("O2", Echo())
     result = model(make(torch.ones(1)))

@@ -45,6 +45,58 @@ class Unfinished:
     unset: int = dataclasses.field(init=False)
 
 
+class Adding(dict):
+    """As a collector of losses is."""
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, self[key] + value if key in self else value)
+
+
+class Listing(dict):
+    def __init__(self, y):
+        self.names = []
+        self["y"] = y
+
+    def __setitem__(self, key, value):
+        self.names += [key] * (key not in self)
+        super().__setitem__(key, value)
+
+
+class Fixed(dict):
+    def __new__(cls, y):
+        return super().__new__(cls)
+
+    def __setitem__(self, key, value):
+        raise TypeError("It cannot be changed.")
+
+
+class Bunch(dict):
+    def __getattr__(self, name):
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    @property
+    def __dict__(self):
+        return dict(self)
+
+
+class Pair(collections.namedtuple("Pair", "y count")):
+    pass
+
+
+def pair(y):
+    result = Pair(y, 1)
+    result.tag, result.first = "kept", y
+    return result
+
+
+def filled_late(y):
+    result = BaseModelOutput(hidden_states=y)
+    result["last_hidden_state"], result.tag = -y, "kept"
+    return result
+
+
 def tagging(kind, name="y"):
     def make(y):
         result = kind(**{name: y})
@@ -73,5 +125,11 @@ KINDS = {
         tagging(BaseModelOutput, "last_hidden_state"),
         lambda o: (o[0], o.last_hidden_state, o.tag),
     ),
+    "filled late": (filled_late, lambda o: (o[0], o.hidden_states, o.tag)),
+    "adding": (tagging(Adding), lambda o: (o["y"], o.tag)),
+    "listing": (tagging(Listing), lambda o: (o["y"], "kept" * len(o.names))),
+    "fixed": (tagging(Fixed), lambda o: (o["y"], o.tag)),
+    "bunch": (lambda y: Bunch(y=y, tag="kept"), lambda o: (o.y, o["y"], o.tag)),
+    "named tuple": (pair, lambda o: (o[0], o.y, o.first, o.tag)),
     "default": (with_default, lambda o: (o["y"], o["tag"] + o["absent"])),
 }

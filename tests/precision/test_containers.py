@@ -4,7 +4,7 @@ import collections
 
 import pytest
 import torch
-from precision.containers import KINDS
+from precision.containers import KINDS, tagging
 from support import Calls, with_sgd
 from torch import nn
 
@@ -42,6 +42,7 @@ def test_a_subclass_of_defaultdict_keeps_its_default():
     class Lists(collections.defaultdict):
         pass
 
-    with_sgd(model := returning(lambda y: Lists(list, y=y)), "bf16")
+    with_sgd(model := returning(tagging(lambda y: Lists(list, y=y))), "bf16")
     result = torch.compile(model, backend="eager")(torch.ones(2))
     assert result["y"].dtype is torch.float32 and result["absent"] == []
+    assert model(torch.ones(2)).tag == "kept"

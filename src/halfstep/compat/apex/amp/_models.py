@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from halfstep import internals
 from halfstep.compat.apex.amp import _arithmetic
-from halfstep.containers import DICTS, follow_entries
+from halfstep.containers import DICTS, with_entries
 from halfstep.weights.state import ParameterState
 from halfstep.wrappers import Copier, Layer, Wrapper, layers_of, wrap
 
@@ -106,14 +106,15 @@ class Casts(Layer):
 
 def _rebuilt(container: Any, before: list[Any], after: list[Any]) -> Any:
     if isinstance(container, DICTS):
+        if all(new[0] is old[0] for new, old in zip(after, before, strict=True)):
+            return with_entries(container, dict(after))
         result = copy.copy(container)  # keeps what the constructor took, such as a default factory
-        if any(new[0] is not old[0] for new, old in zip(after, before, strict=True)):
-            result.clear()
-        for key, item in after:
-            result[key] = item
-        follow_entries(result, container, dict(after))
+        result.clear()
+        result.update(after)
         return result
-    make: Any = getattr(container, "_make", type(container))
+    if isinstance(container, tuple):
+        return with_entries(container, dict(enumerate(after)))
+    make: Any = type(container)
     return make(dict(after) if isinstance(container, Mapping) else after)
 
 
