@@ -359,7 +359,8 @@ def test_a_checkpoint_has_the_masters_of_layers_that_are_still_frozen(precision,
     assert_same(tested.model[0].state_dict(), mlp()[0].state_dict())
 
 
-def test_a_momentum_teacher_resumes_in_fp32(tmp_path):
+@pytest.mark.parametrize("saved", ["during fit", "after fit"])
+def test_a_momentum_teacher_resumes_in_fp32(saved, tmp_path):
     class Taught(Thawed):
         def __init__(self):
             super().__init__()
@@ -378,6 +379,10 @@ def test_a_momentum_teacher_resumes_in_fp32(tmp_path):
     }
     with pytest.warns(UserWarning, match="fp32"):
         trainer("bf16", max_epochs=2, **settings).fit(unbroken := Taught(), data)
+    if saved == "after fit":
+        with pytest.warns(UserWarning, match="fp32"):
+            (first := trainer("bf16", max_epochs=1)).fit(Taught(), data)
+        first.save_checkpoint(tmp_path / "epoch=0.ckpt")
     trainer("bf16", max_epochs=2).fit(
         resumed := Taught(), data, ckpt_path=tmp_path / "epoch=0.ckpt"
     )

@@ -150,6 +150,7 @@ class TrainerPrecision(_Plugin, _TrainerBase):
     _schedule: Layer | None = None
     _wrapper: nn.Module | None = None
     _unclipped: Sequence[tuple[Tensor, object]] = ()
+    _were_widened: Sequence[str] = ()  # for a checkpoint that is saved after `fit`
 
     def convert_module(self, module: Any) -> nn.Module:
         _check_strategy(module.trainer.strategy)
@@ -208,7 +209,7 @@ class TrainerPrecision(_Plugin, _TrainerBase):
         others = {name: s.saved_extra() for name, s in states.items() if s.parameter not in stepped}
         if extras := {name: tuple(saved) for name, saved in others.items() if saved}:
             checkpoint[checkpoint_io.EXTRAS] = extras
-        if widened := [name for name, state in states.items() if state.stays_wide]:
+        if widened := self._widened():
             checkpoint[_WIDENED] = widened
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -221,6 +222,11 @@ class TrainerPrecision(_Plugin, _TrainerBase):
             elif name in widened and weights[name].shape == state.weight.shape:
                 state.widen()
                 state.write(weights[name].as_subclass(Tensor))
+
+    def _widened(self) -> list[str]:
+        if not self._driver.is_attached:
+            return list(self._were_widened)
+        return [name for name, state in self._unsharded_states().items() if state.stays_wide]
 
     def _unsharded_states(self) -> dict[str, ParameterState]:
         if not self._driver.is_attached or self._driver.is_sharded:
@@ -297,6 +303,7 @@ class TrainerPrecision(_Plugin, _TrainerBase):
         if self._schedule is not None:
             self._schedule.remove()
         self._schedule, self._wrapper, self._unclipped = None, None, ()
+        self._were_widened = self._widened()
         if not self._stays:
             super().teardown()
 
