@@ -196,3 +196,22 @@ def test_vb_lora_chooses_the_vectors_that_fp32_does_and_merges():
     assert all(torch.equal(ours[name] != 0, theirs[name] != 0) for name in ours if "logits" in name)
     assert relative_error(ours, theirs) < 0.03
     assert relative_error(model.merge_and_unload()(tokens).logits, stock(tokens).logits) < 0.03
+
+
+def test_a_weight_that_lora_parametrizes_stays_in_16_bits_until_it_is_written():
+    config = LoraConfig(target_modules=[], target_parameters=["up_proj.weight"])
+    model, tokens = get_peft_model(llama(), config), torch.randint(96, (2, 8))
+    weight = model.model.model.layers[0].mlp.up_proj.base_layer.weight
+    run = with_sgd(model, "bf16")
+
+    def train():
+        for _ in range(8):
+            run.backward(model(tokens, labels=tokens).loss)
+            run.step()
+
+    train()
+    assert weight.dtype is torch.bfloat16
+    weight.mul_(0.99)
+    with pytest.warns(UserWarning, match="has written to.*up_proj"):
+        train()
+    assert weight.dtype is torch.float32

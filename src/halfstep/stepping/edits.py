@@ -68,6 +68,7 @@ class EditWatch:
         self._resting: dict[ParameterState, _Seen] = {}
         self._trained: dict[ParameterState, _Seen] = {}  # from a step's end to the next update
         self._undecided: list[ParameterState] = []  # they rest if their first step passes them by
+        self._restless: set[Tensor] = set()  # their versions move without a write
         self._marked: list[Tensor] = []  # copy-on-write, while only the user's code runs
         self._needs_marks = self._were_written = self._evaluated = False
         self._readings: dict[str, Reading] = {}
@@ -90,6 +91,7 @@ class EditWatch:
                 if has_forward(model):
                     changes.wrap(model, _Check(self, always=not training))
             for module in model.modules():
+                self._restless.update(_parametrized_in_forward(module))
                 for name in merging_methods(module):
                     changes.wrap(module, _Merge(self, self._states, model), name)
 
@@ -189,9 +191,12 @@ class EditWatch:
             if self._may_differ("resting", in_turn, wait=everything or self._waits_for_resting):
                 self._judge_resting(late)
 
+    def _was_touched(self, state: ParameterState, old: _Seen) -> bool:
+        return internals.version(state.weight) != old.version and state.weight not in self._restless
+
     def _may_differ(self, kind: str, seen: dict[ParameterState, _Seen], *, wait: bool) -> bool:
         """From a GPU, unless it may `wait`, the answer is to an earlier question."""
-        if any(internals.version(s.weight) != old.version for s, old in seen.items()):
+        if any(self._was_touched(state, old) for state, old in seen.items()):
             return True
         if not all(_is_narrow(state.weight) for state in seen):
             return True
@@ -214,7 +219,9 @@ class EditWatch:
             old = before[state]
             self._resting[state] = now._replace(strikes=old.strikes, struck_at=old.struck_at)
             changed = not _same(now.values, old.values)
-            if not (changed or now.version != old.version) or not is_near(now.values, old.values):
+            if not (changed or self._was_touched(state, old)) or not is_near(
+                now.values, old.values
+            ):
                 continue
             masked = not changed and not now.values.all()
             if masked or (changed and _is_exact_edit(now.values, old.values)):
@@ -278,7 +285,7 @@ class EditWatch:
         for state, now in _look(states).items():
             old = before[state]
             if _same(now.values, old.values):
-                touched = now.version != old.version or (written and state.weight.ndim == 2)
+                touched = self._was_touched(state, old) or (written and state.weight.ndim == 2)
                 if touched and state.weight.numel() > 16:  # else it is likely a clamp
                     unmoved.append(state.name)
             elif _is_exact_edit(now.values, old.values):
@@ -300,6 +307,12 @@ def _names_in_callers() -> set[str]:
         codes = [frame.f_code, *(each.__code__ for each in called if type(each) is FunctionType)]
         names.update(*(code.co_names for code in codes))
     return names
+
+
+def _parametrized_in_forward(module: Any) -> list[Tensor]:
+    """For `target_parameters`, peft adds a parametrization in each call, and that calls `set_`."""
+    is_wrapper = "parameter_name" in vars(module) and hasattr(type(module), "get_param")
+    return [module.get_param()] if is_wrapper else []
 
 
 def _is_narrow(weight: Tensor) -> bool:
