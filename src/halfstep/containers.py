@@ -135,20 +135,32 @@ def _follow_entries(result: Any, original: Any, changed: dict[Any, Any]) -> None
     if attributes is original:
         result.__dict__ = result
         return
+    news = {}
     for name, value in attributes.items():
-        is_key = isinstance(original, dict) and name in original
-        for key, item in changed.items():
-            if (key == name if is_key else isinstance(value, Tensor)) and value is original[key]:
-                object.__setattr__(result, name, item)
+        if isinstance(original, dict) and name in original:
+            if name in changed and value is original[name]:
+                news[name] = changed[name]
+        elif isinstance(value, Tensor):
+            for key, item in changed.items():
+                if value is original[key]:
+                    news[name] = item
+    _set_attributes(result, news)
 
 
 def _with_attributes(result: Any, original: Any) -> Any:
     for name in () if isinstance(original, tuple) else _slots_of(type(original)):
         if hasattr(original, name):
             object.__setattr__(result, name, getattr(original, name))
-    for name, value in _attributes_of(original).items():
-        object.__setattr__(result, name, value)
+    _set_attributes(result, _attributes_of(original))
     return result
+
+
+def _set_attributes(result: Any, attributes: dict[Any, Any]) -> None:
+    for name, value in attributes.items():
+        if torch.compiler.is_compiling():
+            object.__setattr__(result, name, value)
+        else:  # a name may be a number, or that of a property
+            result.__dict__[name] = value
 
 
 def _attributes_of(container: Any) -> Any:

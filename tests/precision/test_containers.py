@@ -31,8 +31,14 @@ def test_a_copy_has_all_that_the_original_has(kind, how):
 
 
 def test_a_dict_that_is_its_own_attributes_stays_so():
-    with_sgd(model := returning(KINDS["own attributes"][0]), "bf16")
+    def numbered(y):
+        result = KINDS["own attributes"][0](y)
+        result[0] = y
+        return result
+
+    with_sgd(model := returning(numbered), "bf16")
     result = model(torch.ones(2))
+    assert result[0] is result.y
     result.y = result.y + 10
     assert result["y"] is result.y
 
