@@ -69,7 +69,7 @@ def with_entries(container: Any, changed: dict[Any, Any]) -> Any:
         if kind in (tuple, list):
             return kind(items)
         result = _with_attributes(getattr(container, "_make", kind)(items), container)
-    elif internals.shows_attributes() and _is_plain(kind):
+    elif internals.shows_attributes() and _is_plain(kind) and not _may_lack_attributes(container):
         result = _built_directly(container, changed)
     else:
         result = _copy_of(container)
@@ -108,7 +108,6 @@ def _copy_of(container: Any) -> Any:
     kind: Any = type(container)
     if not (torch.compiler.is_compiling() and isinstance(container, dict)):
         return copy.copy(container)
-    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     result: Any
     if kind is defaultdict:
         result = defaultdict(container.default_factory)  # type: ignore[attr-defined]
@@ -116,10 +115,11 @@ def _copy_of(container: Any) -> Any:
         result = OrderedDict()
     elif internals.shows_attributes() and not isinstance(container, defaultdict):
         result = _with_attributes(kind.__new__(kind), container)
-    elif fields:  # an output of transformers
+    elif dataclasses.is_dataclass(container):  # an output of transformers
         result = kind.__new__(kind)
-        for name in [field.name for field in fields if hasattr(container, field.name)]:
-            object.__setattr__(result, name, getattr(container, name))
+        for field in dataclasses.fields(container):
+            if hasattr(container, field.name):
+                object.__setattr__(result, field.name, getattr(container, field.name))
     else:
         return copy.copy(container)
     for key, item in container.items():
@@ -135,15 +135,22 @@ def _follow_entries(result: Any, original: Any, changed: dict[Any, Any]) -> None
     if attributes is original:
         result.__dict__ = result
         return
+
+    def follow(tensor: Tensor) -> Any:
+        for key, item in changed.items():
+            if tensor is original[key]:
+                return item
+        return tensor
+
     news = {}
     for name, value in attributes.items():
         if isinstance(original, dict) and name in original:
             if name in changed and value is original[name]:
                 news[name] = changed[name]
-        elif isinstance(value, Tensor):
-            for key, item in changed.items():
-                if value is original[key]:
-                    news[name] = item
+        elif isinstance(value, Tensor) or type(value) in (list, tuple, dict):
+            news[name] = map_nested(
+                follow, value, skip=lambda _, each: not isinstance(each, Tensor)
+            )
     _set_attributes(result, news)
 
 
@@ -161,6 +168,11 @@ def _set_attributes(result: Any, attributes: dict[Any, Any]) -> None:
             object.__setattr__(result, name, value)
         else:  # a name may be a number, or that of a property
             result.__dict__[name] = value
+
+
+def _may_lack_attributes(container: Any) -> bool:
+    """The compiler builds an `OrderedDict` without the `__setitem__` that would set them."""
+    return torch.compiler.is_compiling() and isinstance(container, OrderedDict)
 
 
 def _attributes_of(container: Any) -> Any:

@@ -198,20 +198,24 @@ def test_vb_lora_chooses_the_vectors_that_fp32_does_and_merges():
     assert relative_error(model.merge_and_unload()(tokens).logits, stock(tokens).logits) < 0.03
 
 
-def test_a_weight_that_lora_parametrizes_stays_in_16_bits_until_it_is_written():
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # as the graph breaks
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_weight_that_lora_parametrizes_stays_in_16_bits_until_it_is_written(compiled):
     config = LoraConfig(target_modules=[], target_parameters=["up_proj.weight"])
     model, tokens = get_peft_model(llama(), config), torch.randint(96, (2, 8))
     weight = model.model.model.layers[0].mlp.up_proj.base_layer.weight
     run = with_sgd(model, "bf16")
+    call = torch.compile(model, backend="eager") if compiled else model
 
-    def train():
+    def train(decay=None):
         for _ in range(8):
-            run.backward(model(tokens, labels=tokens).loss)
+            run.backward(call(tokens, labels=tokens).loss)
             run.step()
+            if decay:
+                weight.mul_(decay)
 
     train()
     assert weight.dtype is torch.bfloat16
-    weight.mul_(0.99)
     with pytest.warns(UserWarning, match="has written to.*up_proj"):
-        train()
+        train(decay=0.999)  # too little to change a value
     assert weight.dtype is torch.float32

@@ -62,6 +62,15 @@ class Listing(dict):
         super().__setitem__(key, value)
 
 
+class Mirrored(collections.OrderedDict):
+    y = None
+
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        setattr(self, key, value)
+        self.all = list(self.values())
+
+
 class Fixed(dict):
     def __new__(cls, y):
         return super().__new__(cls)
@@ -128,6 +137,7 @@ KINDS = {
     "filled late": (filled_late, lambda o: (o[0], o.hidden_states, o.tag)),
     "adding": (tagging(Adding), lambda o: (o["y"], o.tag)),
     "listing": (tagging(Listing), lambda o: (o["y"], "kept" * len(o.names))),
+    "mirrored": (tagging(Mirrored), lambda o: (o["y"], o.y, o.all[0], o.tag)),
     "fixed": (tagging(Fixed), lambda o: (o["y"], o.tag)),
     "bunch": (lambda y: Bunch(y=y, tag="kept"), lambda o: (o.y, o["y"], o.tag)),
     "named tuple": (pair, lambda o: (o[0], o.y, o.first, o.tag)),

@@ -54,6 +54,9 @@ class Chooser(nn.Linear):
         super().__init__(8, 8)
         self.scores = nn.Parameter(1 + torch.arange(8) * 1e-4)  # all equal in 16 bits
 
+    def favourite(self):
+        return self.bias.argmax()
+
     def forward(self, x):
         pruned = self.weight.abs().argmin()
         routed = (x + self.bias).argmax()

@@ -55,14 +55,15 @@ def _average_masters(stock: Callable[..., None], model: Any, target: Any, alpha:
 
 
 class _Masters(list[Tensor]):
-    """Holds weights, and gives their masters, one at a time."""
+    """Holds weights, and gives copies of the masters of 16-bit ones, one at a time."""
 
     def __init__(self, weights: Iterable[Tensor], states: States) -> None:
         super().__init__(weights)
         self.states = states
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (self.states[weight].read() for weight in super().__iter__())
+        weights = super().__iter__()
+        return (self.states[each].read() if each.dtype in HALF else each for each in weights)
 
 
 class _Clones(list[Tensor]):

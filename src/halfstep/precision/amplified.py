@@ -75,7 +75,10 @@ def _uses(kind: type, parameters: frozenset[str]) -> set[tuple[str, bool]]:
             is_call = name == "forward"  # it may hand `self` to a function
             if is_call or listed or not parameters.isdisjoint(_names(method.__code__)):
                 reachable = reader.reachable_names(method)
-                if reachable & (_AMPLIFYING | _RANKING) and (listed or reachable & parameters):
+                reader.ranking = _RANKING if is_call else set()  # elsewhere it is for a report
+                if reachable & (_AMPLIFYING | reader.ranking) and (
+                    listed or reachable & parameters
+                ):
                     reader.call(method, [frozenset(["self"])], {}, 0)
     return reader.found
 
@@ -114,6 +117,7 @@ class _Reader:
 
     def __init__(self, kind: type) -> None:
         self.found: set[tuple[str, bool]] = set()
+        self.ranking: set[str] = set()
         self._kind = kind
         self._locals: dict[str, _Sources] = {}
         self._globals: dict[str, Any] = {}
@@ -243,7 +247,7 @@ class _Reader:
         if name in _NORMS or name.endswith("_like") or name.startswith("new_"):
             return _UNKNOWN
         alone = _ACTIVATION not in sources
-        if name in _RANKING and alone:  # a layer's own weight is ranked only to prune it
+        if name in self.ranking and alone:  # a layer's own weight is ranked only to prune it
             self.found.update((each, True) for each in sources if not each.endswith(".weight"))
         # A gate's sigmoid and a square magnify nothing.
         harmless = (name == "sigmoid" and not alone) or (name == "pow" and not any(values[1:]))

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from halfstep import errors, internals
 from halfstep.changes import Changes
 from halfstep.devices.streams import Reading
+from halfstep.internals.tracing import starts_no_graph
 from halfstep.kernels.layout import is_dense
 from halfstep.stepping.models import ModelGroup
 from halfstep.tensors import HALF
@@ -68,7 +69,6 @@ class EditWatch:
         self._resting: dict[ParameterState, _Seen] = {}
         self._trained: dict[ParameterState, _Seen] = {}  # from a step's end to the next update
         self._undecided: list[ParameterState] = []  # they rest if their first step passes them by
-        self._restless: set[Tensor] = set()  # their versions move without a write
         self._marked: list[Tensor] = []  # copy-on-write, while only the user's code runs
         self._needs_marks = self._were_written = self._evaluated = False
         self._readings: dict[str, Reading] = {}
@@ -91,9 +91,10 @@ class EditWatch:
                 if has_forward(model):
                     changes.wrap(model, _Check(self, always=not training))
             for module in model.modules():
-                self._restless.update(_parametrized_in_forward(module))
                 for name in merging_methods(module):
                     changes.wrap(module, _Merge(self, self._states, model), name)
+                if "parameter_name" in vars(module) and hasattr(type(module), "get_param"):
+                    changes.wrap(module, _Parametrize(self, module.get_param()))  # type: ignore[operator]
 
     def before_update(self) -> None:
         self.check()
@@ -163,6 +164,13 @@ class EditWatch:
         if matrices := [state.weight for state in probed if state.weight.ndim == 2]:
             self._marked = list(filter(internals.mark_unwritten, {matrices[0], matrices[-1]}))
 
+    @internals.never_compiled
+    def excuse(self, weight: Tensor, versions: int) -> None:
+        """Its version has moved by that much without a write."""
+        for seen in (self._resting, self._trained):
+            if (old := seen.get(state := self._states[weight])) is not None:
+                seen[state] = old._replace(version=old.version + versions)
+
     def note_forward(self) -> None:
         """Other weights may be swapped in for an evaluation, and the old ones put back."""
         self.read_marks(trust=True)
@@ -191,12 +199,9 @@ class EditWatch:
             if self._may_differ("resting", in_turn, wait=everything or self._waits_for_resting):
                 self._judge_resting(late)
 
-    def _was_touched(self, state: ParameterState, old: _Seen) -> bool:
-        return internals.version(state.weight) != old.version and state.weight not in self._restless
-
     def _may_differ(self, kind: str, seen: dict[ParameterState, _Seen], *, wait: bool) -> bool:
         """From a GPU, unless it may `wait`, the answer is to an earlier question."""
-        if any(self._was_touched(state, old) for state, old in seen.items()):
+        if any(internals.version(s.weight) != old.version for s, old in seen.items()):
             return True
         if not all(_is_narrow(state.weight) for state in seen):
             return True
@@ -219,9 +224,7 @@ class EditWatch:
             old = before[state]
             self._resting[state] = now._replace(strikes=old.strikes, struck_at=old.struck_at)
             changed = not _same(now.values, old.values)
-            if not (changed or self._was_touched(state, old)) or not is_near(
-                now.values, old.values
-            ):
+            if not (changed or now.version != old.version) or not is_near(now.values, old.values):
                 continue
             masked = not changed and not now.values.all()
             if masked or (changed and _is_exact_edit(now.values, old.values)):
@@ -285,7 +288,7 @@ class EditWatch:
         for state, now in _look(states).items():
             old = before[state]
             if _same(now.values, old.values):
-                touched = self._was_touched(state, old) or (written and state.weight.ndim == 2)
+                touched = now.version != old.version or (written and state.weight.ndim == 2)
                 if touched and state.weight.numel() > 16:  # else it is likely a clamp
                     unmoved.append(state.name)
             elif _is_exact_edit(now.values, old.values):
@@ -307,12 +310,6 @@ def _names_in_callers() -> set[str]:
         codes = [frame.f_code, *(each.__code__ for each in called if type(each) is FunctionType)]
         names.update(*(code.co_names for code in codes))
     return names
-
-
-def _parametrized_in_forward(module: Any) -> list[Tensor]:
-    """For `target_parameters`, peft adds a parametrization in each call, and that calls `set_`."""
-    is_wrapper = "parameter_name" in vars(module) and hasattr(type(module), "get_param")
-    return [module.get_param()] if is_wrapper else []
 
 
 def _is_narrow(weight: Tensor) -> bool:
@@ -378,6 +375,25 @@ class _Check(Layer):
                 with internals.disable_dispatch_modes():
                     self.watch.check(everything=self.wrapper.name != "forward")
         return self.inner(*args, **kwargs)
+
+
+class _Parametrize(Layer):
+    """For `target_parameters`, peft adds a parametrization in each call, and that calls `set_`."""
+
+    order = Order.BUFFERS
+
+    def __init__(self, watch: EditWatch, weight: Tensor) -> None:
+        self.watch, self.weight = watch, weight
+
+    @starts_no_graph
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # a parametrization breaks the graph, and comes back here
+            return self.inner(*args, **kwargs)
+        before = internals.version(self.weight)
+        try:
+            return self.inner(*args, **kwargs)
+        finally:
+            self.watch.excuse(self.weight, internals.version(self.weight) - before)
 
 
 class _Merge(Layer):
