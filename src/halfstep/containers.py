@@ -172,7 +172,8 @@ def _set_attributes(result: Any, attributes: dict[Any, Any]) -> None:
 
 def _may_lack_attributes(container: Any) -> bool:
     """The compiler builds an `OrderedDict` without the `__setitem__` that would set them."""
-    return torch.compiler.is_compiling() and isinstance(container, OrderedDict)
+    is_traced = torch.compiler.is_compiling() and isinstance(container, OrderedDict)
+    return is_traced and not dataclasses.is_dataclass(container)  # which sets its own fields
 
 
 def _attributes_of(container: Any) -> Any:

@@ -115,6 +115,12 @@ def tagging(kind, name="y"):
     return make
 
 
+def cleared(y):
+    result = BaseModelOutput(last_hidden_state=y, hidden_states=(y,))
+    result.hidden_states = None  # its entry stays
+    return result
+
+
 def with_default(y):
     result = collections.defaultdict(str)
     result["y"], result["tag"] = y, "kept"
@@ -135,6 +141,7 @@ KINDS = {
         lambda o: (o[0], o.last_hidden_state, o.tag),
     ),
     "filled late": (filled_late, lambda o: (o[0], o.hidden_states, o.tag)),
+    "cleared": (cleared, lambda o: (o[0], o.hidden_states or "kept")),
     "adding": (tagging(Adding), lambda o: (o["y"], o.tag)),
     "listing": (tagging(Listing), lambda o: (o["y"], "kept" * len(o.names))),
     "mirrored": (tagging(Mirrored), lambda o: (o["y"], o.y, o.all[0], o.tag)),
