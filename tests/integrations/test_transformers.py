@@ -9,7 +9,7 @@ from integrations.small_models import llama
 from language import BATCH, RATE, STEPS, bare_peak, final_loss, gpt, loss_on, texts
 from memory.watching import allocator_peak
 from peft import LoraConfig, VBLoRAConfig, get_peft_model
-from support import assert_same, relative_error, with_sgd
+from support import assert_same, gradients, relative_error, with_sgd
 from transformers import GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import halfstep
@@ -189,10 +189,7 @@ def test_vb_lora_chooses_the_vectors_that_fp32_does_and_merges():
     run = with_sgd(model, "bf16")
     stock(tokens, labels=tokens).loss.backward()
     run.backward(model(tokens, labels=tokens).loss)
-    ours, theirs = (
-        {name: w.grad for name, w in each.named_parameters() if w.requires_grad}
-        for each in (model, stock)
-    )
+    ours, theirs = gradients(model), gradients(stock)
     assert all(torch.equal(ours[name] != 0, theirs[name] != 0) for name in ours if "logits" in name)
     assert relative_error(ours, theirs) < 0.03
     assert relative_error(model.merge_and_unload()(tokens).logits, stock(tokens).logits) < 0.03
