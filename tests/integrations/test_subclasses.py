@@ -239,6 +239,56 @@ def test_a_bema_average_that_the_script_restores_is_kept(in_place, tmp_path):
     assert_same(average(None), average(str(tmp_path / "checkpoint-2")))
 
 
+def copied_in_place(callback):
+    for average, weight in zip(callback.ema_params, callback.thetat_params, strict=False):
+        weight.data.copy_(average)
+
+
+def exchanged(callback):
+    for weight, average in zip(callback.thetat_params, callback.ema_params, strict=True):
+        weight.data, average.data = average.data, weight.data
+
+
+def copied_later(callback):
+    torch._foreach_copy_([each.data for each in callback.thetat_params], callback.ema_params)
+
+
+def loaded(callback):
+    averages = zip(callback.param_names, callback.ema_params, strict=True)
+    callback.model.load_state_dict(dict(averages), strict=False)
+
+
+def movement_with_switches(switch, precision, folder):
+    """A subclass trains on from its average after every other step."""
+
+    class Switching(trl.BEMACallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            super().on_step_end(args, state, control, **kwargs)
+            self.model = kwargs["model"]
+            if state.global_step % 2 == 0:
+                switch(self)
+
+    trainer = sft(folder, learning_rate=1e-6, max_steps=4)
+    start = copy.deepcopy(trainer.model.state_dict())
+    run = prepared_with(Switching(update_freq=1), "first", trainer, precision)
+    trainer.train()
+    end = run.export() if run else trainer.model.state_dict()
+    return {key: value - start[key] for key, value in end.items()}
+
+
+@pytest.mark.parametrize("switch", [copied_in_place, exchanged, copied_later])
+def test_a_bema_subclass_that_writes_to_its_copies_is_told(switch, tmp_path):
+    with pytest.warns(UserWarning, match="the model has not changed") as caught:
+        movement_with_switches(switch, "bf16", tmp_path)
+    assert sum("thetat_params" in str(each.message) for each in caught) == 1
+
+
+def test_a_bema_subclass_can_load_its_average_into_the_masters(tmp_path):
+    expected = movement_with_switches(copied_in_place, None, tmp_path)
+    assert relative_error(movement_with_switches(lambda _: None, None, tmp_path), expected) > 0.3
+    assert relative_error(movement_with_switches(loaded, "bf16", tmp_path), expected) < 0.1
+
+
 def test_sentence_embeddings_leave_the_model_in_fp32(tmp_path):
     model = (trainer := encoder(tmp_path)).model
     model.append(modules.Dense(model.get_embedding_dimension(), 4, activation_function=None))

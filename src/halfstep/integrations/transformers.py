@@ -158,9 +158,15 @@ class _Bridge:
             with callbacks.given_masters(handler.callbacks, self.engine):
                 return original(*args, **kwargs)
 
+        def call_event(original: Any, *args: Any, **kwargs: Any) -> Any:
+            control = original(*args, **kwargs)
+            callbacks.check_copies(handler.callbacks)
+            return control
+
         if handler not in self.handlers:
             self.handlers.append(handler)
             self._replace(handler, "on_train_begin", begin)
+            self._replace(handler, "call_event", call_event)
 
     def _hand_back(self) -> None:
         """Have the trainer prepare its model and its optimizer afresh, in its own way."""
