@@ -69,12 +69,17 @@ def with_entries(container: Any, changed: dict[Any, Any]) -> Any:
         if kind in (tuple, list):
             return kind(items)
         result = _with_attributes(getattr(container, "_make", kind)(items), container)
-    elif internals.shows_attributes() and _is_plain(kind) and not _may_lack_attributes(container):
+    elif internals.shows_attributes() and _is_plain(kind):
         result = _built_directly(container, changed)
+        _set_attributes(result, _skipped_attributes(container, changed))
     else:
         result = _copy_of(container)
         for key, item in changed.items() if isinstance(container, (list, *DICTS)) else ():
             _storage_of(result)[key] = item
+        if isinstance(container, dict):  # its `__setitem__` may have scaled them, or added them up
+            for key, item in container.items():
+                if isinstance(item, Tensor) and dict.get(container, key) is item:
+                    _store(result, key, changed.get(key, item))
     if isinstance(container, (tuple, list, dict)):
         _follow_entries(result, container, changed)
     elif not isinstance(container, UserDict):
@@ -97,10 +102,14 @@ def _built_directly(container: Any, changed: dict[Any, Any]) -> Any:
     else:
         blank = OrderedDict() if kind is OrderedDict else dict.__new__(kind)
         result = _with_attributes(blank, container)
-    base = OrderedDict if isinstance(container, OrderedDict) else dict
     for key, item in container.items():
-        base.__setitem__(result, key, changed.get(key, item))
+        _store(result, key, changed.get(key, item))
     return result
+
+
+def _store(mapping: Any, key: Any, item: Any) -> None:
+    base = OrderedDict if isinstance(mapping, OrderedDict) else dict
+    base.__setitem__(mapping, key, item)
 
 
 def _copy_of(container: Any) -> Any:
@@ -170,10 +179,24 @@ def _set_attributes(result: Any, attributes: dict[Any, Any]) -> None:
             result.__dict__[name] = value
 
 
-def _may_lack_attributes(container: Any) -> bool:
-    """The compiler builds an `OrderedDict` without the `__setitem__` that would set them."""
+def _skipped_attributes(container: Any, changed: dict[Any, Any]) -> dict[str, Any]:
+    """The compiler constructs an `OrderedDict` without the `__setitem__` that would set these.
+
+    It may have run all the same, and may scale or add up. So it runs again only on a spare copy.
+    """
+    kind: Any = type(container)
     is_traced = torch.compiler.is_compiling() and isinstance(container, OrderedDict)
-    return is_traced and not dataclasses.is_dataclass(container)  # which sets its own fields
+    if not is_traced or kind is OrderedDict or dataclasses.is_dataclass(container):
+        return {}  # a dataclass sets its own fields
+    spare, known = _with_attributes(kind.__new__(kind), container), _attributes_of(container)
+    for name, value in known.items():
+        if isinstance(value, Tensor):
+            object.__setattr__(spare, name, value.clone())
+        elif type(value) in (list, dict, set):
+            object.__setattr__(spare, name, value.copy())
+    for key, item in container.items():
+        spare[key] = changed.get(key, item)
+    return {name: value for name, value in _attributes_of(spare).items() if name not in known}
 
 
 def _attributes_of(container: Any) -> Any:

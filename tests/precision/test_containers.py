@@ -52,3 +52,55 @@ def test_a_subclass_of_defaultdict_keeps_its_default():
     result = torch.compile(model, backend="eager")(torch.ones(2))
     assert result["y"].dtype is torch.float32 and result["absent"] == []
     assert model(torch.ones(2)).tag == "kept"
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_dict_that_scales_and_sums_its_entries_does_so_once(compiled):
+    class Halves(collections.OrderedDict):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, value / 2)
+            self.total += value
+            self.names.append(key)
+
+    def make(y):
+        result = Halves()
+        result.total, result.names = torch.zeros(2), []
+        result["y"] = y
+        return result
+
+    if compiled and torch.__version__ < "2.13":
+        pytest.skip("an older compiler cannot read an object's attributes")
+    run, x = with_sgd(model := returning(make), "bf16"), torch.ones(2)
+    result = (torch.compile(model, backend="eager", fullgraph=True) if compiled else model)(x)
+    with run.autocast():
+        y = model.layer(x).float()
+    torch.testing.assert_close((result["y"], result.total), (y / 2, y), rtol=0, atol=0)
+    assert result.names == ["y"]
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")  # as the graph breaks
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("copies_itself", [False, True])
+@pytest.mark.parametrize("base", [dict, collections.OrderedDict, collections.defaultdict])
+def test_entries_are_scaled_once_however_a_dict_is_copied(base, copies_itself, compiled):
+    class Halves(base):
+        def __setitem__(self, key, value):
+            super().__setitem__(key, value / 2)
+
+    class Copying(Halves):
+        def __copy__(self):
+            result = Copying()
+            for key, value in self.items():
+                result[key] = value
+            return result
+
+    def make(y):
+        result = Copying() if copies_itself else Halves()
+        result["narrow"], result["wide"] = y, y.float()
+        return result
+
+    run, x = with_sgd(model := returning(make), "bf16"), torch.ones(2)
+    result = (torch.compile(model, backend="eager") if compiled else model)(x)
+    with run.autocast():
+        half = model.layer(x).float() / 2
+    torch.testing.assert_close(list(result.values()), [half, half], rtol=0, atol=0)
